@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.25)
+project(reflexd VERSION 0.1.0 LANGUAGES C CXX)
+
+option(REFLEXD_BUILD_TESTS "Build the tests" ON)
+option(REFLEXD_CORE_ONLY "Build the layer core alone, without gRPC" OFF)
+option(REFLEXD_WERROR "Treat warnings as errors" OFF)
+set(REFLEXD_SANITIZE "" CACHE STRING "Passed to -fsanitize=, such as thread")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Folder.cmake)
+
+add_subdirectory(core)
+if(NOT REFLEXD_CORE_ONLY)
+  add_subdirectory(proto)
+endif()
+if(REFLEXD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+namespace reflexd {
+
+// A user's text, made safe for a message or a log: in single quotes, with
+// control and non-UTF-8 bytes escaped, and cut short when it is very long.
+std::string Quote(absl::string_view text);
+
+// `text` with control characters and bytes that are not UTF-8 written as \xNN.
+std::string Printable(absl::string_view text);
+
+bool IsUtf8(absl::string_view text);
+
+// "512 B", "1.5 KiB", "2.0 GiB".
+std::string FormatBytes(int64_t bytes);
+
+}  // namespace reflexd

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/base/mutex.h"
+
+namespace reflexd {
+
+// A fixed set of threads that run tasks in the order given. Thread-safe.
+class ThreadPool {
+ public:
+  // `name` shows in top and in debuggers; Linux keeps 15 characters.
+  ThreadPool(const std::string& name, int threads);
+  // Runs every task still queued, and those that they queue.
+  ~ThreadPool();
+
+  void Post(std::function<void()> task);
+
+ private:
+  void Work();
+
+  Mutex mutex_;
+  CondVar wake_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::thread> threads_;
+};
+
+// The cores that this process may use, after affinity and a container's quota.
+int AvailableCores();
+
+}  // namespace reflexd

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/plan/backend.h"
+
+namespace reflexd {
+
+struct CpuOptions {
+  int concurrency = 1;
+  std::string instruction_set;  // Empty for the fastest.
+};
+
+// Those that this processor has kernels for, fastest first: "AVX512", "AVX2".
+std::vector<std::string> CpuInstructionSets();
+
+// A batch runs inside Lane::Start, on the caller's thread.
+absl::StatusOr<std::unique_ptr<Backend>> NewCpuBackend(
+    const CpuOptions& options = {});
+
+}  // namespace reflexd

@@ -1,0 +1,146 @@
+// Matrix products, in tiles of rows by strips that stay in registers.
+//
+// Highway includes this file once for each instruction set.
+#if defined(REFLEXD_CPU_MATMUL_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef REFLEXD_CPU_MATMUL_INL_H_
+#undef REFLEXD_CPU_MATMUL_INL_H_
+#else
+#define REFLEXD_CPU_MATMUL_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "core/cpu/elementwise-inl.h"
+#include "core/cpu/kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace reflexd::cpu::HWY_NAMESPACE {
+
+constexpr int kRegisters = (HWY_ARCH_ARM_A64 || kLanes == 16) ? 32 : 16;
+constexpr int kAccumulators = kRegisters * 3 / 4;
+constexpr int kWidestPanel = kRegisters == 32 ? 4 : 3;
+
+// y = x W^T + b for some adjacent strips.
+struct Product {
+  const float* strips;
+  int64_t strip_stride;
+  int64_t depth;
+  const float* x;  // [rows, depth]
+  float* y;
+  int64_t y_stride;
+  int64_t width;  // Outputs to store; the last strip may be partly unused.
+  bool relu;
+};
+
+template <int kRows, int kStrips>
+HWY_INLINE void Tile(const Product& p, int64_t first_row) {
+  const float* HWY_RESTRICT x = p.x + first_row * p.depth;
+  const float* HWY_RESTRICT w = p.strips;
+  Vec sums[kRows][kStrips];
+#pragma GCC unroll 8
+  for (int s = 0; s < kStrips; ++s) {
+    const Vec bias = hn::Load(kTag, w + s * p.strip_stride);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) sums[r][s] = bias;
+  }
+  for (int64_t k = 0; k < p.depth; ++k) {
+    w += kLanes;
+    Vec weights[kStrips];
+#pragma GCC unroll 8
+    for (int s = 0; s < kStrips; ++s) {
+      weights[s] = hn::Load(kTag, w + s * p.strip_stride);
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec input = Splat(x[r * p.depth + k]);
+#pragma GCC unroll 8
+      for (int s = 0; s < kStrips; ++s) {
+        sums[r][s] = hn::MulAdd(input, weights[s], sums[r][s]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    float* y = p.y + (first_row + r) * p.y_stride;
+#pragma GCC unroll 8
+    for (int s = 0; s < kStrips; ++s) {
+      StoreUpTo(p.relu ? Relu(sums[r][s]) : sums[r][s], y + s * kLanes,
+                s + 1 < kStrips ? kLanes : p.width - s * kLanes);
+    }
+  }
+}
+
+// Covers rows [row, rows) with the tallest tiles that fit.
+template <int kStrips, int kRows = std::min(8, kAccumulators / kStrips)>
+HWY_NOINLINE void Panel(const Product& product, int64_t row, int64_t rows) {
+  const Product p = product;  // A copy that the stores cannot alias.
+  for (; row + kRows <= rows; row += kRows) Tile<kRows, kStrips>(p, row);
+  if constexpr (kRows > 1) {
+    constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
+    if (row < rows) Panel<kStrips, kFewer>(product, row, rows);
+  }
+}
+
+// Runs the first `count` strips of `p`, as many as PanelWidth gave.
+HWY_INLINE void RunPanel(const Product& p, int64_t count, int64_t rows) {
+  if (rows == 1) {
+    if (count == 8) return Panel<8, 1>(p, 0, 1);
+    if (count == 6) return Panel<6, 1>(p, 0, 1);
+    if (count == 4) return Panel<4, 1>(p, 0, 1);
+    if (count == 3) return Panel<3, 1>(p, 0, 1);
+    if (count == 2) return Panel<2, 1>(p, 0, 1);
+    return Panel<1, 1>(p, 0, 1);
+  }
+  if (count == kWidestPanel) return Panel<kWidestPanel>(p, 0, rows);
+  if (count == 3) return Panel<3>(p, 0, rows);
+  if (count == 2) return Panel<2>(p, 0, rows);
+  return Panel<1>(p, 0, rows);
+}
+
+// How many of `left` strips to take next. A lone row takes more, because it
+// needs that many independent sums to hide the latency of a multiply-add.
+HWY_INLINE int64_t PanelWidth(int64_t left, int64_t rows) {
+  if (rows == 1) {
+    if (left >= 8) return left == 12 ? 6 : 8;
+    return left >= 6 ? 6 : std::min<int64_t>(left, 4);
+  }
+  // Leaves no single strip behind, whose tile would be the slowest kind.
+  return left == kWidestPanel + 1 ? kWidestPanel - 1
+                                  : std::min<int64_t>(left, kWidestPanel);
+}
+
+// y = f(x W^T + b), for the `width` outputs that start at strip `first`.
+HWY_INLINE void Multiply(const Strips& w, int64_t first, int64_t width,
+                         Nonlinearity f, const float* x, int64_t rows,
+                         float* y) {
+  const bool relu = f.function == ActivationFunction::kRelu;
+  const bool in_registers = relu || f.function == ActivationFunction::kIdentity;
+  const int64_t strips = (width + kLanes - 1) / kLanes;
+  for (int64_t strip = 0; strip < strips;) {
+    const int64_t count = PanelWidth(strips - strip, rows);
+    const Product p{.strips = w.data + (first + strip) * w.stride,
+                    .strip_stride = w.stride,
+                    .depth = w.depth,
+                    .x = x,
+                    .y = y + strip * kLanes,
+                    .y_stride = width,
+                    .width = std::min(count * kLanes, width - strip * kLanes),
+                    .relu = relu};
+    RunPanel(p, count, rows);
+    // While the panel's results are still in the first-level cache.
+    if (!in_registers) {
+      ActivateRegion(f, {p.y, width, p.y, width, rows, p.width});
+    }
+    strip += count;
+  }
+}
+
+inline void Dense(const Strips& weights, Nonlinearity f, const float* x,
+                  int64_t rows, int64_t width, float* y) {
+  Multiply(weights, 0, width, f, x, rows, y);
+}
+
+}  // namespace reflexd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,4 @@
+reflexd_folder(devices
+  SOURCES devices.cc
+  PUBLIC reflexd::plan
+  PRIVATE reflexd::cpu)

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/plan/backend.h"
+
+namespace reflexd {
+
+enum class DeviceChoice { kAuto, kCpu, kCuda };
+
+// "auto", "cpu", "cuda", and "fp32", "tf32", "bf16", "fp16".
+absl::StatusOr<DeviceChoice> ParseDeviceChoice(absl::string_view name);
+absl::StatusOr<Precision> ParsePrecision(absl::string_view name);
+absl::string_view DeviceChoiceName(DeviceChoice choice);
+absl::string_view PrecisionName(Precision precision);
+
+// One model's settings.
+struct PlacementOptions {
+  std::optional<DeviceChoice> device;  // Unset, the choice given to Open holds.
+  Precision precision = Precision::kFp32;
+  int64_t expected_batch = 1;  // The rows at which kAuto compares devices.
+};
+
+// A plan on the device that was chosen for it.
+struct Placement {
+  Backend* backend = nullptr;
+  std::unique_ptr<Executable> executable;
+  DeviceChoice device = DeviceChoice::kCpu;  // Never kAuto.
+  std::string reason;
+  Precision precision = Precision::kFp32;
+  // On a GPU: the largest difference from the fp32 reference.
+  std::optional<double> measured_error;
+  // Roughly how long a batch takes, to tell whether it is cheap enough to run
+  // on the thread that received it.
+  double seconds_per_batch = 0;
+  double seconds_per_row = 0;
+};
+
+// The backends of this process. Thread-safe; it must outlive what it places.
+class Devices {
+ public:
+  // Fails if `choice` is kCuda and there is no usable GPU.
+  static absl::StatusOr<std::unique_ptr<Devices>> Open(DeviceChoice choice,
+                                                       int cpu_threads);
+
+  // Slow: it packs the weights, and may check and time them.
+  absl::StatusOr<Placement> Place(std::shared_ptr<const Plan> plan,
+                                  const PlacementOptions& options);
+
+  // An error once a device has failed in a way that only a restart mends.
+  absl::Status health() const;
+
+ private:
+  Devices(DeviceChoice choice, std::unique_ptr<Backend> cpu);
+
+  const DeviceChoice choice_;
+  const std::unique_ptr<Backend> cpu_;
+};
+
+}  // namespace reflexd

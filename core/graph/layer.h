@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "core/graph/options.h"
+#include "core/graph/tensor.h"
+
+namespace reflexd {
+
+// A tensor that a layer needs, and how a fresh one is filled: with `constant`
+// plus a draw from the uniform distribution whose bound the scheme selects.
+struct ParameterSpec {
+  std::string name;
+  Shape shape;
+  bool trained = true;  // False for a buffer, which is saved but not trained.
+  bool may_be_infinite = false;
+  float constant = 0;
+  float uniform_bound = 0;
+  float glorot_bound = 0;
+};
+
+// What a layer makes of given input shapes.
+struct Signature {
+  std::vector<Shape> outputs;
+  std::vector<ParameterSpec> parameters;
+};
+
+// A value that a recurrent layer carries from one step to the next.
+struct CarriedSpec {
+  std::string name;
+  Shape shape;
+};
+
+// One row's operands, in the order of the node's inputs and of its Signature.
+struct RowOperands {
+  std::vector<absl::Span<const float>> inputs;
+  std::vector<Shape> input_shapes;
+  std::vector<absl::Span<const float>> parameters;
+  std::vector<absl::Span<float>> outputs;
+};
+
+// A kind of operation with its options. Immutable; it holds neither weights
+// nor state, so one object serves every thread, device and robot.
+class Layer {
+ public:
+  virtual ~Layer() = default;
+
+  // The name and the settings under which files store this layer.
+  virtual absl::string_view type() const = 0;
+  virtual Options options() const = 0;
+
+  // Entry i is read as the i-th of the layer's last inputs, and output i is
+  // its value for the next step.
+  virtual std::vector<CarriedSpec> carried() const { return {}; }
+
+  // Checks the options against the inputs' shapes.
+  virtual absl::StatusOr<Signature> Resolve(
+      absl::Span<const Shape> inputs) const = 0;
+
+  // Checks what shapes and finiteness cannot, such as lower <= upper.
+  virtual absl::Status CheckParameters(
+      absl::Span<const absl::Span<const float>> /*parameters*/) const {
+    return absl::OkStatus();
+  }
+
+  // The definition of the layer: plain scalar code that every backend is
+  // tested against.
+  virtual void Forward(const RowOperands& row) const = 0;
+};
+
+using LayerPtr = std::shared_ptr<const Layer>;
+
+}  // namespace reflexd

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/graph/layer.h"
+
+namespace reflexd {
+
+// A dense layer: y = x W^T + b on the last axis.
+class Combination final : public Layer {
+ public:
+  static constexpr char kType[] = "combination";
+  enum { kWeights, kBias };  // [out, in], and [out] if has_bias().
+  static absl::StatusOr<LayerPtr> FromOptions(OptionReader& options);
+
+  explicit Combination(int64_t out, bool has_bias = true)
+      : out_(out), has_bias_(has_bias) {}
+
+  int64_t out() const { return out_; }
+  bool has_bias() const { return has_bias_; }
+
+  absl::string_view type() const override { return kType; }
+  Options options() const override;
+  absl::StatusOr<Signature> Resolve(
+      absl::Span<const Shape> inputs) const override;
+  void Forward(const RowOperands& row) const override;
+
+ private:
+  int64_t out_;
+  bool has_bias_;
+};
+
+}  // namespace reflexd

@@ -1,0 +1,87 @@
+#pragma once
+
+// What a device implements: Backend -> Executable -> Lane.
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/plan/plan.h"
+#include "core/plan/slab.h"
+
+namespace reflexd {
+
+// One step of any number of rows. All pointers are to host memory.
+struct Batch {
+  int64_t rows = 0;
+  const float* const* inputs = nullptr;  // For each port, [rows, size].
+  float* const* outputs = nullptr;       // For each port, [rows, size].
+  // For each row, the slot that holds its state, and the slot that receives
+  // the next one. No `to` slot is any row's `from`. Unread without state.
+  const Slot* from = nullptr;
+  const Slot* to = nullptr;
+  const Normalizers* normalizers = nullptr;
+  // For each row, set to whether its outputs and next state are all finite.
+  uint8_t* finite = nullptr;
+};
+
+// The working memory, and on a GPU the stream, for one batch at a time. Used
+// by one thread at a time; distinct lanes run concurrently. Nothing here
+// allocates. It must not outlive its Executable.
+class Lane {
+ public:
+  virtual ~Lane() = default;
+
+  // After a Start that succeeded, what `batch` points to is in use until
+  // Finish returns.
+  virtual absl::Status Start(const Batch& batch) = 0;
+  virtual absl::Status Finish() = 0;
+
+  absl::Status Run(const Batch& batch) {
+    const absl::Status status = Start(batch);
+    return status.ok() ? Finish() : status;
+  }
+};
+
+// A plan's weights and its sessions' state on one device. Thread-safe. It must
+// not outlive its Backend.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  virtual const Plan& plan() const = 0;
+  virtual Slab& slab() = 0;
+  virtual absl::StatusOr<std::unique_ptr<Lane>> NewLane() = 0;
+
+  // Device memory now held for weights, lanes and state.
+  virtual int64_t bytes() const = 0;
+};
+
+// The arithmetic of matrix products. Sums and stored state are always fp32.
+enum class Precision { kFp32, kTf32, kBf16, kFp16 };
+
+struct CompileOptions {
+  Precision precision = Precision::kFp32;
+};
+
+// A device. Thread-safe.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // For people: "cpu (AVX2)", "cuda:0 (NVIDIA H100)".
+  virtual std::string description() const = 0;
+
+  // How many batches of one model are worth running at once.
+  virtual int concurrency() const = 0;
+
+  // An error once the device has failed for good.
+  virtual absl::Status health() const { return absl::OkStatus(); }
+
+  // Packs the weights. Refuses a layer or a precision that it lacks, by name.
+  virtual absl::StatusOr<std::unique_ptr<Executable>> Compile(
+      std::shared_ptr<const Plan> plan, const CompileOptions& options) = 0;
+};
+
+}  // namespace reflexd

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "core/base/mutex.h"
+#include "core/plan/slot.h"
+
+namespace reflexd {
+
+// The state rows of one model version, in its device's memory. It grows by
+// chunks that never move, so batches keep running meanwhile. Thread-safe.
+//
+// A step reads one slot and writes another. The old state is therefore intact
+// until the caller keeps the new slot, and a failed step has nothing to undo.
+class Slab {
+ public:
+  virtual ~Slab() = default;
+
+  // Fills `slots` with unused ones, or fails with RESOURCE_EXHAUSTED and takes
+  // none. A model without state gets kInitialSlot for each.
+  absl::Status Allocate(absl::Span<Slot> slots);
+  // Ignores kInitialSlot.
+  void Free(absl::Span<const Slot> slots);
+
+  // Copy a whole row from or to the host. No running batch may write `slot`.
+  virtual absl::Status Read(Slot slot, absl::Span<float> row) const = 0;
+  virtual absl::Status Write(Slot slot, absl::Span<const float> row) = 0;
+
+  int64_t row_size() const { return row_size_; }
+  int64_t bytes() const;
+
+ protected:
+  explicit Slab(int64_t row_size) : row_size_(row_size) {}
+
+  // Makes the first chunk and fills kInitialSlot. Call it once, before use.
+  absl::Status Initialize(absl::Span<const float> initial_state);
+
+  // Provides memory for `rows` rows as chunk number `chunk`.
+  virtual absl::Status AddChunk(int chunk, int64_t rows) = 0;
+
+ private:
+  absl::Status Grow(int64_t missing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const int64_t row_size_;
+  mutable Mutex mutex_;
+  std::vector<Slot> free_ ABSL_GUARDED_BY(mutex_);
+  int chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t capacity_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// A slab in ordinary memory.
+class HostSlab final : public Slab {
+ public:
+  static absl::StatusOr<std::unique_ptr<HostSlab>> Create(
+      absl::Span<const float> initial_state);
+
+  float* row(Slot slot) const {
+    return memory_[slot >> kSlotRowBits].get() +
+           (slot & kSlotRowMask) * row_size();
+  }
+
+  absl::Status Read(Slot slot, absl::Span<float> row) const override;
+  absl::Status Write(Slot slot, absl::Span<const float> row) override;
+
+ private:
+  using Slab::Slab;
+  absl::Status AddChunk(int chunk, int64_t rows) override;
+
+  // An entry is set once, before any of its slots is handed out.
+  std::array<std::unique_ptr<float[]>, kMaxSlabChunks> memory_;
+};
+
+}  // namespace reflexd

@@ -1,0 +1,36 @@
+# reflexd_protos(name MESSAGES ... [SERVICES ...]) generates the static library
+# reflexd::name. The files under SERVICES also get gRPC client stubs.
+function(reflexd_protos name)
+  cmake_parse_arguments(ARG "" "" "MESSAGES;SERVICES" ${ARGN})
+  set(out "${CMAKE_CURRENT_BINARY_DIR}/${name}")
+  file(MAKE_DIRECTORY "${out}")
+  set(sources)
+  foreach(proto IN LISTS ARG_MESSAGES ARG_SERVICES)
+    string(REGEX REPLACE "\\.proto$" "" stem "${out}/${proto}")
+    set(generated "${stem}.pb.cc" "${stem}.pb.h")
+    set(flags "--cpp_out=${out}")
+    if(proto IN_LIST ARG_SERVICES)
+      list(APPEND generated "${stem}.grpc.pb.cc" "${stem}.grpc.pb.h")
+      list(APPEND flags "--grpc_out=${out}"
+           "--plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN}")
+    endif()
+    add_custom_command(OUTPUT ${generated}
+      COMMAND protobuf::protoc ${flags} -I "${CMAKE_CURRENT_SOURCE_DIR}" "${proto}"
+      DEPENDS "${proto}" VERBATIM)
+    list(APPEND sources ${generated})
+  endforeach()
+  add_library(reflexd_${name} STATIC ${sources})
+  add_library(reflexd::${name} ALIAS reflexd_${name})
+  target_include_directories(reflexd_${name} SYSTEM PUBLIC "${out}")
+  target_link_libraries(reflexd_${name} PUBLIC protobuf::libprotobuf PkgConfig::grpc)
+endfunction()
+
+reflexd_protos(proto
+  MESSAGES reflex/v1/tensor.proto
+  SERVICES reflex/v1/inference.proto reflex/v1/models.proto)
+
+# Kept out of reflexd::proto: a client program may link its own copies.
+reflexd_protos(standard_proto
+  MESSAGES google/rpc/status.proto grpc/health/v1/health.proto
+           grpc/reflection/v1/reflection.proto
+           grpc/reflection/v1alpha/reflection.proto)

@@ -1,0 +1,332 @@
+#include "tests/core/backends/backend_suite.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+#include <thread>
+
+#include "core/layers/registry.h"
+#include "core/plan/sequence.h"
+#include "tests/support/graphs.h"
+
+namespace reflexd {
+
+void BackendTest::SetUp() {
+  auto backend = GetParam().make();
+  if (absl::IsUnavailable(backend.status())) {
+    GTEST_SKIP() << backend.status().message();
+  }
+  backend_ = Must(std::move(backend));
+}
+
+namespace {
+
+constexpr double kTolerance = 1e-5;
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+const char* const kFunctions[] = {
+    "identity", "sigmoid", "tanh",      "relu",         "softmax",
+    "elu",      "gelu",    "gelu_tanh", "gelu_rltools", "fast_tanh"};
+
+struct LayerCase {
+  std::string name;
+  Shape input;
+  std::vector<LayerSpec> layers;
+};
+
+// A new layer needs one row here.
+std::vector<LayerCase> LayerCases() {
+  std::vector<LayerCase> cases = {
+      {"combination", {37}, {DenseLayer(21)}},
+      {"combination_wide", {19}, {DenseLayer(211)}},
+      {"combination_1x1", {1}, {DenseLayer(1)}},
+      {"combination_over_lines", {3, 5}, {DenseLayer(7)}},
+      {"combination_no_bias",
+       {9},
+       {{"combination", {{"out", 5.0}, {"bias", false}}}}},
+      {"elu_alpha",
+       {9},
+       {{"activation", {{"function", std::string("elu")}, {"alpha", 0.25}}}}},
+      {"standardize", {2, 19}, {{"standardize"}}},
+      {"bound", {2, 19}, {{"bound"}}},
+      {"sample_and_squash", {2, 38}, {{"sample_and_squash"}}},
+      {"gru", {11}, {GruLayer(19)}},
+      {"gru_wide", {5}, {GruLayer(70)}},
+      {"gru_fast_tanh", {11}, {GruLayer(19, true)}},
+      {"lstm", {11}, {LstmLayer(19)}},
+      {"lstm_wide", {5}, {LstmLayer(53)}},
+      {"stack",
+       {6},
+       {{"standardize"},
+        DenseLayer(16),
+        ActivationLayer("relu"),
+        GruLayer(16),
+        LstmLayer(9),
+        DenseLayer(4),
+        {"bound"}}},
+  };
+  for (const std::string function : kFunctions) {
+    cases.push_back({function, {2, 21}, {ActivationLayer(function)}});
+    cases.push_back({function + "_fused",
+                     {7},
+                     {DenseLayer(35), ActivationLayer(function)}});
+  }
+  return cases;
+}
+
+void ExpectMatchesReference(Backend& backend, const Graph& graph,
+                            const std::vector<Tensor>& inputs) {
+  const std::vector<Tensor> expected = RunReference(graph, inputs);
+  const std::vector<Tensor> actual = RunOn(backend, graph, inputs);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    EXPECT_TRUE(
+        AllNear(actual[i].values, expected[i].values, kTolerance, kTolerance))
+        << "output " << i;
+  }
+}
+
+// Steps a graph with one input and one output between chosen slots.
+class Stepping {
+ public:
+  Stepping(Backend& backend, const Graph& graph)
+      : executable_(Must(backend.Compile(Must(MakePlan(graph)), {}))),
+        lane_(Must(executable_->NewLane())),
+        normalizers(executable_->plan().normalizers) {}
+
+  // `count` slots in random order, with unused ones between them.
+  std::vector<Slot> ScatteredSlots(int64_t count, Random& random) {
+    std::vector<Slot> slots(2 * count);
+    Must(executable_->slab().Allocate(absl::MakeSpan(slots)));
+    for (int64_t i = 0; i < count; ++i) {
+      std::swap(slots[i], slots[i + random.Below(2 * count - i)]);
+    }
+    slots.resize(count);
+    return slots;
+  }
+
+  std::vector<float> Step(const float* input, const std::vector<Slot>& from,
+                          const std::vector<Slot>& to) {
+    const int64_t rows = std::ssize(from);
+    std::vector<float> output(rows * executable_->plan().outputs[0].size, kNaN);
+    float* output_data = output.data();
+    finite.assign(rows, 7);
+    Must(lane_->Run({rows, &input, &output_data, from.data(), to.data(),
+                     &normalizers, finite.data()}));
+    return output;
+  }
+
+  std::vector<float> State(Slot slot) {
+    std::vector<float> row(executable_->slab().row_size());
+    Must(executable_->slab().Read(slot, absl::MakeSpan(row)));
+    return row;
+  }
+
+  Slab& slab() { return executable_->slab(); }
+
+ private:
+  std::unique_ptr<Executable> executable_;
+  std::unique_ptr<Lane> lane_;
+
+ public:
+  Normalizers normalizers;
+  std::vector<uint8_t> finite;
+};
+
+Graph SmallPolicy(uint64_t seed = 1) {
+  return Chain({6},
+               {{"standardize"},
+                DenseLayer(12),
+                ActivationLayer("relu"),
+                GruLayer(10),
+                DenseLayer(3)},
+               seed);
+}
+
+TEST(BackendTable, CoversEveryLayer) {
+  std::set<std::string> covered;
+  for (const LayerCase& c : LayerCases()) {
+    for (const LayerSpec& layer : c.layers) covered.insert(layer.type);
+  }
+  EXPECT_THAT(covered, testing::UnorderedElementsAreArray(LayerTypes()));
+}
+
+TEST_P(BackendTest, EachLayerMatchesTheReference) {
+  Random random(1);
+  for (const LayerCase& c : LayerCases()) {
+    const Graph graph = Chain(c.input, c.layers);
+    for (const int64_t rows : {1, 3, 33}) {
+      SCOPED_TRACE(absl::StrFormat("%s, %d rows", c.name, rows));
+      ExpectMatchesReference(*backend_, graph,
+                             RandomInputs(graph, 3, rows, random));
+    }
+  }
+}
+
+TEST_P(BackendTest, RandomChainsMatchTheReference) {
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    std::vector<LayerSpec> layers;
+    for (int64_t count = 1 + random.Below(6); count > 0; --count) {
+      const int64_t size = 1 + random.Below(70);
+      const LayerSpec choices[] = {
+          DenseLayer(size),
+          DenseLayer(size),
+          ActivationLayer(kFunctions[random.Below(std::size(kFunctions))]),
+          GruLayer(size, size % 2 == 0),
+          LstmLayer(size),
+          {"standardize"},
+          {"bound"}};
+      layers.push_back(choices[random.Below(std::size(choices))]);
+    }
+    const Graph graph = Chain({1 + random.Below(50)}, layers, seed);
+    ExpectMatchesReference(
+        *backend_, graph, RandomInputs(graph, 2, 1 + random.Below(70), random));
+  }
+}
+
+TEST_P(BackendTest, ActivationsHoldFromTinyToHugeInputs) {
+  Tensor x{{1, 1, 0}, {0}};
+  for (float size = 1e-30F; size < 1e30F;
+       size *= size < 1e-3F || size > 200 ? 30 : 1.07F) {
+    x.values.insert(x.values.end(), {size, -size});
+  }
+  x.shape[2] = std::ssize(x.values);
+  for (const char* function : kFunctions) {
+    const Graph graph = Chain({x.shape[2]}, {ActivationLayer(function)});
+    EXPECT_TRUE(AllNear(RunOn(*backend_, graph, {x})[0].values,
+                        RunReference(graph, {x})[0].values, 5e-7, 1e-6))
+        << function;
+  }
+}
+
+TEST_P(BackendTest, GraphsThatBranchMatchTheReference) {
+  Random random(2);
+  GraphBuilder builder;
+  const ValueId a = Must(builder.AddInput("a", {5}));
+  const ValueId b = Must(builder.AddInput("b", {9}));
+  const auto add = [&](const char* name, const LayerSpec& layer, ValueId in) {
+    return AddRandomNode(builder, name, layer, in, random);
+  };
+  add("unused", {"standardize"}, a);
+  const ValueId trunk =
+      add("trunk", DenseLayer(17), add("n", {"standardize"}, b));
+  const ValueId memory = add("memory", LstmLayer(6), trunk);
+  // A state that no layer writes: it hands back the previous input.
+  const ValueId delayed =
+      Must(builder.AddState("delayed", RandomTensor({5}, random)));
+  Must(builder.SetNextState(delayed, a));
+  for (const auto& [name, value] :
+       {std::pair{"before_activation", trunk},
+        {"after_activation", add("tanh", ActivationLayer("tanh"), trunk)},
+        {"head", add("head", DenseLayer(2), memory)},
+        {"cell", memory + 1},
+        {"delayed", delayed},
+        {"echo", a}}) {
+    Must(builder.AddOutput(name, value));
+  }
+  const Graph graph = Must(std::move(builder).Build());
+  ExpectMatchesReference(*backend_, graph, RandomInputs(graph, 3, 70, random));
+}
+
+TEST_P(BackendTest, StateFollowsScatteredSlots) {
+  constexpr int64_t kSteps = 3;
+  const Graph graph = SmallPolicy();
+  Random random(3);
+  Stepping stepping(*backend_, graph);
+  for (const int64_t rows : {1, 3, 33, 1000}) {
+    SCOPED_TRACE(rows);
+    const std::vector<Tensor> inputs =
+        RandomInputs(graph, kSteps, rows, random);
+    std::vector<float> actual;
+    std::vector<Slot> from(rows, kInitialSlot);
+    for (int64_t step = 0; step < kSteps; ++step) {
+      const std::vector<Slot> to = stepping.ScatteredSlots(rows, random);
+      const std::vector<float> output =
+          stepping.Step(&inputs[0].values[step * rows * 6], from, to);
+      actual.insert(actual.end(), output.begin(), output.end());
+      EXPECT_THAT(stepping.finite, testing::Each(1));
+      from = to;
+    }
+    EXPECT_TRUE(
+        AllNear(actual, RunReference(graph, inputs)[0].values, kTolerance));
+  }
+}
+
+TEST_P(BackendTest, AStepLeavesTheStateThatItReadUntouched) {
+  Random random(4);
+  Stepping stepping(*backend_, SmallPolicy());
+  const std::vector<Slot> from = stepping.ScatteredSlots(1, random);
+  const std::vector<Slot> to = stepping.ScatteredSlots(1, random);
+  const Tensor state = RandomTensor({10}, random);
+  ASSERT_OK(stepping.slab().Write(from[0], state.values));
+  const Tensor input = RandomTensor({6}, random);
+
+  const auto first = stepping.Step(input.values.data(), from, to);
+  EXPECT_TRUE(SameBits(stepping.State(from[0]), state.values));
+  EXPECT_FALSE(SameBits(stepping.State(to[0]), state.values));
+  EXPECT_TRUE(SameBits(stepping.Step(input.values.data(), from, to), first));
+  EXPECT_FALSE(
+      SameBits(stepping.Step(input.values.data(), {kInitialSlot}, to), first));
+}
+
+TEST_P(BackendTest, NaNReachesTheFlagOfItsOwnRowThroughEachLayer) {
+  Random random(5);
+  for (const LayerCase& c : LayerCases()) {
+    SCOPED_TRACE(c.name);
+    const Graph graph = Chain(c.input, c.layers);
+    Stepping stepping(*backend_, graph);
+    Tensor input = RandomInputs(graph, 1, 3, random)[0];
+    input.values[ElementCount(c.input)] = kNaN;
+    stepping.Step(input.values.data(), std::vector<Slot>(3, kInitialSlot),
+                  stepping.ScatteredSlots(3, random));
+    EXPECT_THAT(stepping.finite, testing::ElementsAre(1, 0, 1));
+  }
+}
+
+TEST_P(BackendTest, AnInfiniteStateIsFlaggedThoughTheOutputIsFinite) {
+  Random random(6);
+  Stepping stepping(*backend_, Chain({2}, {LstmLayer(3)}));
+  const std::vector<Slot> from = stepping.ScatteredSlots(1, random);
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  ASSERT_OK(stepping.slab().Write(from[0], {0, 0, 0, 0, 0, kInfinity}));
+  const float input[] = {0, 0};
+  EXPECT_EQ(FindNonFinite(
+                stepping.Step(input, from, stepping.ScatteredSlots(1, random))),
+            std::nullopt);
+  EXPECT_THAT(stepping.finite, testing::ElementsAre(0));
+}
+
+TEST_P(BackendTest, NormalizersChangeBetweenBatches) {
+  const std::vector<LayerSpec> layers = {{"standardize"}, {"standardize"}};
+  const Graph graphs[] = {Chain({19}, layers, 1), Chain({19}, layers, 2)};
+  Random random(7);
+  Stepping stepping(*backend_, graphs[0]);
+  const std::vector<Tensor> inputs = RandomInputs(graphs[0], 1, 3, random);
+  const std::vector<Slot> slots(3, kInitialSlot);
+  for (const int which : {0, 1, 0}) {
+    stepping.normalizers = Normalizers::Of(graphs[which]);
+    EXPECT_TRUE(AllNear(stepping.Step(inputs[0].values.data(), slots, slots),
+                        RunReference(graphs[which], inputs)[0].values,
+                        kTolerance));
+  }
+}
+
+TEST_P(BackendTest, LanesRunAtOnceWhileTheSlabGrows) {
+  const Graph graph = Chain({3}, {LstmLayer(40), DenseLayer(2)});
+  const auto executable = Must(backend_->Compile(Must(MakePlan(graph)), {}));
+  std::vector<std::jthread> threads;
+  for (int seed = 0; seed < 3; ++seed) {
+    threads.emplace_back([&, seed] {
+      Random random(seed);
+      const auto inputs = RandomInputs(graph, 3, 60 + 30 * seed, random);
+      const auto actual = RunSequences(*executable, inputs);
+      ASSERT_OK(actual);
+      EXPECT_TRUE(AllNear((*actual)[0].values,
+                          RunReference(graph, inputs)[0].values, kTolerance));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace reflexd

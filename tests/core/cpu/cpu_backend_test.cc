@@ -1,0 +1,82 @@
+#include "core/cpu/cpu_backend.h"
+
+#include "tests/core/backends/backend_suite.h"
+#include "tests/support/graphs.h"
+
+namespace reflexd {
+namespace {
+
+std::vector<BackendUnderTest> CpuBackends() {
+  std::vector<BackendUnderTest> backends;
+  for (const std::string& name : CpuInstructionSets()) {
+    backends.push_back(
+        {name, [name] { return NewCpuBackend({.instruction_set = name}); }});
+  }
+  return backends;
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, BackendTest, testing::ValuesIn(CpuBackends()),
+                         BackendTest::Name);
+
+class CpuTest : public BackendTest {};
+INSTANTIATE_TEST_SUITE_P(Cpu, CpuTest, testing::ValuesIn(CpuBackends()),
+                         BackendTest::Name);
+
+// Rows [0, rows) of a tensor [T, B, F].
+Tensor FirstRows(const Tensor& tensor, int64_t rows) {
+  const int64_t width = tensor.shape[2];
+  Tensor result{{tensor.shape[0], rows, width}, {}};
+  for (int64_t step = 0; step < tensor.shape[0]; ++step) {
+    const float* first = &tensor.values[step * tensor.shape[1] * width];
+    result.values.insert(result.values.end(), first, first + rows * width);
+  }
+  return result;
+}
+
+TEST_P(CpuTest, ARowsBitsDoNotDependOnItsBatch) {
+  const Graph graph = Chain({23}, {{"standardize"},
+                                   DenseLayer(149),
+                                   ActivationLayer("elu"),
+                                   GruLayer(67),
+                                   DenseLayer(81),
+                                   ActivationLayer("gelu"),
+                                   LstmLayer(21),
+                                   DenseLayer(10),
+                                   {"sample_and_squash"},
+                                   ActivationLayer("softmax")});
+  Random random(1);
+  const Tensor input = RandomInputs(graph, 3, 80, random)[0];
+  const Tensor whole = RunOn(*backend_, graph, {input})[0];
+  for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 63, 64, 65, 67}) {
+    EXPECT_TRUE(
+        SameBits(RunOn(*backend_, graph, {FirstRows(input, rows)})[0].values,
+                 FirstRows(whole, rows).values))
+        << rows << " rows";
+  }
+}
+
+TEST_P(CpuTest, EveryWidthOfDenseLayerMatchesTheReference) {
+  Random random(2);
+  for (int64_t width = 1; width <= 210; width += width < 35 ? 1 : 7) {
+    const Graph graph =
+        Chain({5}, {DenseLayer(width), ActivationLayer("tanh")});
+    for (const int64_t rows : {1, 15}) {
+      const std::vector<Tensor> inputs = RandomInputs(graph, 1, rows, random);
+      EXPECT_TRUE(AllNear(RunOn(*backend_, graph, inputs)[0].values,
+                          RunReference(graph, inputs)[0].values, 1e-6))
+          << width << " wide, " << rows << " rows";
+    }
+  }
+}
+
+TEST(CpuBackend, RefusesWhatItLacks) {
+  EXPECT_TRUE(IsInvalid(NewCpuBackend({.instruction_set = "MMX"}),
+                        {"'MMX'", CpuInstructionSets()[0]}));
+  const auto plan = Must(MakePlan(Chain({2}, {DenseLayer(2)})));
+  EXPECT_TRUE(IsInvalid(
+      Must(NewCpuBackend())->Compile(plan, {.precision = Precision::kBf16}),
+      {"fp32 only"}));
+}
+
+}  // namespace
+}  // namespace reflexd
