@@ -18,3 +18,6 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
 
 add_subdirectory(support)
 add_subdirectory(core)
+if(NOT REFLEXD_CORE_ONLY)
+  add_subdirectory(client)
+endif()
