@@ -7,9 +7,9 @@
 namespace reflexd {
 
 // SHA-256, in hex, of what decides the meaning of a session's state: layers,
-// wiring, weights and initial states. It leaves out metadata and the values and
-// statistics of Standardize layers, which may change under a live session.
-// Stored state is bound to it, so its definition never changes.
+// wiring, weights and initial states. It leaves out names, metadata and the
+// values and statistics of Standardize layers, which may change under a live
+// session. Stored state is bound to it, so its definition never changes.
 std::string WeightsDigest(const Graph& graph);
 
 }  // namespace reflexd

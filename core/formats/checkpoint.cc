@@ -1,0 +1,74 @@
+#include "core/formats/checkpoint.h"
+
+#include <new>
+
+#include "core/base/file.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/formats/detect.h"
+#include "core/formats/json.h"
+#include "core/formats/native.h"
+#include "core/formats/replay.h"
+#include "core/formats/rltools.h"
+#include "core/formats/tree.h"
+
+namespace reflexd {
+namespace {
+
+absl::StatusOr<Checkpoint> Parse(absl::string_view bytes,
+                                 const ImportOptions& options) {
+  ASSIGN_OR_RETURN(const Format format, DetectFormat(bytes));
+  if (format == Format::kRltoolsHdf5 || format == Format::kRltoolsTar) {
+    ASSIGN_OR_RETURN(
+        const std::unique_ptr<Tree> tree,
+        format == Format::kRltoolsTar ? OpenTar(bytes) : OpenHdf5(bytes));
+    return ReadRltools(*tree, format, options);
+  }
+  ASSIGN_OR_RETURN(Checkpoint checkpoint, format == Format::kJson
+                                              ? ReadJson(bytes)
+                                              : ReadNative(bytes));
+  if (options.gru_fast_tanh) {
+    checkpoint.notices.emplace_back(
+        "The FAST_TANH import option was ignored: this format records it.");
+  }
+  if (checkpoint.example) {
+    ASSIGN_OR_RETURN(const Replay replay,
+                     ReplayExample(checkpoint.graph, *checkpoint.example));
+    RETURN_IF_ERROR(replay.Accept(checkpoint.notices));
+  }
+  return checkpoint;
+}
+
+}  // namespace
+
+absl::string_view FormatName(Format format) {
+  switch (format) {
+    case Format::kNative:
+      return "native";
+    case Format::kJson:
+      return "json";
+    case Format::kRltoolsHdf5:
+      return "rltools-hdf5";
+    case Format::kRltoolsTar:
+      return "rltools-tar";
+  }
+  return "unknown";
+}
+
+absl::StatusOr<Checkpoint> ParseCheckpoint(absl::string_view bytes,
+                                           const ImportOptions& options) {
+  try {
+    return Parse(bytes, options);
+  } catch (const std::bad_alloc&) {
+    return Invalid("loading it needs more memory than is available");
+  }
+}
+
+absl::StatusOr<Checkpoint> LoadCheckpoint(const std::string& path,
+                                          const ImportOptions& options) {
+  ASSIGN_OR_RETURN(const std::string bytes,
+                   ReadFile(path, kMaxCheckpointBytes));
+  return Within(Quote(path), ParseCheckpoint(bytes, options));
+}
+
+}  // namespace reflexd

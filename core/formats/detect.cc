@@ -1,0 +1,127 @@
+#include "core/formats/detect.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd {
+namespace {
+
+constexpr size_t kInspectedBytes = 4096;
+constexpr absl::string_view kHdf5Signature = "\x89HDF\r\n\x1a\n";
+constexpr char kFormats[] =
+    "Reflexd reads its native file, a JSON model description, and RLtools "
+    "checkpoints as HDF5 or tar";
+
+bool HasAt(absl::string_view bytes, size_t offset, absl::string_view mark) {
+  return offset <= bytes.size() && absl::StartsWith(bytes.substr(offset), mark);
+}
+
+// A header length below 4 GiB, and then the header's first character.
+bool IsSafetensors(absl::string_view bytes) {
+  return HasAt(bytes, 4, {"\0\0\0\0{", 5});
+}
+
+bool IsWideText(absl::string_view bytes) {
+  return HasAt(bytes, 0, "\xff\xfe") || HasAt(bytes, 0, "\xfe\xff") ||
+         HasAt(bytes, 0, {"{\0", 2}) || HasAt(bytes, 0, {"\0{", 2});
+}
+
+// A ModelProto starts with its small ir_version and then another low field.
+bool IsOnnx(absl::string_view bytes) {
+  return bytes.size() > 3 && bytes[0] == '\x08' && bytes[1] > 0 &&
+         bytes[1] < 32 &&
+         absl::StrContains("\x12\x1a\x22\x28\x32\x3a\x42", bytes[2]);
+}
+
+bool IsPickle(absl::string_view bytes) {
+  return bytes.size() > 1 && bytes[0] == '\x80' && bytes[1] >= 2 &&
+         bytes[1] <= 5;
+}
+
+absl::Status Foreign(const char* what) {
+  return Invalid("it is %s; %s", what, kFormats);
+}
+
+absl::Status RefuseBinary(absl::string_view head) {
+  if (absl::StartsWith(kHdf5Signature, head)) {
+    return Invalid("it is a truncated HDF5 file; copy it again");
+  }
+  if (HasAt(head, 0, "\x89HDF")) {
+    return Invalid(
+        "it is an HDF5 file whose line endings were converted; copy it again "
+        "as binary");
+  }
+  if (IsPickle(head)) {
+    return Foreign("a Python pickle, which can run code and is never loaded");
+  }
+  if (HasAt(head, 0, "PK\x03\x04")) {
+    return Foreign(absl::StrContains(head, ".pkl") ||
+                           absl::StrContains(head, ".pth")
+                       ? "a PyTorch zip file, whose pickles are never loaded"
+                       : "a zip archive, as PyTorch, Keras and NumPy write");
+  }
+  if (HasAt(head, 0, "\x1f\x8b")) {
+    return Invalid("it is compressed with gzip; run gunzip on it first");
+  }
+  if (HasAt(head, 0, "\x28\xb5\x2f\xfd") || HasAt(head, 0, "\xfd\x37zXZ") ||
+      HasAt(head, 0, "BZh")) {
+    return Invalid("it is compressed with zstd, xz or bzip2; unpack it first");
+  }
+  if (HasAt(head, 0, "\x93NUMPY")) return Foreign("a NumPy array, not a model");
+  if (IsOnnx(head)) return Foreign("an ONNX model, which is not supported yet");
+  if (IsWideText(head)) {
+    return Invalid("it is text in UTF-16 or UTF-32; save it as UTF-8");
+  }
+  return Invalid(
+      "it is truncated or of an unknown format (it starts with %s); %s",
+      Quote(head.substr(0, 16)), kFormats);
+}
+
+}  // namespace
+
+absl::StatusOr<Format> DetectFormat(absl::string_view bytes) {
+  if (std::ssize(bytes) > kMaxCheckpointBytes) {
+    return Invalid("it is larger than the limit of %s",
+                   FormatBytes(kMaxCheckpointBytes));
+  }
+  if (HasAt(bytes, 0, kHdf5Signature)) return Format::kRltoolsHdf5;
+  if (IsSafetensors(bytes)) return Format::kNative;
+  // The name field before the mark is padded with zeros, which no text has.
+  if (HasAt(bytes, 257, "ustar") && bytes.find('\0') < 257) {
+    return Format::kRltoolsTar;
+  }
+
+  const absl::string_view text = absl::StripLeadingAsciiWhitespace(
+                                     absl::StripPrefix(bytes, "\xef\xbb\xbf"))
+                                     .substr(0, kInspectedBytes);
+  if (text.empty()) {
+    return Invalid(
+        "the file is empty; check the copy or download that made it");
+  }
+  if (HasAt(text, 0, "{") && !IsWideText(text)) return Format::kJson;
+  if (HasAt(text, 0, "version https://git-lfs")) {
+    return Invalid(
+        "it is a Git LFS pointer, not the model; run 'git lfs pull' to fetch "
+        "the real file");
+  }
+  if (absl::StrContains(text, "#include <rl_tools") ||
+      absl::StrContains(text, "namespace rl_tools")) {
+    return Invalid(
+        "it is RLtools' C++ export (checkpoint.h); use the checkpoint.h5 or "
+        "checkpoint.tar that was saved with it");
+  }
+  if (HasAt(text, 0, "//") || HasAt(text, 0, "/*") || HasAt(text, 0, "[")) {
+    return Format::kJson;
+  }
+  if (HasAt(text, 0, "<")) {
+    return Invalid(
+        "it is an HTML or XML page, not a model; download the raw file, not "
+        "the page that shows it");
+  }
+  return RefuseBinary(bytes.substr(0, kInspectedBytes));
+}
+
+}  // namespace reflexd

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/formats/checkpoint.h"
+
+namespace reflexd {
+
+// How well a graph reproduces an example.
+struct Replay {
+  // The largest error, as a multiple of what rounding can explain.
+  double misfit = 0;
+  std::string worst;   // Where that is, with both values.
+  std::string notice;  // Set if only the start of the example was run.
+
+  // Refuses a misfit above 1, and otherwise passes the notice on.
+  absl::Status Accept(std::vector<std::string>& notices) const;
+};
+
+// Runs on the CPU, with a bounded amount of work. Fails only for an example
+// that is not finite or has the wrong shapes, or a graph that cannot run.
+absl::StatusOr<Replay> ReplayExample(const Graph& graph,
+                                     const Example& example);
+
+}  // namespace reflexd

@@ -1,0 +1,227 @@
+#include "core/formats/rltools.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/formats/replay.h"
+#include "core/formats/rltools_layers.h"
+#include "core/layers/bound.h"
+#include "core/layers/combination.h"
+#include "core/layers/gru.h"
+
+namespace reflexd {
+namespace {
+
+// With more GRUs than this, all are taken to be of one kind.
+constexpr size_t kMaxMixedGrus = 6;
+// A misfit that is only rounding: no other guess is worth trying.
+constexpr double kPerfectFit = 0.02;
+// A less plain guess must fit this many times better to be believed.
+constexpr double kDecisiveFactor = 2;
+constexpr size_t kMaxMetadataBytes = size_t{1} << 20;
+
+// What the file does not record.
+struct Guess {
+  std::vector<bool> fast_tanh;  // For each GRU.
+  bool td3_head = false;
+};
+
+struct Actor {
+  RltoolsChain chain;
+  std::map<std::string, std::string> metadata;
+  std::optional<Example> example;
+};
+
+absl::Status CheckIsRltools(const Group& root, Format format) {
+  if (root.children.contains("actor")) return absl::OkStatus();
+  if (root.attributes.contains("keras_version") ||
+      root.children.contains("model_weights") ||
+      root.children.contains("vars")) {
+    return Invalid(
+        "it is a Keras file, not an RLtools checkpoint; write a JSON model "
+        "description that holds its weights");
+  }
+  return Invalid(
+      "it is %s file but not an RLtools checkpoint: it has no 'actor' group at "
+      "its top%s",
+      format == Format::kRltoolsTar ? "a tar" : "an HDF5",
+      root.children.empty()
+          ? ""
+          : absl::StrCat(", where it has ", Quote(*root.children.begin())));
+}
+
+// `side` is "input" or "output". The result is [T, B, features].
+absl::StatusOr<Tensor> ReadExampleSide(Tree& tree, const Group& example,
+                                       const std::string& side) {
+  const bool numbered = example.children.contains(side + "s");  // Since 2026.
+  ASSIGN_OR_RETURN(
+      Tensor tensor,
+      tree.ReadDataset(absl::StrCat("/example/", side, numbered ? "s/0" : "")));
+  const int64_t features = tensor.shape.empty() ? 1 : tensor.shape.back();
+  const int64_t steps = tensor.shape.size() > 2 ? tensor.shape[0] : 1;
+  tensor.shape = {steps, std::ssize(tensor.values) / steps / features,
+                  features};
+  return tensor;
+}
+
+absl::StatusOr<Actor> ReadActor(Tree& tree, Format format) {
+  ASSIGN_OR_RETURN(const Group root, tree.ReadGroup(""));
+  RETURN_IF_ERROR(CheckIsRltools(root, format));
+  Actor actor;
+  ASSIGN_OR_RETURN(actor.chain, ReadRltoolsChain(tree));
+  ASSIGN_OR_RETURN(Group group, tree.ReadGroup("/actor"));
+  for (const char* key : {"checkpoint_name", "meta"}) {
+    auto attribute = group.attributes.extract(key);
+    if (!attribute) continue;
+    if (attribute.mapped().size() <= kMaxMetadataBytes) {
+      actor.metadata.insert(std::move(attribute));
+    } else {
+      actor.chain.notices.push_back(
+          absl::StrFormat("Left out '%s', which is larger than %s.", key,
+                          FormatBytes(kMaxMetadataBytes)));
+    }
+  }
+  if (root.children.contains("example")) {
+    ASSIGN_OR_RETURN(const Group sides, tree.ReadGroup("/example"));
+    Example& example = actor.example.emplace();
+    ASSIGN_OR_RETURN(example.inputs.emplace_back(),
+                     ReadExampleSide(tree, sides, "input"));
+    ASSIGN_OR_RETURN(example.outputs.emplace_back(),
+                     ReadExampleSide(tree, sides, "output"));
+  }
+  if (actor.chain.features == 0) {
+    return Invalid("'/actor' does not start with a layer that has weights");
+  }
+  return actor;
+}
+
+bool IsGru(const NodeSpec& spec) { return spec.layer->type() == Gru::kType; }
+
+absl::StatusOr<Graph> Assemble(const Actor& actor, const Guess& guess) {
+  GraphBuilder builder;
+  for (const auto& [key, text] : actor.metadata) {
+    RETURN_IF_ERROR(builder.SetMetadata(key, text));
+  }
+  ASSIGN_OR_RETURN(ValueId value,
+                   builder.AddInput("input", {actor.chain.features}));
+  std::vector<NodeSpec> nodes = actor.chain.nodes;
+  if (guess.td3_head) nodes.push_back(Td3Head("td3_sampling"));
+  size_t gru = 0;
+  for (NodeSpec& spec : nodes) {
+    if (IsGru(spec)) {
+      spec.layer =
+          std::make_shared<Gru>(static_cast<const Gru&>(*spec.layer).hidden(),
+                                guess.fast_tanh[gru++]);
+    } else if (spec.layer->type() == Bound::kType) {
+      FillTd3Head(spec, builder.shape(value).back());
+    }
+    spec.inputs = {value};
+    ASSIGN_OR_RETURN(value, builder.AddNode(std::move(spec)));
+  }
+  RETURN_IF_ERROR(builder.AddOutput("output", value));
+  return std::move(builder).Build();
+}
+
+// Whether a TD3 head, which a tar leaves out, could follow the last layer.
+bool MayHideTd3Head(const Actor& actor, Format format) {
+  if (format != Format::kRltoolsTar) return false;
+  return !actor.example ||
+         std::ranges::all_of(actor.example->outputs[0].values,
+                             [](float y) { return std::abs(y) <= 1; });
+}
+
+// The plainest first.
+std::vector<Guess> Guesses(const Actor& actor, Format format,
+                           const ImportOptions& options) {
+  const size_t grus = std::ranges::count_if(actor.chain.nodes, IsGru);
+  std::vector<Guess> guesses = {
+      {std::vector<bool>(grus, options.gru_fast_tanh.value_or(false))}};
+  if (!options.gru_fast_tanh && grus > kMaxMixedGrus) {
+    guesses.push_back({std::vector<bool>(grus, true)});
+  } else if (!options.gru_fast_tanh) {
+    std::vector<unsigned> masks((size_t{1} << grus) - 1);
+    std::iota(masks.begin(), masks.end(), 1);
+    std::ranges::stable_sort(masks, {}, std::popcount<unsigned>);
+    for (const unsigned mask : masks) {
+      Guess& guess = guesses.emplace_back();
+      for (size_t i = 0; i < grus; ++i)
+        guess.fast_tanh.push_back(mask >> i & 1);
+    }
+  }
+  if (MayHideTd3Head(actor, format)) {
+    for (size_t i = 0, count = guesses.size(); i < count; ++i) {
+      guesses.push_back({guesses[i].fast_tanh, true});
+    }
+  }
+  return guesses;
+}
+
+void ExplainGuess(const Actor& actor, const Guess& guess, Format format,
+                  const ImportOptions& options,
+                  std::vector<std::string>& notices) {
+  size_t gru = 0;
+  for (const NodeSpec& spec : actor.chain.nodes) {
+    if (!IsGru(spec) || !guess.fast_tanh[gru++]) continue;
+    notices.push_back(absl::StrFormat(
+        "GRU %s uses FAST_TANH, as the %s.", Quote(spec.name),
+        options.gru_fast_tanh ? "import option says" : "example shows"));
+  }
+  if (gru > 0 && !actor.example && !options.gru_fast_tanh) {
+    notices.emplace_back(
+        "There is no example to tell whether the GRU uses FAST_TANH, so its "
+        "gates are exact. If it was trained with FAST_TANH, say so on import.");
+  }
+  if (guess.td3_head) {
+    notices.emplace_back(
+        "The output is clamped to [-1, 1]: the example shows a TD3 head, which "
+        "a tar does not record.");
+  } else if (MayHideTd3Head(actor, format) &&
+             actor.chain.nodes.back().layer->type() == Combination::kType) {
+    notices.emplace_back(
+        "The output is not clamped. A tar does not record a TD3 head and no "
+        "example shows one; if the policy has one, import it as HDF5.");
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
+                                       const ImportOptions& options) {
+  ASSIGN_OR_RETURN(Actor actor, ReadActor(tree, format));
+  const std::vector<Guess> guesses = Guesses(actor, format, options);
+  const Guess* best = guesses.data();
+  ASSIGN_OR_RETURN(Graph graph, Assemble(actor, *best));
+  std::vector<std::string> notices = actor.chain.notices;
+  if (actor.example) {
+    ASSIGN_OR_RETURN(Replay fit, ReplayExample(graph, *actor.example));
+    for (size_t i = 1; i < guesses.size() && fit.misfit > kPerfectFit; ++i) {
+      ASSIGN_OR_RETURN(Graph other, Assemble(actor, guesses[i]));
+      ASSIGN_OR_RETURN(Replay replay, ReplayExample(other, *actor.example));
+      if (replay.misfit * kDecisiveFactor < fit.misfit ||
+          (fit.misfit > 1 && replay.misfit <= 1)) {
+        best = &guesses[i];
+        graph = std::move(other);
+        fit = std::move(replay);
+      }
+    }
+    const absl::Status status = fit.Accept(notices);
+    if (!status.ok() && options.gru_fast_tanh && !best->fast_tanh.empty()) {
+      return Invalid(
+          "%s, or the FAST_TANH import option is wrong: leave it unset to let "
+          "the example decide",
+          status.message());
+    }
+    RETURN_IF_ERROR(status);
+  }
+  ExplainGuess(actor, *best, format, options, notices);
+  return Checkpoint{std::move(graph), std::move(actor.example), format,
+                    std::move(notices)};
+}
+
+}  // namespace reflexd

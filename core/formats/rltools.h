@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/formats/checkpoint.h"
+#include "core/formats/tree.h"
+
+namespace reflexd {
+
+// Imports an RLtools checkpoint. Replays its example, which also settles what
+// the file does not record: FAST_TANH in a GRU, and in a tar a TD3 head.
+absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
+                                       const ImportOptions& options);
+
+}  // namespace reflexd
