@@ -2,13 +2,17 @@
 
 namespace reflexd {
 
+int64_t Node::ParameterCount() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) {
+    count += std::ssize(parameter.tensor->values);
+  }
+  return count;
+}
+
 int64_t Graph::ParameterCount() const {
   int64_t count = 0;
-  for (const Node& node : nodes_) {
-    for (const Parameter& parameter : node.parameters) {
-      count += std::ssize(parameter.tensor->values);
-    }
-  }
+  for (const Node& node : nodes_) count += node.ParameterCount();
   return count;
 }
 

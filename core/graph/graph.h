@@ -41,6 +41,7 @@ struct Node {
   absl::Span<const float> parameter(int index) const {
     return parameters[index].tensor->values;
   }
+  int64_t ParameterCount() const;
 };
 
 // A value that is read at the start of a step and written at its end.

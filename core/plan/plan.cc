@@ -73,11 +73,7 @@ std::vector<PendingOp> SelectOps(const Graph& graph,
 }
 
 int64_t WorkPerRow(const Op& op) {
-  int64_t weights = 0;
-  for (const Parameter& parameter : op.node->parameters) {
-    weights += std::ssize(parameter.tensor->values);
-  }
-  return weights * op.outputs[0].lines() + kWorkPerOutput * op.outputs[0].size;
+  return op.node->ParameterCount() * op.outputs[0].lines() + kWorkPerOutput * op.outputs[0].size;
 }
 
 }  // namespace

@@ -72,7 +72,17 @@ struct Plan {
   int64_t arena_size = 0;            // Floats for one row.
   int64_t work_per_row = 0;          // Roughly, in multiply-adds.
 
+  // The floats in one row of all states, all inputs and all outputs.
   int64_t state_size() const { return std::ssize(initial_state); }
+  int64_t input_size() const { return TotalSize(inputs); }
+  int64_t output_size() const { return TotalSize(outputs); }
+
+ private:
+  static int64_t TotalSize(const std::vector<Operand>& operands) {
+    int64_t size = 0;
+    for (const Operand& operand : operands) size += operand.size;
+    return size;
+  }
 };
 
 // Offsets and the arena's size are multiples of this many floats: a cache line.
