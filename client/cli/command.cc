@@ -1,0 +1,90 @@
+#include "client/cli/command.h"
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd::cli {
+namespace {
+
+// Protobuf refuses other bytes in a string, with no hint of the cause.
+absl::Status CheckUtf8(const std::string& text) {
+  return IsUtf8(text) ? absl::OkStatus()
+                      : Invalid("%s is not UTF-8 text", Quote(text));
+}
+
+}  // namespace
+
+absl::Status ParseUnsigned(const std::string& text, uint64_t& target) {
+  if (absl::SimpleAtoi(text, &target)) return absl::OkStatus();
+  return Invalid("%s is not a whole number from 0 to 2^64 - 1", Quote(text));
+}
+
+void Arguments::Flag(const std::string& names, const std::string& help,
+                     bool& target) {
+  Switch(names, help, [&target](bool value) { target = value; });
+}
+
+void Arguments::Path(const std::string& names, const std::string& help,
+                     std::string& target) {
+  Value(names, "PATH", help, Count::kRequired,
+        [&target](const std::string& text) {
+          target = text;
+          return text.empty() ? Invalid("the path is empty") : absl::OkStatus();
+        });
+}
+
+void Arguments::ModelName(std::string& target) {
+  Value(
+      "NAME", "", "The model", Count::kRequired,
+      [&target](const std::string& text) { return CheckUtf8(target = text); });
+}
+
+void Arguments::ModelVersion(uint64_t& target) {
+  Value("--model-version", "N", "A version other than the active one",
+        Count::kOptional, [&target](const std::string& text) {
+          return ParseUnsigned(text, target);
+        });
+}
+
+void Arguments::Sessions(const std::string& names, const std::string& help,
+                         Count count, std::vector<std::string>& target) {
+  Value(names, "ID", help, count, [&target](const std::string& text) {
+    return CheckUtf8(target.emplace_back(text));
+  });
+}
+
+void Arguments::Integer(const std::string& names, const std::string& help,
+                        int& target) {
+  Value(names, "N", absl::StrCat(help, " (default ", target, ")"),
+        Count::kOptional, [&target](const std::string& text) {
+          if (absl::SimpleAtoi(text, &target)) return absl::OkStatus();
+          return Invalid("%s is not a whole number below 2^31", Quote(text));
+        });
+}
+
+void Arguments::Duration(const std::string& names, const std::string& help,
+                         std::chrono::nanoseconds& target) {
+  const std::string shown = absl::FormatDuration(absl::FromChrono(target));
+  Value(
+      names, "TIME",
+      target.count() == 0 ? help : absl::StrCat(help, " (default ", shown, ")"),
+      Count::kOptional, [&target](const std::string& text) {
+        absl::Duration time;
+        const bool parsed = absl::ParseDuration(text, &time) ||
+                            absl::ParseDuration(text + "s", &time);
+        if (!parsed || time < absl::ZeroDuration() ||
+            time > absl::Hours(24 * 365)) {
+          return Invalid(
+              "%s is not a time between zero and a year; write it as 500us, "
+              "20ms, 1.5s or 10m",
+              Quote(text));
+        }
+        target = absl::ToChronoNanoseconds(time);
+        return absl::OkStatus();
+      });
+}
+
+}  // namespace reflexd::cli

@@ -1,0 +1,146 @@
+#include "client/cli/model_info.h"
+
+#include <map>
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "core/base/text.h"
+#include "core/formats/digest.h"
+
+namespace reflexd::cli {
+namespace {
+
+using reflex::v1::ModelInfo;
+
+constexpr size_t kMaxMetadataShown = 200;
+
+// A proto string must be UTF-8, and a file's text need not be.
+std::string AsUtf8(const std::string& text) {
+  return IsUtf8(text) ? text : Printable(text);
+}
+
+struct OptionText {
+  std::string operator()(bool value) const { return value ? "true" : "false"; }
+  std::string operator()(double value) const {
+    return absl::StrFormat("%.9g", value);
+  }
+  std::string operator()(const std::string& value) const {
+    return AsUtf8(value);
+  }
+  std::string operator()(const std::vector<double>& values) const {
+    return absl::StrCat("[", absl::StrJoin(values, ", "), "]");
+  }
+};
+
+void SetPort(const std::string& name, const Shape& shape,
+             reflex::v1::PortInfo& port) {
+  port.set_name(AsUtf8(name));
+  port.mutable_shape()->Add(shape.begin(), shape.end());
+}
+
+void SetLayer(const Graph& graph, const Node& node,
+              reflex::v1::LayerInfo& layer) {
+  layer.set_name(AsUtf8(node.name));
+  layer.set_type(std::string(node.layer->type()));
+  for (const auto& [name, value] : node.layer->options()) {
+    (*layer.mutable_options())[name] = std::visit(OptionText(), value);
+  }
+  const Shape& shape = graph.shape(node.outputs.front());
+  layer.mutable_output_shape()->Add(shape.begin(), shape.end());
+  uint64_t count = 0;
+  for (const Parameter& parameter : node.parameters) {
+    count += parameter.tensor->values.size();
+  }
+  layer.set_parameter_count(count);
+}
+
+std::map<std::string, std::string> Sorted(
+    const google::protobuf::Map<std::string, std::string>& map) {
+  return {map.begin(), map.end()};
+}
+
+std::string Shortened(const std::string& text) {
+  if (text.size() <= kMaxMetadataShown) return text;
+  size_t end = kMaxMetadataShown;
+  while (end > 0 && (text[end] & 0xc0) == 0x80) --end;
+  return absl::StrFormat("%s... (%s in all; see --json)", text.substr(0, end),
+                         FormatBytes(static_cast<int64_t>(text.size())));
+}
+
+void PrintSection(absl::string_view title, const Table& table) {
+  if (table.empty()) return;
+  absl::PrintF("\n%s\n", title);
+  PrintTable(table, "  ");
+}
+
+}  // namespace
+
+ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
+  const Graph& graph = checkpoint.graph;
+  ModelInfo model;
+  model.set_format(std::string(FormatName(checkpoint.format)));
+  model.set_weights_digest(WeightsDigest(graph));
+  model.set_parameter_count(graph.ParameterCount());
+  for (const Port& port : graph.inputs()) {
+    SetPort(port.name, graph.shape(port.value), *model.add_inputs());
+  }
+  for (const Port& port : graph.outputs()) {
+    SetPort(port.name, graph.shape(port.value), *model.add_outputs());
+  }
+  for (const State& state : graph.states()) {
+    const Value& value = graph.values()[state.current];
+    SetPort(value.name, value.shape, *model.add_states());
+  }
+  for (const Node& node : graph.nodes()) {
+    SetLayer(graph, node, *model.add_layers());
+  }
+  for (const auto& [key, value] : graph.metadata()) {
+    (*model.mutable_metadata())[AsUtf8(key)] = AsUtf8(value);
+  }
+  for (const std::string& notice : checkpoint.notices) {
+    model.add_notices(AsUtf8(notice));
+  }
+  return model;
+}
+
+std::string PortsText(
+    const google::protobuf::RepeatedPtrField<reflex::v1::PortInfo>& ports) {
+  if (ports.empty()) return "none";
+  return absl::StrJoin(ports, ", ", [](std::string* out, const auto& port) {
+    absl::StrAppend(out, port.name(), " ", ShapeText(port.shape()));
+  });
+}
+
+void PrintModel(Table facts, const ModelInfo& model) {
+  facts.push_back({"Format", model.format()});
+  facts.push_back({"Inputs", PortsText(model.inputs())});
+  facts.push_back({"Outputs", PortsText(model.outputs())});
+  facts.push_back({"State", PortsText(model.states())});
+  facts.push_back({"Parameters", absl::StrCat(model.parameter_count())});
+  facts.push_back({"Digest", model.weights_digest()});
+  PrintTable(facts);
+
+  Table layers = {{"NAME", "TYPE", "OUTPUT", "PARAMETERS", "OPTIONS"}};
+  for (const reflex::v1::LayerInfo& layer : model.layers()) {
+    layers.push_back({layer.name(), layer.type(),
+                      ShapeText(layer.output_shape()),
+                      absl::StrCat(layer.parameter_count()),
+                      absl::StrJoin(Sorted(layer.options()), " ",
+                                    absl::PairFormatter("="))});
+  }
+  PrintSection("Layers", layers);
+
+  Table metadata;
+  for (const auto& [key, value] : Sorted(model.metadata())) {
+    metadata.push_back({Shortened(key), Shortened(value)});
+  }
+  PrintSection("Metadata", metadata);
+
+  Table notices;
+  for (const std::string& notice : model.notices()) notices.push_back({notice});
+  PrintSection("Notices", notices);
+}
+
+}  // namespace reflexd::cli

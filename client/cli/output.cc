@@ -1,0 +1,83 @@
+#include "client/cli/output.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "core/base/text.h"
+
+namespace reflexd::cli {
+namespace {
+
+// A longer cell pushes only its own row out of line.
+constexpr size_t kMaxColumnWidth = 48;
+
+size_t CharacterCount(absl::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+std::string JsonText(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string text;
+  // It fails only for Any and for times out of range, and then says "null".
+  const bool ok =
+      google::protobuf::util::MessageToJsonString(message, &text, options).ok();
+  return ok ? text : "null\n";
+}
+
+}  // namespace
+
+void PrintTable(const Table& table, absl::string_view indent) {
+  std::vector<size_t> widths;
+  for (const auto& row : table) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) {
+      const size_t width = CharacterCount(Printable(row[i]));
+      widths[i] = std::max(widths[i], std::min(width, kMaxColumnWidth));
+    }
+  }
+  for (const auto& row : table) {
+    std::string line(indent);
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string cell = Printable(row[i]);
+      line += cell;
+      line.append(widths[i] - std::min(widths[i], CharacterCount(cell)) + 2,
+                  ' ');
+    }
+    absl::PrintF("%s\n", absl::StripTrailingAsciiWhitespace(line));
+  }
+}
+
+Json ToJson(const google::protobuf::Message& message) {
+  return Json::parse(JsonText(message));
+}
+
+void PrintJson(const google::protobuf::Message& message) {
+  absl::PrintF("%s", JsonText(message));
+}
+
+void PrintJson(const Json& json) {
+  absl::PrintF("%s\n", json.dump(1, ' ', /*ensure_ascii=*/true,
+                                 Json::error_handler_t::replace));
+}
+
+std::string FloatText(float value) {
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), value).ptr};
+}
+
+std::string TimeText(std::chrono::duration<double> time) {
+  const double seconds = time.count();
+  if (seconds < 1e-3) return absl::StrFormat("%.1f us", seconds * 1e6);
+  if (seconds < 1) return absl::StrFormat("%.2f ms", seconds * 1e3);
+  return absl::StrFormat("%.1f s", seconds);
+}
+
+}  // namespace reflexd::cli

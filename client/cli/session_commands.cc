@@ -1,0 +1,219 @@
+// `step`, `sessions` and `close`.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "client/cli/connection.h"
+#include "client/cli/output.h"
+#include "client/cli/values.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd::cli {
+namespace {
+
+using reflex::v1::Inference;
+using Count = Arguments::Count;
+
+constexpr size_t kMaxStdinBytes = 256 << 20;
+constexpr char kDefaultSession[] = "reflexctl";
+
+absl::StatusOr<std::string> ReadStdin() {
+  std::string text;
+  char block[1 << 16];
+  while (const size_t size = std::fread(block, 1, sizeof block, stdin)) {
+    text.append(block, size);
+    if (text.size() > kMaxStdinBytes) {
+      return Invalid("standard input holds over %s; send one step's values",
+                     FormatBytes(kMaxStdinBytes));
+    }
+  }
+  if (std::ferror(stdin) != 0) return Invalid("cannot read standard input");
+  return text;
+}
+
+class StepCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(model_);
+    arguments.Value("VALUES", "",
+                    "The observation: 0.5,-1 or [0.5 -1], or PORT=0.5,-1 for "
+                    "each of several inputs. Default: standard input",
+                    Count::kAny, [this](const std::string& word) {
+                      absl::StrAppend(&text_, text_.empty() ? "" : " ", word);
+                      return absl::OkStatus();
+                    });
+    arguments.Sessions("-s,--session",
+                       absl::StrCat("The session (default ", kDefaultSession,
+                                    "). Repeat it to step several"),
+                       Count::kAny, sessions_);
+    arguments.Value("--step", "N", "The step's number (default: the next)",
+                    Count::kOptional, [this](const std::string& text) {
+                      return ParseUnsigned(text, step_.emplace());
+                    });
+    arguments.Flag("--reset", "Start a new episode", reset_);
+    arguments.ModelVersion(version_);
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    if (sessions_.empty()) sessions_ = {kDefaultSession};
+    if (text_ == "-" || (text_.empty() && isatty(STDIN_FILENO) == 0)) {
+      ASSIGN_OR_RETURN(text_, ReadStdin());
+    }
+    ASSIGN_OR_RETURN(const auto inputs, ParseValues(text_));
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    ASSIGN_OR_RETURN(
+        const auto response,
+        server.Call(&Inference::Stub::EvaluateStep, Request(inputs)));
+    if (!settings.json) return Print(response);
+    PrintJson(response);
+    return absl::OkStatus();
+  }
+
+ private:
+  reflex::v1::EvaluateStepRequest Request(
+      const std::vector<NamedValues>& inputs) const {
+    reflex::v1::EvaluateStepRequest request;
+    request.set_model(model_);
+    request.set_version(version_);
+    for (const std::string& session : sessions_) {
+      request.add_sessions(session);
+      if (step_.has_value()) request.add_steps(*step_);
+      if (reset_) request.add_resets(true);
+    }
+    for (const auto& [name, values] : inputs) {
+      reflex::v1::Tensor& tensor = *request.add_inputs();
+      tensor.set_name(name);
+      tensor.mutable_values()->Add(values.begin(), values.end());
+    }
+    return request;
+  }
+
+  absl::Status Print(const reflex::v1::EvaluateStepResponse& response) const {
+    const int rows = static_cast<int>(sessions_.size());
+    if (response.steps_size() != rows || response.versions_size() != rows ||
+        response.started_size() != rows) {
+      return absl::InternalError(
+          "the reply does not have a row for each session; check that the "
+          "server is reflexd");
+    }
+    for (int row = 0; row < rows; ++row) {
+      absl::PrintF("session %s, step %d, version %d%s\n", Quote(sessions_[row]),
+                   response.steps(row), response.versions(row),
+                   response.started(row) ? ", from the initial state" : "");
+      for (const reflex::v1::Tensor& output : response.outputs()) {
+        const int size = output.values_size() / rows;
+        std::string line = Printable(output.name()) + ":";
+        for (int i = row * size; i < (row + 1) * size; ++i) {
+          absl::StrAppend(&line, " ", FloatText(output.values(i)));
+        }
+        absl::PrintF("%s\n", line);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  std::string model_;
+  std::string text_;
+  std::vector<std::string> sessions_;
+  std::optional<uint64_t> step_;
+  bool reset_ = false;
+  uint64_t version_ = 0;
+};
+
+class SessionsCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override { arguments.ModelName(model_); }
+
+  absl::Status Run(const Settings& settings) override {
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    ASSIGN_OR_RETURN(const auto all, ListAll(server));
+    if (settings.json) {
+      PrintJson(all);
+      return absl::OkStatus();
+    }
+    Table table = {{"SESSION", "VERSION", "STEP", "IDLE"}};
+    for (const reflex::v1::SessionInfo& session : all.sessions()) {
+      const std::chrono::duration<double> idle(
+          static_cast<double>(session.idle().seconds()) +
+          session.idle().nanos() * 1e-9);
+      table.push_back({session.session(), absl::StrCat(session.version()),
+                       absl::StrCat(session.step()), TimeText(idle)});
+    }
+    PrintTable(table);
+    return absl::OkStatus();
+  }
+
+ private:
+  // Every page as one, sorted by id.
+  absl::StatusOr<reflex::v1::ListSessionsResponse> ListAll(
+      const Connection& server) const {
+    reflex::v1::ListSessionsRequest request;
+    request.set_model(model_);
+    request.set_page_size(10'000);
+    reflex::v1::ListSessionsResponse all;
+    auto& sessions = *all.mutable_sessions();
+    do {
+      ASSIGN_OR_RETURN(
+          const auto page,
+          server.Call(&reflex::v1::Models::Stub::ListSessions, request));
+      sessions.MergeFrom(page.sessions());
+      request.set_page_token(page.next_page_token());
+    } while (!request.page_token().empty());
+    std::sort(sessions.pointer_begin(), sessions.pointer_end(),
+              [](const auto* a, const auto* b) {
+                return a->session() < b->session();
+              });
+    return all;
+  }
+
+  std::string model_;
+};
+
+class CloseCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(model_);
+    arguments.Sessions("SESSION", "The sessions; unknown ones are ignored",
+                       Count::kAtLeastOne, sessions_);
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    reflex::v1::CloseSessionsRequest request;
+    request.set_model(model_);
+    for (const std::string& session : sessions_) request.add_sessions(session);
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    ASSIGN_OR_RETURN(const auto response,
+                     server.Call(&Inference::Stub::CloseSessions, request));
+    if (settings.json) {
+      PrintJson(response);
+    } else {
+      absl::PrintF("closed %d of %d\n", response.closed(), sessions_.size());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string model_;
+  std::vector<std::string> sessions_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> NewStepCommand() {
+  return std::make_unique<StepCommand>();
+}
+
+std::unique_ptr<Command> NewSessionsCommand() {
+  return std::make_unique<SessionsCommand>();
+}
+
+std::unique_ptr<Command> NewCloseCommand() {
+  return std::make_unique<CloseCommand>();
+}
+
+}  // namespace reflexd::cli
