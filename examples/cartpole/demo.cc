@@ -1,0 +1,196 @@
+// Balances a simulated cart-pole through a real reflexd.
+
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+#include <thread>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "client/cpp/channel.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "examples/cartpole/local_server.h"
+#include "examples/cartpole/policy_stream.h"
+#include "examples/cartpole/view.h"
+
+namespace cartpole {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr char kModel[] = "cartpole";
+constexpr char kUsage[] =
+    R"(Usage: cartpole_demo [--seconds N] [--fast] [--forget]
+
+Starts a server and balances a cart-pole through it. Fails if the pole falls.
+
+  --seconds N  Simulated time (default 15)
+  --fast       Step as fast as the server answers, instead of at 50 Hz
+  --forget     Reset the session at every step, so the policy has no memory
+)";
+
+// Every three seconds something shoves the cart for a fifth of a second.
+constexpr int kPushInterval = 3 * kRateHz;
+constexpr int kPushStart = kRateHz;
+constexpr int kPushSteps = kRateHz / 5;
+constexpr int kPushShownSteps = 3 * kPushSteps;
+constexpr double kPushForces[] = {8, -9, -7, 10, -10, 9};
+
+struct Options {
+  double seconds = 15;
+  bool fast = false;
+  bool forget = false;
+  bool help = false;
+};
+
+absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
+  Options options;
+  for (int i = 1; i < argc; ++i) {
+    absl::string_view word = argv[i];
+    if (word == "--fast") {
+      options.fast = true;
+    } else if (word == "--forget") {
+      options.forget = true;
+    } else if (word == "--help" || word == "-h") {
+      options.help = true;
+    } else if (word == "--seconds" || word.find("--seconds=") == 0) {
+      if (!absl::ConsumePrefix(&word, "--seconds=")) {
+        word = ++i < argc ? argv[i] : "";
+      }
+      if (!absl::SimpleAtod(word, &options.seconds) || !(options.seconds > 0)) {
+        return reflexd::Invalid("--seconds takes a number above zero, not %s",
+                                reflexd::Quote(word));
+      }
+    } else {
+      return reflexd::Invalid("there is no option %s; see --help",
+                              reflexd::Quote(word));
+    }
+  }
+  return options;
+}
+
+// The force of a push that began less than `within` steps before `step`.
+double PushAt(int64_t step, int within) {
+  const int64_t phase = step % kPushInterval - kPushStart;
+  if (phase < 0 || phase >= within) return 0;
+  return kPushForces[step / kPushInterval % std::size(kPushForces)];
+}
+
+// Observe, ask the server, act.
+absl::Status ControlStep(PolicyStream& policy, Scene& scene) {
+  const float observation[] = {static_cast<float>(scene.cart.position),
+                               static_cast<float>(scene.cart.angle)};
+  const auto sent = Clock::now();
+  ASSIGN_OR_RETURN(const auto action,
+                   policy.Step(observation, scene.forgetful));
+  scene.RecordLatency(Clock::now() - sent);
+  scene.force = action[0];
+  scene.cart.Advance(scene.force + PushAt(scene.steps, kPushSteps));
+  scene.recent_push = PushAt(scene.steps, kPushShownSteps);
+  ++scene.steps;
+  return absl::OkStatus();
+}
+
+// Runs until the time is up, the pole falls or a signal arrives.
+absl::Status Balance(const Options& options, Scene& scene) {
+  ASSIGN_OR_RETURN(
+      const auto channel,
+      reflexd::client::Connect(scene.address, std::chrono::seconds(10)));
+  PolicyStream policy(channel, kModel, "demo");
+  std::optional<Screen> screen;
+  if (CanDraw()) screen.emplace();
+
+  constexpr auto kTick = std::chrono::milliseconds(1000 / kRateHz);
+  auto tick = Clock::now();
+  while (scene.seconds() < options.seconds && scene.cart.pole_is_up() &&
+         scene.cart.on_track() && StopSignal() == 0) {
+    RETURN_IF_ERROR(ControlStep(policy, scene));
+    if (!screen.has_value()) {
+      if (scene.steps % kRateHz == 0) absl::PrintF("%s\n", StatusLine(scene));
+    } else if (Clock::now() >= tick) {
+      screen->Show(DrawScene(scene, Screen::size()));
+    }
+    std::fflush(stdout);
+    // After a delay the clock goes on from now, rather than racing to catch up.
+    if (Clock::now() >= tick) tick = std::max(tick + kTick, Clock::now());
+    if (!options.fast) std::this_thread::sleep_until(tick);
+  }
+  return absl::OkStatus();
+}
+
+// Returns whether the pole stayed up.
+bool PrintOutcome(const Scene& scene) {
+  if (CanDraw()) {
+    for (const std::string& line : DrawScene(scene, Screen::size())) {
+      absl::PrintF("%s\n", line);
+    }
+  }
+  const bool balanced = scene.cart.pole_is_up() && scene.cart.on_track();
+  const char* outcome = balanced ? "Balanced for"
+                        : scene.cart.on_track()
+                            ? "The pole fell after"
+                            : "The cart left the track after";
+  absl::PrintF("\n%s %.1f s: %d steps, round trip %s.\n", outcome,
+               scene.seconds(), scene.steps, LatencyText(scene));
+  if (!scene.forgetful) {
+    absl::PrintF("Add --forget to see how it does without its memory.\n");
+  }
+  return balanced;
+}
+
+void InviteToStep(const LocalServer& server) {
+  const bool stays_up = CanDraw() && CanAsk();
+  absl::PrintF("\nTo start this server again later:\n\n  %s\n\n",
+               server.ShellCommand());
+  absl::PrintF(
+      "%s, send it a position and an angle from another terminal:\n\n"
+      R"(  grpcurl -plaintext -d '{"model":"%s","sessions":["cart-1"],)"
+      R"("inputs":[{"values":[0,0.05]}]}' %s reflex.v1.Inference/EvaluateStep)"
+      "\n",
+      stays_up ? "It is still running. To try it" : "Then", kModel,
+      server.address());
+  if (stays_up) absl::PrintF("\nPress Enter to stop the server.\n");
+  std::fflush(stdout);
+  if (stays_up) WaitForEnter();
+}
+
+// Returns the exit code.
+absl::StatusOr<int> Run(const Options& options) {
+  ASSIGN_OR_RETURN(const auto server,
+                   LocalServer::Start(kModel, CARTPOLE_POLICY));
+  Scene scene = {.address = server->address(),
+                 .forgetful = options.forget,
+                 .cart = {.position = -0.5, .angle = 0.1}};
+  if (!CanDraw()) {
+    absl::PrintF("Balancing a cart-pole through reflexd at %s\n",
+                 scene.address);
+  }
+  RETURN_IF_ERROR(Balance(options, scene));
+  if (StopSignal() != 0) return absl::CancelledError("interrupted");
+  const bool balanced = PrintOutcome(scene);
+  InviteToStep(*server);
+  return balanced ? 0 : 1;
+}
+
+int Fail(int exit_code, const absl::Status& status) {
+  absl::FPrintF(stderr, "cartpole_demo: %s\n", status.message());
+  return exit_code;
+}
+
+}  // namespace
+}  // namespace cartpole
+
+int main(int argc, char** argv) {
+  const auto options = cartpole::ParseOptions(argc, argv);
+  if (!options.ok()) return cartpole::Fail(2, options.status());
+  if (options->help) {
+    std::fputs(cartpole::kUsage, stdout);
+    return 0;
+  }
+  cartpole::CatchStopSignals();
+  const absl::StatusOr<int> exit_code = cartpole::Run(*options);
+  if (exit_code.ok()) return *exit_code;
+  const int signal = cartpole::StopSignal();
+  return cartpole::Fail(signal == 0 ? 1 : 128 + signal, exit_code.status());
+}
