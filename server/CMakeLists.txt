@@ -1,0 +1,5 @@
+add_subdirectory(observe)
+add_subdirectory(models)
+add_subdirectory(sessions)
+add_subdirectory(rpc)
+add_subdirectory(app)

@@ -1,0 +1,10 @@
+reflexd_folder(app
+  SOURCES address.cc flags.cc serve.cc
+  PUBLIC reflexd::devices reflexd::formats reflexd::observe
+  PRIVATE reflexd::rpc CLI11::CLI11 absl::time)
+set_source_files_properties(flags.cc PROPERTIES
+  COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}"
+  COMPILE_OPTIONS -O0)  # CLI11 is slow to optimize, and runs once.
+
+add_executable(reflexd main.cc)
+target_link_libraries(reflexd PRIVATE reflexd::app)

@@ -1,0 +1,219 @@
+#include "server/app/flags.h"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <cstdlib>
+#include <functional>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/time.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/base/thread_pool.h"
+#include "server/models/model.h"
+#include "server/observe/log.h"
+
+namespace reflexd {
+namespace {
+
+using Text = absl::string_view;
+
+template <typename T, typename U>
+absl::Status Assign(T& target, absl::StatusOr<U> value) {
+  if (value.ok()) target = *std::move(value);
+  return value.status();
+}
+
+absl::StatusOr<int64_t> ParseCount(Text text, int64_t least, int64_t most) {
+  int64_t count = 0;
+  if (absl::SimpleAtoi(text, &count) && count >= least && count <= most) {
+    return count;
+  }
+  return Invalid("%s is not a whole number from %d to %d", Quote(text), least,
+                 most);
+}
+
+absl::StatusOr<bool> ParseBool(Text text) {
+  bool value = false;
+  if (absl::SimpleAtob(text, &value)) return value;
+  return Invalid("%s is not true or false", Quote(text));
+}
+
+absl::StatusOr<Duration> ParseDuration(Text text) {
+  absl::Duration duration;
+  if (absl::ParseDuration(text, &duration) &&
+      duration >= absl::ZeroDuration() && duration <= absl::Hours(1e6)) {
+    return absl::ToChronoNanoseconds(duration);
+  }
+  return Invalid("%s is not a duration, such as 500ms, 2s, 10m or 1h30m",
+                 Quote(text));
+}
+
+absl::Status AddModel(Text text, ServerOptions& options) {
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(text, absl::MaxSplits('=', 1));
+  if (parts.second.empty()) {
+    return Invalid("%s is not NAME=FILE, such as hover=policy.h5", Quote(text));
+  }
+  RETURN_IF_ERROR(CheckModelName(parts.first));
+  if (options.model_files.insert(parts).second) return absl::OkStatus();
+  return Invalid("the name '%s' is given twice", parts.first);
+}
+
+absl::Status SetModelOption(Text key, Text value, ModelOptions& options) {
+  PlacementOptions& placement = options.placement;
+  if (key == "device")
+    return Assign(placement.device, ParseDeviceChoice(value));
+  if (key == "precision") {
+    return Assign(placement.precision, ParsePrecision(value));
+  }
+  if (key == "expected-batch") {
+    return Assign(placement.expected_batch, ParseCount(value, 1, 65'536));
+  }
+  if (key == "require-steps") {
+    return Assign(options.require_steps, ParseBool(value));
+  }
+  if (key == "gru-fast-tanh") {
+    return Assign(options.import.gru_fast_tanh, ParseBool(value));
+  }
+  return Invalid(
+      "unknown option %s; use device, precision, expected-batch, require-steps "
+      "or gru-fast-tanh",
+      Quote(key));
+}
+
+absl::Status AddModelOptions(Text text, ServerOptions& options) {
+  const std::pair<std::string, Text> parts =
+      absl::StrSplit(text, absl::MaxSplits(':', 1));
+  if (parts.second.empty()) {
+    return Invalid("%s is not NAME:KEY=VALUE, such as hover:require-steps=true",
+                   Quote(text));
+  }
+  if (!options.model_files.contains(parts.first)) {
+    return Invalid("no --model is named %s", Quote(parts.first));
+  }
+  for (const Text setting : absl::StrSplit(parts.second, ',')) {
+    const std::pair<Text, Text> pair =
+        absl::StrSplit(setting, absl::MaxSplits('=', 1));
+    RETURN_IF_ERROR(SetModelOption(pair.first, pair.second,
+                                   options.model_options[parts.first]));
+  }
+  return absl::OkStatus();
+}
+
+struct Flag {
+  std::string name;
+  const char* value_name;
+  const char* fallback;  // Null for a flag that may be repeated.
+  const char* help;
+  std::function<absl::Status(Text)> set;
+  std::vector<std::string> given = {};
+};
+
+std::vector<Flag> FlagsOf(ServerOptions& o) {
+  return {
+      {"listen", "HOST:PORT", "127.0.0.1:50051", "Where to serve gRPC",
+       [&](Text t) { return Assign(o.listen, Address::Parse(t)); }},
+      {"metrics-listen", "HOST:PORT", "127.0.0.1:9464",
+       "Where to serve /metrics, or 'off'",
+       [&](Text t) {
+         return t == "off" || t.empty()
+                    ? absl::OkStatus()
+                    : Assign(o.metrics_listen, Address::Parse(t));
+       }},
+      {"data-dir", "DIR", "", "Where the server keeps its files",
+       [&](Text t) {
+         o.data_dir = std::string(t);
+         return absl::OkStatus();
+       }},
+      {"model", "NAME=FILE", nullptr, "A model to serve",
+       [&](Text t) { return AddModel(t, o); }},
+      {"model-option", "NAME:KEY=VALUE,...", nullptr,
+       "A model's device, precision, expected-batch, require-steps or "
+       "gru-fast-tanh",
+       [&](Text t) { return AddModelOptions(t, o); }},
+      {"device", "auto|cpu|cuda", "auto", "Where models run",
+       [&](Text t) { return Assign(o.device, ParseDeviceChoice(t)); }},
+      {"threads", "N", "0", "Threads that compute; 0 for one a core",
+       [&](Text t) { return Assign(o.threads, ParseCount(t, 0, 1024)); }},
+      {"session-ttl", "DURATION", "10m",
+       "How long an idle session lasts; 0 for ever",
+       [&](Text t) { return Assign(o.session_ttl, ParseDuration(t)); }},
+      {"max-sessions", "N", "1000000", "The most open sessions, of all models",
+       [&](Text t) {
+         return Assign(o.max_sessions, ParseCount(t, 1, 1'000'000'000));
+       }},
+      {"drain", "DURATION", "2s", "How long steps go on after SIGTERM",
+       [&](Text t) { return Assign(o.drain, ParseDuration(t)); }},
+      {"log-level", "LEVEL", "info", "debug, info, warning or error",
+       SetLogLevel},
+  };
+}
+
+absl::Status Apply(const Flag& flag) {
+  std::string source = "--" + flag.name;
+  std::vector<std::string> values = flag.given;
+  const std::string variable =
+      "REFLEXD_" +
+      absl::AsciiStrToUpper(absl::StrReplaceAll(flag.name, {{"-", "_"}}));
+  const char* inherited = std::getenv(variable.c_str());
+  if (values.empty() && inherited != nullptr && *inherited != '\0') {
+    source = variable;
+    values = {inherited};
+    if (flag.fallback == nullptr) {
+      values = absl::StrSplit(inherited, absl::ByAnyChar(";\n"),
+                              absl::SkipWhitespace());
+    }
+  }
+  if (flag.fallback != nullptr) {
+    return Within(source,
+                  flag.set(values.empty() ? flag.fallback : values.back()));
+  }
+  for (const std::string& value : values) {
+    RETURN_IF_ERROR(
+        Within(source, flag.set(absl::StripAsciiWhitespace(value))));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
+    int argc, const char* const* argv) {
+  ServerOptions options;
+  std::vector<Flag> flags = FlagsOf(options);
+  CLI::App app("A gRPC server for robot policies.", "reflexd");
+  app.set_version_flag("--version", "reflexd " REFLEXD_VERSION "\n");
+  app.footer(
+      "Each flag also reads REFLEXD_<FLAG>, such as REFLEXD_SESSION_TTL. "
+      "There, "
+      "';'\nseparates the values of a flag that may be repeated.");
+  for (Flag& flag : flags) {
+    const std::string note = flag.fallback == nullptr ? " (repeatable)"
+                             : *flag.fallback == '\0'
+                                 ? ""
+                                 : absl::StrFormat(" (%s)", flag.fallback);
+    app.add_option("--" + flag.name, flag.given, flag.help + note)
+        ->option_text(flag.value_name)
+        ->allow_extra_args(false);
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return HelpText{app.help()};
+  } catch (const CLI::CallForVersion& version) {
+    return HelpText{version.what()};
+  } catch (const CLI::ParseError& error) {
+    return Invalid("%s; see reflexd --help", Printable(error.what()));
+  }
+  for (const Flag& flag : flags) RETURN_IF_ERROR(Apply(flag));
+  if (options.threads == 0) options.threads = AvailableCores();
+  return options;
+}
+
+}  // namespace reflexd

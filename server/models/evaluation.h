@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "server/models/inputs.h"
+
+namespace reflexd {
+
+// A run from the initial state, which touches no session.
+class Evaluation {
+ public:
+  // Checks the request. It borrows the inputs' values until Run returns.
+  static absl::StatusOr<Evaluation> Prepare(
+      const Lineup& lineup, uint64_t version,
+      absl::Span<const InputTensor> inputs);
+
+  const Version& version() const { return *version_; }
+  const Shape& leading_axes() const { return inputs_.leading; }
+  double EstimateSeconds() const;
+  // Of its inputs and outputs.
+  int64_t bytes() const;
+
+  // Fills a buffer for each output port. An error from `keep_going` ends it.
+  absl::Status Run(absl::Span<float* const> outputs,
+                   std::function<absl::Status()> keep_going) const;
+
+ private:
+  VersionPtr version_;
+  BoundInputs inputs_;
+};
+
+}  // namespace reflexd

@@ -1,0 +1,120 @@
+#include "server/models/inputs.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd {
+namespace {
+
+// The leading axes of a tensor; no more than two.
+struct Leading {
+  int64_t steps = 0;  // 0 when there is no such axis.
+  int64_t rows = 0;
+
+  int64_t total() const { return std::max<int64_t>(steps, 1) * rows; }
+  bool operator==(const Leading&) const = default;
+};
+
+std::string DescribePorts(const Graph& graph) {
+  return absl::StrJoin(
+      graph.inputs(), ", ", [&](std::string* text, const Port& port) {
+        absl::StrAppendFormat(text, "%s %s", Quote(port.name),
+                              ShapeText(graph.shape(port.value)));
+      });
+}
+
+absl::StatusOr<Leading> LeadingAxes(const InputTensor& input,
+                                    const Shape& row_shape) {
+  const int64_t count = std::ssize(input.values);
+  const int64_t row_size = ElementCount(row_shape);
+  if (input.shape.empty()) {
+    if (count > 0 && count % row_size == 0) return Leading{0, count / row_size};
+    return Invalid("it takes %d values a row but got %d", row_size, count);
+  }
+  const int64_t extra = std::ssize(input.shape) - std::ssize(row_shape);
+  if (extra < 0 || extra > 2 ||
+      input.shape.subspan(extra) != absl::MakeConstSpan(row_shape)) {
+    return Invalid("its shape must be leading axes and then %s, not %s",
+                   ShapeText(row_shape), ShapeText(input.shape));
+  }
+  const auto leading = CheckedElementCount(input.shape.first(extra), count);
+  if (!leading.ok() || *leading * row_size != count) {
+    return Invalid("shape %s does not fit its %d values",
+                   ShapeText(input.shape), count);
+  }
+  return extra == 2 ? Leading{input.shape[0], input.shape[1]}
+                    : Leading{0, *leading};
+}
+
+absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
+                       BoundInputs& bound) {
+  const std::vector<Port>& ports = graph.inputs();
+  if (inputs.size() != ports.size()) {
+    return Invalid("got %d inputs; send %s", inputs.size(),
+                   DescribePorts(graph));
+  }
+  bound.ports.assign(ports.size(), nullptr);
+  Leading agreed;
+  bool agreed_by_shape = false;
+  for (const InputTensor& input : inputs) {
+    const auto port = input.name.empty() && ports.size() == 1
+                          ? ports.begin()
+                          : std::ranges::find(ports, input.name, &Port::name);
+    if (port == ports.end()) {
+      return Invalid("no input is named %s; send %s", Quote(input.name),
+                     DescribePorts(graph));
+    }
+    const float*& values = bound.ports[port - ports.begin()];
+    if (values != nullptr) {
+      return Invalid("input %s is given twice", Quote(port->name));
+    }
+    const auto own = LeadingAxes(input, graph.shape(port->value));
+    if (!own.ok()) return Within("input " + Quote(port->name), own.status());
+    const bool shaped = !input.shape.empty();
+    if (agreed.rows > 0 && (own->total() != agreed.total() ||
+                            (shaped && agreed_by_shape && *own != agreed))) {
+      return Invalid(
+          "input %s has other leading axes (%d rows in all) than the inputs "
+          "before it (%d)",
+          Quote(port->name), own->total(), agreed.total());
+    }
+    if (!agreed_by_shape) agreed = *own;
+    agreed_by_shape |= shaped;
+    values = input.values.data();
+  }
+  bound.leading.clear();
+  if (agreed.steps > 0) bound.leading.push_back(agreed.steps);
+  bound.leading.push_back(agreed.rows);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status BoundInputs::Bind(const Lineup& lineup, const Version& version,
+                               absl::Span<const InputTensor> inputs) {
+  absl::Status status = BindPorts(version.graph(), inputs, *this);
+  if (status.ok()) return status;
+  return Within(
+      absl::StrFormat("model '%s' version %d", lineup.name, version.number()),
+      status);
+}
+
+absl::Status NonFiniteInput(const InputTensor& input, int64_t index) {
+  return Invalid(
+      "value %d of %s is %g; send finite numbers", index,
+      input.name.empty() ? "the input" : "input " + Quote(input.name),
+      input.values[index]);
+}
+
+absl::Status CheckReplySize(int64_t rows, int64_t floats) {
+  const int64_t most = kMaxReplyBytes / int64_t{sizeof(float)} / floats;
+  if (rows <= most) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the reply for %d rows would pass the limit of %s; send at most %d", rows,
+      FormatBytes(kMaxReplyBytes), most));
+}
+
+}  // namespace reflexd

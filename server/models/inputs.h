@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "server/models/model.h"
+
+namespace reflexd {
+
+// The most that one reply's outputs and state tokens may hold.
+inline constexpr int64_t kMaxReplyBytes = int64_t{256} << 20;
+
+// A request's tensor, borrowed from its message.
+struct InputTensor {
+  absl::string_view name;
+  absl::Span<const int64_t> shape;  // May be empty.
+  absl::Span<const float> values;
+};
+
+// A request's tensors, matched to a version's ports. Reusing one allocates
+// nothing.
+struct BoundInputs {
+  std::vector<const float*> ports;  // In the graph's order.
+  Shape leading;                    // [B], or [T, B].
+
+  // Checks names, shapes and sizes, but not the values.
+  absl::Status Bind(const Lineup& lineup, const Version& version,
+                    absl::Span<const InputTensor> inputs);
+};
+
+// The error for a NaN or an infinity at `index` of `input`.
+absl::Status NonFiniteInput(const InputTensor& input, int64_t index);
+
+// Refuses a reply of `rows` rows of `floats` each that would be too large.
+absl::Status CheckReplySize(int64_t rows, int64_t floats);
+
+}  // namespace reflexd

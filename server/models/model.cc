@@ -1,0 +1,52 @@
+#include "server/models/model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd {
+
+absl::StatusOr<VersionPtr> Lineup::Find(uint64_t number) const {
+  if (number == 0) return active;
+  const auto found = versions.find(number);
+  if (found != versions.end()) return found->second;
+  return absl::NotFoundError(absl::StrFormat(
+      "model '%s' has no version %d; the active one is %d, which 0 also means",
+      name, number, active->number()));
+}
+
+Model::Model(Lineup lineup)
+    : name_(lineup.name),
+      lineup_(std::make_shared<const Lineup>(std::move(lineup))) {}
+
+std::shared_ptr<const Lineup> Model::lineup() const {
+  const MutexLock lock(mutex_);
+  return lineup_;
+}
+
+void Model::Publish(Lineup lineup) {
+  // The old one is released after the lock, as that may free a version.
+  auto replacement = std::make_shared<const Lineup>(std::move(lineup));
+  const MutexLock lock(mutex_);
+  lineup_.swap(replacement);
+}
+
+absl::Status CheckModelName(absl::string_view name) {
+  constexpr size_t kMaxBytes = 128;
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
+  };
+  if (!name.empty() && name.size() <= kMaxBytes &&
+      absl::ascii_isalnum(name[0]) && std::ranges::all_of(name, plain)) {
+    return absl::OkStatus();
+  }
+  return Invalid(
+      "%s cannot name a model; use 1 to %d letters, digits, '_', '-' and '.', "
+      "starting with a letter or a digit",
+      Quote(name), kMaxBytes);
+}
+
+}  // namespace reflexd

@@ -1,0 +1,57 @@
+#include "server/models/version.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/formats/digest.h"
+#include "core/plan/sequence.h"
+
+namespace reflexd {
+
+absl::StatusOr<VersionPtr> Version::Load(uint64_t number, Graph graph,
+                                         Provenance provenance,
+                                         Devices& devices,
+                                         const PlacementOptions& options) {
+  ASSIGN_OR_RETURN(auto plan, MakePlan(std::move(graph)));
+  ASSIGN_OR_RETURN(Placement placement,
+                   devices.Place(std::move(plan), options));
+  VersionPtr version(
+      new Version(number, std::move(provenance), std::move(placement)));
+  RETURN_IF_ERROR(version->Warm());
+  return version;
+}
+
+Version::Version(uint64_t number, Provenance provenance, Placement placement)
+    : number_(number),
+      provenance_(std::move(provenance)),
+      placement_(std::move(placement)),
+      plan_(executable().plan()),
+      digest_(WeightsDigest(graph())),
+      step_lanes_(executable()),
+      evaluation_lanes_(executable()) {}
+
+bool Version::HasSamePorts(const Version& other) const {
+  const auto same = [&](const Port& ours, const Port& theirs) {
+    return ours.name == theirs.name &&
+           graph().shape(ours.value) == other.graph().shape(theirs.value);
+  };
+  return this == &other ||
+         (std::ranges::equal(graph().inputs(), other.graph().inputs(), same) &&
+          std::ranges::equal(graph().outputs(), other.graph().outputs(), same));
+}
+
+absl::Status Version::Warm() {
+  RETURN_IF_ERROR(step_lanes_.Reserve(placement_.backend->concurrency()));
+  std::vector<Tensor> zeros;
+  for (const Port& port : graph().inputs()) {
+    Shape shape = graph().shape(port.value);
+    shape.insert(shape.begin(), {1, 1});
+    zeros.push_back(Tensor::Filled(std::move(shape), 0));
+  }
+  // A model need not be finite at zero.
+  const absl::Status status = RunSequences(executable(), zeros).status();
+  return absl::IsOutOfRange(status) ? absl::OkStatus() : status;
+}
+
+}  // namespace reflexd

@@ -1,0 +1,102 @@
+#include "server/observe/metrics_server.h"
+
+#include <prometheus/collectable.h>
+#include <prometheus/exposer.h>
+#include <prometheus/metric_family.h>
+
+#include <exception>
+#include <limits>
+
+#include "absl/strings/str_format.h"
+
+namespace reflexd {
+namespace {
+
+using prometheus::MetricFamily;
+using prometheus::MetricType;
+
+class Scrape final : public MetricSink {
+ public:
+  void AddCounter(const char* name, const char* help, const Labels& labels,
+                  int64_t value) override {
+    Add(name, help, MetricType::Counter, labels).counter.value =
+        static_cast<double>(value);
+  }
+
+  void AddGauge(const char* name, const char* help, const Labels& labels,
+                double value) override {
+    Add(name, help, MetricType::Gauge, labels).gauge.value = value;
+  }
+
+  void AddHistogram(const char* name, const char* help, const Labels& labels,
+                    const Histogram& value) override {
+    auto& histogram = Add(name, help, MetricType::Histogram, labels).histogram;
+    histogram.sample_sum = value.sum();
+    for (size_t i = 0; i < value.buckets(); ++i) {
+      histogram.sample_count += value.count(i);
+      histogram.bucket.push_back(
+          {histogram.sample_count,
+           i + 1 < value.buckets() ? value.bound(i)
+                                   : std::numeric_limits<double>::infinity()});
+    }
+  }
+
+  std::vector<MetricFamily> families;
+
+ private:
+  prometheus::ClientMetric& Add(const char* name, const char* help,
+                                MetricType type, const Labels& labels) {
+    auto family = std::ranges::find(families, name, &MetricFamily::name);
+    if (family == families.end()) {
+      family = families.insert(family, {name, help, type, {}});
+    }
+    prometheus::ClientMetric& metric = family->metric.emplace_back();
+    for (const auto& [key, text] : labels) metric.label.push_back({key, text});
+    return metric;
+  }
+};
+
+class Collector final : public prometheus::Collectable {
+ public:
+  explicit Collector(std::function<void(MetricSink&)> collect)
+      : collect_(std::move(collect)) {}
+
+  std::vector<MetricFamily> Collect() const override {
+    Scrape scrape;
+    collect_(scrape);
+    return std::move(scrape.families);
+  }
+
+ private:
+  std::function<void(MetricSink&)> collect_;
+};
+
+class Exposer final : public MetricsServer {
+ public:
+  Exposer(const std::string& address, std::function<void(MetricSink&)> collect)
+      : collector_(std::make_shared<Collector>(std::move(collect))),
+        exposer_({"listening_ports", address, "num_threads", "2",
+                  "request_timeout_ms", "2000"}) {
+    exposer_.RegisterCollectable(collector_);
+  }
+
+  int port() const override { return exposer_.GetListeningPorts().front(); }
+
+ private:
+  std::shared_ptr<Collector> collector_;
+  prometheus::Exposer exposer_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
+    const std::string& address, std::function<void(MetricSink&)> collect) {
+  try {
+    return std::make_unique<Exposer>(address, std::move(collect));
+  } catch (const std::exception& error) {
+    return absl::UnavailableError(absl::StrFormat(
+        "cannot serve metrics on %s: %s", address, error.what()));
+  }
+}
+
+}  // namespace reflexd

@@ -1,0 +1,91 @@
+#pragma once
+
+// What a handler sees of gRPC.
+//
+// A call and its handler take turns. Each On... method of Handler gives the
+// handler the turn, on the call's own thread. The handler hands it back with
+// exactly one of Read, Reply or Finish, at once or later and from any thread.
+// Until then both objects stay alive; after that the handler must not touch
+// either.
+
+#include <google/protobuf/message.h>
+
+#include <cstddef>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "server/observe/clock.h"
+
+namespace reflexd {
+
+using Message = google::protobuf::Message;
+
+class Call {
+ public:
+  // Waits for the next request.
+  virtual void Read() = 0;
+  // Sends `response`, which must last until the handler's next turn. If the
+  // method has a single response, that ends the call. `outcome` is what the
+  // metrics count for it.
+  virtual void Reply(const Message& response,
+                     absl::StatusCode outcome = absl::StatusCode::kOk) = 0;
+  // Ends the call. `detail` joins an error's details.
+  virtual void Finish(absl::Status status, const Message* detail = nullptr) = 0;
+
+  virtual TimePoint deadline() const = 0;
+  virtual bool cancelled() const = 0;
+  // The size on the wire of the latest request and of what answered it.
+  virtual size_t exchange_bytes() const = 0;
+
+  void ReplyOrFinish(const absl::Status& status, const Message& response) {
+    status.ok() ? Reply(response) : Finish(status);
+  }
+
+ protected:
+  ~Call() = default;
+};
+
+// Serves one call.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+
+  // Where each request is parsed to.
+  virtual Message& request() = 0;
+
+  virtual void OnRequest(Call& call) = 0;
+  // A streamed response has been sent.
+  virtual void OnSent(Call& call) { call.Read(); }
+  // The client will send no more.
+  virtual void OnRequestsEnd(Call& call) { call.Finish(absl::OkStatus()); }
+  // A request could not be parsed.
+  virtual void OnBadRequest(Call& call, absl::Status why) {
+    call.Finish(std::move(why));
+  }
+  // The client is gone. This is no turn: it prompts a handler that is keeping
+  // one to hand it back.
+  virtual void OnCancel() {}
+};
+
+// Answers each request at once, by a function.
+template <typename Context, typename Request, typename Response>
+class FunctionHandler final : public Handler {
+ public:
+  using Function = absl::Status (*)(Context&, const Request&, Response&);
+  FunctionHandler(Function function, Context& context)
+      : function_(function), context_(context) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    response_.Clear();
+    call.ReplyOrFinish(function_(context_, request_, response_), response_);
+  }
+
+ private:
+  Function function_;
+  Context& context_;
+  Request request_;
+  Response response_;
+};
+
+}  // namespace reflexd

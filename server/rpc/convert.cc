@@ -1,0 +1,124 @@
+#include "server/rpc/convert.h"
+
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/graph/builder.h"
+
+namespace reflexd {
+namespace {
+
+constexpr int64_t kLargestExactInteger = int64_t{1} << 24;
+
+template <typename T>
+absl::Status DecodeAs(const std::string& raw, std::vector<float>& values,
+                      int64_t largest = kLargestExactInteger) {
+  if (raw.size() % sizeof(T) != 0) {
+    return Invalid("'raw' has %d bytes, but each element of its dtype has %d",
+                   raw.size(), sizeof(T));
+  }
+  values.resize(raw.size() / sizeof(T));
+  for (size_t i = 0; i < values.size(); ++i) {
+    T element;
+    std::memcpy(&element, raw.data() + i * sizeof(T), sizeof(T));
+    if constexpr (std::is_integral_v<T>) {
+      if (element > largest || element < -largest) {
+        return Invalid("element %d is %d, beyond the limit of +-%d", i, element,
+                       largest);
+      }
+    }
+    values[i] = static_cast<float>(element);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DecodeRaw(const api::Tensor& tensor, std::vector<float>& values) {
+  if (!tensor.values().empty()) {
+    return Invalid("it has both 'values' and 'raw'; send only one");
+  }
+  switch (tensor.dtype()) {
+    case api::DATA_TYPE_UNSPECIFIED:
+    case api::DATA_TYPE_FLOAT32:
+      return DecodeAs<float>(tensor.raw(), values);
+    case api::DATA_TYPE_FLOAT64:
+      return DecodeAs<double>(tensor.raw(), values);
+    case api::DATA_TYPE_UINT8:
+      return DecodeAs<uint8_t>(tensor.raw(), values);
+    case api::DATA_TYPE_INT32:
+      return DecodeAs<int32_t>(tensor.raw(), values);
+    case api::DATA_TYPE_INT64:
+      return DecodeAs<int64_t>(tensor.raw(), values);
+    case api::DATA_TYPE_BOOL:
+      return DecodeAs<uint8_t>(tensor.raw(), values, 1);
+    default:
+      return Invalid("this server does not know dtype %d", tensor.dtype());
+  }
+}
+
+}  // namespace
+
+absl::Status TensorReader::Read(const Repeated<api::Tensor>& tensors,
+                                std::vector<InputTensor>& views) {
+  if (tensors.size() > kMaxPorts) {
+    return Invalid("the request has %d tensors; no model takes more than %d",
+                   tensors.size(), kMaxPorts);
+  }
+  views.clear();
+  size_t used = 0;
+  for (const api::Tensor& tensor : tensors) {
+    views.push_back({tensor.name(), tensor.shape(), tensor.values()});
+    if (tensor.raw().empty()) continue;
+    if (used == decoded_.size()) decoded_.emplace_back();
+    std::vector<float>& values = decoded_[used++];
+    if (absl::Status status = DecodeRaw(tensor, values); !status.ok()) {
+      return Within(tensor.name().empty() ? "the tensor"
+                                          : "tensor " + Quote(tensor.name()),
+                    status);
+    }
+    views.back().values = values;
+  }
+  return absl::OkStatus();
+}
+
+float* AddOutput(const Graph& graph, const Port& port,
+                 absl::Span<const int64_t> leading_axes,
+                 Repeated<api::Tensor>& tensors) {
+  api::Tensor& tensor = *tensors.Add();
+  tensor.set_name(port.name);
+  for (const int64_t size : leading_axes) tensor.add_shape(size);
+  for (const int64_t size : graph.shape(port.value)) tensor.add_shape(size);
+  const auto count = static_cast<int>(ElementCount(tensor.shape()));
+  tensor.mutable_values()->Reserve(count);
+  return tensor.mutable_values()->AddNAlreadyReserved(count);
+}
+
+void ViewStrings(const Repeated<std::string>& strings,
+                 std::vector<absl::string_view>& views) {
+  views.assign(strings.begin(), strings.end());
+}
+
+absl::StatusOr<TimePoint> DeadlineAfter(
+    const google::protobuf::Duration& timeout) {
+  if (timeout.seconds() < 0 || timeout.nanos() < 0) {
+    return Invalid("'timeout' is negative; leave it out for no limit");
+  }
+  constexpr int64_t kLongestSeconds = std::numeric_limits<int32_t>::max();
+  if (timeout.seconds() > kLongestSeconds ||
+      (timeout.seconds() == 0 && timeout.nanos() == 0)) {
+    return kNever;
+  }
+  return std::chrono::steady_clock::now() +
+         std::chrono::seconds(timeout.seconds()) +
+         std::chrono::nanoseconds(timeout.nanos());
+}
+
+void WriteDuration(Duration duration, google::protobuf::Duration& message) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
+  message.set_seconds(seconds.count());
+  message.set_nanos(static_cast<int32_t>((duration - seconds).count()));
+}
+
+}  // namespace reflexd

@@ -1,0 +1,44 @@
+#pragma once
+
+// Between the API's messages and the server's own types.
+
+#include <google/protobuf/duration.pb.h>
+
+#include <vector>
+
+#include "reflex/v1/tensor.pb.h"
+#include "server/models/inputs.h"
+#include "server/observe/clock.h"
+
+namespace reflexd {
+
+namespace api = ::reflex::v1;
+
+template <typename T>
+using Repeated = google::protobuf::RepeatedPtrField<T>;
+
+// Presents tensors as floats. Reusing one allocates nothing.
+class TensorReader {
+ public:
+  // The views borrow from `tensors` and from this object.
+  absl::Status Read(const Repeated<api::Tensor>& tensors,
+                    std::vector<InputTensor>& views);
+
+ private:
+  std::vector<std::vector<float>> decoded_;
+};
+
+// Adds a tensor for an output port, and returns its values to be filled in.
+float* AddOutput(const Graph& graph, const Port& port,
+                 absl::Span<const int64_t> leading_axes,
+                 Repeated<api::Tensor>& tensors);
+
+void ViewStrings(const Repeated<std::string>& strings,
+                 std::vector<absl::string_view>& views);
+
+// The moment `timeout` from now. Zero is never.
+absl::StatusOr<TimePoint> DeadlineAfter(
+    const google::protobuf::Duration& timeout);
+void WriteDuration(Duration duration, google::protobuf::Duration& message);
+
+}  // namespace reflexd

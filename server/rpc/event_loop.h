@@ -1,0 +1,72 @@
+#pragma once
+
+#include <grpcpp/alarm.h>
+#include <grpcpp/completion_queue.h>
+
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "core/base/mutex.h"
+
+namespace reflexd {
+
+// The tag of a gRPC operation: what to do when it completes.
+class Event {
+ public:
+  virtual void Fire(bool ok) = 0;
+
+ protected:
+  ~Event() = default;
+};
+
+// An Event that calls a member function.
+template <typename Owner, void (Owner::*kMember)(bool)>
+class MemberEvent final : public Event {
+ public:
+  explicit MemberEvent(Owner* owner) : owner_(owner) {}
+  void Fire(bool ok) override { (owner_->*kMember)(ok); }
+  void* tag() { return static_cast<Event*>(this); }
+
+ private:
+  Owner* owner_;
+};
+
+// A thread and its completion queue. A call lives on one loop, and only that
+// loop's thread starts its operations.
+class EventLoop {
+ public:
+  explicit EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue);
+
+  // Waits for every hold to be released, and ends the thread. Call it once,
+  // after shutting the gRPC server down.
+  void Stop();
+
+  grpc::ServerCompletionQueue* queue() { return queue_.get(); }
+  bool IsCurrentThread() const;
+
+  // Runs `task` on the loop's thread. Thread-safe.
+  void Post(std::function<void()> task);
+
+  // Keep the loop running while a call is alive. Only on the loop's thread.
+  void Hold() { ++holds_; }
+  void Release();
+
+ private:
+  void Run();
+  void RunPosted(bool ok);
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  int holds_ = 1;  // Stop releases the first.
+
+  Mutex mutex_;
+  std::vector<std::function<void()>> posted_ ABSL_GUARDED_BY(mutex_);
+  grpc::Alarm wake_ ABSL_GUARDED_BY(mutex_);  // Set while tasks are posted.
+  MemberEvent<EventLoop, &EventLoop::RunPosted> woken_{this};
+  std::vector<std::function<void()>> running_;
+
+  std::thread thread_;
+};
+
+}  // namespace reflexd

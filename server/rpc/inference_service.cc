@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <optional>
+
+#include "core/base/status.h"
+#include "reflex/v1/inference.pb.h"
+#include "server/models/evaluation.h"
+#include "server/rpc/convert.h"
+#include "server/rpc/router.h"
+#include "server/rpc/services.h"
+#include "server/sessions/dispatcher.h"
+
+namespace reflexd {
+namespace {
+
+void WriteRefusal(const Refusal& refusal, api::StepError& error) {
+  error.set_code(refusal.status.raw_code());
+  error.set_message(std::string(refusal.status.message()));
+  if (refusal.row) error.set_row(*refusal.row);
+  if (refusal.expected_step) error.set_expected_step(*refusal.expected_step);
+}
+
+void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
+  const Graph& graph = job.versions.front()->graph();
+  for (size_t port = 0; port < job.outputs.size(); ++port) {
+    std::ranges::copy(
+        job.outputs[port],
+        AddOutput(graph, graph.outputs()[port], {std::ssize(job.rows)},
+                  *response.mutable_outputs()));
+  }
+  for (const StepRow& row : job.rows) {
+    response.add_steps(row.refused() ? 0 : row.ruling.step);
+    response.add_versions(row.refused() ? 0 : row.version->number());
+    response.add_started(!row.refused() && row.started);
+    if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
+  }
+  for (std::string& state : job.states) response.add_states()->swap(state);
+}
+
+// Serves EvaluateStep and StreamSteps.
+class StepHandler final : public Handler {
+ public:
+  StepHandler(Dispatcher& dispatcher, bool streaming)
+      : dispatcher_(dispatcher), streaming_(streaming) {}
+
+  Message& request() override { return buffers_->request; }
+
+  void OnRequest(Call& call) override {
+    absl::Status status = Submit(call);
+    if (!status.ok()) OnBadRequest(call, std::move(status));
+  }
+
+  void OnBadRequest(Call& call, absl::Status why) override {
+    buffers_->job.refusal = {std::move(why)};
+    Answer(call);
+  }
+
+  void OnSent(Call& call) override {
+    // A stream keeps its buffers, but not those of a rare, huge message.
+    constexpr size_t kMaxKeptBytes = 4 << 20;
+    if (call.exchange_bytes() > kMaxKeptBytes) buffers_.emplace();
+    call.Read();
+  }
+
+ private:
+  struct Buffers {
+    api::EvaluateStepRequest request;
+    api::EvaluateStepResponse response;
+    TensorReader tensors;
+    StepJob job;
+  };
+
+  absl::Status Submit(Call& call) {
+    const api::EvaluateStepRequest& message = buffers_->request;
+    ASSIGN_OR_RETURN(const auto stepper, dispatcher_.Find(message.model()));
+    StepJob& job = buffers_->job;
+    StepRequest& request = job.request;
+    RETURN_IF_ERROR(buffers_->tensors.Read(message.inputs(), request.inputs));
+    ASSIGN_OR_RETURN(request.deadline, DeadlineAfter(message.timeout()));
+    request.deadline = std::min(request.deadline, call.deadline());
+    request.version = message.version();
+    ViewStrings(message.sessions(), request.sessions);
+    ViewStrings(message.states(), request.states);
+    request.steps = message.steps();
+    request.resets = message.resets();
+    request.return_states = message.return_states();
+    request.partial = message.partial();
+    job.done = [this, &call] { Answer(call); };
+    stepper->Submit(job);
+    return absl::OkStatus();
+  }
+
+  void Answer(Call& call) {
+    StepJob& job = buffers_->job;
+    api::EvaluateStepResponse& response = buffers_->response;
+    response.Clear();
+    job.refused() ? WriteRefusal(job.refusal, *response.mutable_error())
+                  : WriteResult(job, response);
+    job.versions.clear();  // An idle stream keeps no weights alive.
+    if (streaming_ || !job.refused()) {
+      call.Reply(response, job.refusal.status.code());
+    } else {
+      call.Finish(job.refusal.status, &response.error());
+    }
+  }
+
+  Dispatcher& dispatcher_;
+  const bool streaming_;
+  std::optional<Buffers> buffers_{std::in_place};
+};
+
+class EvaluateHandler final : public Handler {
+ public:
+  explicit EvaluateHandler(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+
+  Message& request() override { return request_; }
+
+  void OnRequest(Call& call) override {
+    absl::Status status = Submit(call);
+    if (!status.ok()) call.Finish(std::move(status));
+  }
+
+ private:
+  absl::Status Submit(Call& call) {
+    ASSIGN_OR_RETURN(const auto stepper, dispatcher_.Find(request_.model()));
+    std::vector<InputTensor> inputs;
+    RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
+    ASSIGN_OR_RETURN(evaluation_,
+                     Evaluation::Prepare(*stepper->model().lineup(),
+                                         request_.version(), inputs));
+    return dispatcher_.Evaluate(
+        evaluation_.EstimateSeconds(), evaluation_.bytes(),
+        [this, &call] { call.ReplyOrFinish(Run(call), response_); });
+  }
+
+  absl::Status Run(const Call& call) {
+    const Graph& graph = evaluation_.version().graph();
+    response_.set_version(evaluation_.version().number());
+    std::vector<float*> outputs;
+    for (const Port& port : graph.outputs()) {
+      outputs.push_back(AddOutput(graph, port, evaluation_.leading_axes(),
+                                  *response_.mutable_outputs()));
+    }
+    return evaluation_.Run(outputs, [&call] {
+      return call.cancelled() ? absl::CancelledError() : absl::OkStatus();
+    });
+  }
+
+  Dispatcher& dispatcher_;
+  api::EvaluateRequest request_;
+  api::EvaluateResponse response_;
+  TensorReader tensors_;
+  Evaluation evaluation_;
+};
+
+absl::Status CloseSessions(Dispatcher& dispatcher,
+                           const api::CloseSessionsRequest& request,
+                           api::CloseSessionsResponse& response) {
+  ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
+  std::vector<absl::string_view> ids;
+  ViewStrings(request.sessions(), ids);
+  response.set_closed(stepper->Close(ids));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void AddInferenceService(Router& router, Dispatcher& dispatcher) {
+  router.Add("reflex.v1.Inference.Evaluate", [&dispatcher] {
+    return std::make_unique<EvaluateHandler>(dispatcher);
+  });
+  router.Add("reflex.v1.Inference.EvaluateStep", [&dispatcher] {
+    return std::make_unique<StepHandler>(dispatcher, /*streaming=*/false);
+  });
+  router.Add("reflex.v1.Inference.StreamSteps", [&dispatcher] {
+    return std::make_unique<StepHandler>(dispatcher, /*streaming=*/true);
+  });
+  router.AddFunction("reflex.v1.Inference.CloseSessions", CloseSessions,
+                     dispatcher);
+}
+
+}  // namespace reflexd

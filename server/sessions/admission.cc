@@ -1,0 +1,281 @@
+#include "server/sessions/admission.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "core/base/status.h"
+
+namespace reflexd {
+namespace {
+
+// The version with a token's weights, preferring the one that made it.
+absl::StatusOr<const VersionPtr*> VersionOfToken(const Lineup& lineup,
+                                                 const StateToken& token,
+                                                 const VersionPtr& preferred) {
+  const auto fits = [&](const VersionPtr& version) {
+    return absl::StartsWith(version->digest(), token.digest_prefix) &&
+           version->plan().state_size() == std::ssize(token.state);
+  };
+  const auto maker = lineup.versions.find(token.version);
+  if (maker != lineup.versions.end() && fits(maker->second)) {
+    return &maker->second;
+  }
+  if (fits(preferred)) return &preferred;
+  for (const auto& [number, version] : lineup.versions) {
+    if (fits(version)) return &version;
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "its state token is for weights that model '%s' does not have: another "
+      "model's, or a removed version's; reset the session",
+      lineup.name));
+}
+
+// Decides one job's rows.
+class Judge {
+ public:
+  Judge(const Lineup& lineup, const VersionPtr& asked, StepJob& job)
+      : lineup_(lineup), asked_(asked), job_(job), request_(job.request) {}
+
+  // Sets the row's ruling and version.
+  void Decide(size_t index) {
+    StepRow& row = job_.rows[index];
+    const Session& session = *row.session;
+    StepFacts facts{
+        .repeats_last = row.fingerprint == session.request,
+        .reset = !request_.resets.empty() && request_.resets[index]};
+    if (session.version != nullptr) facts.last = session.step;
+    if (!request_.steps.empty()) facts.number = request_.steps[index];
+    if (row.token != nullptr) facts.token_step = row.token->step;
+    row.ruling = RuleOn(facts);
+
+    if (!row.ruling.accepted()) {
+      const bool numbered_wrongly =
+          row.ruling.verdict != Verdict::kLost &&
+          row.ruling.verdict != Verdict::kOutOfNumbers;
+      job_.RefuseRow(
+          index, RefusalFor(row.ruling),
+          numbered_wrongly ? std::optional(row.ruling.expected) : std::nullopt);
+    } else if (absl::Status status = ChooseVersion(row); !status.ok()) {
+      job_.RefuseRow(index, status);
+    }
+  }
+
+  // Matches the inputs to the ports of the first version that they suit, and
+  // refuses the rows on versions with other ports.
+  absl::Status BindInputs() {
+    // Last, the versions that refused rows were meant for.
+    for (const StepRow& row : job_.rows) {
+      if (!row.refused()) continue;
+      const bool open = row.session != nullptr && row.session->open();
+      job_.Hold(open ? row.session->version : asked_);
+    }
+    absl::Status first_error;
+    for (VersionPtr& version : job_.versions) {
+      const absl::Status status = BindTo(*version);
+      if (status.ok()) {
+        std::swap(version, job_.versions.front());
+        if (job_.versions.size() > 1) RefuseOtherPorts();
+        return status;
+      }
+      first_error.Update(status);
+    }
+    return first_error;
+  }
+
+ private:
+  absl::Status ChooseVersion(StepRow& row) {
+    const Session& session = *row.session;
+    const Verdict verdict = row.ruling.verdict;
+    // The version that the row's state, or its stored reply, came from.
+    const VersionPtr* origin = nullptr;
+    if (verdict == Verdict::kResume) {
+      ASSIGN_OR_RETURN(origin, VersionOfToken(lineup_, *row.token, asked_));
+      if (request_.version != 0 && asked_->digest() == (*origin)->digest()) {
+        origin = &asked_;
+      }
+    } else if (verdict != Verdict::kRestart) {
+      origin = &session.version;
+    }
+
+    if (verdict == Verdict::kRetry ||
+        (origin != nullptr && (*origin)->recurrent())) {
+      if (request_.version != 0 && *origin != asked_) {
+        return absl::FailedPreconditionError(absl::StrFormat(
+            "it is on version %d, not %d; a session changes version at a reset",
+            (*origin)->number(), request_.version));
+      }
+      row.version = job_.Hold(*origin);
+      row.started = verdict == Verdict::kRetry && session.started;
+    } else {
+      row.version = job_.Hold(asked_);
+      row.started = verdict == Verdict::kRestart || row.version->recurrent();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status BindTo(const Version& version) {
+    RETURN_IF_ERROR(job_.inputs.Bind(lineup_, version, request_.inputs));
+    const Shape& leading = job_.inputs.leading;
+    const int64_t rows = std::ssize(job_.rows);
+    if (leading.back() != rows || ElementCount(leading) != rows) {
+      return Invalid(
+          "the inputs hold %s rows for %d sessions; send one row of %d values "
+          "for each, or call Evaluate for a sequence",
+          ShapeText(leading), rows, version.plan().inputs[0].size);
+    }
+    const int64_t token_floats =
+        version.plan().state_size() + StateToken::kOverheadBytes / 4;
+    return CheckReplySize(rows,
+                          version.plan().output_size() +
+                              (request_.return_states ? token_floats : 0));
+  }
+
+  void RefuseOtherPorts() {
+    const Version& bound = *job_.versions.front();
+    for (size_t i = 0; i < job_.rows.size(); ++i) {
+      const StepRow& row = job_.rows[i];
+      if (row.refused() || row.version->HasSamePorts(bound)) continue;
+      job_.RefuseRow(
+          i, absl::FailedPreconditionError(absl::StrFormat(
+                 "it is on version %d, whose ports differ from version %d's; "
+                 "step it in a request of its own, or reset it",
+                 row.version->number(), bound.number())));
+    }
+  }
+
+  const Lineup& lineup_;
+  const VersionPtr& asked_;
+  StepJob& job_;
+  const StepRequest& request_;
+};
+
+void Claim(SessionTable& table, StepJob& job) {
+  for (size_t i = 0; i < job.rows.size(); ++i) {
+    StepRow& row = job.rows[i];
+    const absl::string_view id = job.request.sessions[i];
+    // A row that is already refused still counts as naming its session.
+    if (id.empty() || std::ssize(id) > kMaxSessionIdBytes) continue;
+    if (row.session == nullptr) row.session = &table.FindOrAdd(id);
+    if (row.session->claim == nullptr) {
+      row.session->claim = &row;
+      continue;
+    }
+    const size_t first = row.session->claim - job.rows.data();
+    row.session = nullptr;
+    const absl::Status twice = Invalid(
+        "the session is named twice, in rows %d and %d; send its steps one "
+        "after the other",
+        first, i);
+    job.RefuseRow(first, twice);
+    job.RefuseRow(i, twice);
+  }
+}
+
+void Keep(SessionTable& table, const StepJob& job, size_t index, StepRow& row) {
+  Session& session = *row.session;
+  if (row.new_slots) {
+    table.Assign(
+        session,
+        *std::ranges::find(job.versions, row.version, &VersionPtr::get),
+        *std::exchange(row.new_slots, std::nullopt));
+    row.holds_quota = false;
+  }
+  std::swap(session.slots[0], session.slots[1]);
+  session.step = row.ruling.step;
+  session.request = row.fingerprint;
+  session.started = row.started;
+  session.outputs.resize(row.version->plan().output_size());
+  float* kept = session.outputs.data();
+  for (size_t port = 0; port < job.outputs.size(); ++port) {
+    const int64_t size = row.version->plan().outputs[port].size;
+    kept = std::copy_n(job.outputs[port].data() + index * size, size, kept);
+  }
+}
+
+}  // namespace
+
+bool Admission::MustWait(SessionTable& table, const StepJob& job) {
+  return std::ranges::any_of(job.request.sessions, [&](absl::string_view id) {
+    const Session* session = table.Find(id);
+    return session != nullptr && session->claim != nullptr;
+  });
+}
+
+bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
+  const StepRequest& request = job.request;
+  const absl::StatusOr<VersionPtr> asked = lineup.Find(request.version);
+  if (!asked.ok()) {
+    job.refusal = {asked.status()};
+  } else if (lineup.require_steps && request.steps.empty()) {
+    job.refusal = {Invalid(
+        "model '%s' requires numbered steps; fill in 'steps'", lineup.name)};
+  } else if (now > request.deadline) {
+    job.refusal = {absl::DeadlineExceededError(
+        "the step's time ran out before it could run; no session moved")};
+  }
+  if (job.refused()) {
+    job.rows.clear();
+    return true;
+  }
+
+  for (size_t i = 0; i < job.rows.size(); ++i) {
+    Session* session = table.Find(request.sessions[i]);
+    if (session != nullptr && session->claim != nullptr) return false;
+    if (session != nullptr && RemoveIfExpired(*session)) session = nullptr;
+    job.rows[i].session = session;
+  }
+  Claim(table, job);
+  if (job.refused()) return true;
+
+  Judge judge(lineup, *asked, job);
+  for (size_t i = 0; i < job.rows.size(); ++i) {
+    if (!job.rows[i].refused()) judge.Decide(i);
+  }
+  if (absl::Status status = judge.BindInputs(); !status.ok()) {
+    job.refusal = {std::move(status)};
+  }
+  for (size_t i = 0; i < job.rows.size() && !job.refused(); ++i) {
+    StepRow& row = job.rows[i];
+    if (row.refused() || row.session->version != nullptr) continue;
+    const absl::Status status = table.quota().Take();
+    row.holds_quota = status.ok();
+    if (!status.ok()) job.RefuseRow(i, status);
+  }
+  return true;
+}
+
+void Admission::Commit(StepJob& job) const {
+  int64_t steps = 0;
+  int64_t retries = 0;
+  for (size_t i = 0; i < job.rows.size(); ++i) {
+    StepRow& row = job.rows[i];
+    if (row.session == nullptr) continue;
+    Session& session = *row.session;
+    if (!job.refused() && !row.refused()) {
+      if (row.runs()) Keep(table, job, i, row);
+      ++(row.runs() ? steps : retries);
+      session.last_used = now;
+    }
+    if (row.new_slots) row.version->executable().slab().Free(*row.new_slots);
+    if (row.token_slot != kInitialSlot) {
+      row.version->executable().slab().Free({row.token_slot});
+    }
+    if (row.holds_quota) table.quota().Return();
+    session.claim = nullptr;
+    if (!session.open()) table.Remove(session);
+  }
+  metrics.steps.Add(steps);
+  if (retries > 0) metrics.retries.Add(retries);
+}
+
+bool Admission::RemoveIfExpired(Session& session) const {
+  if (session.last_used >= expired_before || session.claim != nullptr) {
+    return false;
+  }
+  table.Remove(session);
+  metrics.expired.Add();
+  return true;
+}
+
+}  // namespace reflexd

@@ -1,0 +1,128 @@
+#include "server/sessions/dispatcher.h"
+
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "core/base/text.h"
+
+namespace reflexd {
+namespace {
+
+constexpr int64_t kMaxEvaluationBytes = int64_t{1} << 30;
+constexpr int64_t kBytesPerCall = 64 * 1024;
+constexpr size_t kNamesSuggested = 10;
+
+void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
+  const Placement& placement = version.placement();
+  MetricSink::Labels labels = {{"model", lineup.name},
+                               {"version", std::to_string(version.number())}};
+  sink.AddGauge("reflexd_version_sessions",
+                "Sessions whose last step ran on this version.", labels,
+                static_cast<double>(version.sessions()));
+  labels.emplace_back("device", DeviceChoiceName(placement.device));
+  sink.AddGauge("reflexd_version_memory_bytes",
+                "Device memory held for weights, working space and state.",
+                labels, static_cast<double>(version.executable().bytes()));
+  labels.emplace_back("precision", PrecisionName(placement.precision));
+  labels.emplace_back("reason", placement.reason);
+  sink.AddGauge("reflexd_version_info", "Where a version runs, and why.",
+                labels, 1);
+}
+
+}  // namespace
+
+Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
+    : clock_(clock),
+      session_ttl_(options.session_ttl),
+      quota_(options.max_sessions),
+      // A GPU wants two batches in flight, each waited for by a thread.
+      step_workers_("reflexd-step", std::max(options.threads, 2)),
+      evaluation_workers_("reflexd-eval", options.threads) {}
+
+std::shared_ptr<Stepper> Dispatcher::Add(Lineup lineup) {
+  auto stepper = std::make_shared<Stepper>(
+      std::move(lineup),
+      StepperContext{clock_, session_ttl_, quota_, step_workers_});
+  const MutexLock lock(mutex_);
+  return steppers_[stepper->model().name()] = stepper;
+}
+
+absl::StatusOr<std::shared_ptr<Stepper>> Dispatcher::Find(
+    absl::string_view model) const {
+  const MutexLock lock(mutex_);
+  const auto found =
+      steppers_.find(std::string_view(model.data(), model.size()));
+  if (found != steppers_.end()) return found->second;
+  std::vector<absl::string_view> names;
+  for (const auto& [name, stepper] : steppers_) {
+    const bool enough = names.size() == kNamesSuggested;
+    names.emplace_back(enough ? absl::string_view("...") : name);
+    if (enough) break;
+  }
+  return absl::NotFoundError(
+      absl::StrFormat("no model is named %s; this server has %s", Quote(model),
+                      names.empty() ? "none" : absl::StrJoin(names, ", ")));
+}
+
+std::vector<std::shared_ptr<Stepper>> Dispatcher::List() const {
+  std::vector<std::shared_ptr<Stepper>> steppers;
+  const MutexLock lock(mutex_);
+  for (const auto& [name, stepper] : steppers_) steppers.push_back(stepper);
+  return steppers;
+}
+
+absl::Status Dispatcher::Evaluate(double seconds, int64_t bytes,
+                                  std::function<void()> task) {
+  if (seconds < kInlineSeconds) {
+    task();
+    return absl::OkStatus();
+  }
+  bytes += kBytesPerCall;
+  if (evaluation_bytes_.fetch_add(bytes) >= kMaxEvaluationBytes) {
+    evaluation_bytes_ -= bytes;
+    return absl::ResourceExhaustedError(
+        "too many evaluations are waiting; send fewer at once");
+  }
+  evaluation_workers_.Post([this, bytes, task = std::move(task)] {
+    task();
+    evaluation_bytes_ -= bytes;
+  });
+  return absl::OkStatus();
+}
+
+void Dispatcher::Sweep() {
+  for (const auto& stepper : List()) stepper->Sweep();
+}
+
+void Dispatcher::Collect(MetricSink& sink) const {
+  for (const auto& stepper : List()) {
+    const std::shared_ptr<const Lineup> lineup = stepper->model().lineup();
+    const MetricSink::Labels labels = {{"model", lineup->name}};
+    const StepMetrics& metrics = stepper->metrics();
+    sink.AddCounter("reflexd_steps_total", "Rows that advanced a session.",
+                    labels, metrics.steps.value());
+    sink.AddCounter("reflexd_step_retries_total",
+                    "Rows answered with their stored reply.", labels,
+                    metrics.retries.value());
+    sink.AddGauge("reflexd_sessions_open", "Open sessions.", labels,
+                  static_cast<double>(stepper->open_sessions()));
+    sink.AddCounter("reflexd_sessions_expired_total",
+                    "Sessions dropped for being idle.", labels,
+                    metrics.expired.value());
+    sink.AddHistogram("reflexd_queue_duration_seconds",
+                      "How long a step request waited for its batch.", labels,
+                      metrics.queue_time);
+    sink.AddHistogram("reflexd_batch_rows", "Rows in a batch of steps.", labels,
+                      metrics.batch_rows);
+    sink.AddGauge("reflexd_active_version",
+                  "The version that new sessions get.", labels,
+                  static_cast<double>(lineup->active->number()));
+    for (const auto& [number, version] : lineup->versions) {
+      CollectVersion(*lineup, *version, sink);
+    }
+  }
+}
+
+}  // namespace reflexd

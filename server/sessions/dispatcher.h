@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/sessions/stepper.h"
+
+namespace reflexd {
+
+struct DispatcherOptions {
+  int threads = 1;
+  int64_t max_sessions = 0;
+  Duration session_ttl{};  // Zero for never.
+};
+
+// The served models by name, and the threads that work for them. Thread-safe.
+// Destroying it waits for the work that it has accepted.
+class Dispatcher {
+ public:
+  Dispatcher(const DispatcherOptions& options, const Clock& clock);
+
+  // Replaces any model of that name, and with it its sessions.
+  std::shared_ptr<Stepper> Add(Lineup lineup);
+  absl::StatusOr<std::shared_ptr<Stepper>> Find(absl::string_view model) const;
+  // Sorted by name.
+  std::vector<std::shared_ptr<Stepper>> List() const;
+
+  // Runs `task` here if it is cheap, or else on a thread that steps do not
+  // need. Refuses it when too much, counting its `bytes`, is waiting there.
+  absl::Status Evaluate(double seconds, int64_t bytes,
+                        std::function<void()> task);
+
+  void Sweep();
+  void Collect(MetricSink& sink) const;
+
+ private:
+  const Clock& clock_;
+  const Duration session_ttl_;
+  SessionQuota quota_;
+  std::atomic<int64_t> evaluation_bytes_ = 0;
+
+  mutable Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Stepper>, std::less<>> steppers_
+      ABSL_GUARDED_BY(mutex_);
+
+  ThreadPool step_workers_;
+  ThreadPool evaluation_workers_;
+};
+
+}  // namespace reflexd

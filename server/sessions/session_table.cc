@@ -1,0 +1,65 @@
+#include "server/sessions/session_table.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace reflexd {
+
+absl::Status SessionQuota::Take() {
+  int64_t taken = taken_;
+  while (taken < limit_) {
+    if (taken_.compare_exchange_weak(taken, taken + 1)) return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the server holds its limit of %d sessions; close some, or raise "
+      "--max-sessions",
+      limit_));
+}
+
+SessionTable::~SessionTable() {
+  for (Session& session : entries_) {
+    if (!session.id.empty()) Remove(session);
+  }
+}
+
+Session& SessionTable::FindOrAdd(absl::string_view id) {
+  if (Session* found = Find(id)) return *found;
+  if (unused_.empty()) {
+    unused_.push_back(entries_.size());
+    entries_.emplace_back();
+  }
+  Session& session = entries_[unused_.back()];
+  session.position = unused_.back();
+  unused_.pop_back();
+  session.id = std::string(id);
+  by_id_.emplace(session.id, &session);
+  return session;
+}
+
+void SessionTable::Assign(Session& session, VersionPtr version,
+                          SlotPair slots) {
+  Unassign(session);
+  session.version = std::move(version);
+  session.slots = slots;
+  ++session.version->sessions();
+  ++size_;
+}
+
+void SessionTable::Remove(Session& session) {
+  if (session.version != nullptr) quota_.Return();
+  Unassign(session);
+  by_id_.erase(session.id);
+  unused_.push_back(session.position);
+  session = {};
+}
+
+void SessionTable::Unassign(Session& session) {
+  if (session.version == nullptr) return;
+  session.version->executable().slab().Free(session.slots);
+  --session.version->sessions();
+  --size_;
+  session.version = nullptr;
+}
+
+}  // namespace reflexd

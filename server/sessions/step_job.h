@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/models/inputs.h"
+#include "server/sessions/session_table.h"
+#include "server/sessions/state_token.h"
+#include "server/sessions/step_rules.h"
+
+namespace reflexd {
+
+inline constexpr int64_t kMaxRowsPerStep = 65'536;
+inline constexpr int64_t kMaxSessionIdBytes = 256;
+
+// One step of some sessions, in any protocol. It borrows from the message.
+struct StepRequest {
+  uint64_t version = 0;
+  std::vector<absl::string_view> sessions;
+  std::vector<InputTensor> inputs;
+  // Each of these three is empty, or has an entry for every session.
+  absl::Span<const uint64_t> steps;
+  absl::Span<const bool> resets;
+  std::vector<absl::string_view> states;
+  bool return_states = false;
+  bool partial = false;
+  TimePoint deadline = kNever;
+};
+
+struct Refusal {
+  absl::Status status;
+  std::optional<uint32_t> row;
+  std::optional<uint64_t> expected_step;
+};
+
+// A row on its way through the stepper, and at the end its result.
+struct StepRow {
+  Refusal refusal;
+  Ruling ruling;
+  // The job keeps it alive. May be null for a refused row.
+  Version* version = nullptr;
+  bool started = false;
+
+  Fingerprint fingerprint;  // Of its input, reset and state.
+  const StateToken* token = nullptr;
+  Session* session = nullptr;
+  bool holds_quota = false;
+  // Slots taken for this step: a pair if the session is new to `version`, and
+  // one for a token's state.
+  std::optional<SlotPair> new_slots;
+  Slot token_slot = kInitialSlot;
+
+  bool refused() const { return !refusal.status.ok(); }
+  bool runs() const { return !refused() && ruling.verdict != Verdict::kRetry; }
+  // Where the session's state is once the row is committed.
+  Slot next_slot() const {
+    return new_slots ? (*new_slots)[1] : session->slots[runs() ? 1 : 0];
+  }
+};
+
+// A request with its result. The caller fills in `request` and `done`, and
+// leaves the job alone from Submit until `done` is called, on any thread.
+// Reusing a job allocates nothing once its buffers have grown.
+struct StepJob {
+  StepRequest request;
+  std::function<void()> done;
+
+  Refusal refusal;  // Of the whole request. If it is OK, the rest is valid.
+  std::vector<StepRow> rows;
+  // Those that the rows use. The first has the ports of `inputs` and `outputs`.
+  std::vector<VersionPtr> versions;
+  std::vector<std::vector<float>> outputs;  // For each port, [rows, size].
+  std::vector<std::string> states;          // If asked for.
+
+  BoundInputs inputs;
+  std::vector<StateToken> tokens;
+  TimePoint arrival;
+  StepJob* next_in_queue = nullptr;
+
+  // Clears the last result, and checks all that needs no session or version.
+  void Prepare();
+
+  bool refused() const { return !refusal.status.ok(); }
+  // Keeps a row's first refusal. Without `partial`, the lowest refused row's
+  // becomes the request's.
+  void RefuseRow(size_t row, const absl::Status& status,
+                 std::optional<uint64_t> expected_step = {});
+  Version* Hold(const VersionPtr& version);
+};
+
+}  // namespace reflexd

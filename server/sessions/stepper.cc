@@ -1,0 +1,203 @@
+#include "server/sessions/stepper.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace reflexd {
+namespace {
+
+// A batch takes no further job once it has this many rows.
+constexpr size_t kFullBatchRows = 1024;
+constexpr int64_t kMaxQueuedBytes = int64_t{256} << 20;
+// Walks over the table let steps in after this many entries.
+constexpr size_t kEntriesPerLock = 2048;
+constexpr std::chrono::microseconds kSweepPause(50);
+
+// Roughly what a waiting job holds, its call included.
+int64_t Footprint(const StepJob& job) {
+  size_t bytes = 16 * 1024 + job.request.sessions.size() * 2 * sizeof(StepRow);
+  for (const InputTensor& input : job.request.inputs) {
+    bytes += input.values.size() * sizeof(float);
+  }
+  for (const absl::string_view state : job.request.states) {
+    bytes += state.size();
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+bool IsCheap(absl::Span<StepJob* const> jobs) {
+  double seconds = 0;
+  for (const StepJob* job : jobs) {
+    for (const VersionPtr& version : job->versions) {
+      seconds += version->EstimateSeconds(std::ssize(job->rows));
+    }
+  }
+  return seconds < kInlineSeconds;
+}
+
+}  // namespace
+
+Stepper::Stepper(Lineup lineup, const StepperContext& context)
+    : context_(context),
+      model_(std::move(lineup)),
+      table_(context.quota),
+      oldest_use_(context.clock.Now()) {}
+
+void Stepper::Submit(StepJob& job) {
+  job.Prepare();
+  if (job.refused()) return job.done();
+  const std::shared_ptr<const Lineup> lineup = model_.lineup();
+  const bool seems_cheap =
+      lineup->active->EstimateSeconds(std::ssize(job.rows)) < kInlineSeconds;
+  const size_t concurrency = lineup->active->placement().backend->concurrency();
+  job.arrival = context_.clock.Now();
+  job.next_in_queue = nullptr;
+
+  Shift* shift = nullptr;
+  bool queued = false;
+  {
+    const MutexLock lock(mutex_);
+    queued = queued_bytes_ < kMaxQueuedBytes;
+    if (queued) {
+      queued_bytes_ += Footprint(job);
+      (queue_head_ == nullptr ? queue_head_ : queue_tail_->next_in_queue) =
+          &job;
+      queue_tail_ = &job;
+      if (idle_shifts_.empty() && shifts_.size() < concurrency) {
+        idle_shifts_.push_back(&shifts_.emplace_back());
+      }
+      if (!idle_shifts_.empty()) {
+        shift = idle_shifts_.back();
+        idle_shifts_.pop_back();
+      }
+    }
+  }
+  if (!queued) {
+    job.refusal = {absl::ResourceExhaustedError(absl::StrFormat(
+        "model '%s' has too many steps waiting; slow down, or add a replica",
+        model_.name()))};
+    return job.done();
+  }
+  if (shift == nullptr) return;  // A running batch will come back for it.
+  if (!seems_cheap) return PostBatch(shift);
+  TakeJobs(*lineup, *shift);
+  // Older versions, or jobs that were waiting, can make it dearer.
+  IsCheap(shift->jobs) ? RunBatch(shift) : PostBatch(shift);
+}
+
+void Stepper::PostBatch(Shift* shift) {
+  context_.workers.Post([self = shared_from_this(), shift] {
+    // As late as possible, so that the batch is as full as it can be.
+    if (shift->jobs.empty()) self->TakeJobs(*self->model_.lineup(), *shift);
+    self->RunBatch(shift);
+  });
+}
+
+void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
+  const MutexLock lock(mutex_);
+  const Admission admission = AdmissionNow();
+  size_t rows = 0;
+  // Stopping at a job whose session is in flight keeps the queue fair.
+  while (queue_head_ != nullptr && rows < kFullBatchRows &&
+         admission.Admit(lineup, *queue_head_)) {
+    StepJob* job = std::exchange(queue_head_, queue_head_->next_in_queue);
+    queued_bytes_ -= Footprint(*job);
+    metrics_.queue_time.Observe(admission.now - job->arrival);
+    rows += job->request.sessions.size();
+    shift.jobs.push_back(job);
+  }
+}
+
+void Stepper::RunBatch(Shift* shift) {
+  shift->runner.Run(shift->jobs, metrics_.batch_rows);
+  {
+    const MutexLock lock(mutex_);
+    const Admission admission = AdmissionNow();
+    for (StepJob* job : shift->jobs) admission.Commit(*job);
+  }
+  for (StepJob* job : shift->jobs) job->done();
+  shift->jobs.clear();
+  {
+    const MutexLock lock(mutex_);
+    if (queue_head_ == nullptr || Admission::MustWait(table_, *queue_head_)) {
+      // Whoever holds that job's session passes here after its commit.
+      idle_shifts_.push_back(shift);
+      return;
+    }
+  }
+  PostBatch(shift);
+}
+
+Admission Stepper::AdmissionNow() {
+  const TimePoint now = context_.clock.Now();
+  return {table_, metrics_, now,
+          context_.session_ttl == Duration::zero()
+              ? TimePoint::min()
+              : now - context_.session_ttl};
+}
+
+int64_t Stepper::Close(absl::Span<const absl::string_view> ids) {
+  int64_t closed = 0;
+  for (size_t first = 0; first < ids.size(); first += kEntriesPerLock) {
+    const MutexLock lock(mutex_);
+    const Admission admission = AdmissionNow();
+    for (const absl::string_view id : ids.subspan(first, kEntriesPerLock)) {
+      Session* session = table_.Find(id);
+      if (session == nullptr || !session->open()) continue;
+      if (admission.RemoveIfExpired(*session)) continue;
+      ++closed;
+      session->closing = true;
+      if (session->claim == nullptr) table_.Remove(*session);
+    }
+  }
+  return closed;
+}
+
+SessionPage Stepper::List(size_t start, size_t count) {
+  SessionPage page;
+  for (size_t position = start;;) {
+    const MutexLock lock(mutex_);
+    const Admission admission = AdmissionNow();
+    for (size_t i = 0; i < kEntriesPerLock; ++i, ++position) {
+      if (position >= table_.positions()) return page;
+      Session& session = table_.at(position);
+      if (!session.open() || admission.RemoveIfExpired(session)) continue;
+      if (page.sessions.size() == count) {
+        page.next = position;
+        return page;
+      }
+      page.sessions.push_back({session.id, session.version->number(),
+                               session.step,
+                               admission.now - session.last_used});
+    }
+  }
+}
+
+int64_t Stepper::open_sessions() const {
+  const MutexLock lock(mutex_);
+  return table_.size();
+}
+
+void Stepper::Sweep() {
+  TimePoint oldest = context_.clock.Now();
+  // Without the pause, this thread would win the lock straight back.
+  for (size_t position = 0;; std::this_thread::sleep_for(kSweepPause)) {
+    const MutexLock lock(mutex_);
+    const Admission admission = AdmissionNow();
+    if (oldest_use_ >= admission.expired_before) return;
+    for (size_t i = 0; i < kEntriesPerLock; ++i, ++position) {
+      if (position >= table_.positions()) {
+        oldest_use_ = oldest;
+        return;
+      }
+      Session& session = table_.at(position);
+      if (!session.open() || admission.RemoveIfExpired(session)) continue;
+      oldest = std::min(oldest, session.last_used);
+    }
+  }
+}
+
+}  // namespace reflexd

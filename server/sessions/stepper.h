@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/base/mutex.h"
+#include "core/base/thread_pool.h"
+#include "server/sessions/admission.h"
+#include "server/sessions/batch_runner.h"
+
+namespace reflexd {
+
+// Work expected to take less than this runs on the thread that received it,
+// because handing it over would cost about as much.
+inline constexpr double kInlineSeconds = 100e-6;
+
+// What the steppers of one server share. It must outlive them.
+struct StepperContext {
+  const Clock& clock;
+  Duration session_ttl;  // Zero for never.
+  SessionQuota& quota;
+  ThreadPool& workers;
+};
+
+struct SessionSummary {
+  std::string id;
+  uint64_t version = 0;
+  uint64_t step = 0;
+  Duration idle{};
+};
+
+struct SessionPage {
+  std::vector<SessionSummary> sessions;
+  std::optional<size_t> next;  // Where the next page starts, if there is one.
+};
+
+// Steps one model's sessions. Jobs that arrive while it is busy form its next
+// batch; nothing waits for a batch to fill. Thread-safe.
+class Stepper : public std::enable_shared_from_this<Stepper> {
+ public:
+  Stepper(Lineup lineup, const StepperContext& context);
+
+  Model& model() { return model_; }
+  const StepMetrics& metrics() const { return metrics_; }
+
+  // Calls job.done once, perhaps before it returns.
+  void Submit(StepJob& job);
+
+  // Returns how many were open.
+  int64_t Close(absl::Span<const absl::string_view> ids);
+  SessionPage List(size_t start, size_t count);
+  int64_t open_sessions() const;
+
+  // Frees expired sessions. A step never sees one, swept or not.
+  void Sweep();
+
+ private:
+  // The means to run one batch at a time.
+  struct Shift {
+    std::vector<StepJob*> jobs;
+    BatchRunner runner;
+  };
+
+  // Runs one batch, and then posts itself again or puts `shift` back.
+  void RunBatch(Shift* shift);
+  void PostBatch(Shift* shift);
+  void TakeJobs(const Lineup& lineup, Shift& shift);
+  Admission AdmissionNow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const StepperContext context_;
+  Model model_;
+  StepMetrics metrics_;
+
+  mutable Mutex mutex_;
+  SessionTable table_ ABSL_GUARDED_BY(mutex_);
+  StepJob* queue_head_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  StepJob* queue_tail_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  int64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<Shift> shifts_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Shift*> idle_shifts_ ABSL_GUARDED_BY(mutex_);
+  // No session has been idle since before this.
+  TimePoint oldest_use_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace reflexd
