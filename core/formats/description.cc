@@ -225,6 +225,8 @@ class Reader {
     RETURN_IF_ERROR(Each(json, "layers", &Reader::ReadLayer));
     RETURN_IF_ERROR(Each(json, "states", &Reader::ReadNextState));
     if (json.Find("outputs") != nullptr) {
+      ASSIGN_OR_RETURN(const Json::List* outputs, json.Items("outputs"));
+      several_outputs_ = outputs->size() > 1;
       RETURN_IF_ERROR(Each(json, "outputs", &Reader::ReadOutput));
     } else if (layers_ == 0) {
       return Invalid("the model has no 'layers'");
@@ -328,9 +330,8 @@ class Reader {
   absl::Status ReadOutput(const Json& json) {
     RETURN_IF_ERROR(json.CheckKeys({"name", "value"}));
     ASSIGN_OR_RETURN(const std::string name, TextOr(json, "name", "output"));
-    // Without a value: the layer of that name, or else the last one.
-    ValueId value = Find(name).value_or(*last_);
-    if (json.Find("value") != nullptr) {
+    ValueId value = *last_;
+    if (json.Find("value") != nullptr || several_outputs_) {
       ASSIGN_OR_RETURN(value, Find(json, "value"));
     }
     return builder_.AddOutput(name, value);
@@ -466,6 +467,7 @@ class Reader {
   std::optional<ValueId> last_;  // What a layer without 'inputs' reads.
   // The name of a layer with an 'activation' stands for the activated result.
   std::map<std::string, ValueId> activated_;
+  bool several_outputs_ = false;
   int64_t layers_ = 0;
   int64_t generated_ = 0;
   int64_t initialized_ = 0;

@@ -16,6 +16,8 @@ namespace {
 // The part of an example that is run stays within these.
 constexpr int64_t kMaxWork = int64_t{1} << 30;  // Multiply-adds.
 constexpr int64_t kMaxValues = int64_t{1} << 22;
+// One row is run regardless, unless it alone is beyond this.
+constexpr int64_t kMaxRowWork = int64_t{1} << 35;
 constexpr int64_t kWorkPerOp = 256;  // The cost of a call, in multiply-adds.
 
 // An output's tolerance is the sum of four terms. Three cover rounding at the
@@ -133,6 +135,11 @@ absl::StatusOr<Replay> ReplayExample(const Graph& graph,
       CheckTensors(graph, graph.outputs(), example.outputs, whole, "output"));
 
   ASSIGN_OR_RETURN(const auto plan, MakePlan(graph));
+  if (plan->work_per_row > kMaxRowWork) {
+    return Replay{.notice =
+                      "The example was not replayed: one step of this model "
+                      "takes too long."};
+  }
   ASSIGN_OR_RETURN(const auto backend, NewCpuBackend());
   ASSIGN_OR_RETURN(const auto executable, backend->Compile(plan, {}));
   const int64_t affordable = AffordableRows(*plan);

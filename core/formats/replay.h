@@ -12,7 +12,7 @@ struct Replay {
   // The largest error, as a multiple of what rounding can explain.
   double misfit = 0;
   std::string worst;   // Where that is, with both values.
-  std::string notice;  // Set if only the start of the example was run.
+  std::string notice;  // Set if not all of the example was run.
 
   // Refuses a misfit above 1, and otherwise passes the notice on.
   absl::Status Accept(std::vector<std::string>& notices) const;

@@ -22,7 +22,8 @@ namespace {
 constexpr size_t kMaxMixedGrus = 6;
 // A misfit that is only rounding: no other guess is worth trying.
 constexpr double kPerfectFit = 0.02;
-// A less plain guess must fit this many times better to be believed.
+// To replace a guess that fits, a less plain one must be this many times
+// better.
 constexpr double kDecisiveFactor = 2;
 constexpr size_t kMaxMetadataBytes = size_t{1} << 20;
 
@@ -203,8 +204,8 @@ absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
     for (size_t i = 1; i < guesses.size() && fit.misfit > kPerfectFit; ++i) {
       ASSIGN_OR_RETURN(Graph other, Assemble(actor, guesses[i]));
       ASSIGN_OR_RETURN(Replay replay, ReplayExample(other, *actor.example));
-      if (replay.misfit * kDecisiveFactor < fit.misfit ||
-          (fit.misfit > 1 && replay.misfit <= 1)) {
+      const double factor = fit.misfit <= 1 ? kDecisiveFactor : 1;
+      if (replay.misfit * factor < fit.misfit) {
         best = &guesses[i];
         graph = std::move(other);
         fit = std::move(replay);

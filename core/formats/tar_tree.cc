@@ -136,8 +136,8 @@ absl::StatusOr<std::unique_ptr<Tree>> OpenTar(absl::string_view bytes) {
     archive_entry* entry = nullptr;
     const int result = archive_read_next_header(reader, &entry);
     if (result == ARCHIVE_EOF) break;
-    const char* name =
-        result >= ARCHIVE_WARN ? archive_entry_pathname(entry) : nullptr;
+    const bool read = result == ARCHIVE_OK || result == ARCHIVE_WARN;
+    const char* name = read ? archive_entry_pathname(entry) : nullptr;
     if (name == nullptr) return Damaged(archive_error_string(reader));
     if (archive_entry_filetype(entry) == AE_IFDIR) continue;
     if (archive_entry_filetype(entry) != AE_IFREG ||
