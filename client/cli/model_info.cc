@@ -49,11 +49,7 @@ void SetLayer(const Graph& graph, const Node& node,
   }
   const Shape& shape = graph.shape(node.outputs.front());
   layer.mutable_output_shape()->Add(shape.begin(), shape.end());
-  uint64_t count = 0;
-  for (const Parameter& parameter : node.parameters) {
-    count += parameter.tensor->values.size();
-  }
-  layer.set_parameter_count(count);
+  layer.set_parameter_count(node.ParameterCount());
 }
 
 std::map<std::string, std::string> Sorted(

@@ -12,6 +12,7 @@
 #include "core/base/text.h"
 #include "examples/cartpole/local_server.h"
 #include "examples/cartpole/policy_stream.h"
+#include "examples/cartpole/shell.h"
 #include "examples/cartpole/view.h"
 
 namespace cartpole {
@@ -20,6 +21,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr char kModel[] = "cartpole";
+constexpr char kPolicyFile[] =
+    REFLEXD_SOURCE_DIR "/examples/cartpole/policy.json";
+constexpr char kToolsDirectory[] = REFLEXD_SOURCE_DIR "/.tools/bin";
 constexpr char kUsage[] =
     R"(Usage: cartpole_demo [--seconds N] [--fast] [--forget]
 
@@ -141,15 +145,20 @@ bool PrintOutcome(const Scene& scene) {
 
 void InviteToStep(const LocalServer& server) {
   const bool stays_up = CanDraw() && CanAsk();
+  const auto grpcurl = FindProgram("grpcurl", kToolsDirectory);
   absl::PrintF("\nTo start this server again later:\n\n  %s\n\n",
                server.ShellCommand());
   absl::PrintF(
       "%s, send it a position and an angle from another terminal:\n\n"
-      R"(  grpcurl -plaintext -d '{"model":"%s","sessions":["cart-1"],)"
+      R"(  %s -plaintext -d '{"model":"%s","sessions":["cart-1"],)"
       R"("inputs":[{"values":[0,0.05]}]}' %s reflex.v1.Inference/EvaluateStep)"
       "\n",
-      stays_up ? "It is still running. To try it" : "Then", kModel,
-      server.address());
+      stays_up ? "It is still running. To try it" : "Then",
+      grpcurl.value_or("grpcurl"), kModel, server.address());
+  if (!grpcurl.has_value()) {
+    absl::PrintF(
+        "\ngrpcurl is not installed; Homebrew and conda-forge have it.\n");
+  }
   if (stays_up) absl::PrintF("\nPress Enter to stop the server.\n");
   std::fflush(stdout);
   if (stays_up) WaitForEnter();
@@ -157,8 +166,7 @@ void InviteToStep(const LocalServer& server) {
 
 // Returns the exit code.
 absl::StatusOr<int> Run(const Options& options) {
-  ASSIGN_OR_RETURN(const auto server,
-                   LocalServer::Start(kModel, CARTPOLE_POLICY));
+  ASSIGN_OR_RETURN(const auto server, LocalServer::Start(kModel, kPolicyFile));
   Scene scene = {.address = server->address(),
                  .forgetful = options.forget,
                  .cart = {.position = -0.5, .angle = 0.1}};

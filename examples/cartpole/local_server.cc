@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
@@ -14,9 +13,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "core/base/file.h"
 #include "core/base/status.h"
+#include "examples/cartpole/shell.h"
 #include "examples/cartpole/terminal.h"
 
 namespace cartpole {
@@ -32,14 +31,6 @@ constexpr int64_t kMaxLogBytes = 1 << 20;
 absl::Status SystemError(absl::string_view action) {
   return absl::InternalError(
       absl::StrCat("cannot ", action, ": ", std::strerror(errno)));
-}
-
-std::string ShellWord(const std::string& word) {
-  const bool plain = std::ranges::all_of(word, [](char c) {
-    return absl::ascii_isalnum(c) || absl::StrContains("/.-_=:", c);
-  });
-  if (plain) return word;
-  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
 }
 
 // The address in the log's "ready" event, or nothing yet.

@@ -6,6 +6,7 @@ target_compile_definitions(reflexd_e2e_harness
 add_dependencies(reflexd_e2e_harness reflexd)
 
 reflexd_test(e2e_test
-  SOURCES client.cc inference_test.cc operation_test.cc
+  SOURCES cli_test.cc client.cc demo_test.cc inference_test.cc operation_test.cc
   DEPS reflexd::e2e_harness reflexd::formats reflexd::proto
        reflexd::standard_proto)
+add_dependencies(e2e_test cartpole_demo reflexctl)
