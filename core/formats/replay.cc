@@ -16,8 +16,9 @@ namespace {
 // The part of an example that is run stays within these.
 constexpr int64_t kMaxWork = int64_t{1} << 30;  // Multiply-adds.
 constexpr int64_t kMaxValues = int64_t{1} << 22;
-// One row is run regardless, unless it alone is beyond this.
+// One row is run regardless, unless it alone is beyond these.
 constexpr int64_t kMaxRowWork = int64_t{1} << 35;
+constexpr int64_t kMaxRowValues = int64_t{1} << 24;
 constexpr int64_t kWorkPerOp = 256;  // The cost of a call, in multiply-adds.
 
 // An output's tolerance is the sum of four terms. Three cover rounding at the
@@ -63,13 +64,15 @@ Tensor Prefix(const Tensor& tensor, int64_t steps, int64_t rows) {
   return prefix;
 }
 
+int64_t PortValues(const Plan& plan) {
+  return plan.input_size() + plan.output_size();
+}
+
 // How many steps of single rows fit the bounds.
 int64_t AffordableRows(const Plan& plan) {
-  int64_t values = 0;
-  for (const Operand& port : plan.inputs) values += port.size;
-  for (const Operand& port : plan.outputs) values += port.size;
   const int64_t work = plan.work_per_row + kWorkPerOp * std::ssize(plan.ops);
-  return std::max<int64_t>(1, std::min(kMaxWork / work, kMaxValues / values));
+  return std::max<int64_t>(
+      1, std::min(kMaxWork / work, kMaxValues / PortValues(plan)));
 }
 
 void Compare(const std::string& port, const Tensor& expected,
@@ -135,10 +138,10 @@ absl::StatusOr<Replay> ReplayExample(const Graph& graph,
       CheckTensors(graph, graph.outputs(), example.outputs, whole, "output"));
 
   ASSIGN_OR_RETURN(const auto plan, MakePlan(graph));
-  if (plan->work_per_row > kMaxRowWork) {
-    return Replay{.notice =
-                      "The example was not replayed: one step of this model "
-                      "takes too long."};
+  if (plan->work_per_row > kMaxRowWork ||
+      PortValues(*plan) + plan->arena_size > kMaxRowValues) {
+    return Replay{
+        .notice = "The example was not replayed: even one step is too large."};
   }
   ASSIGN_OR_RETURN(const auto backend, NewCpuBackend());
   ASSIGN_OR_RETURN(const auto executable, backend->Compile(plan, {}));

@@ -270,6 +270,14 @@ TEST(Example, OfALongOneOnlyTheStartIsReplayed) {
   EXPECT_TRUE(IsInvalid(with_output(2), {"example"}));
 }
 
+TEST(Example, OfAHugeStepIsNotReplayedAndSaysSo) {
+  const Checkpoint model = Must(ParseCheckpoint(
+      R"({"inputs": [{"shape": [6000000]}], "layers": [{"type": "activation"}],
+          "example": {"steps": 1, "rows": 1, "inputs": {"input": 1},
+                      "outputs": {"output": 1}}})"));
+  EXPECT_THAT(model.notices, ElementsAre(HasSubstr("not replayed")));
+}
+
 // Edits the header, and renames the checksum so that the edit is reached.
 std::string EditHeader(const std::string& native, absl::string_view from,
                        absl::string_view to) {
