@@ -6,8 +6,10 @@
 
 #include <exception>
 #include <limits>
+#include <thread>
 
 #include "absl/strings/str_format.h"
+#include "core/base/mutex.h"
 
 namespace reflexd {
 namespace {
@@ -63,28 +65,42 @@ class Collector final : public prometheus::Collectable {
 
   std::vector<MetricFamily> Collect() const override {
     Scrape scrape;
-    collect_(scrape);
+    const MutexLock lock(mutex_);
+    if (collect_) collect_(scrape);
     return std::move(scrape.families);
   }
 
+  void Disconnect() {
+    const MutexLock lock(mutex_);
+    collect_ = nullptr;
+  }
+
  private:
-  std::function<void(MetricSink&)> collect_;
+  mutable Mutex mutex_;
+  std::function<void(MetricSink&)> collect_ ABSL_GUARDED_BY(mutex_);
 };
 
 class Exposer final : public MetricsServer {
  public:
   Exposer(const std::string& address, std::function<void(MetricSink&)> collect)
       : collector_(std::make_shared<Collector>(std::move(collect))),
-        exposer_({"listening_ports", address, "num_threads", "2",
-                  "request_timeout_ms", "2000"}) {
-    exposer_.RegisterCollectable(collector_);
+        exposer_(std::make_unique<prometheus::Exposer>(
+            std::vector<std::string>{"listening_ports", address, "num_threads",
+                                     "2", "request_timeout_ms", "2000"})) {
+    exposer_->RegisterCollectable(collector_);
   }
 
-  int port() const override { return exposer_.GetListeningPorts().front(); }
+  ~Exposer() override {
+    collector_->Disconnect();
+    // Its HTTP server takes two seconds to stop, which no exit should wait for.
+    std::thread([exposer = std::move(exposer_)] {}).detach();
+  }
+
+  int port() const override { return exposer_->GetListeningPorts().front(); }
 
  private:
   std::shared_ptr<Collector> collector_;
-  prometheus::Exposer exposer_;
+  std::unique_ptr<prometheus::Exposer> exposer_;
 };
 
 }  // namespace

@@ -1,0 +1,26 @@
+# `./dev bench` builds and runs these. None is a test.
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O2>")
+add_custom_target(benchmarks)
+
+function(reflexd_benchmark name)
+  add_executable(${name} EXCLUDE_FROM_ALL ${name}.cc)
+  reflexd_expose_headers(${name})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  add_dependencies(benchmarks ${name})
+endfunction()
+
+reflexd_benchmark(echo_server PkgConfig::grpc absl::synchronization)
+reflexd_benchmark(serving_bench reflexd::e2e_client reflexd::e2e_harness reflexd::load)
+
+set(prefix "${PROJECT_SOURCE_DIR}/.tools/onnxruntime")
+find_library(ONNXRUNTIME_LIBRARY onnxruntime PATHS "${prefix}/lib")
+find_path(ONNXRUNTIME_INCLUDE onnxruntime_cxx_api.h PATHS "${prefix}/include"
+          PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+if(ONNXRUNTIME_LIBRARY AND ONNXRUNTIME_INCLUDE)
+  reflexd_benchmark(kernel_bench reflexd::cpu reflexd::formats
+                    reflexd::test_support "${ONNXRUNTIME_LIBRARY}")
+  # It needs the newer C++ library beside it, which is found only at run time.
+  target_link_options(kernel_bench PRIVATE LINKER:--allow-shlib-undefined)
+  target_include_directories(kernel_bench SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE}")
+endif()

@@ -1,0 +1,406 @@
+#include <cmath>
+#include <latch>
+#include <limits>
+#include <map>
+
+#include "tests/server/allocations.h"
+#include "tests/server/serving_rig.h"
+
+namespace reflexd {
+namespace {
+
+using absl::StatusCode;
+using std::chrono::minutes;
+using testing::ElementsAre;
+
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+const std::vector<float> kX = {0.1F, -0.2F, 0.3F};
+const std::vector<float> kY = {0.7F, 0.5F, -0.9F};
+const std::vector<float> kOverflow = {3e38F, 0, 0};
+
+class StepperTest : public testing::Test {
+ protected:
+  // Makes `graph` the next version, and the active one.
+  void Activate(const Graph& graph) {
+    lineup_.active = Must(
+        Version::Load(lineup_.versions.size() + 1, graph, {}, *devices_, {}));
+    lineup_.versions[lineup_.active->number()] = lineup_.active;
+    if (stepper_ != nullptr) stepper_->model().Publish(lineup_);
+  }
+
+  void SetUp() override {
+    Activate(policy_);
+    Restart();
+  }
+
+  // The same model, without its sessions.
+  void Restart() {
+    stepper_ = std::make_shared<Stepper>(
+        lineup_, StepperContext{clock_, minutes(10), quota_, workers_});
+  }
+
+  std::unique_ptr<PendingStep> Step(std::vector<Row> rows,
+                                    const StepOptions& options = {}) {
+    return StepOn(*stepper_, std::move(rows), options);
+  }
+
+  testing::AssertionResult Refuses(
+      std::vector<Row> rows, StatusCode code,
+      std::initializer_list<std::string> words = {},
+      const StepOptions& options = {}) {
+    return IsError(Step(std::move(rows), options)->status(), code, words);
+  }
+
+  const Graph policy_ = TinyPolicy();
+  FakeClock clock_;
+  SessionQuota quota_{5};
+  std::unique_ptr<Devices> devices_ =
+      Must(Devices::Open(DeviceChoice::kCpu, 1));
+  ThreadPool workers_{"test", 1};
+  Lineup lineup_{.name = "m"};
+  std::shared_ptr<Stepper> stepper_;
+};
+
+TEST_F(StepperTest, ARetryGetsTheSameReplyAndMovesNothing) {
+  const auto first = Step({{"a", kX, 0}});
+  const auto again = Step({{"a", kX, 0}});
+  EXPECT_EQ(again->job.outputs, first->job.outputs);
+  EXPECT_EQ(again->job.states, first->job.states);
+  EXPECT_TRUE(again->job.rows[0].started);
+  EXPECT_EQ(Step({{"a", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
+  EXPECT_EQ(stepper_->metrics().retries.value(), 1);
+}
+
+TEST_F(StepperTest, NumbersNeverGoBack) {
+  Step({{"a", kX, 0}});
+  const std::string token = Step({{"a", kX, 1}})->job.states[0];
+  for (const Row& row :
+       {Row{"a", kX, 0}, Row{"a", kY, 1}, Row{"a", kX, 1, true},
+        Row{"a", kX, 0, true}, Row{"a", kX, 1, false, token}}) {
+    const auto step = Step({row});
+    EXPECT_TRUE(IsError(step->status(), StatusCode::kFailedPrecondition));
+    EXPECT_EQ(step->job.refusal.expected_step, 2);
+  }
+  EXPECT_TRUE(Refuses({{"a", kX, 3}}, StatusCode::kFailedPrecondition,
+                      {"expected step 2"}));
+}
+
+TEST_F(StepperTest, TheLastNumberIsRefusedSoThatNoneWraps) {
+  constexpr uint64_t kLast = std::numeric_limits<uint64_t>::max();
+  EXPECT_OK(Step({{"a", kX, kLast - 1, true}})->status());
+  EXPECT_TRUE(Refuses({{"a", kX, kLast}}, StatusCode::kInvalidArgument));
+  EXPECT_TRUE(Refuses({{"a", kX}}, StatusCode::kInvalidArgument));
+  EXPECT_TRUE(Refuses({{"a", kX, 0}}, StatusCode::kFailedPrecondition));
+}
+
+TEST_F(StepperTest, ABadRowRefusesTheRequestAndMovesNoSession) {
+  const std::string token = Step({{"a", kX, 0}})->job.states[0];
+  const struct {
+    Row row;
+    StatusCode code;
+    const char* cause;
+  } cases[] = {
+      {{"b", {0, kNaN, 0}, 0}, StatusCode::kInvalidArgument, "value 1"},
+      {{"b", {0, 0, -INFINITY}, 0}, StatusCode::kInvalidArgument, "-inf"},
+      {{"b", {0, 0}, 7}, StatusCode::kInvalidArgument, "3 values a row"},
+      {{"b", {0, 0, 0, 0, 0, 0}, 0},
+       StatusCode::kInvalidArgument,
+       "2 sessions"},
+      {{"b", kX}, StatusCode::kInvalidArgument, "'steps' has 1"},
+      {{"a", kX, 2}, StatusCode::kInvalidArgument, "named twice"},
+      {{"", kX, 0}, StatusCode::kInvalidArgument, "session id"},
+      {{std::string(257, 'x'), kX, 0}, StatusCode::kInvalidArgument, "256"},
+      {{"b", kX, 1, true, token}, StatusCode::kInvalidArgument, "both"},
+      {{"b", kX, 1, false, token},
+       StatusCode::kInvalidArgument,
+       "another session"},
+      {{"b", kX, 1}, StatusCode::kNotFound, "row 1 (session 'b')"},
+      {{"b", kOverflow, 0}, StatusCode::kOutOfRange, "not finite"},
+  };
+  for (const auto& c : cases) {
+    EXPECT_TRUE(Refuses({{"a", kX, 1}, c.row}, c.code, {c.cause}));
+  }
+  EXPECT_TRUE(Refuses({}, StatusCode::kInvalidArgument, {"no session"}));
+  EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kNotFound, {"version 9"},
+                      {.version = 9}));
+  EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kDeadlineExceeded, {},
+                      {.deadline = clock_.Now() - minutes(1)}));
+  EXPECT_EQ(stepper_->open_sessions(), 1);
+  EXPECT_EQ(Step({{"a", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
+}
+
+TEST_F(StepperTest, PartialRefusesBothRowsOfASessionNamedTwice) {
+  const auto step =
+      Step({{"a", kX}, {"b", kY}, {"a", {kNaN, 0, 0}}}, {.partial = true});
+  EXPECT_TRUE(IsInvalid(step->status(0), {"twice"}));
+  EXPECT_EQ(step->action(1), ActionAfter(policy_, {kY}));
+  EXPECT_FALSE(step->status(2).ok());
+  EXPECT_THAT(step->job.states, ElementsAre("", testing::Ne(""), ""));
+  EXPECT_EQ(stepper_->open_sessions(), 1);
+}
+
+TEST_F(StepperTest, SessionsAreNeverEvictedToMakeRoom) {
+  Step({{"a", kX}, {"b", kX}, {"c", kX}, {"d", kX}});
+  EXPECT_TRUE(Refuses({{"e", kX}, {"f", kX}}, StatusCode::kResourceExhausted));
+  const auto step = Step({{"e", kX}, {"f", kX}, {"a", kY}}, {.partial = true});
+  EXPECT_OK(step->status(0));
+  EXPECT_TRUE(IsError(step->status(1), StatusCode::kResourceExhausted));
+  EXPECT_EQ(step->action(2), ActionAfter(policy_, {kX, kY}));
+  EXPECT_EQ(stepper_->Close({"b"}), 1);
+  EXPECT_OK(Step({{"f", kX}})->status());
+}
+
+TEST_F(StepperTest, OnlyIdleSessionsExpireSweptOrNot) {
+  Step({{"idle", kX, 0}, {"swept", kX, 0}, {"busy", kX, 0}});
+  clock_.Advance(minutes(9));
+  Step({{"busy", kX, 0}});  // A retry is a sign of life too.
+  stepper_->Sweep();
+  EXPECT_EQ(stepper_->open_sessions(), 3);
+  clock_.Advance(minutes(2));
+  EXPECT_TRUE(Refuses({{"idle", kY, 1}}, StatusCode::kNotFound));
+  stepper_->Sweep();
+  EXPECT_EQ(stepper_->open_sessions(), 1);
+  clock_.Advance(minutes(9));
+  stepper_->Sweep();
+  EXPECT_EQ(stepper_->metrics().expired.value(), 3);
+}
+
+TEST_F(StepperTest, ATokenSurvivesTheLossOfTheSession) {
+  const std::string token = Step({{"a", kX, 4, true}})->job.states[0];
+  Restart();
+  EXPECT_TRUE(Refuses({{"a", kY, 4, false, token}},
+                      StatusCode::kFailedPrecondition, {"expected step 5"}));
+  // Whether or not step 5 arrived, 6 goes on from step 4.
+  for (const uint64_t number : {5, 6}) {
+    const auto step = Step({{"a", kY, number, false, token}});
+    EXPECT_EQ(step->action(), ActionAfter(policy_, {kX, kY}));
+    EXPECT_FALSE(step->job.rows[0].started);
+  }
+  Restart();
+  EXPECT_EQ(Step({{"a", kY, {}, false, token}})->job.rows[0].ruling.step, 5);
+}
+
+TEST_F(StepperTest, AnyDamageToATokenIsNoticed) {
+  const std::string token = Step({{"a", kX, 0}})->job.states[0];
+  for (size_t i = 0; i < token.size(); ++i) {
+    std::string flipped = token;
+    flipped[i] ^= 4;
+    for (const std::string& bad : {flipped, token.substr(0, i) + "?"}) {
+      if (bad == token) continue;
+      EXPECT_TRUE(Refuses({{"a", kY, 1, false, bad}},
+                          StatusCode::kInvalidArgument, {"token"}));
+    }
+  }
+  std::string newer = token;
+  newer[3] = 2;
+  EXPECT_TRUE(Refuses({{"a", kY, 1, false, newer}},
+                      StatusCode::kInvalidArgument, {"format version 2"}));
+  lineup_.versions.clear();
+  Activate(TinyPolicy(2));
+  Restart();
+  EXPECT_TRUE(Refuses({{"a", kY, 1, false, token}},
+                      StatusCode::kFailedPrecondition, {"another model"}));
+}
+
+TEST_F(StepperTest, ARecurrentSessionKeepsItsVersionUntilItResets) {
+  const Graph second = TinyPolicy(2);
+  Step({{"old", kX}, {"resetting", kX}});
+  Activate(second);
+  EXPECT_TRUE(Refuses({{"old", kY}}, StatusCode::kFailedPrecondition,
+                      {"version 1, not 2"}, {.version = 2}));
+  // All or nothing, across versions.
+  EXPECT_TRUE(
+      Refuses({{"old", kY}, {"new", kOverflow}}, StatusCode::kOutOfRange));
+  const auto step =
+      Step({{"old", kY}, {"new", kY}, {"resetting", kY, {}, true}});
+  EXPECT_EQ(step->action(0), ActionAfter(policy_, {kX, kY}));
+  EXPECT_EQ(step->action(1), ActionAfter(second, {kY}));
+  EXPECT_EQ(step->action(2), ActionAfter(second, {kY}));
+  EXPECT_EQ(lineup_.versions[1]->sessions(), 1);
+  EXPECT_EQ(lineup_.versions[2]->sessions(), 2);
+}
+
+TEST_F(StepperTest, AStatelessSessionFollowsTheActiveVersion) {
+  const Graph graphs[] = {Chain({3}, {DenseLayer(2)}, 1),
+                          Chain({3}, {DenseLayer(2)}, 2),
+                          Chain({3}, {GruLayer(2)})};
+  for (const Graph& graph : graphs) {
+    Activate(graph);
+    const auto step = Step({{"a", kX}});
+    EXPECT_EQ(step->action(), ActionAfter(graph, {kX}));
+    EXPECT_EQ(step->job.rows[0].started, &graph != &graphs[1]);
+  }
+}
+
+TEST_F(StepperTest, ARequestCannotSpanVersionsWithOtherPorts) {
+  Step({{"old", kX}});
+  Activate(Chain({3}, {DenseLayer(7)}));
+  const auto step = Step({{"new", kY}, {"old", kY}}, {.partial = true});
+  EXPECT_EQ(step->action(0).size(), 7);
+  EXPECT_TRUE(
+      IsError(step->status(1), StatusCode::kFailedPrecondition, {"ports"}));
+  EXPECT_EQ(Step({{"old", kY}})->action(), ActionAfter(policy_, {kX, kY}));
+}
+
+TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
+  const Graph dear =
+      Chain({3}, {DenseLayer(1500), DenseLayer(1500), GruLayer(2)});
+  Activate(dear);
+  std::latch busy(1);
+  workers_.Post([&] { busy.wait(); });
+  std::vector<std::unique_ptr<PendingStep>> steps;
+  for (const Row& row : {Row{"a", kX, 0}, Row{"b", kY, 0}, Row{"c", kX, 0},
+                         Row{"a", kX, 0}, Row{"a", kY, 1}}) {
+    steps.push_back(
+        std::make_unique<PendingStep>(std::vector{row}, StepOptions()));
+    steps.back()->Submit(*stepper_);
+  }
+  busy.count_down();
+  for (const auto& step : steps) step->Wait();
+  EXPECT_EQ(steps[3]->action(), steps[0]->action());
+  EXPECT_EQ(steps[4]->action(), ActionAfter(dear, {kX, kY}));
+  const Histogram& batches = stepper_->metrics().batch_rows;
+  EXPECT_EQ(batches.count(0), 1);  // The last step.
+  EXPECT_EQ(batches.count(2), 1);  // The first three.
+}
+
+TEST_F(StepperTest, AWarmStepAllocatesNothing) {
+  const int64_t before_set_up = AllocationsOnThisThread();
+  Activate(Chain({3}, {{"standardize"},
+                       DenseLayer(9),
+                       ActivationLayer("softmax"),
+                       GruLayer(7),
+                       LstmLayer(5),
+                       DenseLayer(12),
+                       {"sample_and_squash"},
+                       {"bound"}}));
+  if (AllocationsOnThisThread() == before_set_up) {
+    GTEST_SKIP() << "a sanitizer has its own operator new";
+  }
+  PendingStep step({{"a", kX}, {"b", kY, {}, true}}, {});
+  int answers = 0;
+  step.job.done = [&] { ++answers; };
+  for (int i = 0; i < 3; ++i) step.Submit(*stepper_);
+  const int64_t before = AllocationsOnThisThread();
+  for (int i = 0; i < 100; ++i) step.Submit(*stepper_);
+  EXPECT_EQ(AllocationsOnThisThread(), before);
+  EXPECT_EQ(answers, 103);
+  EXPECT_EQ(step.job.rows[0].ruling.step, 102);
+}
+
+// The step table again, as plainly as it can be written. A state is the list of
+// inputs since the episode began.
+class PlainModel {
+ public:
+  using Episode = std::vector<std::vector<float>>;
+  struct Robot {
+    Row last;
+    Episode episode;
+  };
+  struct Issued {
+    uint64_t step;
+    Episode episode;
+  };
+
+  absl::StatusOr<Robot> After(Row row) const {
+    const auto found = robots.find(row.session);
+    const bool known = found != robots.end();
+    const uint64_t next = known ? *found->second.last.step + 1 : 0;
+    if (known && *row.step == next - 1 &&
+        row.input == found->second.last.input &&
+        row.reset == found->second.last.reset &&
+        row.state == found->second.last.state) {
+      return found->second;
+    }
+    Episode episode;
+    if (*row.step < next) return absl::FailedPreconditionError("");
+    if (!row.state.empty()) {
+      if (*row.step <= tokens.at(row.state).step)
+        return absl::FailedPreconditionError("");
+      episode = tokens.at(row.state).episode;
+    } else if (!row.reset) {
+      if (*row.step != next) {
+        return known ? absl::FailedPreconditionError("")
+                     : absl::NotFoundError("");
+      }
+      if (known) episode = found->second.episode;
+    }
+    if (row.input == kOverflow) return absl::OutOfRangeError("");
+    episode.push_back(row.input);
+    return Robot{std::move(row), episode};
+  }
+
+  std::map<std::string, Robot> robots;
+  std::map<std::string, Issued> tokens;
+};
+
+TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
+  Random random(1);
+  PlainModel model;
+  std::map<std::string, std::string> kept_tokens;
+  std::map<StatusCode, int> seen;
+  for (int round = 0; round < 3000; ++round) {
+    std::vector<Row> rows;
+    for (const std::string id : {"a", "b", "c", "d"}) {
+      if (random.Below(40) == 0) {
+        ASSERT_EQ(stepper_->Close({id}), model.robots.erase(id));
+      }
+      if (random.Below(2) == 0) continue;
+      const bool known = model.robots.contains(id);
+      Row row{id,
+              random.Below(30) == 0  ? kOverflow
+              : random.Below(2) == 0 ? kX
+                                     : kY,
+              known ? *model.robots[id].last.step + 1 : 0};
+      switch (random.Below(12)) {
+        case 0:
+          row.reset = true;
+          break;
+        case 1:
+          row.state = kept_tokens[id];
+          break;
+        case 2:
+          if (known) row = model.robots[id].last;
+          break;
+      }
+      if (random.Below(8) == 0)
+        row.step = std::max<uint64_t>(*row.step + random.Below(5), 2) - 2;
+      rows.push_back(row);
+    }
+    if (rows.empty()) continue;
+
+    const bool partial = random.Below(2) == 0;
+    const auto step = Step(rows, {.partial = partial});
+    std::vector<StatusCode> codes;
+    for (const Row& row : rows)
+      codes.push_back(model.After(row).status().code());
+    if (!partial &&
+        std::ranges::count(codes, StatusCode::kOk) < std::ssize(codes)) {
+      ASSERT_FALSE(step->status().ok()) << round;
+      ASSERT_EQ(step->status().code(), codes[step->job.refusal.row.value()])
+          << round;
+      continue;
+    }
+    for (size_t i = 0; i < rows.size(); ++i) {
+      ++seen[codes[i]];
+      ASSERT_EQ(step->status(i).code(), codes[i]) << round;
+      if (codes[i] != StatusCode::kOk) continue;
+      const auto& robot = model.robots[rows[i].session] = *model.After(rows[i]);
+      ASSERT_EQ(step->action(i), ActionAfter(policy_, robot.episode)) << round;
+      ASSERT_EQ(step->job.rows[i].started, robot.episode.size() == 1) << round;
+      model.tokens[step->job.states[i]] = {*rows[i].step, robot.episode};
+      if (random.Below(3) == 0)
+        kept_tokens[rows[i].session] = step->job.states[i];
+    }
+    ASSERT_EQ(stepper_->open_sessions(), model.robots.size());
+  }
+  EXPECT_EQ(seen.size(), 4);
+  // Nothing leaked: the slab never grew, and the whole quota is there to take.
+  EXPECT_LE(lineup_.active->executable().slab().bytes(), 64 * 1024);
+  Restart();
+  EXPECT_OK(
+      Step({{"1", kX}, {"2", kX}, {"3", kX}, {"4", kX}, {"5", kX}})->status());
+}
+
+}  // namespace
+}  // namespace reflexd
