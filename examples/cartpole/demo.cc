@@ -39,7 +39,7 @@ constexpr int kPushInterval = 3 * kRateHz;
 constexpr int kPushStart = kRateHz;
 constexpr int kPushSteps = kRateHz / 5;
 constexpr int kPushShownSteps = 3 * kPushSteps;
-constexpr double kPushForces[] = {14, -15, -12, 17, -16, 15};
+constexpr double kPushForces[] = {8, -15, 14, -12, 17, -16};
 
 struct Options {
   double seconds = 15;

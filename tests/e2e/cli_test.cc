@@ -30,7 +30,7 @@ constexpr char kTwoPorts[] = R"({
   "layers": [
     {"name": "x", "type": "activation", "function": "identity", "inputs": ["a"]},
     {"name": "y", "type": "activation", "function": "relu", "inputs": ["b"]}],
-  "outputs": [{"name": "x"}, {"name": "y"}]})";
+  "outputs": [{"name": "x", "value": "x"}, {"name": "y", "value": "y"}]})";
 
 std::string CartPolePath() {
   return SourcePath("examples/cartpole/policy.json");
