@@ -9,6 +9,7 @@ set(REFLEXD_SANITIZE "" CACHE STRING "Passed to -fsanitize=, such as thread")
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Folder.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(core)
 if(NOT REFLEXD_CORE_ONLY)

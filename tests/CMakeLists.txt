@@ -18,6 +18,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
 
 add_subdirectory(support)
 add_subdirectory(core)
+add_subdirectory(cuda)
 if(NOT REFLEXD_CORE_ONLY)
   add_subdirectory(client)
   add_subdirectory(server)

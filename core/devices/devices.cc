@@ -8,6 +8,8 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/cpu/cpu_backend.h"
+#include "core/devices/cuda_module.h"
+#include "core/devices/self_check.h"
 
 namespace reflexd {
 namespace {
@@ -27,9 +29,9 @@ absl::StatusOr<Enum> Parse(absl::string_view name, const char* what,
                  absl::StrJoin(names, ", "));
 }
 
-absl::Status NoCuda() {
-  return absl::FailedPreconditionError(
-      "this build has no CUDA backend; use the device 'cpu'");
+double SecondsAt(const Placement& placement, int64_t rows) {
+  return StepCost{placement.seconds_per_batch, placement.seconds_per_row}.At(
+      rows);
 }
 
 }  // namespace
@@ -52,28 +54,122 @@ absl::string_view PrecisionName(Precision precision) {
 
 absl::StatusOr<std::unique_ptr<Devices>> Devices::Open(DeviceChoice choice,
                                                        int cpu_threads) {
-  if (choice == DeviceChoice::kCuda) return NoCuda();
   ASSIGN_OR_RETURN(auto cpu, NewCpuBackend({.concurrency = cpu_threads}));
-  return std::unique_ptr<Devices>(new Devices(choice, std::move(cpu)));
+  return Open(
+      choice,
+      {.cpu = std::move(cpu),
+       .open_gpu = [path = CudaModulePath()] { return OpenCudaModule(path); },
+       .gpu_seems_present = GpuSeemsPresent()});
 }
 
-Devices::Devices(DeviceChoice choice, std::unique_ptr<Backend> cpu)
-    : choice_(choice), cpu_(std::move(cpu)) {}
+absl::StatusOr<std::unique_ptr<Devices>> Devices::Open(DeviceChoice choice,
+                                                       DeviceParts parts) {
+  std::unique_ptr<Devices> devices(new Devices(choice, std::move(parts)));
+  if (choice == DeviceChoice::kCuda) RETURN_IF_ERROR(devices->Gpu().status());
+  return devices;
+}
+
+Devices::Devices(DeviceChoice choice, DeviceParts parts)
+    : choice_(choice), parts_(std::move(parts)) {}
 
 absl::StatusOr<Placement> Devices::Place(std::shared_ptr<const Plan> plan,
                                          const PlacementOptions& options) {
-  const DeviceChoice choice = options.device.value_or(choice_);
-  if (choice == DeviceChoice::kCuda) return NoCuda();
+  if (options.expected_batch < 1) {
+    return Invalid("the expected batch must be 1 row or more, not %d",
+                   options.expected_batch);
+  }
+  switch (options.device.value_or(choice_)) {
+    case DeviceChoice::kCpu:
+      return PlaceOnCpu(std::move(plan), options.precision, "asked for");
+    case DeviceChoice::kCuda:
+      return PlaceOnGpu(std::move(plan), options);
+    case DeviceChoice::kAuto:
+      break;
+  }
+  if (!parts_.gpu_seems_present && opened_gpu_ == nullptr) {
+    return PlaceOnCpu(std::move(plan), Precision::kFp32, "no GPU was found");
+  }
+  return PlaceOnFaster(std::move(plan), options);
+}
+
+absl::Status Devices::health() const {
+  if (const Backend* gpu = opened_gpu_) RETURN_IF_ERROR(gpu->health());
+  return parts_.cpu->health();
+}
+
+absl::StatusOr<Backend*> Devices::Gpu() {
+  const MutexLock lock(mutex_);
+  if (gpu_ == nullptr) {
+    absl::StatusOr<std::unique_ptr<Backend>> opened = parts_.open_gpu();
+    if (!opened.ok()) {
+      return absl::FailedPreconditionError(
+          absl::StrFormat("the device 'cuda' cannot be used, only 'cpu': %s",
+                          opened.status().message()));
+    }
+    gpu_ = *std::move(opened);
+    opened_gpu_ = gpu_.get();
+  }
+  return gpu_.get();
+}
+
+absl::StatusOr<Placement> Devices::PlaceOnCpu(std::shared_ptr<const Plan> plan,
+                                              Precision precision,
+                                              std::string reason) {
   Placement placement{
-      .backend = cpu_.get(),
-      .reason = choice == DeviceChoice::kCpu ? "asked for" : "no GPU backend",
+      .backend = parts_.cpu.get(),
+      .reason = std::move(reason),
       .seconds_per_row =
           static_cast<double>(plan->work_per_row) / kCpuMultiplyAddsPerSecond};
   ASSIGN_OR_RETURN(placement.executable,
-                   cpu_->Compile(std::move(plan), {options.precision}));
+                   parts_.cpu->Compile(std::move(plan), {precision}));
   return placement;
 }
 
-absl::Status Devices::health() const { return cpu_->health(); }
+absl::StatusOr<Placement> Devices::PlaceOnGpu(std::shared_ptr<const Plan> plan,
+                                              const PlacementOptions& options) {
+  Placement placement{.device = DeviceChoice::kCuda,
+                      .reason = "asked for",
+                      .precision = options.precision};
+  ASSIGN_OR_RETURN(placement.backend, Gpu());
+  ASSIGN_OR_RETURN(
+      placement.executable,
+      placement.backend->Compile(std::move(plan), {options.precision}));
+  ASSIGN_OR_RETURN(placement.measured_error,
+                   SelfCheck(*placement.executable, options.precision,
+                             options.expected_batch));
+  RETURN_IF_ERROR(Measure(placement, options.expected_batch));
+  return placement;
+}
+
+absl::StatusOr<Placement> Devices::PlaceOnFaster(
+    std::shared_ptr<const Plan> plan, const PlacementOptions& options) {
+  absl::StatusOr<Placement> gpu = PlaceOnGpu(plan, options);
+  if (!gpu.ok()) {
+    return PlaceOnCpu(
+        std::move(plan), Precision::kFp32,
+        absl::StrFormat("the GPU was ruled out: %s", gpu.status().message()));
+  }
+  const int64_t rows = options.expected_batch;
+  ASSIGN_OR_RETURN(Placement cpu,
+                   PlaceOnCpu(std::move(plan), Precision::kFp32, ""));
+  RETURN_IF_ERROR(Measure(cpu, rows));
+  const double on_cpu = SecondsAt(cpu, rows);
+  const double on_gpu = SecondsAt(*gpu, rows);
+  Placement& faster = on_gpu < on_cpu ? *gpu : cpu;
+  faster.reason = absl::StrFormat(
+      "faster at batch size %d: %.1f us on the CPU, %.1f us on the GPU", rows,
+      on_cpu * 1e6, on_gpu * 1e6);
+  return std::move(faster);
+}
+
+absl::Status Devices::Measure(Placement& placement,
+                              int64_t expected_batch) const {
+  ASSIGN_OR_RETURN(
+      const StepCost cost,
+      MeasureStepCost(*placement.executable, expected_batch, parts_.clock));
+  placement.seconds_per_batch = cost.seconds_per_batch;
+  placement.seconds_per_row = cost.seconds_per_row;
+  return absl::OkStatus();
+}
 
 }  // namespace reflexd

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "core/base/mutex.h"
+#include "core/devices/timing.h"
 #include "core/plan/backend.h"
 
 namespace reflexd {
@@ -39,14 +43,26 @@ struct Placement {
   double seconds_per_row = 0;
 };
 
+// What Devices is made of. Tests bring their own.
+struct DeviceParts {
+  std::unique_ptr<Backend> cpu;
+  // Called when a model first may go to a GPU, and again until it succeeds.
+  std::function<absl::StatusOr<std::unique_ptr<Backend>>()> open_gpu;
+  bool gpu_seems_present = false;  // If not, kAuto does not try to open it.
+  SecondsClock clock = SteadySeconds;
+};
+
 // The backends of this process. Thread-safe; it must outlive what it places.
 class Devices {
  public:
   // Fails if `choice` is kCuda and there is no usable GPU.
   static absl::StatusOr<std::unique_ptr<Devices>> Open(DeviceChoice choice,
                                                        int cpu_threads);
+  static absl::StatusOr<std::unique_ptr<Devices>> Open(DeviceChoice choice,
+                                                       DeviceParts parts);
 
-  // Slow: it packs the weights, and may check and time them.
+  // Slow: it packs the weights, and on a GPU checks and times them. With kAuto,
+  // whatever goes wrong on the GPU leaves the model on the CPU, in fp32.
   absl::StatusOr<Placement> Place(std::shared_ptr<const Plan> plan,
                                   const PlacementOptions& options);
 
@@ -54,10 +70,24 @@ class Devices {
   absl::Status health() const;
 
  private:
-  Devices(DeviceChoice choice, std::unique_ptr<Backend> cpu);
+  Devices(DeviceChoice choice, DeviceParts parts);
+
+  absl::StatusOr<Backend*> Gpu();
+  absl::StatusOr<Placement> PlaceOnCpu(std::shared_ptr<const Plan> plan,
+                                       Precision precision, std::string reason);
+  absl::StatusOr<Placement> PlaceOnGpu(std::shared_ptr<const Plan> plan,
+                                       const PlacementOptions& options);
+  absl::StatusOr<Placement> PlaceOnFaster(std::shared_ptr<const Plan> plan,
+                                          const PlacementOptions& options);
+  // Fills in the placement's seconds.
+  absl::Status Measure(Placement& placement, int64_t expected_batch) const;
 
   const DeviceChoice choice_;
-  const std::unique_ptr<Backend> cpu_;
+  const DeviceParts parts_;
+  Mutex mutex_;
+  std::unique_ptr<Backend> gpu_ ABSL_GUARDED_BY(mutex_);
+  // The same, for health(), which must not wait while a GPU is being opened.
+  std::atomic<const Backend*> opened_gpu_ = nullptr;
 };
 
 }  // namespace reflexd

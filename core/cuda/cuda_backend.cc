@@ -1,0 +1,131 @@
+#include "core/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/cuda/lane.h"
+#include "core/cuda/launches.h"
+
+namespace reflexd::cuda {
+namespace {
+
+// The limits are in multiply-adds for one row, and come from counting, not from
+// timing. The fused kernel reads every weight once for each row. On a small
+// policy that costs less than a second launch at any batch size. On a medium
+// one it does while each row has a multiprocessor to itself.
+constexpr int64_t kSmallWork = 16 * 1024;
+constexpr int64_t kMediumWork = 512 * 1024;
+
+constexpr int kSmallThreads = 128;
+constexpr int kSegmentThreads = 256;
+
+// A lane takes fewer rows at once rather than more memory than this.
+constexpr int64_t kMaxStagingFloats = int64_t{4} << 20;
+constexpr int64_t kMaxArenaFloats = int64_t{16} << 20;
+
+class CudaExecutable final : public Executable {
+ public:
+  CudaExecutable(Device& device, std::shared_ptr<const Plan> plan)
+      : model_{device, std::move(plan)} {}
+
+  absl::Status Load(Precision precision, const CudaOptions& options) {
+    const Plan& plan = *model_.plan;
+    const bool small = plan.work_per_row <= kSmallWork;
+    const bool forced = options.path == CudaPath::kFused;
+    int64_t capacity = std::min<int64_t>(options.max_launch_rows,
+                                         kMaxStagingFloats / PortsSize(plan));
+
+    if (forced ||
+        (options.path == CudaPath::kAuto && plan.work_per_row <= kMediumWork)) {
+      RETURN_IF_ERROR(
+          LoadFused(precision, small ? kSmallThreads : kMaxBlockThreads));
+    }
+    if (forced && !model_.fused) {
+      return Invalid(
+          "the fused kernel takes only fp32 models whose working memory fits "
+          "in %d bytes a row",
+          kMaxSharedBytes);
+    }
+    if (!model_.fused || !(small || forced)) {
+      ASSIGN_OR_RETURN(Program program, Lower(plan, Kernel::kSegment, precision,
+                                              kSegmentThreads));
+      capacity = std::min(capacity, kMaxArenaFloats / program.values_size);
+      ASSIGN_OR_RETURN(model_.segmented, Upload(std::move(program)));
+    }
+
+    model_.capacity = static_cast<int>(
+        std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(capacity, 1))));
+    if (model_.fused) {
+      model_.fused_rows = model_.segmented
+                              ? model_.device.runtime().info().multiprocessors
+                              : model_.capacity;
+    }
+    ASSIGN_OR_RETURN(model_.slab, DeviceSlab::Create(model_.device, model_.held,
+                                                     plan.initial_state));
+    return absl::OkStatus();
+  }
+
+  const Plan& plan() const override { return *model_.plan; }
+  Slab& slab() override { return *model_.slab; }
+  int64_t bytes() const override { return model_.held; }
+  absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
+    return NewCudaLane(model_);
+  }
+
+ private:
+  // Does nothing for a model that the fused kernel cannot run. Other precisions
+  // are asked for to get tensor cores, which only cuBLASLt uses.
+  absl::Status LoadFused(Precision precision, int threads) {
+    if (precision != Precision::kFp32) return absl::OkStatus();
+    ASSIGN_OR_RETURN(Program program,
+                     Lower(*model_.plan, Kernel::kFused, precision, threads));
+    if (RowsInSharedMemory(program) == 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(model_.fused, Upload(std::move(program)));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<ResidentProgram> Upload(Program program) {
+    return ResidentProgram::Upload(std::move(program), model_.device,
+                                   model_.held);
+  }
+
+  ResidentModel model_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(std::unique_ptr<Runtime> runtime, const CudaOptions& options)
+      : device_(std::move(runtime)), options_(options) {}
+
+  std::string description() const override {
+    return device_.runtime().info().description;
+  }
+  // One batch is staged while another runs.
+  int concurrency() const override { return 2; }
+  absl::Status health() const override { return device_.health(); }
+
+  absl::StatusOr<std::unique_ptr<Executable>> Compile(
+      std::shared_ptr<const Plan> plan,
+      const CompileOptions& options) override {
+    RETURN_IF_ERROR(health());
+    auto executable =
+        std::make_unique<CudaExecutable>(device_, std::move(plan));
+    RETURN_IF_ERROR(executable->Load(options.precision, options_));
+    return executable;
+  }
+
+ private:
+  Device device_;
+  const CudaOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> NewCudaBackend(std::unique_ptr<Runtime> runtime,
+                                        const CudaOptions& options) {
+  return std::make_unique<CudaBackend>(std::move(runtime), options);
+}
+
+}  // namespace reflexd::cuda

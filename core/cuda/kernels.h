@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/cuda/kernel_args.h"
+
+namespace reflexd::cuda {
+
+// For cudaLaunchKernel. Each kernel takes one KernelArgs.
+const void* KernelAddress(Kernel kernel);
+
+}  // namespace reflexd::cuda

@@ -1,0 +1,236 @@
+#include "core/cuda/lane.h"
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/base/status.h"
+#include "core/cuda/launches.h"
+
+namespace reflexd::cuda {
+namespace {
+
+constexpr int64_t kWorkspaceBytes = int64_t{4} << 20;
+
+int64_t FloatBytes(int64_t count) { return count * int64_t{sizeof(float)}; }
+
+// The parts of a lane's mapped memory, from one side of the bus. Kernels read
+// and write them in place, each byte once, which spares a step two copies and
+// their launches.
+struct Staging {
+  Staging() = default;
+  // With a null `base`, only `bytes` is of use.
+  Staging(void* base, const Plan& plan, int64_t rows) {
+    const auto take = [&]<typename T>(T*& part, int64_t count) {
+      if (base != nullptr) {
+        part = reinterpret_cast<T*>(static_cast<char*>(base) + bytes);
+      }
+      bytes += (count * int64_t{sizeof(T)} + kDeviceAlignment - 1) /
+               kDeviceAlignment * kDeviceAlignment;
+    };
+    take(live_rows, 1);
+    take(from, rows);
+    take(to, rows);
+    take(finite, rows);
+    take(normalizers, std::ssize(plan.normalizers.values));
+    take(ports, rows * PortsSize(plan));
+  }
+
+  int* live_rows = nullptr;
+  Slot* from = nullptr;
+  Slot* to = nullptr;
+  uint8_t* finite = nullptr;
+  float* normalizers = nullptr;
+  float* ports = nullptr;
+  int64_t bytes = 0;
+};
+
+// Buckets are the powers of two.
+int BucketOf(int rows) {
+  return std::bit_width(static_cast<unsigned>(rows - 1));
+}
+
+class CudaLane final : public Lane {
+ public:
+  explicit CudaLane(ResidentModel& model)
+      : model_(model), plan_(*model.plan), device_(model.device) {}
+
+  // A batch that was started and never finished still uses the memory.
+  ~CudaLane() override {
+    if (stream_ != nullptr) device_.Wait(stream_).IgnoreError();
+  }
+
+  absl::Status Initialize() {
+    ASSIGN_OR_RETURN(stream_, device_.NewStream());
+    const int capacity = model_.capacity;
+    ASSIGN_OR_RETURN(mapped_, device_.AllocateMapped(
+                                  Staging(nullptr, plan_, capacity).bytes));
+    host_ = Staging(mapped_.host.get(), plan_, capacity);
+    if (!plan_.normalizers.values.empty()) {
+      ASSIGN_OR_RETURN(normalizers_,
+                       device_.Allocate(NormalizerBytes(), model_.held));
+    }
+    const Staging staging(mapped_.device, plan_, capacity);
+    const bool stateful = plan_.state_size() > 0;
+    args_ = {.live_rows = staging.live_rows,
+             .capacity = capacity,
+             .ports = staging.ports,
+             .normalizers = static_cast<float*>(normalizers_.get()),
+             .chunks = model_.slab->chunk_table(),
+             .state_size = static_cast<int>(plan_.state_size()),
+             .from = stateful ? staging.from : nullptr,
+             .to = stateful ? staging.to : nullptr,
+             .finite = staging.finite};
+    RETURN_IF_ERROR(device_.Wait(stream_, SendNormalizers(plan_.normalizers)));
+    return model_.segmented ? CaptureBuckets() : absl::OkStatus();
+  }
+
+  absl::Status Start(const Batch& batch) override {
+    RETURN_IF_ERROR(device_.health());
+    batch_ = batch;
+    done_ = 0;
+    return StartPiece();
+  }
+
+  absl::Status Finish() override {
+    while (piece_ > 0) {
+      RETURN_IF_ERROR(FinishPiece());
+      RETURN_IF_ERROR(StartPiece());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status CaptureBuckets() {
+    Runtime& runtime = device_.runtime();
+    const int64_t arena_bytes =
+        FloatBytes(model_.segmented->host.values_size * model_.capacity);
+    ASSIGN_OR_RETURN(arena_, device_.Allocate(arena_bytes, model_.held));
+    ASSIGN_OR_RETURN(workspace_,
+                     device_.Allocate(kWorkspaceBytes, model_.held));
+    args_.arena = static_cast<float*>(arena_.get());
+    // Products read the padding rows too.
+    RETURN_IF_ERROR(device_.Wait(
+        stream_, runtime.Zero(stream_.get(), arena_.get(), arena_bytes)));
+
+    *host_.live_rows = 0;
+    graphs_.resize(BucketOf(model_.capacity) + 1);
+    for (int bucket = BucketOf(model_.fused_rows + 1);
+         bucket < std::ssize(graphs_); ++bucket) {
+      const auto enqueue = [&] {
+        return EnqueueSegments(runtime, stream_.get(), *model_.segmented, args_,
+                               1 << bucket,
+                               {workspace_.get(), kWorkspaceBytes});
+      };
+      // A run on nothing but padding loads the code, and another afterwards
+      // uploads the graph, so that no robot waits for either.
+      RETURN_IF_ERROR(device_.Wait(stream_, enqueue()));
+      ASSIGN_OR_RETURN(graphs_[bucket], device_.Capture(stream_, enqueue));
+      RETURN_IF_ERROR(device_.Wait(
+          stream_, runtime.LaunchGraph(stream_.get(), graphs_[bucket].get())));
+    }
+    return absl::OkStatus();
+  }
+
+  // A batch beyond the lane's capacity runs as pieces, one after another.
+  absl::Status StartPiece() {
+    piece_ = static_cast<int>(
+        std::min<int64_t>(batch_.rows - done_, model_.capacity));
+    if (piece_ == 0) return absl::OkStatus();
+    float* port = host_.ports;
+    for (size_t i = 0; i < plan_.inputs.size(); ++i) {
+      const int64_t size = plan_.inputs[i].size;
+      std::copy_n(batch_.inputs[i] + done_ * size, piece_ * size, port);
+      port += model_.capacity * size;
+    }
+    if (plan_.state_size() > 0) {
+      std::copy_n(batch_.from + done_, piece_, host_.from);
+      std::copy_n(batch_.to + done_, piece_, host_.to);
+    }
+    *host_.live_rows = piece_;
+
+    absl::Status status = SendNormalizers(*batch_.normalizers);
+    if (status.ok()) status = LaunchPiece();
+    return status.ok() ? status : Abandon(device_.Wait(stream_, status));
+  }
+
+  absl::Status LaunchPiece() {
+    Runtime& runtime = device_.runtime();
+    if (piece_ > model_.fused_rows) {
+      return runtime.LaunchGraph(stream_.get(),
+                                 graphs_[BucketOf(piece_)].get());
+    }
+    return runtime.Launch(stream_.get(),
+                          FusedLaunch(*model_.fused, args_, piece_,
+                                      runtime.info().multiprocessors));
+  }
+
+  absl::Status FinishPiece() {
+    if (absl::Status status = device_.Wait(stream_); !status.ok()) {
+      return Abandon(std::move(status));
+    }
+    const float* port = host_.ports;
+    for (const Operand& input : plan_.inputs) {
+      port += model_.capacity * input.size;
+    }
+    for (size_t i = 0; i < plan_.outputs.size(); ++i) {
+      const int64_t size = plan_.outputs[i].size;
+      std::copy_n(port, piece_ * size, batch_.outputs[i] + done_ * size);
+      port += model_.capacity * size;
+    }
+    std::copy_n(host_.finite, piece_, batch_.finite + done_);
+    done_ += piece_;
+    return absl::OkStatus();
+  }
+
+  absl::Status Abandon(absl::Status error) {
+    piece_ = 0;
+    normalizers_id_.reset();  // Their copy may be what failed.
+    return error;
+  }
+
+  int64_t NormalizerBytes() const {
+    return FloatBytes(std::ssize(plan_.normalizers.values));
+  }
+
+  absl::Status SendNormalizers(const Normalizers& normalizers) {
+    if (normalizers_ == nullptr || normalizers_id_ == normalizers.id) {
+      return absl::OkStatus();
+    }
+    normalizers_id_ = normalizers.id;
+    std::copy_n(normalizers.values.data(), plan_.normalizers.values.size(),
+                host_.normalizers);
+    return device_.runtime().CopyToDevice(stream_.get(), normalizers_.get(),
+                                          host_.normalizers, NormalizerBytes());
+  }
+
+  ResidentModel& model_;
+  const Plan& plan_;
+  Device& device_;
+  Stream stream_;
+  MappedMemory mapped_;
+  Staging host_;
+  Memory normalizers_;
+  std::optional<uint64_t> normalizers_id_;  // Of the values in normalizers_.
+  Memory arena_;
+  Memory workspace_;
+  KernelArgs args_;
+  std::vector<CapturedGraph> graphs_;  // By bucket; null where it is fused.
+
+  Batch batch_;
+  int64_t done_ = 0;  // Rows of batch_ whose results have been handed back.
+  int piece_ = 0;     // Rows on the device now.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Lane>> NewCudaLane(ResidentModel& model) {
+  RETURN_IF_ERROR(model.device.health());
+  auto lane = std::make_unique<CudaLane>(model);
+  RETURN_IF_ERROR(lane->Initialize());
+  return lane;
+}
+
+}  // namespace reflexd::cuda

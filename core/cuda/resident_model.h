@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "core/cuda/device_slab.h"
+#include "core/cuda/resident_program.h"
+
+namespace reflexd::cuda {
+
+// What the lanes of one model share. It has one program or both.
+struct ResidentModel {
+  Device& device;
+  std::shared_ptr<const Plan> plan;
+  ByteCount held = 0;
+  std::optional<ResidentProgram> fused;
+  std::optional<ResidentProgram> segmented;
+  std::unique_ptr<DeviceSlab> slab;
+  int capacity = 0;    // The most rows in one launch; a power of two.
+  int fused_rows = 0;  // Launches of up to this many rows are fused.
+};
+
+}  // namespace reflexd::cuda

@@ -1,0 +1,115 @@
+#pragma once
+
+// The seam between the backend and NVIDIA's libraries. Each method stands for
+// the call that its comment names, with that call's rules. There are two
+// implementations: nvidia_runtime.cc, and the tests' emulator.
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/cuda/kernel_args.h"
+
+namespace reflexd::cuda {
+
+// Opaque, and defined by no one: an implementation casts its own to these.
+using StreamHandle = struct OpaqueStream*;
+using GraphHandle = struct OpaqueGraph*;
+
+// Of every allocation, and of what cuBLASLt's heuristics assume of a matrix.
+inline constexpr int64_t kDeviceAlignment = 256;
+
+struct DeviceInfo {
+  std::string description;
+  int multiprocessors = 1;
+};
+
+// Pinned host memory, under its address on each side of the bus.
+struct Mapping {
+  void* host = nullptr;
+  void* device = nullptr;
+};
+
+struct KernelLaunch {
+  Kernel kernel = Kernel::kFused;
+  int blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+  KernelArgs args;
+};
+
+enum class DataType { kFloat, kBfloat16, kHalf };
+enum class Epilogue { kNone, kBias, kRelu, kReluBias };
+
+// Column-major: element (i, j) is at data[i + j * leading].
+struct Matrix {
+  const void* data = nullptr;
+  DataType type = DataType::kFloat;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t leading = 0;
+};
+
+// d = epilogue(op(a) b), summed in fp32.
+struct MatmulCall {
+  Matrix a;
+  Matrix b;
+  Matrix d;
+  bool transpose_a = false;
+  bool tf32 = false;
+  Epilogue epilogue = Epilogue::kNone;
+  const float* bias = nullptr;  // One for each row of d.
+  void* workspace = nullptr;
+  int64_t workspace_bytes = 0;
+};
+
+// Thread-safe. A lack of memory is RESOURCE_EXHAUSTED. As in CUDA, an error may
+// belong to earlier work, and stays with the thread until ClearError.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // cudaGetLastError.
+  virtual void ClearError() = 0;
+  // Waits for an idle stream, which fails only once the context is lost.
+  virtual absl::Status Probe() = 0;
+
+  // cudaMallocAsync and cudaFreeAsync, complete on return. Unlike cudaMalloc
+  // and cudaFree they hold up no other stream, and so wait for none either.
+  virtual absl::StatusOr<void*> Allocate(int64_t bytes) = 0;
+  virtual void Free(void* address) = 0;
+  // cudaHostAlloc and cudaFreeHost. They may wait for the whole device.
+  virtual absl::StatusOr<Mapping> AllocateMapped(int64_t bytes) = 0;
+  virtual void FreeMapped(Mapping mapping) = 0;
+
+  // cudaStreamCreateWithFlags(cudaStreamNonBlocking), and its companions.
+  virtual absl::StatusOr<StreamHandle> CreateStream() = 0;
+  virtual void DestroyStream(StreamHandle stream) = 0;
+  virtual absl::Status Synchronize(StreamHandle stream) = 0;
+
+  // cudaMemcpyAsync, cudaMemsetAsync and cudaLaunchKernel.
+  virtual absl::Status CopyToDevice(StreamHandle stream, void* to,
+                                    const void* from, int64_t bytes) = 0;
+  virtual absl::Status CopyToHost(StreamHandle stream, void* to,
+                                  const void* from, int64_t bytes) = 0;
+  virtual absl::Status Zero(StreamHandle stream, void* address,
+                            int64_t bytes) = 0;
+  virtual absl::Status Launch(StreamHandle stream,
+                              const KernelLaunch& launch) = 0;
+
+  // cublasLtMatmul with the first algorithm that its heuristics offer. Slow to
+  // call, so it is for capturing. The first call of a kind may load code, and
+  // must therefore not be captured.
+  virtual absl::Status Matmul(StreamHandle stream, const MatmulCall& call) = 0;
+
+  // cudaStreamBeginCapture(cudaStreamCaptureModeThreadLocal).
+  virtual absl::Status BeginCapture(StreamHandle stream) = 0;
+  // cudaStreamEndCapture and cudaGraphInstantiate. Due even after an error.
+  virtual absl::StatusOr<GraphHandle> EndCapture(StreamHandle stream) = 0;
+  virtual absl::Status LaunchGraph(StreamHandle stream, GraphHandle graph) = 0;
+  virtual void DestroyGraph(GraphHandle graph) = 0;
+};
+
+}  // namespace reflexd::cuda

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <tuple>
+
+#include "core/base/mutex.h"
+#include "core/cuda/runtime.h"
+#include "tests/cuda/emulator/host_kernels.h"
+
+namespace reflexd::emulator {
+
+struct EmulatorOptions {
+  int multiprocessors = 4;
+  HostKernels* kernels = RealKernels;
+  // Asked before each allocation and each launch, from any thread.
+  std::function<bool(int64_t bytes)> out_of_memory;
+  std::function<bool()> hardware_fault;
+};
+
+struct Counters {
+  int64_t allocations = 0;  // Of memory and of streams.
+  int64_t live_objects = 0;
+  int64_t device_bytes = 0;  // Held now.
+  int64_t captures = 0;
+  int64_t device_wide_waits = 0;
+  int64_t kernel_launches = 0;  // Outside of graphs.
+  int64_t graph_launches = 0;
+  int64_t kernels_run = 0;
+  int64_t products_run = 0;
+  int64_t bytes_to_device = 0;
+  int64_t bytes_to_host = 0;
+  bool error_pending = false;  // Until ClearError.
+};
+
+// A GPU on the host, as strict as CUDA's documentation allows. Enqueued work
+// runs only when its stream is waited for, on the waiting thread, and reads its
+// memory then. A fault in it fails every later call, as a lost context does.
+class Emulator final : public cuda::Runtime {
+ public:
+  explicit Emulator(EmulatorOptions options = {});
+
+  Counters counters() const;
+
+  const cuda::DeviceInfo& info() const override { return info_; }
+  void ClearError() override;
+  absl::Status Probe() override;
+  absl::StatusOr<void*> Allocate(int64_t bytes) override;
+  void Free(void* address) override;
+  absl::StatusOr<cuda::Mapping> AllocateMapped(int64_t bytes) override;
+  void FreeMapped(cuda::Mapping mapping) override;
+  absl::StatusOr<cuda::StreamHandle> CreateStream() override;
+  void DestroyStream(cuda::StreamHandle stream) override;
+  absl::Status Synchronize(cuda::StreamHandle stream) override;
+  absl::Status CopyToDevice(cuda::StreamHandle stream, void* to,
+                            const void* from, int64_t bytes) override;
+  absl::Status CopyToHost(cuda::StreamHandle stream, void* to, const void* from,
+                          int64_t bytes) override;
+  absl::Status Zero(cuda::StreamHandle stream, void* address,
+                    int64_t bytes) override;
+  absl::Status Launch(cuda::StreamHandle stream,
+                      const cuda::KernelLaunch& launch) override;
+  absl::Status Matmul(cuda::StreamHandle stream,
+                      const cuda::MatmulCall& call) override;
+  absl::Status BeginCapture(cuda::StreamHandle stream) override;
+  absl::StatusOr<cuda::GraphHandle> EndCapture(
+      cuda::StreamHandle stream) override;
+  absl::Status LaunchGraph(cuda::StreamHandle stream,
+                           cuda::GraphHandle graph) override;
+  void DestroyGraph(cuda::GraphHandle graph) override;
+
+ private:
+  using Work = std::function<absl::Status()>;
+  using ProductKind = std::tuple<int64_t, int64_t, int64_t, cuda::DataType,
+                                 bool, cuda::Epilogue>;
+  struct Stream;
+  struct Graph;
+
+  // Notes an error, and spoils the calling thread's capture.
+  absl::Status Fail(absl::Status error);
+  void LoseContext(const absl::Status& cause);
+  absl::Status Alive();
+  // For calls that a capturing thread may not make.
+  absl::Status AliveAndNotCapturing();
+  void WaitForDevice();
+  absl::Status Enqueue(cuda::StreamHandle stream, Work work);
+  absl::Status Copy(cuda::StreamHandle stream, const void* device, void* host,
+                    int64_t bytes, bool to_device);
+  absl::Status RunKernel(const cuda::KernelLaunch& launch, bool backwards);
+  void Count(int64_t Counters::*counter, int64_t amount = 1);
+
+  // The stream that this thread is capturing.
+  static thread_local Stream* capturing_;
+
+  const EmulatorOptions options_;
+  const cuda::DeviceInfo info_;
+  mutable Mutex mutex_;
+  Counters counters_ ABSL_GUARDED_BY(mutex_);
+  absl::Status lost_ ABSL_GUARDED_BY(mutex_);
+  int open_captures_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<ProductKind> loaded_products_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace reflexd::emulator

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/cuda/kernel_args.h"
+
+namespace reflexd::emulator {
+
+// One thread's run of a kernel.
+using HostKernels = void(cuda::Kernel kernel, const cuda::KernelArgs& args);
+
+// core/cuda/kernels-inl.h, compiled for the host.
+HostKernels RealKernels;
+
+// The same with one mistake each, which CMakeLists.txt puts in.
+HostKernels KernelsWithoutABarrier;
+HostKernels KernelsOffByOneInTheRows;
+HostKernels KernelsOffByOneInAGate;
+
+}  // namespace reflexd::emulator

@@ -1,0 +1,112 @@
+#pragma once
+
+// What the CUDA tests share.
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/cuda/cuda_backend.h"
+#include "tests/cuda/emulator/emulator.h"
+#include "tests/support/graphs.h"
+#include "tests/support/testing.h"
+
+namespace reflexd {
+
+// Found from the running test program, so that the GPU bundle can move them.
+inline std::string BuiltFile(const std::string& relative) {
+  const auto program = std::filesystem::read_symlink("/proc/self/exe");
+  return program.parent_path().parent_path().parent_path() / relative;
+}
+inline std::string RealModule() { return BuiltFile("lib/libreflexd_cuda.so"); }
+inline std::string EmulatedModule() {
+  return BuiltFile("tests/lib/libreflexd_cuda_emulated.so");
+}
+
+// The backend over an emulator that the test can still look at.
+struct EmulatedGpu {
+  // Small, because a lane runs every bucket as it is made.
+  static constexpr int kMaxLaunchRows = 64;
+
+  explicit EmulatedGpu(CudaPath path,
+                       const emulator::EmulatorOptions& options = {},
+                       int max_launch_rows = kMaxLaunchRows) {
+    auto runtime = std::make_unique<emulator::Emulator>(options);
+    device = runtime.get();
+    backend = cuda::NewCudaBackend(std::move(runtime), {path, max_launch_rows});
+  }
+
+  emulator::Emulator* device = nullptr;
+  std::unique_ptr<Backend> backend;
+};
+
+// The shape of RAPTOR, behind a normalizer.
+inline Graph QuadrotorShaped() {
+  return Chain({22}, {{"standardize"},
+                      DenseLayer(16),
+                      ActivationLayer("relu"),
+                      GruLayer(16),
+                      DenseLayer(4)});
+}
+
+// Robots that step a model with one input and one output, each time from and to
+// slots that are scattered over the slab.
+class Fleet {
+ public:
+  Fleet(Executable& executable, int64_t rows)
+      : normalizers(executable.plan().normalizers),
+        from(rows, kInitialSlot),
+        output(rows * executable.plan().outputs[0].size),
+        finite(rows),
+        slots_(3 * rows),
+        lane_(Must(executable.NewLane())) {
+    Must(executable.slab().Allocate(absl::MakeSpan(slots_)));
+    Random random(rows);
+    for (int64_t i = 0; i < std::ssize(slots_); ++i) {
+      std::swap(slots_[i], slots_[random.Below(i + 1)]);
+    }
+  }
+
+  absl::Status Start(const float* input) {
+    const int64_t rows = std::ssize(from);
+    input_ = input;
+    output_ = output.data();
+    to_ = &slots_[steps_ % 2 * rows];
+    return lane_->Start({rows, &input_, &output_, from.data(), to_,
+                         &normalizers, finite.data()});
+  }
+
+  absl::Status Finish() {
+    RETURN_IF_ERROR(lane_->Finish());
+    from.assign(to_, to_ + from.size());
+    ++steps_;
+    return absl::OkStatus();
+  }
+
+  absl::Status Step(const float* input) {
+    RETURN_IF_ERROR(Start(input));
+    return Finish();
+  }
+
+  Normalizers normalizers;
+  std::vector<Slot> from;
+  std::vector<float> output;
+  std::vector<uint8_t> finite;
+
+ private:
+  std::vector<Slot> slots_;
+  const float* input_ = nullptr;
+  float* output_ = nullptr;
+  const Slot* to_ = nullptr;
+  int64_t steps_ = 0;
+  std::unique_ptr<Lane> lane_;
+};
+
+inline std::unique_ptr<Executable> MustCompile(
+    Backend& backend, const Graph& graph,
+    Precision precision = Precision::kFp32) {
+  return Must(backend.Compile(Must(MakePlan(graph)), {precision}));
+}
+
+}  // namespace reflexd
