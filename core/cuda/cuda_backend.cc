@@ -34,8 +34,9 @@ class CudaExecutable final : public Executable {
     const Plan& plan = *model_.plan;
     const bool small = plan.work_per_row <= kSmallWork;
     const bool forced = options.path == CudaPath::kFused;
-    int64_t capacity = std::min<int64_t>(options.max_launch_rows,
-                                         kMaxStagingFloats / PortsSize(plan));
+    int64_t capacity = std::min<int64_t>(
+        options.max_launch_rows,
+        kMaxStagingFloats / (plan.input_size() + plan.output_size()));
 
     if (forced ||
         (options.path == CudaPath::kAuto && plan.work_per_row <= kMediumWork)) {

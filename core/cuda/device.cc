@@ -80,6 +80,7 @@ absl::Status Device::Wait(const Stream& stream, absl::Status enqueued) {
 absl::StatusOr<CapturedGraph> Device::Capture(
     const Stream& stream, absl::FunctionRef<absl::Status()> enqueue) {
   const MutexLock lock(capture_mutex_);
+  RETURN_IF_ERROR(Wait(stream, enqueue()));
   RETURN_IF_ERROR(Check(runtime_->BeginCapture(stream.get())));
   absl::Status status = enqueue();
   const absl::StatusOr<GraphHandle> handle = runtime_->EndCapture(stream.get());

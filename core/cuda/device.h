@@ -55,14 +55,15 @@ class Device {
   // Waits for `stream`, even if `enqueued` is an error, and checks both.
   absl::Status Wait(const Stream& stream, absl::Status enqueued = {});
 
-  // Records what `enqueue` puts on `stream`.
+  // Records what `enqueue` puts on `stream`, after running it once: the first
+  // run may load code, which a capture does not allow.
   absl::StatusOr<CapturedGraph> Capture(
       const Stream& stream, absl::FunctionRef<absl::Status()> enqueue);
 
  private:
   const std::unique_ptr<Runtime> runtime_;
-  // Keeps calls that may wait for the whole device out of any capture. Steps
-  // and slab growth never take it.
+  // Waiting for the whole device spoils any thread's capture, so whatever might
+  // do that takes this. Steps and slab growth never do.
   Mutex capture_mutex_;
   std::atomic<bool> failed_ = false;
   mutable Mutex mutex_;

@@ -35,7 +35,7 @@ struct Staging {
     take(to, rows);
     take(finite, rows);
     take(normalizers, std::ssize(plan.normalizers.values));
-    take(ports, rows * PortsSize(plan));
+    take(ports, rows * (plan.input_size() + plan.output_size()));
   }
 
   int* live_rows = nullptr;
@@ -115,7 +115,7 @@ class CudaLane final : public Lane {
     RETURN_IF_ERROR(device_.Wait(
         stream_, runtime.Zero(stream_.get(), arena_.get(), arena_bytes)));
 
-    *host_.live_rows = 0;
+    *host_.live_rows = 0;  // The runs below are all padding.
     graphs_.resize(BucketOf(model_.capacity) + 1);
     for (int bucket = BucketOf(model_.fused_rows + 1);
          bucket < std::ssize(graphs_); ++bucket) {
@@ -124,10 +124,8 @@ class CudaLane final : public Lane {
                                1 << bucket,
                                {workspace_.get(), kWorkspaceBytes});
       };
-      // A run on nothing but padding loads the code, and another afterwards
-      // uploads the graph, so that no robot waits for either.
-      RETURN_IF_ERROR(device_.Wait(stream_, enqueue()));
       ASSIGN_OR_RETURN(graphs_[bucket], device_.Capture(stream_, enqueue));
+      // The first launch uploads the graph. No robot should wait for that.
       RETURN_IF_ERROR(device_.Wait(
           stream_, runtime.LaunchGraph(stream_.get(), graphs_[bucket].get())));
     }
@@ -171,10 +169,7 @@ class CudaLane final : public Lane {
     if (absl::Status status = device_.Wait(stream_); !status.ok()) {
       return Abandon(std::move(status));
     }
-    const float* port = host_.ports;
-    for (const Operand& input : plan_.inputs) {
-      port += model_.capacity * input.size;
-    }
+    const float* port = host_.ports + model_.capacity * plan_.input_size();
     for (size_t i = 0; i < plan_.outputs.size(); ++i) {
       const int64_t size = plan_.outputs[i].size;
       std::copy_n(port, piece_ * size, batch_.outputs[i] + done_ * size);

@@ -246,13 +246,6 @@ class Lowering {
 
 }  // namespace
 
-int64_t PortsSize(const Plan& plan) {
-  int64_t size = 0;
-  for (const Operand& input : plan.inputs) size += input.size;
-  for (const Operand& output : plan.outputs) size += output.size;
-  return size;
-}
-
 absl::StatusOr<Program> Lower(const Plan& plan, Kernel kernel,
                               Precision precision, int threads) {
   return Lowering(kernel, precision, threads).Run(plan);

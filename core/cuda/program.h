@@ -25,9 +25,6 @@ struct Program {
   int64_t values_size = 0;  // Floats of working memory for one row.
 };
 
-// Floats for one row of all the input ports and then all the output ports.
-int64_t PortsSize(const Plan& plan);
-
 // For kFused every product is a kDense, and for kSegment a kProduct.
 absl::StatusOr<Program> Lower(const Plan& plan, Kernel kernel,
                               Precision precision, int threads);

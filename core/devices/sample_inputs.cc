@@ -46,9 +46,8 @@ std::vector<Tensor> SampleInputs(const Plan& plan,
 }
 
 int64_t AffordableRows(const Plan& plan, int64_t wanted, int64_t work) {
-  int64_t floats = plan.state_size();
-  for (const Operand& port : plan.inputs) floats += port.size;
-  for (const Operand& port : plan.outputs) floats += port.size;
+  const int64_t floats =
+      plan.state_size() + plan.input_size() + plan.output_size();
   return std::max<int64_t>(
       1, std::min({wanted, kMaxFloats / floats, work / plan.work_per_row}));
 }

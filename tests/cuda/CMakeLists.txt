@@ -6,3 +6,12 @@ reflexd_test(cuda_test
        reflexd::mutants)
 add_dependencies(cuda_test reflexd_cuda_emulated reflexd_modules)
 reflexd_expose_headers(cuda_test)
+
+if(NOT REFLEXD_CORE_ONLY)
+  reflexd_test(cuda_served_test
+    SOURCES served_test.cc
+    DEPS reflexd::devices reflexd::e2e_client reflexd::e2e_harness
+         reflexd::formats)
+  reflexd_expose_headers(cuda_served_test)
+  add_dependencies(cuda_served_test reflexd_cuda_emulated reflexd_modules)
+endif()

@@ -2,27 +2,16 @@
 
 // What the CUDA tests share.
 
-#include <filesystem>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "core/cuda/cuda_backend.h"
 #include "tests/cuda/emulator/emulator.h"
+#include "tests/cuda/modules.h"
 #include "tests/support/graphs.h"
 #include "tests/support/testing.h"
 
 namespace reflexd {
-
-// Found from the running test program, so that the GPU bundle can move them.
-inline std::string BuiltFile(const std::string& relative) {
-  const auto program = std::filesystem::read_symlink("/proc/self/exe");
-  return program.parent_path().parent_path().parent_path() / relative;
-}
-inline std::string RealModule() { return BuiltFile("lib/libreflexd_cuda.so"); }
-inline std::string EmulatedModule() {
-  return BuiltFile("tests/lib/libreflexd_cuda_emulated.so");
-}
 
 // The backend over an emulator that the test can still look at.
 struct EmulatedGpu {

@@ -247,7 +247,10 @@ absl::Status Emulator::Matmul(StreamHandle stream,
                  call.tf32, call.epilogue)
         .second;
   }();
-  if (first) RETURN_IF_ERROR(AliveAndNotCapturing());
+  if (first) {
+    RETURN_IF_ERROR(AliveAndNotCapturing());
+    WaitForDevice();  // To load its code.
+  }
   return Enqueue(stream, [=, this] {
     Count(&Counters::products_run);
     return RunMatmul(call);
