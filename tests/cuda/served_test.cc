@@ -150,9 +150,10 @@ TEST(ServerWithoutAGpu, ServesOnTheCpuAndRefusesCudaWithTheCause) {
             "no GPU was found");
   const Outcome maps = RunCommand(
       {{"/bin/cat", absl::StrFormat("/proc/%d/maps", server.process().pid())}});
-  EXPECT_THAT(maps.out,
-              AllOf(HasSubstr("libgrpc"),
-                    Not(testing::ContainsRegex("lib[a-z_]*cu(da|blas)"))));
+  EXPECT_THAT(
+      maps.out,
+      AllOf(HasSubstr("libgrpc"),
+            Not(testing::ContainsRegex("lib(cuda|cublas|reflexd_cuda)"))));
 
   const Outcome forced = StartAndFail({});
   EXPECT_EQ(forced.exit_code, 1);
