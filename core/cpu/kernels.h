@@ -30,9 +30,8 @@ inline constexpr int64_t kCellScratch = 2 * 12 * 16;
 // The kernels for one instruction set. Buffers are dense, [rows, width], with
 // no alignment or padding, and results do not overlap arguments.
 //
-// Each sum starts from its bias and adds its products in input order, whatever
-// tile computes it, and lanes never mix. So a row's bits do not depend on the
-// rest of its batch.
+// The order of each sum depends on its matrix alone, whatever tile computes it,
+// and lanes never mix. So a row's bits do not depend on the rest of its batch.
 struct Kernels {
   const char* name;
   int lanes;  // Floats in a vector.

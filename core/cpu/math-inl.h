@@ -55,9 +55,14 @@ HWY_INLINE void StoreUpTo(Vec v, float* to, int64_t count) {
 #endif
 }
 
-// Keeps NaN, which Min and Max do not on every processor.
+// Keeps NaN.
 HWY_INLINE Vec Clamp(Vec x, Vec lower, Vec upper) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4
+  // These instructions return their second operand if either is NaN.
+  return hn::Min(upper, hn::Max(lower, x));
+#else
   return hn::IfThenElse(x < lower, lower, hn::IfThenElse(x > upper, upper, x));
+#endif
 }
 
 // c0 + c1 x + c2 x^2 + ...
@@ -88,10 +93,14 @@ HWY_INLINE Vec ExpMinus(Vec x) {
   const Vec power = hn::BitCast(
       kTag, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), shifted)));
   // A minimax fit of exp(r) - 1 on |r| <= ln(2) / 2; relative error 1.3e-8.
-  const Vec tail = Polynomial(r, 0.49999997F, 0.16666543F, 0.041667201F,
-                              0.0083665410F, 0.0013882524F);
+  // It is evaluated in two halves, which shortens a lone row's wait.
+  const Vec square = r * r;
+  const Vec high = hn::MulAdd(square, Splat(0.0013882524F),
+                              Polynomial(r, 0.041667201F, 0.0083665410F));
+  const Vec tail =
+      hn::MulAdd(square, high, Polynomial(r, 0.49999997F, 0.16666543F));
   const Vec base = kMinus == 0 ? power : power - Splat(kMinus);
-  return hn::MulAdd(power, hn::MulAdd(r * r, tail, r), base);
+  return hn::MulAdd(power, hn::MulAdd(square, tail, r), base);
 }
 
 // Zero where ExpMinus would clamp from below.

@@ -33,18 +33,12 @@ struct Product {
 };
 
 template <int kRows, int kStrips>
-HWY_INLINE void Tile(const Product& p, int64_t first_row) {
-  const float* HWY_RESTRICT x = p.x + first_row * p.depth;
-  const float* HWY_RESTRICT w = p.strips;
-  Vec sums[kRows][kStrips];
-#pragma GCC unroll 8
-  for (int s = 0; s < kStrips; ++s) {
-    const Vec bias = hn::Load(kTag, w + s * p.strip_stride);
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) sums[r][s] = bias;
-  }
-  for (int64_t k = 0; k < p.depth; ++k) {
-    w += kLanes;
+struct Sums {
+  Vec at[kRows][kStrips];
+
+  // Adds the products of input `k` of each row of `x`.
+  HWY_INLINE void Add(const Product& p, const float* x, int64_t k) {
+    const float* w = p.strips + (k + 1) * kLanes;
     Vec weights[kStrips];
 #pragma GCC unroll 8
     for (int s = 0; s < kStrips; ++s) {
@@ -55,30 +49,67 @@ HWY_INLINE void Tile(const Product& p, int64_t first_row) {
       const Vec input = Splat(x[r * p.depth + k]);
 #pragma GCC unroll 8
       for (int s = 0; s < kStrips; ++s) {
-        sums[r][s] = hn::MulAdd(input, weights[s], sums[r][s]);
+        at[r][s] = hn::MulAdd(input, weights[s], at[r][s]);
       }
     }
   }
+};
+
+// With kSplit, the products of odd inputs are summed apart and added last.
+template <int kRows, int kStrips, bool kSplit>
+HWY_INLINE void Tile(const Product& p, int64_t first_row) {
+  const float* x = p.x + first_row * p.depth;
+  Sums<kRows, kStrips> sums;
+  Sums<kRows, kStrips> odd;
+#pragma GCC unroll 8
+  for (int s = 0; s < kStrips; ++s) {
+    const Vec bias = hn::Load(kTag, p.strips + s * p.strip_stride);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      sums.at[r][s] = bias;
+      if constexpr (kSplit) odd.at[r][s] = Splat(0);
+    }
+  }
+  int64_t k = 0;
+  if constexpr (kSplit || kRows == 1) {
+    for (; k + 1 < p.depth; k += 2) {
+      sums.Add(p, x, k);
+      (kSplit ? odd : sums).Add(p, x, k + 1);
+    }
+  }
+  for (; k < p.depth; ++k) sums.Add(p, x, k);
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
     float* y = p.y + (first_row + r) * p.y_stride;
 #pragma GCC unroll 8
     for (int s = 0; s < kStrips; ++s) {
-      StoreUpTo(p.relu ? Relu(sums[r][s]) : sums[r][s], y + s * kLanes,
+      const Vec sum = kSplit ? sums.at[r][s] + odd.at[r][s] : sums.at[r][s];
+      StoreUpTo(p.relu ? Relu(sum) : sum, y + s * kLanes,
                 s + 1 < kStrips ? kLanes : p.width - s * kLanes);
     }
   }
 }
 
 // Covers rows [row, rows) with the tallest tiles that fit.
-template <int kStrips, int kRows = std::min(8, kAccumulators / kStrips)>
+template <int kStrips, int kRows = std::min(8, kAccumulators / kStrips),
+          bool kSplit = false>
 HWY_NOINLINE void Panel(const Product& product, int64_t row, int64_t rows) {
   const Product p = product;  // A copy that the stores cannot alias.
-  for (; row + kRows <= rows; row += kRows) Tile<kRows, kStrips>(p, row);
-  if constexpr (kRows > 1) {
+  if constexpr (kRows == 1) {
+    Tile<1, kStrips, kSplit>(p, row);
+  } else {
+    for (; row + kRows <= rows; row += kRows) {
+      Tile<kRows, kStrips, kSplit>(p, row);
+    }
     constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
-    if (row < rows) Panel<kStrips, kFewer>(product, row, rows);
+    if (row < rows) Panel<kStrips, kFewer, kSplit>(product, row, rows);
   }
+}
+
+// For a matrix of one strip, where a row has no other sum to work on while a
+// multiply-add completes. The matrix decides this, so the batch does not.
+HWY_INLINE void RunLoneStrip(const Product& p, int64_t rows) {
+  rows == 1 ? Panel<1, 1, true>(p, 0, 1) : Panel<1, 4, true>(p, 0, rows);
 }
 
 // Runs the first `count` strips of `p`, as many as PanelWidth gave.
@@ -126,7 +157,7 @@ HWY_INLINE void Multiply(const Strips& w, int64_t first, int64_t width,
                     .y_stride = width,
                     .width = std::min(count * kLanes, width - strip * kLanes),
                     .relu = relu};
-    RunPanel(p, count, rows);
+    w.count == 1 ? RunLoneStrip(p, rows) : RunPanel(p, count, rows);
     // While the panel's results are still in the first-level cache.
     if (!in_registers) {
       ActivateRegion(f, {p.y, width, p.y, width, rows, p.width});
