@@ -35,8 +35,17 @@ if(NOT REFLEXD_CUBLASLT_INCLUDE OR NOT TARGET CUDA::cudart_static)
   return()
 endif()
 
+# nvcc may be off the PATH, or too old for the host's compiler.
+if(NOT DEFINED ENV{CUDACXX})
+  set(ENV{CUDACXX} "${CUDAToolkit_NVCC_EXECUTABLE}")
+endif()
+include(CheckLanguage)
+check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}" CACHE FILEPATH "nvcc")
+  unset(CMAKE_CUDA_COMPILER CACHE)  # So that the next run tries again.
+  message(WARNING "CUDA backend: off, as $ENV{CUDACXX} cannot compile a test "
+                  "program. Set CUDAHOSTCXX to a compiler that it supports.")
+  return()
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # One without "-real" also carries PTX, for the driver of a newer GPU.

@@ -106,6 +106,28 @@ REFLEXD_DEVICE float GroupSum(float value, int group) {
   return value;
 }
 
+// The weights are fetched several at a time, since a single row has little else
+// to hide their latency behind.
+REFLEXD_DEVICE float AddProducts(float sum, const float* weights,
+                                 int weight_stride, const float* x,
+                                 int x_stride, int terms) {
+  constexpr int kInFlight = 16;
+  for (int first = 0; first < terms; first += kInFlight) {
+    float fetched[kInFlight];
+    REFLEXD_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int k = first + i;
+      fetched[i] = k < terms ? LoadConstant(weights + k * weight_stride) : 0;
+    }
+    REFLEXD_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int k = first + i;
+      if (k < terms) sum = fmaf(fetched[i], Load(x + k * x_stride), sum);
+    }
+  }
+  return sum;
+}
+
 // `split` neighbouring threads share each sum, which keeps a block busy on a
 // single row. The order of a sum depends on the layer alone, not on the batch.
 REFLEXD_DEVICE void Dense(const Instruction& op, const Tile& tile) {
@@ -126,11 +148,7 @@ REFLEXD_DEVICE void Dense(const Instruction& op, const Tile& tile) {
       if (part == 0 && op.second != nullptr) {
         sum = LoadConstant(op.second + result % op.width);
       }
-      REFLEXD_UNROLL
-      for (int k = 0; k < terms; ++k) {
-        sum = fmaf(LoadConstant(weights + k * stride),
-                   Load(line + k * op.split), sum);
-      }
+      sum = AddProducts(sum, weights, stride, line, op.split, terms);
     }
     sum = GroupSum(sum, op.split);
     if (i < count && part == 0) Store(y + result, Apply(op.f, sum));

@@ -9,10 +9,10 @@
 #include <cstdint>
 
 #define REFLEXD_DEVICE __device__ __forceinline__
-// Two blocks at once leave a thread 64 registers, and nothing spills.
-#define REFLEXD_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 2)
+// Asking for one block at a time lets ptxas take registers rather than spill.
+#define REFLEXD_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
 #define REFLEXD_KERNEL_ARGS const __grid_constant__
-#define REFLEXD_UNROLL _Pragma("unroll 16")
+#define REFLEXD_UNROLL _Pragma("unroll")
 
 namespace reflexd::cuda {
 

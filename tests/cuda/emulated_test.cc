@@ -6,6 +6,7 @@
 #include <future>
 #include <thread>
 
+#include "core/devices/self_check.h"
 #include "core/plan/sequence.h"
 #include "tests/cuda/support.h"
 
@@ -215,6 +216,13 @@ TEST_P(EmulatedPath, AnOffByOneIndexThatStaysInBoundsIsCaught) {
   const auto wrong = Must(
       RunWith(emulator::KernelsOffByOneInAGate, GetParam(), graph_, input_));
   EXPECT_FALSE(AllNear(wrong[0].values, expected_, 1e-3));
+
+  const EmulatedGpu gpu(GetParam(),
+                        {.kernels = emulator::KernelsOffByOneInAGate});
+  EXPECT_TRUE(
+      IsError(SelfCheck(*MustCompile(*gpu.backend, graph_), Precision::kFp32, 1)
+                  .status(),
+              StatusCode::kFailedPrecondition, {"self-check failed"}));
 }
 
 TEST(EmulatedBackend, ChoosesThePathByModelAndBatch) {
