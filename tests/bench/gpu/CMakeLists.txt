@@ -1,0 +1,1 @@
+reflexd_benchmark(gpu_bench reflexd::cpu reflexd::devices reflexd::formats)
