@@ -26,7 +26,8 @@ function(reflexd_protos name)
 endfunction()
 
 reflexd_protos(proto
-  MESSAGES reflex/v1/tensor.proto
+  MESSAGES reflex/v1/normalization.proto reflex/v1/sessions.proto
+           reflex/v1/tensor.proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto)
 
 # Kept out of reflexd::proto: a client program may link its own copies.

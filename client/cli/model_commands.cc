@@ -64,7 +64,7 @@ class DescribeCommand : public Command {
         {"Model", model.name()},
         {"Version", absl::StrCat(model.version(), active ? " (active)" : "")},
         {"Sessions", absl::StrCat(model.sessions())},
-        {"Step numbers", model.require_steps() ? "required" : "optional"},
+        {"Step numbers", model.settings().require_steps() ? "required" : "optional"},
         {"Device",
          absl::StrCat(
              placement.description(), ", ", placement.precision(), ", ",

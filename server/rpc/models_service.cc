@@ -50,7 +50,7 @@ void WriteSummary(const Stepper& stepper, const Lineup& lineup,
   info.set_name(lineup.name);
   info.set_active_version(lineup.active->number());
   info.set_sessions(stepper.open_sessions());
-  info.set_require_steps(lineup.require_steps);
+  info.mutable_settings()->set_require_steps(lineup.require_steps);
   info.set_version(version.number());
   info.set_format(version.provenance().format);
   info.set_weights_digest(version.digest());
