@@ -71,9 +71,8 @@ absl::StatusOr<std::vector<float>> Unpack(const Matrix& m, bool sum_over_rows,
 }
 
 // Its operands are whole vectors of Unpack's, so there is nothing to check.
-[[gnu::no_sanitize("address", "thread", "undefined")]] float Dot(const float* a,
-                                                                 const float* b,
-                                                                 int64_t size) {
+__attribute__((no_sanitize("address", "thread", "undefined"))) float Dot(
+    const float* a, const float* b, int64_t size) {
   constexpr int kParts = 8;
   float parts[kParts] = {};
   int64_t k = 0;
