@@ -11,6 +11,7 @@ pkg_check_modules(archive REQUIRED IMPORTED_TARGET libarchive)
 
 if(NOT REFLEXD_CORE_ONLY)
   find_package(Protobuf REQUIRED)
+  find_package(SQLite3 REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(CLI11 CONFIG REQUIRED)
   find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)

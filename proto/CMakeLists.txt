@@ -35,3 +35,6 @@ reflexd_protos(standard_proto
   MESSAGES google/rpc/status.proto grpc/health/v1/health.proto
            grpc/reflection/v1/reflection.proto
            grpc/reflection/v1alpha/reflection.proto)
+
+reflexd_protos(stored_proto MESSAGES reflex/stored/records.proto)
+target_link_libraries(reflexd_stored_proto PUBLIC reflexd::proto)

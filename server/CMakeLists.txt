@@ -1,5 +1,7 @@
 add_subdirectory(observe)
 add_subdirectory(models)
 add_subdirectory(sessions)
+add_subdirectory(store)
+add_subdirectory(lifecycle)
 add_subdirectory(rpc)
 add_subdirectory(app)

@@ -1,17 +1,24 @@
 #include "core/base/thread_pool.h"
 
 #include <pthread.h>
-#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
-#include <algorithm>
-#include <fstream>
 #include <utility>
 
 namespace reflexd {
 
-ThreadPool::ThreadPool(const std::string& name, int threads) {
+ThreadPool::ThreadPool(const std::string& name, int threads,
+                       Priority priority) {
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this] { Work(); });
+    threads_.emplace_back([this, priority] {
+      // On Linux a thread has a niceness of its own, which its children
+      // inherit.
+      if (priority == Priority::kBackground) {
+        setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, 0) + 10);
+      }
+      Work();
+    });
     pthread_setname_np(threads_.back().native_handle(),
                        name.substr(0, 15).c_str());
   }
@@ -46,21 +53,6 @@ void ThreadPool::Work() {
     }
     task();
   }
-}
-
-int AvailableCores() {
-  cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : std::thread::hardware_concurrency();
-  // Holds "max PERIOD", which fails to parse, when there is no quota.
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (limit >> quota >> period && period > 0) {
-    cores = std::min(cores, (quota + period - 1) / period);
-  }
-  return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
 }  // namespace reflexd

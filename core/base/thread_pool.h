@@ -13,8 +13,12 @@ namespace reflexd {
 // A fixed set of threads that run tasks in the order given. Thread-safe.
 class ThreadPool {
  public:
+  // A background pool yields the processor to the others.
+  enum class Priority { kNormal, kBackground };
+
   // `name` shows in top and in debuggers; Linux keeps 15 characters.
-  ThreadPool(const std::string& name, int threads);
+  ThreadPool(const std::string& name, int threads,
+             Priority priority = Priority::kNormal);
   // Runs every task still queued, and those that they queue.
   ~ThreadPool();
 
@@ -29,8 +33,5 @@ class ThreadPool {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;
 };
-
-// The cores that this process may use, after affinity and a container's quota.
-int AvailableCores();
 
 }  // namespace reflexd

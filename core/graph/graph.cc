@@ -1,5 +1,10 @@
 #include "core/graph/graph.h"
 
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+
 namespace reflexd {
 
 int64_t Node::ParameterCount() const {
@@ -8,6 +13,32 @@ int64_t Node::ParameterCount() const {
     count += std::ssize(parameter.tensor->values);
   }
   return count;
+}
+
+absl::StatusOr<Graph> Graph::WithNode(
+    size_t index, LayerPtr layer,
+    std::vector<std::vector<float>> values) const {
+  Graph graph = *this;
+  Node& node = graph.nodes_[index];
+  std::vector<Shape> inputs;
+  for (const ValueId input : node.inputs) inputs.push_back(shape(input));
+  ASSIGN_OR_RETURN(const Signature signature, layer->Resolve(inputs));
+  bool fits = layer->type() == node.layer->type() &&
+              signature.outputs[0] == shape(node.outputs[0]) &&
+              values.size() == node.parameters.size();
+  for (size_t i = 0; fits && i < values.size(); ++i) {
+    auto& tensor = node.parameters[i].tensor;
+    fits =
+        values[i].size() == tensor->values.size() && !FindNonFinite(values[i]);
+    tensor = std::make_shared<const Tensor>(
+        Tensor{tensor->shape, std::move(values[i])});
+  }
+  if (!fits) {
+    return Invalid("layer %s: its replacement does not fit, or is not finite",
+                   Quote(node.name));
+  }
+  node.layer = std::move(layer);
+  return graph;
 }
 
 int64_t Graph::ParameterCount() const {

@@ -69,6 +69,11 @@ class Graph {
   const Shape& shape(ValueId value) const { return values_[value].shape; }
   int64_t size(ValueId value) const { return ElementCount(shape(value)); }
 
+  // A copy whose node number `index` has another layer of the same type and
+  // shapes, and other values for its parameters.
+  absl::StatusOr<Graph> WithNode(size_t index, LayerPtr layer,
+                                 std::vector<std::vector<float>> values) const;
+
   // The numbers in all parameters and buffers.
   int64_t ParameterCount() const;
   // The numbers that one session holds.

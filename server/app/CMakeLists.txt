@@ -1,6 +1,6 @@
 reflexd_folder(app
-  SOURCES address.cc flags.cc serve.cc
-  PUBLIC reflexd::devices reflexd::formats reflexd::observe
+  SOURCES address.cc flags.cc serve.cc upkeep.cc
+  PUBLIC reflexd::lifecycle
   PRIVATE reflexd::rpc CLI11::CLI11 absl::time)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}"

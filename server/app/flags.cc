@@ -11,11 +11,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "absl/time/time.h"
+#include "core/base/machine.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/base/thread_pool.h"
-#include "server/models/model.h"
+#include "core/formats/checkpoint.h"
+#include "server/lifecycle/settings.h"
 #include "server/observe/log.h"
 
 namespace reflexd {
@@ -54,6 +56,19 @@ absl::StatusOr<Duration> ParseDuration(Text text) {
                  Quote(text));
 }
 
+absl::StatusOr<int64_t> ParseBytes(Text text, int64_t most) {
+  Text number = text;
+  int shift = 0;
+  for (const auto& [unit, bits] :
+       {std::pair{"KiB", 10}, {"MiB", 20}, {"GiB", 30}}) {
+    if (shift == 0 && absl::ConsumeSuffix(&number, unit)) shift = bits;
+  }
+  const absl::StatusOr<int64_t> count = ParseCount(number, 0, most >> shift);
+  if (count.ok()) return *count << shift;
+  return Invalid("%s is not a size of at most %s, such as 4096, 512MiB or 2GiB",
+                 Quote(text), FormatBytes(most));
+}
+
 absl::Status AddModel(Text text, ServerOptions& options) {
   const std::pair<std::string, std::string> parts =
       absl::StrSplit(text, absl::MaxSplits('=', 1));
@@ -61,30 +76,14 @@ absl::Status AddModel(Text text, ServerOptions& options) {
     return Invalid("%s is not NAME=FILE, such as hover=policy.h5", Quote(text));
   }
   RETURN_IF_ERROR(CheckModelName(parts.first));
-  if (options.model_files.insert(parts).second) return absl::OkStatus();
+  if (std::exchange(options.models[parts.first].file, parts.second).empty())
+    return absl::OkStatus();
   return Invalid("the name '%s' is given twice", parts.first);
 }
 
-absl::Status SetModelOption(Text key, Text value, ModelOptions& options) {
-  PlacementOptions& placement = options.placement;
-  if (key == "device")
-    return Assign(placement.device, ParseDeviceChoice(value));
-  if (key == "precision") {
-    return Assign(placement.precision, ParsePrecision(value));
-  }
-  if (key == "expected-batch") {
-    return Assign(placement.expected_batch, ParseCount(value, 1, 65'536));
-  }
-  if (key == "require-steps") {
-    return Assign(options.require_steps, ParseBool(value));
-  }
-  if (key == "gru-fast-tanh") {
-    return Assign(options.import.gru_fast_tanh, ParseBool(value));
-  }
-  return Invalid(
-      "unknown option %s; use device, precision, expected-batch, require-steps "
-      "or gru-fast-tanh",
-      Quote(key));
+absl::Status SetModelOption(Text key, Text value, ModelFlags& model) {
+  return key == "gru-fast-tanh" ? Assign(model.gru_fast_tanh, ParseBool(value))
+                                : SetSetting(key, value, model.settings);
 }
 
 absl::Status AddModelOptions(Text text, ServerOptions& options) {
@@ -94,14 +93,12 @@ absl::Status AddModelOptions(Text text, ServerOptions& options) {
     return Invalid("%s is not NAME:KEY=VALUE, such as hover:require-steps=true",
                    Quote(text));
   }
-  if (!options.model_files.contains(parts.first)) {
-    return Invalid("no --model is named %s", Quote(parts.first));
-  }
+  RETURN_IF_ERROR(CheckModelName(parts.first));
   for (const Text setting : absl::StrSplit(parts.second, ',')) {
     const std::pair<Text, Text> pair =
         absl::StrSplit(setting, absl::MaxSplits('=', 1));
-    RETURN_IF_ERROR(SetModelOption(pair.first, pair.second,
-                                   options.model_options[parts.first]));
+    RETURN_IF_ERROR(
+        SetModelOption(pair.first, pair.second, options.models[parts.first]));
   }
   return absl::OkStatus();
 }
@@ -126,7 +123,8 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
                     ? absl::OkStatus()
                     : Assign(o.metrics_listen, Address::Parse(t));
        }},
-      {"data-dir", "DIR", "", "Where the server keeps its files",
+      {"data-dir", "DIR", "",
+       "Where models, statistics and drained sessions outlive the server",
        [&](Text t) {
          o.data_dir = std::string(t);
          return absl::OkStatus();
@@ -134,8 +132,7 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
       {"model", "NAME=FILE", nullptr, "A model to serve",
        [&](Text t) { return AddModel(t, o); }},
       {"model-option", "NAME:KEY=VALUE,...", nullptr,
-       "A model's device, precision, expected-batch, require-steps or "
-       "gru-fast-tanh",
+       "A model's settings, such as device, precision or keep-versions",
        [&](Text t) { return AddModelOptions(t, o); }},
       {"device", "auto|cpu|cuda", "auto", "Where models run",
        [&](Text t) { return Assign(o.device, ParseDeviceChoice(t)); }},
@@ -150,6 +147,15 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        }},
       {"drain", "DURATION", "2s", "How long steps go on after SIGTERM",
        [&](Text t) { return Assign(o.drain, ParseDuration(t)); }},
+      {"max-upload-bytes", "SIZE", "2GiB", "The largest checkpoint to accept",
+       [&](Text t) {
+         return Assign(o.max_upload_bytes, ParseBytes(t, kMaxCheckpointBytes));
+       }},
+      {"max-model-bytes", "SIZE", "0",
+       "The most memory for loaded versions; 0 for half of all",
+       [&](Text t) {
+         return Assign(o.max_model_bytes, ParseBytes(t, int64_t{1} << 50));
+       }},
       {"log-level", "LEVEL", "info", "debug, info, warning or error",
        SetLogLevel},
   };
@@ -213,6 +219,8 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
   }
   for (const Flag& flag : flags) RETURN_IF_ERROR(Apply(flag));
   if (options.threads == 0) options.threads = AvailableCores();
+  if (options.max_model_bytes == 0)
+    options.max_model_bytes = AvailableMemoryBytes() / 2;
   return options;
 }
 

@@ -6,31 +6,23 @@
 #include <string>
 #include <variant>
 
-#include "core/devices/devices.h"
-#include "core/formats/checkpoint.h"
 #include "server/app/address.h"
-#include "server/observe/clock.h"
+#include "server/lifecycle/start_up.h"
 
 namespace reflexd {
-
-// From --model-option.
-struct ModelOptions {
-  PlacementOptions placement;
-  ImportOptions import;
-  bool require_steps = false;
-};
 
 struct ServerOptions {
   Address listen;
   std::optional<Address> metrics_listen;
   std::string data_dir;
-  std::map<std::string, std::string> model_files;  // By name.
-  std::map<std::string, ModelOptions> model_options;
+  std::map<std::string, ModelFlags> models;  // By name.
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 1;
   Duration session_ttl{};
   int64_t max_sessions = 0;
   Duration drain{};
+  int64_t max_upload_bytes = 0;
+  int64_t max_model_bytes = 0;
 };
 
 // What --help or --version asks to have printed.

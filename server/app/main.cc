@@ -20,7 +20,7 @@ int main(int argc, char** argv) {
   const absl::Status status =
       reflexd::Serve(std::get<reflexd::ServerOptions>(*flags));
   if (status.ok()) return 0;
-  reflexd::Log(reflexd::LogLevel::kError, "cannot_start",
+  reflexd::Log(reflexd::LogLevel::kError, "failed",
                {{"error", status.message()}});
   return 1;
 }

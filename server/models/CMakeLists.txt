@@ -1,3 +1,3 @@
 reflexd_folder(models
-  SOURCES evaluation.cc inputs.cc model.cc version.cc
+  SOURCES evaluation.cc gatherer.cc inputs.cc model.cc version.cc
   PUBLIC reflexd::devices reflexd::formats reflexd::observe)

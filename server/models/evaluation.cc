@@ -21,6 +21,8 @@ absl::StatusOr<Evaluation> Evaluation::Prepare(
   }
   RETURN_IF_ERROR(CheckReplySize(ElementCount(evaluation.leading_axes()),
                                  evaluation.version_->plan().output_size()));
+  evaluation.revision_ = evaluation.version_->revision();
+  evaluation.version_->MarkUsed(Clock().Now());
   return evaluation;
 }
 
@@ -45,7 +47,7 @@ absl::Status Evaluation::Run(absl::Span<float* const> outputs,
                        .rows = rows,
                        .inputs = inputs_.ports,
                        .outputs = outputs,
-                       .normalizers = &version_->plan().normalizers,
+                       .normalizers = &revision_->normalizers,
                        .keep_going = std::move(keep_going)});
 }
 

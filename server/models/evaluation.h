@@ -16,6 +16,7 @@ class Evaluation {
       absl::Span<const InputTensor> inputs);
 
   const Version& version() const { return *version_; }
+  uint64_t revision() const { return revision_->number; }
   const Shape& leading_axes() const { return inputs_.leading; }
   double EstimateSeconds() const;
   // Of its inputs and outputs.
@@ -27,6 +28,7 @@ class Evaluation {
 
  private:
   VersionPtr version_;
+  RevisionPtr revision_;
   BoundInputs inputs_;
 };
 

@@ -18,14 +18,6 @@ struct Leading {
   bool operator==(const Leading&) const = default;
 };
 
-std::string DescribePorts(const Graph& graph) {
-  return absl::StrJoin(
-      graph.inputs(), ", ", [&](std::string* text, const Port& port) {
-        absl::StrAppendFormat(text, "%s %s", Quote(port.name),
-                              ShapeText(graph.shape(port.value)));
-      });
-}
-
 absl::StatusOr<Leading> LeadingAxes(const InputTensor& input,
                                     const Shape& row_shape) {
   const int64_t count = std::ssize(input.values);
@@ -54,7 +46,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
   const std::vector<Port>& ports = graph.inputs();
   if (inputs.size() != ports.size()) {
     return Invalid("got %d inputs; send %s", inputs.size(),
-                   DescribePorts(graph));
+                   PortsText(graph, ports));
   }
   bound.ports.assign(ports.size(), nullptr);
   Leading agreed;
@@ -65,7 +57,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
                           : std::ranges::find(ports, input.name, &Port::name);
     if (port == ports.end()) {
       return Invalid("no input is named %s; send %s", Quote(input.name),
-                     DescribePorts(graph));
+                     PortsText(graph, ports));
     }
     const float*& values = bound.ports[port - ports.begin()];
     if (values != nullptr) {
@@ -100,6 +92,13 @@ absl::Status BoundInputs::Bind(const Lineup& lineup, const Version& version,
   return Within(
       absl::StrFormat("model '%s' version %d", lineup.name, version.number()),
       status);
+}
+
+std::string PortsText(const Graph& graph, const std::vector<Port>& ports) {
+  return absl::StrJoin(ports, ", ", [&](std::string* text, const Port& port) {
+    absl::StrAppendFormat(text, "%s %s", Quote(port.name),
+                          ShapeText(graph.shape(port.value)));
+  });
 }
 
 absl::Status NonFiniteInput(const InputTensor& input, int64_t index) {

@@ -29,6 +29,9 @@ struct BoundInputs {
                     absl::Span<const InputTensor> inputs);
 };
 
+// "'image' [2, 3], 'command' [1]".
+std::string PortsText(const Graph& graph, const std::vector<Port>& ports);
+
 // The error for a NaN or an infinity at `index` of `input`.
 absl::Status NonFiniteInput(const InputTensor& input, int64_t index);
 

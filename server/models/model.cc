@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
@@ -12,10 +13,35 @@ namespace reflexd {
 absl::StatusOr<VersionPtr> Lineup::Find(uint64_t number) const {
   if (number == 0) return active;
   const auto found = versions.find(number);
-  if (found != versions.end()) return found->second;
-  return absl::NotFoundError(absl::StrFormat(
-      "model '%s' has no version %d; the active one is %d, which 0 also means",
-      name, number, active->number()));
+  if (found == versions.end())
+    return NoSuchVersion(name, number, active->number());
+  if (!revoked.contains(number)) return found->second;
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "model '%s' version %d is revoked; use version 0, the active one", name,
+      number));
+}
+
+const VersionPtr* Lineup::FindWeights(absl::string_view digest,
+                                      uint64_t preferred) const {
+  const auto fits = [&](const VersionPtr& version) {
+    return absl::StartsWith(version->digest(), digest);
+  };
+  const auto named = versions.find(preferred);
+  if (named != versions.end() && fits(named->second)) return &named->second;
+  if (fits(active)) return &active;
+  const VersionPtr* best = nullptr;
+  for (const auto& [number, version] : versions) {
+    if (fits(version) && (best == nullptr || !revoked.contains(number)))
+      best = &version;
+  }
+  return best;
+}
+
+absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
+                           uint64_t active) {
+  return absl::NotFoundError(
+      absl::StrFormat("model '%s' has no version %d; the active one is %d",
+                      model, number, active));
 }
 
 Model::Model(Lineup lineup)

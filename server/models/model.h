@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "core/base/mutex.h"
@@ -16,10 +17,19 @@ struct Lineup {
   std::string name;
   std::map<uint64_t, VersionPtr> versions;
   VersionPtr active;
+  VersionPtr canary;  // May be null.
+  double canary_share = 0;
+  std::set<uint64_t> revoked;
   bool require_steps = false;
+  bool gather_statistics = false;
 
-  // 0 means the active one.
+  // A version that may run. 0 means the active one.
   absl::StatusOr<VersionPtr> Find(uint64_t number) const;
+
+  // The version whose digest starts with `digest`: number `preferred` if it
+  // does, and otherwise one that is not revoked if there is one. Null if none.
+  const VersionPtr* FindWeights(absl::string_view digest,
+                                uint64_t preferred) const;
 };
 
 // A name that robots call, and what it stands for now. Thread-safe.
@@ -36,6 +46,9 @@ class Model {
   mutable Mutex mutex_;
   std::shared_ptr<const Lineup> lineup_ ABSL_GUARDED_BY(mutex_);
 };
+
+absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
+                           uint64_t active);
 
 // Names appear in paths, labels and logs, so they are kept plain.
 absl::Status CheckModelName(absl::string_view name);

@@ -9,27 +9,39 @@
 
 namespace reflexd {
 
-absl::StatusOr<VersionPtr> Version::Load(uint64_t number, Graph graph,
-                                         Provenance provenance,
-                                         Devices& devices,
+Revision::Revision(uint64_t number, Graph graph)
+    : number(number),
+      graph(std::move(graph)),
+      normalizers(Normalizers::Of(this->graph)) {}
+
+absl::StatusOr<VersionPtr> Version::Load(Graph graph, Devices& devices,
                                          const PlacementOptions& options) {
   ASSIGN_OR_RETURN(auto plan, MakePlan(std::move(graph)));
   ASSIGN_OR_RETURN(Placement placement,
                    devices.Place(std::move(plan), options));
-  VersionPtr version(
-      new Version(number, std::move(provenance), std::move(placement)));
+  VersionPtr version(new Version(std::move(placement)));
   RETURN_IF_ERROR(version->Warm());
   return version;
 }
 
-Version::Version(uint64_t number, Provenance provenance, Placement placement)
-    : number_(number),
-      provenance_(std::move(provenance)),
-      placement_(std::move(placement)),
+Version::Version(Placement placement)
+    : placement_(std::move(placement)),
       plan_(executable().plan()),
       digest_(WeightsDigest(graph())),
       step_lanes_(executable()),
-      evaluation_lanes_(executable()) {}
+      evaluation_lanes_(executable()),
+      gatherer_(graph()),
+      revision_(std::make_shared<const Revision>(0, graph())) {}
+
+RevisionPtr Version::revision() const {
+  const MutexLock lock(mutex_);
+  return revision_;
+}
+
+void Version::set_revision(RevisionPtr revision) {
+  const MutexLock lock(mutex_);
+  revision_.swap(revision);
+}
 
 bool Version::HasSamePorts(const Version& other) const {
   const auto same = [&](const Port& ours, const Port& theirs) {
@@ -43,6 +55,7 @@ bool Version::HasSamePorts(const Version& other) const {
 
 absl::Status Version::Warm() {
   RETURN_IF_ERROR(step_lanes_.Reserve(placement_.backend->concurrency()));
+  RETURN_IF_ERROR(evaluation_lanes_.Reserve(1));
   std::vector<Tensor> zeros;
   for (const Port& port : graph().inputs()) {
     Shape shape = graph().shape(port.value);

@@ -4,19 +4,24 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "core/devices/devices.h"
-#include "core/formats/checkpoint.h"
 #include "core/plan/lane_pool.h"
+#include "server/models/gatherer.h"
+#include "server/observe/clock.h"
 
 namespace reflexd {
 
-// Where a version came from.
-struct Provenance {
-  std::string format;
-  std::vector<std::string> notices;
+// A version's normalization statistics at one time. Immutable.
+struct Revision {
+  Revision(uint64_t number, Graph graph);
+
+  uint64_t number;
+  Graph graph;  // The version's, with these statistics.
+  Normalizers normalizers;
 };
+
+using RevisionPtr = std::shared_ptr<const Revision>;
 
 // One set of weights, ready to run, with the slab of its sessions' state.
 // Requests and sessions share ownership, so a version in use is never freed.
@@ -25,11 +30,11 @@ class Version {
  public:
   // Plans, places and warms `graph`. Slow: keep it off the serving threads.
   static absl::StatusOr<std::shared_ptr<Version>> Load(
-      uint64_t number, Graph graph, Provenance provenance, Devices& devices,
-      const PlacementOptions& options);
+      Graph graph, Devices& devices, const PlacementOptions& options);
 
   uint64_t number() const { return number_; }
-  const Provenance& provenance() const { return provenance_; }
+  // Once, before it is shared: only a version that loaded takes a number.
+  void set_number(uint64_t number) { number_ = number; }
   const std::string& digest() const { return digest_; }
   const Placement& placement() const { return placement_; }
   Executable& executable() const { return *placement_.executable; }
@@ -50,21 +55,35 @@ class Version {
   // Whether one request's tensors suit both versions.
   bool HasSamePorts(const Version& other) const;
 
+  // The one in force. A batch takes it once, so none sees half a change.
+  RevisionPtr revision() const;
+  void set_revision(RevisionPtr revision);
+  Gatherer& gatherer() { return gatherer_; }
+
+  // When it last ran something; TimePoint::min() if it never has.
+  TimePoint last_used() const { return last_used_; }
+  void MarkUsed(TimePoint now) {
+    last_used_.store(now, std::memory_order_relaxed);
+  }
+
   // The sessions whose last step ran here.
   std::atomic<int64_t>& sessions() { return sessions_; }
 
  private:
-  Version(uint64_t number, Provenance provenance, Placement placement);
+  explicit Version(Placement placement);
   absl::Status Warm();
 
-  const uint64_t number_;
-  const Provenance provenance_;
+  uint64_t number_ = 0;
   const Placement placement_;
   const Plan& plan_;
   const std::string digest_;
   LanePool step_lanes_;
   LanePool evaluation_lanes_;
   std::atomic<int64_t> sessions_ = 0;
+  std::atomic<TimePoint> last_used_ = TimePoint::min();
+  Gatherer gatherer_;
+  mutable Mutex mutex_;
+  RevisionPtr revision_ ABSL_GUARDED_BY(mutex_);
 };
 
 using VersionPtr = std::shared_ptr<Version>;

@@ -34,7 +34,7 @@ class Call {
 
   virtual TimePoint deadline() const = 0;
   virtual bool cancelled() const = 0;
-  // The size on the wire of the latest request and of what answered it.
+  // The size on the wire of the latest request and of the latest reply to it.
   virtual size_t exchange_bytes() const = 0;
 
   void ReplyOrFinish(const absl::Status& status, const Message& response) {

@@ -60,6 +60,17 @@ absl::Status DecodeRaw(const api::Tensor& tensor, std::vector<float>& values) {
 
 }  // namespace
 
+absl::StatusOr<InputTensor> ViewTensor(const api::Tensor& tensor,
+                                       std::vector<float>& decoded) {
+  if (tensor.raw().empty())
+    return InputTensor{tensor.name(), tensor.shape(), tensor.values()};
+  const absl::Status status = DecodeRaw(tensor, decoded);
+  if (status.ok()) return InputTensor{tensor.name(), tensor.shape(), decoded};
+  return Within(
+      tensor.name().empty() ? "the tensor" : "tensor " + Quote(tensor.name()),
+      status);
+}
+
 absl::Status TensorReader::Read(const Repeated<api::Tensor>& tensors,
                                 std::vector<InputTensor>& views) {
   if (tensors.size() > kMaxPorts) {
@@ -67,18 +78,11 @@ absl::Status TensorReader::Read(const Repeated<api::Tensor>& tensors,
                    tensors.size(), kMaxPorts);
   }
   views.clear();
-  size_t used = 0;
+  if (std::ssize(decoded_) < tensors.size()) decoded_.resize(tensors.size());
   for (const api::Tensor& tensor : tensors) {
-    views.push_back({tensor.name(), tensor.shape(), tensor.values()});
-    if (tensor.raw().empty()) continue;
-    if (used == decoded_.size()) decoded_.emplace_back();
-    std::vector<float>& values = decoded_[used++];
-    if (absl::Status status = DecodeRaw(tensor, values); !status.ok()) {
-      return Within(tensor.name().empty() ? "the tensor"
-                                          : "tensor " + Quote(tensor.name()),
-                    status);
-    }
-    views.back().values = values;
+    ASSIGN_OR_RETURN(const InputTensor view,
+                     ViewTensor(tensor, decoded_[views.size()]));
+    views.push_back(view);
   }
   return absl::OkStatus();
 }
@@ -113,12 +117,6 @@ absl::StatusOr<TimePoint> DeadlineAfter(
   return std::chrono::steady_clock::now() +
          std::chrono::seconds(timeout.seconds()) +
          std::chrono::nanoseconds(timeout.nanos());
-}
-
-void WriteDuration(Duration duration, google::protobuf::Duration& message) {
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
-  message.set_seconds(seconds.count());
-  message.set_nanos(static_cast<int32_t>((duration - seconds).count()));
 }
 
 }  // namespace reflexd

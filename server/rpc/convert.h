@@ -17,7 +17,11 @@ namespace api = ::reflex::v1;
 template <typename T>
 using Repeated = google::protobuf::RepeatedPtrField<T>;
 
-// Presents tensors as floats. Reusing one allocates nothing.
+// Presents a tensor as floats. The view borrows from both arguments.
+absl::StatusOr<InputTensor> ViewTensor(const api::Tensor& tensor,
+                                       std::vector<float>& decoded);
+
+// The same for several. Reusing one allocates nothing.
 class TensorReader {
  public:
   // The views borrow from `tensors` and from this object.
@@ -39,6 +43,5 @@ void ViewStrings(const Repeated<std::string>& strings,
 // The moment `timeout` from now. Zero is never.
 absl::StatusOr<TimePoint> DeadlineAfter(
     const google::protobuf::Duration& timeout);
-void WriteDuration(Duration duration, google::protobuf::Duration& message);
 
 }  // namespace reflexd

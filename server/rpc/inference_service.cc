@@ -30,6 +30,7 @@ void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
   for (const StepRow& row : job.rows) {
     response.add_steps(row.refused() ? 0 : row.ruling.step);
     response.add_versions(row.refused() ? 0 : row.version->number());
+    response.add_revisions(row.refused() ? 0 : row.revision);
     response.add_started(!row.refused() && row.started);
     if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
   }
@@ -135,6 +136,7 @@ class EvaluateHandler final : public Handler {
   absl::Status Run(const Call& call) {
     const Graph& graph = evaluation_.version().graph();
     response_.set_version(evaluation_.version().number());
+    response_.set_revision(evaluation_.revision());
     std::vector<float*> outputs;
     for (const Port& port : graph.outputs()) {
       outputs.push_back(AddOutput(graph, port, evaluation_.leading_axes(),
@@ -158,7 +160,8 @@ absl::Status CloseSessions(Dispatcher& dispatcher,
   ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
   std::vector<absl::string_view> ids;
   ViewStrings(request.sessions(), ids);
-  response.set_closed(stepper->Close(ids));
+  ASSIGN_OR_RETURN(const int64_t closed, stepper->Close(ids));
+  response.set_closed(closed);
   return absl::OkStatus();
 }
 

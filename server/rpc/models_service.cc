@@ -1,145 +1,205 @@
-#include <algorithm>
+// Every method of Models may wait for the disk, so none runs on the thread
+// that carries robots' steps.
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_cat.h"
 #include "core/base/status.h"
-#include "core/base/text.h"
-#include "reflex/v1/models.pb.h"
+#include "server/lifecycle/download.h"
+#include "server/lifecycle/normalization.h"
+#include "server/lifecycle/saved_sessions.h"
+#include "server/lifecycle/upload.h"
+#include "server/lifecycle/versions.h"
+#include "server/observe/log.h"
 #include "server/rpc/convert.h"
+#include "server/rpc/describe.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
-#include "server/sessions/dispatcher.h"
 
 namespace reflexd {
 namespace {
 
-constexpr uint32_t kDefaultPageSize = 100;
-constexpr uint32_t kMaxPageSize = 10'000;
+// Work for one call, on a pool. What waits there counts against the budget for
+// transfers, so that a flood of calls is refused instead of queued.
+class PooledHandler : public Handler {
+ protected:
+  PooledHandler(Catalog& catalog, ThreadPool& pool)
+      : catalog_(catalog), pool_(pool) {}
 
-struct OptionText {
-  std::string operator()(bool value) const { return value ? "true" : "false"; }
-  std::string operator()(double value) const {
-    return absl::StrFormat("%.9g", value);
+  void Post(Call& call, std::function<void()> task) {
+    constexpr int64_t kBytesPerCall = 64 * 1024;
+    // The last turn has ended, and with it the use of its share.
+    waiting_.emplace(catalog_.transfers());
+    absl::Status room = waiting_->Grow(
+        kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()));
+    room.ok() ? pool_.Post(std::move(task)) : call.Finish(std::move(room));
   }
-  std::string operator()(const std::string& value) const { return value; }
-  std::string operator()(const std::vector<double>& values) const {
-    return absl::StrCat("[", values.size(), " values]");
+
+  Catalog& catalog_;
+
+ private:
+  ThreadPool& pool_;
+  std::optional<TransferBudget::Share> waiting_;
+};
+
+void LogChange(const Message& request, const std::string& model,
+               const Message& response) {
+  // Statistics are long, and the store has them.
+  const auto* statistics = dynamic_cast<const api::Normalization*>(&response);
+  Log(LogLevel::kInfo, "model_changed",
+      {{"model", model},
+       {"request", request.GetDescriptor()->name()},
+       {"result",
+        statistics == nullptr
+            ? response.ShortDebugString()
+            : absl::StrFormat("version: %d revision: %d", statistics->version(),
+                              statistics->revision())}});
+}
+
+template <typename Request, typename Response>
+class UnaryHandler final : public PooledHandler {
+ public:
+  using Function = absl::Status (*)(Catalog&, const Request&, Response&);
+  UnaryHandler(Catalog& catalog, ThreadPool& pool, Function function)
+      : PooledHandler(catalog, pool), function_(function) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    Post(call, [this, &call] {
+      const absl::Status status = function_(catalog_, request_, response_);
+      if constexpr (requires { request_.request_id(); }) {
+        if (status.ok()) LogChange(request_, request_.model(), response_);
+      }
+      call.ReplyOrFinish(status, response_);
+    });
+  }
+
+ private:
+  Function function_;
+  Request request_;
+  Response response_;
+};
+
+// Feeds a client's stream to a Sink, such as Upload.
+template <typename Sink, typename Request, typename Response>
+class SinkHandler final : public PooledHandler {
+ public:
+  SinkHandler(Catalog& catalog, ThreadPool& pool, ThreadPool& finishing)
+      : PooledHandler(catalog, pool), finishing_(finishing) {}
+
+  Message& request() override { return request_; }
+
+  void OnRequest(Call& call) override {
+    if (model_.empty()) model_ = request_.model();
+    Post(call, [this, &call] {
+      absl::Status status = sink_->Add(request_);
+      status.ok() ? call.Read() : call.Finish(std::move(status));
+    });
+  }
+
+  void OnRequestsEnd(Call& call) override {
+    finishing_.Post([this, &call] {
+      const absl::Status status =
+          sink_->Finish(response_, [&call] { return call.cancelled(); });
+      sink_.reset();  // Freeing a large one takes a while too.
+      if (status.ok()) LogChange(request_, model_, response_);
+      call.ReplyOrFinish(status, response_);
+    });
+  }
+
+ private:
+  ThreadPool& finishing_;
+  std::optional<Sink> sink_{std::in_place, catalog_};
+  std::string model_;
+  Request request_;
+  Response response_;
+};
+
+// Streams what a Source, such as Download, produces, as fast as it is read.
+template <typename Source, typename Request, typename Response>
+class SourceHandler final : public PooledHandler {
+ public:
+  SourceHandler(Catalog& catalog, ThreadPool& pool)
+      : PooledHandler(catalog, pool) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override { OnSent(call); }
+
+  void OnSent(Call& call) override {
+    Post(call, [this, &call] {
+      response_.Clear();
+      const absl::StatusOr<bool> more = source_->Next(request_, response_);
+      if (more.value_or(false)) return call.Reply(response_);
+      source_.reset();
+      call.Finish(more.status());
+    });
+  }
+
+ private:
+  std::optional<Source> source_{std::in_place, catalog_};
+  Request request_;
+  Response response_;
+};
+
+absl::Status UpdateNormalizationRpc(
+    Catalog& catalog, const api::UpdateNormalizationRequest& request,
+    api::Normalization& response) {
+  std::vector<float> decoded;
+  ASSIGN_OR_RETURN(const InputTensor samples,
+                   ViewTensor(request.samples(), decoded));
+  return UpdateNormalization(catalog, request, samples, response);
+}
+
+struct Registrar {
+  Router& router;
+  Catalog& catalog;
+
+  template <typename H, typename... Arguments>
+  void Add(const std::string& method, Arguments... arguments) const {
+    router.Add("reflex.v1.Models." + method,
+               [&catalog = catalog, arguments...] {
+                 return std::make_unique<H>(catalog, arguments...);
+               });
+  }
+
+  template <typename Request, typename Response>
+  void Unary(const std::string& method, ThreadPool& pool,
+             absl::Status (*function)(Catalog&, const Request&,
+                                      Response&)) const {
+    Add<UnaryHandler<Request, Response>>(method, std::ref(pool), function);
   }
 };
 
-void AddPort(const std::string& name, const Shape& shape,
-             Repeated<api::PortInfo>& ports) {
-  api::PortInfo& port = *ports.Add();
-  port.set_name(name);
-  port.mutable_shape()->Assign(shape.begin(), shape.end());
-}
-
-void WritePlacement(const Placement& placement, api::Placement& message) {
-  message.set_device(std::string(DeviceChoiceName(placement.device)));
-  message.set_description(placement.backend->description());
-  message.set_reason(Printable(placement.reason));
-  message.set_memory_bytes(placement.executable->bytes());
-  message.set_precision(std::string(PrecisionName(placement.precision)));
-  if (placement.measured_error) {
-    message.set_measured_error(*placement.measured_error);
-  }
-}
-
-void WriteSummary(const Stepper& stepper, const Lineup& lineup,
-                  const Version& version, api::ModelInfo& info) {
-  info.set_name(lineup.name);
-  info.set_active_version(lineup.active->number());
-  info.set_sessions(stepper.open_sessions());
-  info.mutable_settings()->set_require_steps(lineup.require_steps);
-  info.set_version(version.number());
-  info.set_format(version.provenance().format);
-  info.set_weights_digest(version.digest());
-  const Graph& graph = version.graph();
-  for (const Port& port : graph.inputs()) {
-    AddPort(port.name, graph.shape(port.value), *info.mutable_inputs());
-  }
-  for (const Port& port : graph.outputs()) {
-    AddPort(port.name, graph.shape(port.value), *info.mutable_outputs());
-  }
-  for (const State& state : graph.states()) {
-    const Value& value = graph.values()[state.current];
-    AddPort(value.name, value.shape, *info.mutable_states());
-  }
-  info.set_parameter_count(graph.ParameterCount());
-  for (const std::string& notice : version.provenance().notices) {
-    info.add_notices(Printable(notice));
-  }
-  WritePlacement(version.placement(), *info.mutable_placement());
-}
-
-void WriteDetails(const Graph& graph, api::ModelInfo& info) {
-  info.mutable_metadata()->insert(graph.metadata().begin(),
-                                  graph.metadata().end());
-  for (const Node& node : graph.nodes()) {
-    api::LayerInfo& layer = *info.add_layers();
-    layer.set_name(node.name);
-    layer.set_type(std::string(node.layer->type()));
-    for (const auto& [name, value] : node.layer->options()) {
-      (*layer.mutable_options())[name] = std::visit(OptionText(), value);
-    }
-    const Shape& shape = graph.shape(node.outputs[0]);
-    layer.mutable_output_shape()->Assign(shape.begin(), shape.end());
-    layer.set_parameter_count(node.ParameterCount());
-  }
-}
-
-absl::Status GetModel(Dispatcher& dispatcher,
-                      const api::GetModelRequest& request,
-                      api::GetModelResponse& response) {
-  ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
-  const auto lineup = stepper->model().lineup();
-  ASSIGN_OR_RETURN(const VersionPtr version, lineup->Find(request.version()));
-  WriteSummary(*stepper, *lineup, *version, *response.mutable_model());
-  WriteDetails(version->graph(), *response.mutable_model());
-  return absl::OkStatus();
-}
-
-absl::Status ListModels(Dispatcher& dispatcher,
-                        const api::ListModelsRequest& /*request*/,
-                        api::ListModelsResponse& response) {
-  for (const auto& stepper : dispatcher.List()) {
-    const auto lineup = stepper->model().lineup();
-    WriteSummary(*stepper, *lineup, *lineup->active, *response.add_models());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ListSessions(Dispatcher& dispatcher,
-                          const api::ListSessionsRequest& request,
-                          api::ListSessionsResponse& response) {
-  ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
-  uint32_t start = 0;
-  if (!request.page_token().empty() &&
-      !absl::SimpleAtoi(request.page_token(), &start)) {
-    return Invalid("%s is not a page token; use the last 'next_page_token'",
-                   Quote(request.page_token()));
-  }
-  const SessionPage page =
-      stepper->List(start, request.page_size() == 0
-                               ? kDefaultPageSize
-                               : std::min(request.page_size(), kMaxPageSize));
-  for (const SessionSummary& session : page.sessions) {
-    api::SessionInfo& info = *response.add_sessions();
-    info.set_session(session.id);
-    info.set_version(session.version);
-    info.set_step(session.step);
-    WriteDuration(session.idle, *info.mutable_idle());
-  }
-  if (page.next) response.set_next_page_token(absl::StrCat(*page.next));
-  return absl::OkStatus();
-}
-
 }  // namespace
 
-void AddModelsService(Router& router, Dispatcher& dispatcher) {
-  router.AddFunction("reflex.v1.Models.GetModel", GetModel, dispatcher);
-  router.AddFunction("reflex.v1.Models.ListModels", ListModels, dispatcher);
-  router.AddFunction("reflex.v1.Models.ListSessions", ListSessions, dispatcher);
+void AddModelsService(Router& router, Catalog& catalog,
+                      ModelsThreads& threads) {
+  const Registrar add{router, catalog};
+  add.Unary("GetModel", threads.reading, GetModel);
+  add.Unary("ListModels", threads.reading, ListModels);
+  add.Unary("ListSessions", threads.reading, ListSessions);
+  add.Unary("GetNormalization", threads.reading, GetNormalization);
+
+  add.Unary("UpdateModel", threads.changing, UpdateModel);
+  add.Unary("DeleteModel", threads.changing, DeleteModel);
+  add.Unary("ActivateVersion", threads.changing, ActivateVersion);
+  add.Unary("SetCanary", threads.changing, SetCanary);
+  add.Unary("RevokeVersion", threads.changing, RevokeVersion);
+  add.Unary("UpdateNormalization", threads.changing, UpdateNormalizationRpc);
+  add.Unary("RollbackNormalization", threads.changing, RollbackNormalization);
+  add.Unary("FreezeNormalization", threads.changing, FreezeNormalization);
+
+  const auto reading = std::ref(threads.reading);
+  const auto importing = std::ref(threads.importing);
+  add.Add<SinkHandler<Upload, api::UploadCheckpointRequest,
+                      api::UploadCheckpointResponse>>("UploadCheckpoint",
+                                                      reading, importing);
+  add.Add<SinkHandler<SessionImport, api::ImportSessionsRequest,
+                      api::ImportSessionsResponse>>("ImportSessions", reading,
+                                                    importing);
+  add.Add<SourceHandler<Download, api::DownloadCheckpointRequest,
+                        api::DownloadCheckpointResponse>>("DownloadCheckpoint",
+                                                          reading);
+  add.Add<SourceHandler<SessionExport, api::ExportSessionsRequest,
+                        api::ExportSessionsResponse>>("ExportSessions",
+                                                      reading);
 }
 
 }  // namespace reflexd

@@ -74,7 +74,7 @@ class ServerCall final : public Call {
   void Reply(const Message& response, absl::StatusCode outcome) override {
     OnLoop([this, &response, outcome] {
       const grpc::ByteBuffer bytes = Serialize(response);
-      exchange_bytes_ += bytes.Length();
+      reply_bytes_ = bytes.Length();
       Count(outcome);
       if (route_->method->server_streaming()) {
         stream_.Write(bytes, written_.tag());
@@ -96,7 +96,9 @@ class ServerCall final : public Call {
 
   TimePoint deadline() const override { return deadline_; }
   bool cancelled() const override { return cancelled_; }
-  size_t exchange_bytes() const override { return exchange_bytes_; }
+  size_t exchange_bytes() const override {
+    return request_bytes_ + reply_bytes_;
+  }
 
  private:
   ~ServerCall() {
@@ -143,14 +145,25 @@ class ServerCall final : public Call {
 
   void OnRead(bool ok) {
     if (!ok && route_->method->client_streaming()) {
-      return handler_->OnRequestsEnd(*this);
+      if (route_->method->server_streaming())
+        return handler_->OnRequestsEnd(*this);
+      // A read fails alike for a stream that ended and one that was cut off.
+      // Only on the first can anything still be sent.
+      request_time_ = Now();
+      return stream_.SendInitialMetadata(probed_.tag());
     }
     if (!ok) return Finish(Invalid("the call sent no request"), nullptr);
     request_time_ = Now();
-    exchange_bytes_ = buffer_.Length();
+    request_bytes_ = buffer_.Length();
+    reply_bytes_ = 0;
     absl::Status parsed = Parse(buffer_, handler_->request());
     parsed.ok() ? handler_->OnRequest(*this)
                 : handler_->OnBadRequest(*this, std::move(parsed));
+  }
+
+  void OnProbed(bool ok) {
+    ok ? handler_->OnRequestsEnd(*this)
+       : Finish(absl::CancelledError(), nullptr);
   }
 
   void OnWritten(bool ok) { ok ? handler_->OnSent(*this) : Unreference(ok); }
@@ -176,12 +189,14 @@ class ServerCall final : public Call {
   std::unique_ptr<Handler> handler_;
   TimePoint deadline_ = kNever;
   std::optional<TimePoint> request_time_;
-  size_t exchange_bytes_ = 0;
+  size_t request_bytes_ = 0;
+  size_t reply_bytes_ = 0;
   std::atomic<bool> cancelled_ = false;
   int references_ = 2;  // The turns, and gRPC's "done".
 
   MemberEvent<ServerCall, &ServerCall::OnAccepted> accepted_{this};
   MemberEvent<ServerCall, &ServerCall::OnRead> read_{this};
+  MemberEvent<ServerCall, &ServerCall::OnProbed> probed_{this};
   MemberEvent<ServerCall, &ServerCall::OnWritten> written_{this};
   MemberEvent<ServerCall, &ServerCall::Unreference> ended_{this};
   MemberEvent<ServerCall, &ServerCall::OnDone> done_{this};

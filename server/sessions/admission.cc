@@ -3,32 +3,30 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "core/base/status.h"
 
 namespace reflexd {
 namespace {
 
-// The version with a token's weights, preferring the one that made it.
 absl::StatusOr<const VersionPtr*> VersionOfToken(const Lineup& lineup,
                                                  const StateToken& token,
-                                                 const VersionPtr& preferred) {
-  const auto fits = [&](const VersionPtr& version) {
-    return absl::StartsWith(version->digest(), token.digest_prefix) &&
-           version->plan().state_size() == std::ssize(token.state);
-  };
-  const auto maker = lineup.versions.find(token.version);
-  if (maker != lineup.versions.end() && fits(maker->second)) {
-    return &maker->second;
-  }
-  if (fits(preferred)) return &preferred;
-  for (const auto& [number, version] : lineup.versions) {
-    if (fits(version)) return &version;
+                                                 uint64_t asked) {
+  const VersionPtr* version = lineup.FindWeights(
+      token.digest_prefix, asked != 0 ? asked : token.version);
+  if (version != nullptr &&
+      (*version)->plan().state_size() == std::ssize(token.state)) {
+    return version;
   }
   return absl::FailedPreconditionError(absl::StrFormat(
       "its state token is for weights that model '%s' does not have: another "
       "model's, or a removed version's; reset the session",
       lineup.name));
+}
+
+bool IsInCanary(const Lineup& lineup, const std::string& session) {
+  if (lineup.canary == nullptr) return false;
+  const uint64_t hash = Fingerprint::Of(session.data(), session.size()).low;
+  return static_cast<double>(hash >> 11) * 0x1p-53 < lineup.canary_share;
 }
 
 // Decides one job's rows.
@@ -42,9 +40,10 @@ class Judge {
     StepRow& row = job_.rows[index];
     const Session& session = *row.session;
     StepFacts facts{
-        .repeats_last = row.fingerprint == session.request,
+        .repeats_last = row.fingerprint == session.last.request &&
+                        !session.last.outputs.empty(),
         .reset = !request_.resets.empty() && request_.resets[index]};
-    if (session.version != nullptr) facts.last = session.step;
+    if (session.version != nullptr) facts.last = session.last.number;
     if (!request_.steps.empty()) facts.number = request_.steps[index];
     if (row.token != nullptr) facts.token_step = row.token->step;
     row.ruling = RuleOn(facts);
@@ -90,10 +89,8 @@ class Judge {
     // The version that the row's state, or its stored reply, came from.
     const VersionPtr* origin = nullptr;
     if (verdict == Verdict::kResume) {
-      ASSIGN_OR_RETURN(origin, VersionOfToken(lineup_, *row.token, asked_));
-      if (request_.version != 0 && asked_->digest() == (*origin)->digest()) {
-        origin = &asked_;
-      }
+      ASSIGN_OR_RETURN(origin,
+                       VersionOfToken(lineup_, *row.token, request_.version));
     } else if (verdict != Verdict::kRestart) {
       origin = &session.version;
     }
@@ -105,10 +102,19 @@ class Judge {
             "it is on version %d, not %d; a session changes version at a reset",
             (*origin)->number(), request_.version));
       }
+      if (verdict != Verdict::kRetry &&
+          lineup_.revoked.contains((*origin)->number())) {
+        return absl::FailedPreconditionError(absl::StrFormat(
+            "it is on version %d, which is revoked; reset the session",
+            (*origin)->number()));
+      }
       row.version = job_.Hold(*origin);
-      row.started = verdict == Verdict::kRetry && session.started;
+      row.revision = session.last.revision;  // Unless it runs.
+      row.started = verdict == Verdict::kRetry && session.last.started;
     } else {
-      row.version = job_.Hold(asked_);
+      const bool canary =
+          request_.version == 0 && IsInCanary(lineup_, session.id);
+      row.version = job_.Hold(canary ? lineup_.canary : asked_);
       row.started = verdict == Verdict::kRestart || row.version->recurrent();
     }
     return absl::OkStatus();
@@ -155,7 +161,7 @@ void Claim(SessionTable& table, StepJob& job) {
     StepRow& row = job.rows[i];
     const absl::string_view id = job.request.sessions[i];
     // A row that is already refused still counts as naming its session.
-    if (id.empty() || std::ssize(id) > kMaxSessionIdBytes) continue;
+    if (row.refused() && !CheckSessionId(id).ok()) continue;
     if (row.session == nullptr) row.session = &table.FindOrAdd(id);
     if (row.session->claim == nullptr) {
       row.session->claim = &row;
@@ -182,11 +188,12 @@ void Keep(SessionTable& table, const StepJob& job, size_t index, StepRow& row) {
     row.holds_quota = false;
   }
   std::swap(session.slots[0], session.slots[1]);
-  session.step = row.ruling.step;
-  session.request = row.fingerprint;
-  session.started = row.started;
-  session.outputs.resize(row.version->plan().output_size());
-  float* kept = session.outputs.data();
+  session.last.number = row.ruling.step;
+  session.last.request = row.fingerprint;
+  session.last.started = row.started;
+  session.last.revision = row.revision;
+  session.last.outputs.resize(row.version->plan().output_size());
+  float* kept = session.last.outputs.data();
   for (size_t port = 0; port < job.outputs.size(); ++port) {
     const int64_t size = row.version->plan().outputs[port].size;
     kept = std::copy_n(job.outputs[port].data() + index * size, size, kept);
@@ -205,7 +212,10 @@ bool Admission::MustWait(SessionTable& table, const StepJob& job) {
 bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
   const StepRequest& request = job.request;
   const absl::StatusOr<VersionPtr> asked = lineup.Find(request.version);
-  if (!asked.ok()) {
+  job.gather = lineup.gather_statistics;
+  if (stopped) {
+    job.refusal = {CheckNotStopped()};
+  } else if (!asked.ok()) {
     job.refusal = {asked.status()};
   } else if (lineup.require_steps && request.steps.empty()) {
     job.refusal = {Invalid(
@@ -265,8 +275,16 @@ void Admission::Commit(StepJob& job) const {
     session.claim = nullptr;
     if (!session.open()) table.Remove(session);
   }
+  for (const VersionPtr& version : job.versions) version->MarkUsed(now);
   metrics.steps.Add(steps);
   if (retries > 0) metrics.retries.Add(retries);
+}
+
+absl::Status Admission::CheckNotStopped() const {
+  if (!stopped) return absl::OkStatus();
+  return absl::UnavailableError(
+      "the server is stopping and no session moved; send this again to its "
+      "successor");
 }
 
 bool Admission::RemoveIfExpired(Session& session) const {

@@ -21,6 +21,7 @@ struct Admission {
   StepMetrics& metrics;
   TimePoint now;
   TimePoint expired_before;  // A session last used before this is gone.
+  bool stopped;  // The sessions are being saved, so none may change.
 
   // Whether another job holds one of this one's sessions.
   static bool MustWait(SessionTable& table, const StepJob& job);
@@ -32,6 +33,8 @@ struct Admission {
   // Keeps the new state of each row that ran, unless the job was refused, and
   // gives back all that Admit and the run took.
   void Commit(StepJob& job) const;
+
+  absl::Status CheckNotStopped() const;
 
   // Returns whether it removed the session. A claimed one never expires.
   bool RemoveIfExpired(Session& session) const;

@@ -102,13 +102,14 @@ absl::Status BatchRunner::Start(Group& group) {
     next += rows * output.size;
   }
 
+  group.revision = group.version->revision();
   ASSIGN_OR_RETURN(group.lane, group.version->step_lanes().Acquire());
   return group.lane->Start({.rows = rows,
                             .inputs = group.ports.data(),
                             .outputs = group.ports.data() + plan.inputs.size(),
                             .from = group.from.data(),
                             .to = group.to.data(),
-                            .normalizers = &plan.normalizers,
+                            .normalizers = &group.revision->normalizers,
                             .finite = group.finite.data()});
 }
 
@@ -126,6 +127,7 @@ void BatchRunner::Finish(Group& group) {
                    "the model's result is not finite, so the session did not "
                    "move; check the scale of the input, or reset it"));
     } else {
+      job->rows[row].revision = group.revision->number;
       for (size_t port = 0; port < plan.outputs.size(); ++port) {
         const int64_t size = plan.outputs[port].size;
         std::copy_n(group.ports[plan.inputs.size() + port] + i * size, size,
@@ -133,6 +135,7 @@ void BatchRunner::Finish(Group& group) {
       }
     }
   }
+  group.revision = nullptr;
   if (group.values.size() > kMaxKeptFloats) group.values = std::vector<float>();
 }
 
@@ -152,7 +155,12 @@ void BatchRunner::CompleteReply(StepJob& job) {
                        row.version->number(), row.version->digest(), state_,
                        job.states[i]);
     }
-    if (row.runs()) continue;
+    if (row.runs()) {
+      if (job.gather)
+        row.version->gatherer().Observe(job.inputs.ports,
+                                        static_cast<int64_t>(i));
+      continue;
+    }
 
     // A retry gets its stored reply, and a refused row nothing like an action.
     if (row.refused() && job.request.return_states) job.states[i].clear();
@@ -163,7 +171,7 @@ void BatchRunner::CompleteReply(StepJob& job) {
       if (row.refused()) {
         std::fill_n(output, size, std::numeric_limits<float>::quiet_NaN());
       } else {
-        std::copy_n(row.session->outputs.data() + offset, size, output);
+        std::copy_n(row.session->last.outputs.data() + offset, size, output);
       }
       offset += size;
     }

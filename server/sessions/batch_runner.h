@@ -24,6 +24,7 @@ class BatchRunner {
   // The rows of one version.
   struct Group {
     Version* version = nullptr;
+    RevisionPtr revision;
     std::vector<Member> members;
     std::vector<Slot> from;
     std::vector<Slot> to;

@@ -1,6 +1,7 @@
 #include "server/sessions/dispatcher.h"
 
 #include <string_view>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -14,6 +15,22 @@ constexpr int64_t kMaxEvaluationBytes = int64_t{1} << 30;
 constexpr int64_t kBytesPerCall = 64 * 1024;
 constexpr size_t kNamesSuggested = 10;
 
+void CollectDrift(Version& version, const Revision& revision,
+                  MetricSink::Labels labels, MetricSink& sink) {
+  labels.emplace_back("layer", "");
+  for (const size_t index : version.gatherer().nodes()) {
+    const Node& node = revision.graph.nodes()[index];
+    const Moments gathered = *version.gatherer().Peek(index);
+    labels.back().second = node.name;
+    sink.AddGauge("reflexd_gathered_rows",
+                  "Observations gathered and not yet applied.", labels,
+                  gathered.count);
+    sink.AddGauge("reflexd_normalization_drift",
+                  "The largest shift of a gathered mean, in stddevs in force.",
+                  labels, Drift(Statistics::Of(node), gathered));
+  }
+}
+
 void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
   const Placement& placement = version.placement();
   MetricSink::Labels labels = {{"model", lineup.name},
@@ -21,6 +38,10 @@ void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
   sink.AddGauge("reflexd_version_sessions",
                 "Sessions whose last step ran on this version.", labels,
                 static_cast<double>(version.sessions()));
+  const RevisionPtr revision = version.revision();
+  sink.AddGauge("reflexd_normalization_revision", "The revision in force.",
+                labels, static_cast<double>(revision->number));
+  if (lineup.gather_statistics) CollectDrift(version, *revision, labels, sink);
   labels.emplace_back("device", DeviceChoiceName(placement.device));
   sink.AddGauge("reflexd_version_memory_bytes",
                 "Device memory held for weights, working space and state.",
@@ -41,20 +62,44 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
       step_workers_("reflexd-step", std::max(options.threads, 2)),
       evaluation_workers_("reflexd-eval", options.threads) {}
 
-std::shared_ptr<Stepper> Dispatcher::Add(Lineup lineup) {
-  auto stepper = std::make_shared<Stepper>(
+void Dispatcher::Publish(Lineup lineup) {
+  if (const auto stepper = Find(lineup.name); stepper.ok()) {
+    return (*stepper)->model().Publish(std::move(lineup));
+  }
+  const auto stepper = std::make_shared<Stepper>(
       std::move(lineup),
-      StepperContext{clock_, session_ttl_, quota_, step_workers_});
+      StepperContext{clock_, session_ttl_, quota_, step_workers_, stopped_});
   const MutexLock lock(mutex_);
-  return steppers_[stepper->model().name()] = stepper;
+  steppers_[stepper->model().name()] = stepper;
+}
+
+void Dispatcher::Remove(const std::string& model) {
+  decltype(steppers_)::node_type removed;  // Freed after the lock.
+  const MutexLock lock(mutex_);
+  removed = steppers_.extract(model);
+}
+
+void Dispatcher::Stop() {
+  stopped_ = true;
+  for (const auto& stepper : List()) {
+    while (!stepper->idle())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 absl::StatusOr<std::shared_ptr<Stepper>> Dispatcher::Find(
     absl::string_view model) const {
+  {
+    const MutexLock lock(mutex_);
+    const auto found =
+        steppers_.find(std::string_view(model.data(), model.size()));
+    if (found != steppers_.end()) return found->second;
+  }
+  return NoSuchModel(model);
+}
+
+absl::Status Dispatcher::NoSuchModel(absl::string_view model) const {
   const MutexLock lock(mutex_);
-  const auto found =
-      steppers_.find(std::string_view(model.data(), model.size()));
-  if (found != steppers_.end()) return found->second;
   std::vector<absl::string_view> names;
   for (const auto& [name, stepper] : steppers_) {
     const bool enough = names.size() == kNamesSuggested;

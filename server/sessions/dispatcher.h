@@ -23,9 +23,12 @@ class Dispatcher {
  public:
   Dispatcher(const DispatcherOptions& options, const Clock& clock);
 
-  // Replaces any model of that name, and with it its sessions.
-  std::shared_ptr<Stepper> Add(Lineup lineup);
+  // Adds the model, or changes it between two batches.
+  void Publish(Lineup lineup);
+  // Its sessions go when the steps in flight have been answered.
+  void Remove(const std::string& model);
   absl::StatusOr<std::shared_ptr<Stepper>> Find(absl::string_view model) const;
+  absl::Status NoSuchModel(absl::string_view model) const;
   // Sorted by name.
   std::vector<std::shared_ptr<Stepper>> List() const;
 
@@ -34,6 +37,10 @@ class Dispatcher {
   absl::Status Evaluate(double seconds, int64_t bytes,
                         std::function<void()> task);
 
+  // Refuses all further changes to sessions, as UNAVAILABLE, and waits for the
+  // steps in flight. After it, sessions can be saved.
+  void Stop();
+
   void Sweep();
   void Collect(MetricSink& sink) const;
 
@@ -41,6 +48,7 @@ class Dispatcher {
   const Clock& clock_;
   const Duration session_ttl_;
   SessionQuota quota_;
+  std::atomic<bool> stopped_ = false;
   std::atomic<int64_t> evaluation_bytes_ = 0;
 
   mutable Mutex mutex_;

@@ -6,10 +6,11 @@
 
 namespace reflexd {
 
-absl::Status SessionQuota::Take() {
+absl::Status SessionQuota::Take(int64_t count) {
   int64_t taken = taken_;
-  while (taken < limit_) {
-    if (taken_.compare_exchange_weak(taken, taken + 1)) return absl::OkStatus();
+  while (count == 0 || taken + count <= limit_) {
+    if (taken_.compare_exchange_weak(taken, taken + count))
+      return absl::OkStatus();
   }
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the server holds its limit of %d sessions; close some, or raise "

@@ -22,8 +22,10 @@ class SessionQuota {
  public:
   explicit SessionQuota(int64_t limit) : limit_(limit) {}
 
-  absl::Status Take();
-  void Return() { --taken_; }
+  absl::Status Take(int64_t count = 1);
+  // For sessions that were open before the limit was lowered.
+  void TakeRegardless(int64_t count) { taken_ += count; }
+  void Return(int64_t count = 1) { taken_ -= count; }
 
  private:
   const int64_t limit_;
@@ -34,6 +36,15 @@ class SessionQuota {
 // both, an open session can step even when the device has no memory left.
 using SlotPair = std::array<Slot, 2>;
 
+// Kept to answer a retry.
+struct LastStep {
+  uint64_t number = 0;
+  Fingerprint request;
+  absl::InlinedVector<float, 4> outputs;  // Empty if imported without them.
+  uint64_t revision = 0;
+  bool started = false;
+};
+
 // One robot's run of a model.
 struct Session {
   std::string id;  // Empty while the entry is unused.
@@ -42,11 +53,7 @@ struct Session {
   SlotPair slots = {};
   TimePoint last_used;
 
-  // The last step, kept to answer its retry.
-  uint64_t step = 0;
-  Fingerprint request;
-  absl::InlinedVector<float, 4> outputs;
-  bool started = false;
+  LastStep last;
 
   bool closing = false;  // Closed while claimed; it goes when the claim ends.
   uint32_t position = 0;

@@ -60,10 +60,7 @@ absl::Status ScanRow(size_t index, StepJob& job) {
   const StepRequest& request = job.request;
   StepRow& row = job.rows[index];
   const absl::string_view id = request.sessions[index];
-  if (id.empty() || std::ssize(id) > kMaxSessionIdBytes) {
-    return Invalid("a session id must have 1 to %d bytes, not %d",
-                   kMaxSessionIdBytes, id.size());
-  }
+  RETURN_IF_ERROR(CheckSessionId(id));
   const bool reset = !request.resets.empty() && request.resets[index];
   if (reset) row.fingerprint += Fingerprint::Of("", 0, kResetSeed);
   if (request.states.empty() || request.states[index].empty()) {
@@ -79,6 +76,13 @@ absl::Status ScanRow(size_t index, StepJob& job) {
 }
 
 }  // namespace
+
+absl::Status CheckSessionId(absl::string_view id) {
+  constexpr size_t kMaxBytes = 256;
+  if (!id.empty() && id.size() <= kMaxBytes) return absl::OkStatus();
+  return Invalid("a session id must have 1 to %d bytes, not %d", kMaxBytes,
+                 id.size());
+}
 
 void StepJob::Prepare() {
   refusal = {CheckCounts(request)};

@@ -14,7 +14,8 @@
 namespace reflexd {
 
 inline constexpr int64_t kMaxRowsPerStep = 65'536;
-inline constexpr int64_t kMaxSessionIdBytes = 256;
+
+absl::Status CheckSessionId(absl::string_view id);
 
 // One step of some sessions, in any protocol. It borrows from the message.
 struct StepRequest {
@@ -42,6 +43,7 @@ struct StepRow {
   Ruling ruling;
   // The job keeps it alive. May be null for a refused row.
   Version* version = nullptr;
+  uint64_t revision = 0;
   bool started = false;
 
   Fingerprint fingerprint;  // Of its input, reset and state.
@@ -77,6 +79,7 @@ struct StepJob {
 
   BoundInputs inputs;
   std::vector<StateToken> tokens;
+  bool gather = false;  // Whether its observations count as statistics.
   TimePoint arrival;
   StepJob* next_in_queue = nullptr;
 

@@ -1,7 +1,6 @@
 #include "server/sessions/stepper.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -12,9 +11,6 @@ namespace {
 // A batch takes no further job once it has this many rows.
 constexpr size_t kFullBatchRows = 1024;
 constexpr int64_t kMaxQueuedBytes = int64_t{256} << 20;
-// Walks over the table let steps in after this many entries.
-constexpr size_t kEntriesPerLock = 2048;
-constexpr std::chrono::microseconds kSweepPause(50);
 
 // Roughly what a waiting job holds, its call included.
 int64_t Footprint(const StepJob& job) {
@@ -134,70 +130,14 @@ void Stepper::RunBatch(Shift* shift) {
 Admission Stepper::AdmissionNow() {
   const TimePoint now = context_.clock.Now();
   return {table_, metrics_, now,
-          context_.session_ttl == Duration::zero()
-              ? TimePoint::min()
-              : now - context_.session_ttl};
+          context_.session_ttl == Duration::zero() ? TimePoint::min()
+                                                   : now - context_.session_ttl,
+          context_.stopped};
 }
 
-int64_t Stepper::Close(absl::Span<const absl::string_view> ids) {
-  int64_t closed = 0;
-  for (size_t first = 0; first < ids.size(); first += kEntriesPerLock) {
-    const MutexLock lock(mutex_);
-    const Admission admission = AdmissionNow();
-    for (const absl::string_view id : ids.subspan(first, kEntriesPerLock)) {
-      Session* session = table_.Find(id);
-      if (session == nullptr || !session->open()) continue;
-      if (admission.RemoveIfExpired(*session)) continue;
-      ++closed;
-      session->closing = true;
-      if (session->claim == nullptr) table_.Remove(*session);
-    }
-  }
-  return closed;
-}
-
-SessionPage Stepper::List(size_t start, size_t count) {
-  SessionPage page;
-  for (size_t position = start;;) {
-    const MutexLock lock(mutex_);
-    const Admission admission = AdmissionNow();
-    for (size_t i = 0; i < kEntriesPerLock; ++i, ++position) {
-      if (position >= table_.positions()) return page;
-      Session& session = table_.at(position);
-      if (!session.open() || admission.RemoveIfExpired(session)) continue;
-      if (page.sessions.size() == count) {
-        page.next = position;
-        return page;
-      }
-      page.sessions.push_back({session.id, session.version->number(),
-                               session.step,
-                               admission.now - session.last_used});
-    }
-  }
-}
-
-int64_t Stepper::open_sessions() const {
+bool Stepper::idle() const {
   const MutexLock lock(mutex_);
-  return table_.size();
-}
-
-void Stepper::Sweep() {
-  TimePoint oldest = context_.clock.Now();
-  // Without the pause, this thread would win the lock straight back.
-  for (size_t position = 0;; std::this_thread::sleep_for(kSweepPause)) {
-    const MutexLock lock(mutex_);
-    const Admission admission = AdmissionNow();
-    if (oldest_use_ >= admission.expired_before) return;
-    for (size_t i = 0; i < kEntriesPerLock; ++i, ++position) {
-      if (position >= table_.positions()) {
-        oldest_use_ = oldest;
-        return;
-      }
-      Session& session = table_.at(position);
-      if (!session.open() || admission.RemoveIfExpired(session)) continue;
-      oldest = std::min(oldest, session.last_used);
-    }
-  }
+  return idle_shifts_.size() == shifts_.size();
 }
 
 }  // namespace reflexd

@@ -9,6 +9,7 @@
 #include "core/base/thread_pool.h"
 #include "server/sessions/admission.h"
 #include "server/sessions/batch_runner.h"
+#include "server/sessions/session_image.h"
 
 namespace reflexd {
 
@@ -22,18 +23,7 @@ struct StepperContext {
   Duration session_ttl;  // Zero for never.
   SessionQuota& quota;
   ThreadPool& workers;
-};
-
-struct SessionSummary {
-  std::string id;
-  uint64_t version = 0;
-  uint64_t step = 0;
-  Duration idle{};
-};
-
-struct SessionPage {
-  std::vector<SessionSummary> sessions;
-  std::optional<size_t> next;  // Where the next page starts, if there is one.
+  const std::atomic<bool>& stopped;  // See Dispatcher::Stop.
 };
 
 // Steps one model's sessions. Jobs that arrive while it is busy form its next
@@ -49,8 +39,14 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   void Submit(StepJob& job);
 
   // Returns how many were open.
-  int64_t Close(absl::Span<const absl::string_view> ids);
-  SessionPage List(size_t start, size_t count);
+  absl::StatusOr<int64_t> Close(absl::Span<const absl::string_view> ids);
+  absl::StatusOr<SessionPage> List(size_t start, size_t count, bool with_state);
+  // Opens all of `images` or none, leaving out those that are open here at that
+  // step or a later one. Returns how many it opened. They must fit their
+  // versions.
+  absl::StatusOr<int64_t> Restore(absl::Span<const SessionImage> images,
+                                  bool beyond_limit);
+  bool idle() const;
   int64_t open_sessions() const;
 
   // Frees expired sessions. A step never sees one, swept or not.
@@ -82,6 +78,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   std::vector<Shift*> idle_shifts_ ABSL_GUARDED_BY(mutex_);
   // No session has been idle since before this.
   TimePoint oldest_use_ ABSL_GUARDED_BY(mutex_);
+  int64_t restores_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace reflexd

@@ -35,10 +35,9 @@ TEST(Flags, TakeValuesAsPeopleWriteThem) {
        "--model-option", "b:precision=bf16,require-steps=true", "--session-ttl",
        "0", "--drain", "1m30s", "--threads", "2", "--threads", "3"}));
   EXPECT_EQ(options.listen.host, "::1");
-  EXPECT_EQ(options.model_files.at("a"), "runs/lr=0.1,b;[c].h5");
-  EXPECT_EQ(options.model_files.at("b"), "x y");
-  EXPECT_EQ(options.model_options.at("b").placement.precision,
-            Precision::kBf16);
+  EXPECT_EQ(options.models.at("a").file, "runs/lr=0.1,b;[c].h5");
+  EXPECT_EQ(options.models.at("b").file, "x y");
+  EXPECT_EQ(options.models.at("b").settings.precision(), "bf16");
   EXPECT_EQ(options.session_ttl, Duration::zero());
   EXPECT_EQ(options.drain, std::chrono::seconds(90));
   EXPECT_EQ(options.threads, 3);
@@ -58,6 +57,10 @@ TEST(Flags, AreRefusedWithTheRemedy) {
       IsInvalid(Flags({"--model", "a=f", "--model", "a=g"}), {"twice"}));
   EXPECT_TRUE(IsInvalid(
       Flags({"--model", "a=f", "--model-option", "a:speed=9"}), {"'speed'"}));
+  EXPECT_TRUE(IsInvalid(Flags({"--model-option", "a:keep-versions=-1"}),
+                        {"keep-versions", "'-1'"}));
+  EXPECT_TRUE(
+      IsInvalid(Flags({"--max-upload-bytes", "3GiB"}), {"at most 2.0 GiB"}));
   EXPECT_TRUE(IsInvalid(Flags({"--listen", "50051"}), {"HOST:PORT"}));
   EXPECT_TRUE(IsInvalid(Flags({"--listen", "localhost:70000"}), {"HOST:PORT"}));
   EXPECT_TRUE(IsInvalid(Flags({"--device", "tpu"}), {"auto, cpu, cuda"}));
@@ -72,8 +75,8 @@ class InputsTest : public testing::Test {
     GraphBuilder builder;
     Must(builder.AddOutput("out", Must(builder.AddInput("image", {2, 3}))));
     Must(builder.AddInput("command", {1}));
-    lineup_.active = Must(
-        Version::Load(1, Must(std::move(builder).Build()), {}, *devices_, {}));
+    lineup_.active =
+        Must(Version::Load(Must(std::move(builder).Build()), *devices_, {}));
   }
 
   absl::StatusOr<Shape> Leading(const Shape& image, size_t image_values,

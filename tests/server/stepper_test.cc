@@ -22,8 +22,8 @@ class StepperTest : public testing::Test {
  protected:
   // Makes `graph` the next version, and the active one.
   void Activate(const Graph& graph) {
-    lineup_.active = Must(
-        Version::Load(lineup_.versions.size() + 1, graph, {}, *devices_, {}));
+    lineup_.active = Must(Version::Load(graph, *devices_, {}));
+    lineup_.active->set_number(lineup_.versions.size() + 1);
     lineup_.versions[lineup_.active->number()] = lineup_.active;
     if (stepper_ != nullptr) stepper_->model().Publish(lineup_);
   }
@@ -36,7 +36,8 @@ class StepperTest : public testing::Test {
   // The same model, without its sessions.
   void Restart() {
     stepper_ = std::make_shared<Stepper>(
-        lineup_, StepperContext{clock_, minutes(10), quota_, workers_});
+        lineup_,
+        StepperContext{clock_, minutes(10), quota_, workers_, stopped_});
   }
 
   std::unique_ptr<PendingStep> Step(std::vector<Row> rows,
@@ -53,6 +54,7 @@ class StepperTest : public testing::Test {
 
   const Graph policy_ = TinyPolicy();
   FakeClock clock_;
+  std::atomic<bool> stopped_ = false;
   SessionQuota quota_{5};
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
@@ -146,7 +148,7 @@ TEST_F(StepperTest, SessionsAreNeverEvictedToMakeRoom) {
   EXPECT_OK(step->status(0));
   EXPECT_TRUE(IsError(step->status(1), StatusCode::kResourceExhausted));
   EXPECT_EQ(step->action(2), ActionAfter(policy_, {kX, kY}));
-  EXPECT_EQ(stepper_->Close({"b"}), 1);
+  EXPECT_EQ(Must(stepper_->Close({"b"})), 1);
   EXPECT_OK(Step({{"f", kX}})->status());
 }
 
@@ -343,7 +345,7 @@ TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
     std::vector<Row> rows;
     for (const std::string id : {"a", "b", "c", "d"}) {
       if (random.Below(40) == 0) {
-        ASSERT_EQ(stepper_->Close({id}), model.robots.erase(id));
+        ASSERT_EQ(Must(stepper_->Close({id})), model.robots.erase(id));
       }
       if (random.Below(2) == 0) continue;
       const bool known = model.robots.contains(id);

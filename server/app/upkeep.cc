@@ -1,0 +1,58 @@
+#include "server/app/upkeep.h"
+
+#include <utility>
+
+#include "server/lifecycle/normalization.h"
+#include "server/lifecycle/versions.h"
+#include "server/observe/log.h"
+#include "server/rpc/health_service.h"
+
+namespace reflexd {
+namespace {
+
+constexpr std::chrono::milliseconds kPeriod(100);
+
+std::jthread Repeat(std::function<void()> task) {
+  return std::jthread([task = std::move(task)](const std::stop_token& stop) {
+    Mutex mutex;
+    CondVar stopped;
+    const MutexLock lock(mutex);
+    while (!stopped.wait_for(mutex, stop, kPeriod,
+                             [&] { return stop.stop_requested(); })) {
+      task();
+    }
+  });
+}
+
+}  // namespace
+
+Upkeep::Upkeep(Catalog& catalog, HealthService& health)
+    : catalog_(catalog),
+      health_(health),
+      watching_(Repeat([this] { WatchSessionsAndDevices(); })),
+      tending_(Repeat([this] { TendModels(); })) {}
+
+void Upkeep::WatchSessionsAndDevices() {
+  catalog_.dispatcher().Sweep();
+  const absl::Status status = catalog_.devices().health();
+  if (status.ok() || std::exchange(device_failed_, true)) return;
+  Log(LogLevel::kError, "device_failed", {{"error", status.message()}});
+  health_.Set(HealthService::Condition::kFailed);
+}
+
+void Upkeep::TendModels() {
+  std::map<std::string, std::string> errors;
+  for (const auto& state : catalog_.List()) {
+    absl::Status status = ApplyGathered(catalog_, *state);
+    status.Update(EnforceRetention(catalog_, *state));
+    if (status.ok()) continue;
+    const std::string& error = errors[state->name] =
+        std::string(status.message());
+    if (error == last_errors_[state->name]) continue;
+    Log(LogLevel::kWarning, "upkeep_failed",
+        {{"model", state->name}, {"error", error}});
+  }
+  last_errors_ = std::move(errors);
+}
+
+}  // namespace reflexd

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <thread>
+
+namespace reflexd {
+
+class Catalog;
+class HealthService;
+
+// Until it is destroyed, regularly sweeps sessions, checks the devices, applies
+// gathered statistics and removes versions beyond their retention limit.
+class Upkeep {
+ public:
+  Upkeep(Catalog& catalog, HealthService& health);
+
+ private:
+  void WatchSessionsAndDevices();
+  void TendModels();
+
+  Catalog& catalog_;
+  HealthService& health_;
+  bool device_failed_ = false;
+  // By model. A failure repeats every time, and is logged when it changes.
+  std::map<std::string, std::string> last_errors_;
+  // Two, because tending can wait long for the store.
+  std::jthread watching_;
+  std::jthread tending_;
+};
+
+}  // namespace reflexd

@@ -1,0 +1,4 @@
+reflexd_folder(lifecycle
+  SOURCES catalog.cc download.cc normalization.cc saved_sessions.cc settings.cc
+          start_up.cc transfer.cc upload.cc versions.cc
+  PUBLIC reflexd::sessions reflexd::store reflexd::stored_proto)

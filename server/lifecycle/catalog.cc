@@ -1,0 +1,171 @@
+#include "server/lifecycle/catalog.h"
+
+#include <utility>
+
+#include "core/base/sha256.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd {
+namespace {
+
+constexpr size_t kMaxRequestIdBytes = 256;
+
+Lineup LineupOf(const ModelState& state) {
+  const stored::Model& record = state.record;
+  Lineup lineup{.name = state.name,
+                .canary_share = record.canary_share(),
+                .require_steps = record.settings().require_steps(),
+                .gather_statistics = record.settings().gather_statistics()};
+  for (const auto& [number, kept] : state.versions) {
+    lineup.versions[number] = kept->loaded;
+    if (kept->record.revoked()) lineup.revoked.insert(number);
+    if (number == record.active_version()) lineup.active = kept->loaded;
+    if (number == record.canary_version()) lineup.canary = kept->loaded;
+  }
+  return lineup;
+}
+
+StoreChange Difference(const ModelState& before, Edit& edit) {
+  const ModelState& after = edit.state;
+  StoreChange change{.model = after.name,
+                     .written = {after.record.SerializeAsString()},
+                     .remove_sessions = !after.exists(),
+                     .checkpoint = edit.checkpoint,
+                     .revision = std::move(edit.revision)};
+  for (const auto& [number, kept] : after.versions) {
+    const auto old = before.versions.find(number);
+    if (old == before.versions.end() || old->second != kept) {
+      change.written.versions[number] = kept->record.SerializeAsString();
+    }
+  }
+  for (const auto& [number, kept] : before.versions) {
+    if (!after.versions.contains(number))
+      change.removed_versions.push_back(number);
+  }
+  return change;
+}
+
+}  // namespace
+
+absl::StatusOr<const KeptVersion*> ModelState::Find(uint64_t version) const {
+  const auto found =
+      versions.find(version == 0 ? record.active_version() : version);
+  if (found != versions.end()) return found->second.get();
+  return NoSuchVersion(name, version, record.active_version());
+}
+
+absl::StatusOr<KeptVersion*> Edit::Change(uint64_t version) {
+  ASSIGN_OR_RETURN(const KeptVersion* old, state.Find(version));
+  auto copy = std::make_shared<KeptVersion>(*old);
+  state.versions[copy->loaded->number()] = copy;
+  return copy.get();
+}
+
+RequestKey RequestKey::Of(const std::string& id,
+                          const google::protobuf::Message& request) {
+  if (id.empty()) return {};
+  // No request has a map, so equal ones serialize alike.
+  return {id,
+          Sha256Hex(request.GetTypeName() + "/" + request.SerializeAsString())};
+}
+
+Catalog::Catalog(const CatalogOptions& options, Store& store, Devices& devices,
+                 Dispatcher& dispatcher)
+    : options_(options),
+      store_(store),
+      devices_(devices),
+      dispatcher_(dispatcher),
+      transfers_(std::max(2 * options.max_upload_bytes, int64_t{1} << 30)) {}
+
+absl::StatusOr<std::shared_ptr<const ModelState>> Catalog::Find(
+    const std::string& name) const {
+  std::shared_ptr<const ModelState> state = StateOrBlank(name);
+  if (state->exists()) return state;
+  return dispatcher_.NoSuchModel(name);
+}
+
+std::vector<std::shared_ptr<const ModelState>> Catalog::List() const {
+  std::vector<std::shared_ptr<const ModelState>> states;
+  const MutexLock lock(mutex_);
+  for (const auto& [name, state] : models_) {
+    if (state->exists()) states.push_back(state);
+  }
+  return states;
+}
+
+absl::Status Catalog::Change(const std::string& name, const RequestKey& key,
+                             google::protobuf::Message& response,
+                             const Editor& editor, IfAbsent if_absent) {
+  const MutexLock lock(changing_);
+  ASSIGN_OR_RETURN(const bool done_before, Recall(key, response));
+  if (done_before) return absl::OkStatus();
+  const std::shared_ptr<const ModelState> before = StateOrBlank(name);
+  if (!before->exists() && if_absent == IfAbsent::kRefuse) {
+    return dispatcher_.NoSuchModel(name);
+  }
+
+  Edit edit{*before};
+  RETURN_IF_ERROR(editor(edit));
+  StoreChange change = Difference(*before, edit);
+  if (!key.id.empty()) {
+    stored::Receipt receipt;
+    receipt.set_request_sha256(key.sha256);
+    receipt.set_response(response.SerializeAsString());
+    change.receipt = {key.id, receipt.SerializeAsString()};
+  }
+  RETURN_IF_ERROR(store_.Apply(change));
+  Adopt(std::move(edit.state));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Catalog::Recall(const RequestKey& key,
+                                     google::protobuf::Message& response) {
+  if (key.id.empty()) return false;
+  if (key.id.size() > kMaxRequestIdBytes) {
+    return Invalid("a request id may have %d bytes, not %d", kMaxRequestIdBytes,
+                   key.id.size());
+  }
+  const absl::StatusOr<std::string> bytes = store_.ReadReceipt(key.id);
+  if (absl::IsNotFound(bytes.status())) return false;
+  RETURN_IF_ERROR(bytes.status());
+  stored::Receipt receipt;
+  RETURN_IF_ERROR(ParseRecord(*bytes, receipt));
+  if (receipt.request_sha256() != key.sha256) {
+    return absl::AlreadyExistsError(absl::StrFormat(
+        "request id %s was used for a different request; give each its own",
+        Quote(key.id)));
+  }
+  RETURN_IF_ERROR(ParseRecord(receipt.response(), response));
+  return true;
+}
+
+void Catalog::Adopt(ModelState state) {
+  for (const auto& [number, kept] : state.versions) {
+    kept->loaded->set_revision(kept->revision);
+  }
+  state.exists() ? dispatcher_.Publish(LineupOf(state))
+                 : dispatcher_.Remove(state.name);
+  // The old state is freed after the lock.
+  auto shared = std::make_shared<const ModelState>(std::move(state));
+  const MutexLock lock(mutex_);
+  models_[shared->name].swap(shared);
+}
+
+std::shared_ptr<const ModelState> Catalog::StateOrBlank(
+    const std::string& name) const {
+  const MutexLock lock(mutex_);
+  const auto found = models_.find(name);
+  if (found != models_.end()) return found->second;
+  return std::make_shared<const ModelState>(ModelState{.name = name});
+}
+
+absl::Status ParseRecord(const std::string& bytes,
+                         google::protobuf::Message& record) {
+  if (record.ParseFromString(bytes)) return absl::OkStatus();
+  return absl::DataLossError("the store holds a damaged " +
+                             record.GetTypeName() +
+                             "; restore it from a backup");
+}
+
+}  // namespace reflexd

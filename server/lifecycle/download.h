@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "server/lifecycle/catalog.h"
+
+namespace reflexd {
+
+// A checkpoint on its way out. Slow, and used by one thread at a time.
+class Download {
+ public:
+  explicit Download(Catalog& catalog)
+      : catalog_(catalog), share_(catalog.transfers()) {}
+
+  // Fills in the next message, or returns false after the last.
+  absl::StatusOr<bool> Next(const api::DownloadCheckpointRequest& request,
+                            api::DownloadCheckpointResponse& message);
+
+ private:
+  absl::Status Start(const api::DownloadCheckpointRequest& request,
+                     api::DownloadCheckpointResponse& first);
+
+  Catalog& catalog_;
+  TransferBudget::Share share_;
+  uint64_t version_ = 0;
+  int64_t size_ = 0;
+  int64_t chunks_sent_ = 0;
+  std::string written_;  // Empty when the stored file will do.
+};
+
+}  // namespace reflexd

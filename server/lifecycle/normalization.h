@@ -1,0 +1,31 @@
+#pragma once
+
+// Revisions of a version's statistics. See normalization.proto.
+
+#include "server/lifecycle/catalog.h"
+
+namespace reflexd {
+
+// `samples` is the request's tensor, if it has one.
+absl::Status UpdateNormalization(Catalog& catalog,
+                                 const api::UpdateNormalizationRequest& request,
+                                 const InputTensor& samples,
+                                 api::Normalization& response);
+absl::Status GetNormalization(Catalog& catalog,
+                              const api::GetNormalizationRequest& request,
+                              api::Normalization& response);
+absl::Status RollbackNormalization(
+    Catalog& catalog, const api::RollbackNormalizationRequest& request,
+    api::RollbackNormalizationResponse& response);
+absl::Status FreezeNormalization(Catalog& catalog,
+                                 const api::FreezeNormalizationRequest& request,
+                                 api::FreezeNormalizationResponse& response);
+
+// Applies what has been gathered wherever `apply_every_rows` says it is due.
+absl::Status ApplyGathered(Catalog& catalog, const ModelState& state);
+
+// The version's graph with the statistics of one of its revisions.
+absl::StatusOr<Graph> ReadRevision(Store& store, const std::string& model,
+                                   const Version& version, uint64_t revision);
+
+}  // namespace reflexd

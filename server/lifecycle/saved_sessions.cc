@@ -1,0 +1,201 @@
+#include "server/lifecycle/saved_sessions.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "server/observe/log.h"
+
+namespace reflexd {
+namespace {
+
+// Of a session besides its floats, at most.
+constexpr int64_t kSessionBytes = 512;
+
+void Write(const SessionImage& image, api::SavedSession& message) {
+  message.set_session(image.id);
+  message.set_version(image.version->number());
+  message.set_weights_digest(image.version->digest());
+  message.set_step(image.last.number);
+  message.mutable_state()->Assign(image.state.begin(), image.state.end());
+  WriteDuration(image.idle, *message.mutable_idle());
+  if (image.last.outputs.empty()) return;
+  api::SavedReply& reply = *message.mutable_reply();
+  reply.set_fingerprint(&image.last.request, sizeof(Fingerprint));
+  reply.mutable_outputs()->Assign(image.last.outputs.begin(),
+                                  image.last.outputs.end());
+  reply.set_started(image.last.started);
+  reply.set_revision(image.last.revision);
+}
+
+absl::StatusOr<VersionPtr> VersionFor(const Lineup& lineup,
+                                      const api::SavedSession& message) {
+  const std::string& digest = message.weights_digest();
+  if (digest.empty()) return lineup.Find(message.version());
+  const VersionPtr* version = lineup.FindWeights(digest, message.version());
+  if (version != nullptr && (*version)->digest() == digest) return *version;
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "no version of model '%s' has its weights; upload that checkpoint first",
+      lineup.name));
+}
+
+absl::Status CheckValues(const char* what, absl::Span<const float> values,
+                         int64_t size) {
+  if (std::ssize(values) == size && !FindNonFinite(values))
+    return absl::OkStatus();
+  return Invalid("its %s must be %d finite values, but %d came", what, size,
+                 values.size());
+}
+
+absl::StatusOr<SessionImage> Read(const Lineup& lineup,
+                                  const api::SavedSession& message) {
+  RETURN_IF_ERROR(CheckSessionId(message.session()));
+  if (message.step() == std::numeric_limits<uint64_t>::max()) {
+    return Invalid("its step leaves no next number");
+  }
+  SessionImage image{.id = message.session(),
+                     .state = {message.state().begin(), message.state().end()},
+                     .last = {message.step()}};
+  ASSIGN_OR_RETURN(image.version, VersionFor(lineup, message));
+  const Plan& plan = image.version->plan();
+  RETURN_IF_ERROR(CheckValues("state", image.state, plan.state_size()));
+  image.idle = std::chrono::seconds(
+      std::clamp<int64_t>(message.idle().seconds(), 0, 1'000'000'000));
+  if (!message.has_reply()) return image;
+
+  const api::SavedReply& reply = message.reply();
+  RETURN_IF_ERROR(CheckValues("reply", reply.outputs(), plan.output_size()));
+  if (reply.fingerprint().size() != sizeof(Fingerprint)) {
+    return Invalid("its reply's fingerprint is damaged");
+  }
+  std::memcpy(static_cast<void*>(&image.last.request),
+              reply.fingerprint().data(), sizeof(Fingerprint));
+  image.last.outputs.assign(reply.outputs().begin(), reply.outputs().end());
+  image.last.started = reply.started();
+  image.last.revision = reply.revision();
+  return image;
+}
+
+size_t SessionsPerMessage(const Lineup& lineup) {
+  int64_t floats = 0;
+  for (const auto& [number, version] : lineup.versions) {
+    floats = std::max(
+        floats, version->plan().state_size() + version->plan().output_size());
+  }
+  return std::max<int64_t>(kChunkBytes / (kSessionBytes + 4 * floats), 1);
+}
+
+}  // namespace
+
+absl::StatusOr<bool> SessionExport::Next(
+    const api::ExportSessionsRequest& request,
+    api::ExportSessionsResponse& message) {
+  if (stepper_ == nullptr) {
+    ASSIGN_OR_RETURN(stepper_, catalog_.dispatcher().Find(request.model()));
+  }
+  if (!position_) return false;
+  ASSIGN_OR_RETURN(
+      const SessionPage page,
+      stepper_->List(*position_,
+                     SessionsPerMessage(*stepper_->model().lineup()),
+                     /*with_state=*/true));
+  position_ = page.next;
+  for (const SessionImage& image : page.sessions)
+    Write(image, *message.add_sessions());
+  return !page.sessions.empty();
+}
+
+absl::Status SessionImport::Add(const api::ImportSessionsRequest& message) {
+  if (stepper_ == nullptr) {
+    ASSIGN_OR_RETURN(stepper_, catalog_.dispatcher().Find(message.model()));
+  }
+  RETURN_IF_ERROR(share_.Grow(static_cast<int64_t>(message.ByteSizeLong()) +
+                              kSessionBytes * message.sessions_size()));
+  const std::shared_ptr<const Lineup> lineup = stepper_->model().lineup();
+  for (const api::SavedSession& session : message.sessions()) {
+    absl::StatusOr<SessionImage> image = Read(*lineup, session);
+    if (!image.ok())
+      return Within("session " + Quote(session.session()), image.status());
+    images_.push_back(*std::move(image));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SessionImport::Finish(api::ImportSessionsResponse& response,
+                                   const std::function<bool()>& cancelled) {
+  if (stepper_ == nullptr)
+    return Invalid("the import has no message; send 'model'");
+  if (cancelled()) return absl::CancelledError("the import was cancelled");
+  ASSIGN_OR_RETURN(const int64_t imported,
+                   stepper_->Restore(images_, /*beyond_limit=*/false));
+  response.set_imported(imported);
+  response.set_skipped(images_.size() - imported);
+  return absl::OkStatus();
+}
+
+void WriteDuration(Duration duration, google::protobuf::Duration& message) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
+  message.set_seconds(seconds.count());
+  message.set_nanos(static_cast<int32_t>((duration - seconds).count()));
+}
+
+absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog) {
+  catalog.dispatcher().Stop();
+  auto models = catalog.List();
+  std::optional<SessionExport> source(catalog);
+  int64_t saved = 0;
+  RETURN_IF_ERROR(catalog.store().SaveSessions(
+      [&]() -> absl::StatusOr<std::optional<SessionChunk>> {
+        for (; !models.empty(); models.pop_back(), source.emplace(catalog)) {
+          api::ExportSessionsRequest request;
+          api::ExportSessionsResponse message;
+          request.set_model(models.back()->name);
+          const absl::StatusOr<bool> more = source->Next(request, message);
+          if (!more.ok()) {  // One model's failed GPU need not cost the others
+                             // theirs.
+            Log(LogLevel::kError, "sessions_lost",
+                {{"model", request.model()},
+                 {"error", more.status().message()}});
+          } else if (*more) {
+            saved += message.sessions_size();
+            return SessionChunk{request.model(), message.SerializeAsString()};
+          }
+        }
+        return std::nullopt;
+      }));
+  return saved;
+}
+
+absl::StatusOr<int64_t> ResumeSessions(Catalog& catalog) {
+  int64_t resumed = 0;
+  RETURN_IF_ERROR(catalog.store().ReadSessions([&](const SessionChunk& chunk) {
+    api::ExportSessionsResponse message;
+    RETURN_IF_ERROR(ParseRecord(chunk.record, message));
+    const auto stepper = catalog.dispatcher().Find(chunk.model);
+    if (!stepper.ok()) return absl::OkStatus();  // Deleted as they were saved.
+    const std::shared_ptr<const Lineup> lineup = (*stepper)->model().lineup();
+    std::vector<SessionImage> images;
+    for (const api::SavedSession& session : message.sessions()) {
+      absl::StatusOr<SessionImage> image = Read(*lineup, session);
+      if (image.ok()) {
+        images.push_back(*std::move(image));
+      } else {
+        Log(LogLevel::kWarning, "session_lost",
+            {{"model", chunk.model},
+             {"session", session.session()},
+             {"error", image.status().message()}});
+      }
+    }
+    ASSIGN_OR_RETURN(const int64_t count,
+                     (*stepper)->Restore(images, /*beyond_limit=*/true));
+    resumed += count;
+    return absl::OkStatus();
+  }));
+  RETURN_IF_ERROR(catalog.store().SaveSessions(
+      [] { return std::optional<SessionChunk>(); }));
+  return resumed;
+}
+
+}  // namespace reflexd

@@ -1,0 +1,54 @@
+#pragma once
+
+// Sessions that leave a server or enter one: by RPC, and through the store.
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "server/lifecycle/catalog.h"
+
+namespace reflexd {
+
+// Used by one thread at a time.
+class SessionExport {
+ public:
+  explicit SessionExport(Catalog& catalog) : catalog_(catalog) {}
+
+  // Fills in the next message, or returns false after the last.
+  absl::StatusOr<bool> Next(const api::ExportSessionsRequest& request,
+                            api::ExportSessionsResponse& message);
+
+ private:
+  Catalog& catalog_;
+  std::shared_ptr<Stepper> stepper_;
+  std::optional<size_t> position_ = 0;
+};
+
+// Nothing changes before Finish succeeds. Used by one thread at a time.
+class SessionImport {
+ public:
+  explicit SessionImport(Catalog& catalog)
+      : catalog_(catalog), share_(catalog.transfers()) {}
+
+  absl::Status Add(const api::ImportSessionsRequest& message);
+  absl::Status Finish(api::ImportSessionsResponse& response,
+                      const std::function<bool()>& cancelled);
+
+ private:
+  Catalog& catalog_;
+  TransferBudget::Share share_;
+  std::shared_ptr<Stepper> stepper_;
+  std::vector<SessionImage> images_;
+};
+
+void WriteDuration(Duration duration, google::protobuf::Duration& message);
+
+// Stops all steps, and saves every session. Returns how many.
+absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog);
+
+// Opens the saved sessions and removes them from the store, so that a later
+// crash cannot bring their old state back. Returns how many.
+absl::StatusOr<int64_t> ResumeSessions(Catalog& catalog);
+
+}  // namespace reflexd

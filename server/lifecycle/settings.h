@@ -1,0 +1,19 @@
+#pragma once
+
+#include "core/devices/devices.h"
+#include "reflex/v1/models.pb.h"
+
+namespace reflexd {
+
+// Checks `changes`, and sets those fields of `settings` that they have.
+absl::Status MergeSettings(const reflex::v1::ModelSettings& changes,
+                           reflex::v1::ModelSettings& settings);
+
+absl::StatusOr<PlacementOptions> PlacementOf(
+    const reflex::v1::ModelSettings& settings);
+
+// Sets a field from text, such as "keep-versions" and "3".
+absl::Status SetSetting(absl::string_view key, absl::string_view value,
+                        reflex::v1::ModelSettings& settings);
+
+}  // namespace reflexd

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "server/lifecycle/catalog.h"
+
+namespace reflexd {
+
+// What the flags say of one model.
+struct ModelFlags {
+  std::string file;  // May be empty for a model that the store holds.
+  api::ModelSettings settings;
+  std::optional<bool> gru_fast_tanh;
+};
+
+// Loads every stored model, and then makes a version of each file that is not
+// the one that its model last started with.
+absl::Status StartModels(Catalog& catalog,
+                         const std::map<std::string, ModelFlags>& flags);
+
+}  // namespace reflexd

@@ -1,0 +1,183 @@
+#include "server/lifecycle/upload.h"
+
+#include <ctime>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/formats/isolated.h"
+#include "core/formats/native.h"
+#include "server/lifecycle/settings.h"
+#include "server/lifecycle/versions.h"
+
+namespace reflexd {
+namespace {
+
+// A version's share of memory besides its weights, state and lanes.
+constexpr int64_t kBytesPerVersion = 64 * 1024;
+
+absl::Status TooLarge(int64_t limit) {
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the upload is larger than the limit of %s; raise --max-upload-bytes",
+      FormatBytes(limit)));
+}
+
+int64_t WeightBytes(const Graph& graph) {
+  return graph.ParameterCount() * int64_t{sizeof(float)};
+}
+
+// A loaded version holds its weights twice: as the graph has them, and packed.
+absl::Status CheckRoom(const Catalog& catalog, const Graph& graph) {
+  int64_t used = 0;
+  for (const auto& state : catalog.List()) {
+    for (const auto& [number, kept] : state->versions) {
+      used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
+              kept->loaded->executable().bytes() -
+              kept->loaded->executable().slab().bytes();
+    }
+  }
+  const int64_t needed = 2 * WeightBytes(graph);
+  const int64_t limit = catalog.options().max_model_bytes;
+  if (used + needed <= limit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "it needs %s, and the loaded versions hold %s of the limit of %s; set "
+      "keep_versions, delete a model, or raise --max-model-bytes",
+      FormatBytes(needed), FormatBytes(used), FormatBytes(limit)));
+}
+
+absl::StatusOr<PlacementOptions> PlacementFor(
+    const Catalog& catalog, const api::UploadCheckpointRequest& header) {
+  api::ModelSettings settings;
+  if (const auto state = catalog.Find(header.model()); state.ok()) {
+    settings = (*state)->record.settings();
+  }
+  RETURN_IF_ERROR(MergeSettings(header.settings(), settings));
+  return PlacementOf(settings);
+}
+
+// Numbers the version, and activates it unless it is to be held.
+absl::Status Enlist(const api::UploadCheckpointRequest& header,
+                    KeptVersion version, ModelState& state,
+                    api::UploadCheckpointResponse& response) {
+  RETURN_IF_ERROR(
+      MergeSettings(header.settings(), *state.record.mutable_settings()));
+  const uint64_t number = state.record.last_version() + 1;
+  state.record.set_last_version(number);
+  version.loaded->set_number(number);
+  version.record.mutable_created()->set_seconds(std::time(nullptr));
+  response.set_version(number);
+  response.set_sha256(header.sha256());
+  *response.mutable_notices() = version.record.notices();
+
+  bool activate = !state.exists() || !header.hold();
+  if (state.exists() && activate && !header.allow_port_change()) {
+    const absl::Status ports = CheckSamePorts(state, *version.loaded);
+    activate = ports.ok();
+    if (!activate)
+      response.add_notices("Held: " + std::string(ports.message()) + ".");
+  }
+  if (activate) MakeActive(number, state);
+  response.set_active(activate);
+  state.versions[number] = std::make_shared<KeptVersion>(std::move(version));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Upload::Add(api::UploadCheckpointRequest& message) {
+  const int64_t limit = catalog_.options().max_upload_bytes;
+  const std::string data = std::move(*message.mutable_data());
+  message.clear_data();
+  const std::string sha256 = absl::AsciiStrToLower(message.sha256());
+  if (!header_) {
+    RETURN_IF_ERROR(CheckModelName(message.model()));
+    if (std::cmp_greater(message.size(), limit)) return TooLarge(limit);
+    header_ = message;
+  } else if (!message.model().empty() && message.model() != header_->model()) {
+    return Invalid(
+        "one stream uploads one file, but this names '%s' and then %s",
+        header_->model(), Quote(message.model()));
+  }
+  if (!sha256.empty()) header_->set_sha256(sha256);
+
+  if (share_.bytes() + std::ssize(data) > limit) return TooLarge(limit);
+  RETURN_IF_ERROR(share_.Grow(std::ssize(data)));
+  hash_.Update(data);
+  return buffer_.Append(data);
+}
+
+absl::Status Upload::Finish(api::UploadCheckpointResponse& response,
+                            const std::function<bool()>& cancelled) {
+  if (!header_)
+    return Invalid("the upload has no message; send 'model' and 'data'");
+  const absl::string_view file = buffer_.bytes();
+  if (header_->size() != 0 && header_->size() != file.size()) {
+    return Invalid(
+        "the upload has %d bytes where %d were announced; send it again",
+        file.size(), header_->size());
+  }
+  const std::string sha256 = hash_.FinishHex();
+  if (!header_->sha256().empty() && header_->sha256() != sha256) {
+    return Invalid(
+        "the upload has SHA-256 %s where %s was announced; send it again",
+        sha256, Quote(header_->sha256()));
+  }
+  header_->set_sha256(sha256);
+  header_->set_size(file.size());
+  const auto check_wanted = [&] {
+    return cancelled() ? absl::CancelledError("the upload was cancelled")
+                       : absl::OkStatus();
+  };
+  RETURN_IF_ERROR(check_wanted());
+  return AddVersion(catalog_, *header_, file, response,
+                    [&](Edit&) { return check_wanted(); });
+}
+
+absl::Status AddVersion(Catalog& catalog,
+                        const api::UploadCheckpointRequest& header,
+                        absl::string_view file,
+                        api::UploadCheckpointResponse& response,
+                        const Catalog::Editor& also) {
+  const RequestKey key = RequestKey::Of(header);
+  ASSIGN_OR_RETURN(const bool done_before, catalog.Recall(key, response));
+  if (done_before) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const PlacementOptions placement,
+                   PlacementFor(catalog, header));
+
+  ImportOptions import;
+  if (header.has_gru_fast_tanh()) import.gru_fast_tanh = header.gru_fast_tanh();
+  ASSIGN_OR_RETURN(Checkpoint checkpoint,
+                   ParseCheckpointIsolated(file, import));
+  RETURN_IF_ERROR(CheckRoom(catalog, checkpoint.graph));
+  const bool was_native = checkpoint.format == Format::kNative;
+  const std::string converted =
+      was_native ? "" : WriteNative(checkpoint.graph, checkpoint.example);
+  const absl::string_view native = was_native ? file : converted;
+
+  KeptVersion version;
+  ASSIGN_OR_RETURN(version.loaded, Version::Load(std::move(checkpoint.graph),
+                                                 catalog.devices(), placement));
+  version.revision = version.loaded->revision();
+  version.record.set_format(std::string(FormatName(checkpoint.format)));
+  for (const std::string& notice : checkpoint.notices) {
+    version.record.add_notices(Printable(notice));
+  }
+  version.record.set_uploaded_sha256(header.sha256());
+  version.record.set_native_sha256(was_native ? header.sha256()
+                                              : Sha256Hex(native));
+  version.record.set_native_size(native.size());
+
+  return catalog.Change(
+      header.model(), key, response,
+      [&](Edit& edit) {
+        RETURN_IF_ERROR(
+            Enlist(header, std::move(version), edit.state, response));
+        edit.checkpoint = {response.version(), native};
+        ApplyRetention(catalog.options(), edit.state);
+        return also(edit);
+      },
+      Catalog::IfAbsent::kCreate);
+}
+
+}  // namespace reflexd

@@ -1,0 +1,135 @@
+#include "server/store/sqlite.h"
+
+#include <sqlite3.h>
+
+#include <cerrno>
+#include <optional>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/base/status.h"
+
+namespace reflexd {
+namespace {
+
+struct Binder {
+  sqlite3_stmt* statement;
+  int index;
+
+  int operator()(int64_t number) const {
+    return sqlite3_bind_int64(statement, index, number);
+  }
+  int operator()(uint64_t number) const {
+    return (*this)(static_cast<int64_t>(number));
+  }
+  // A null pointer would bind NULL.
+  int operator()(absl::string_view text) const {
+    return sqlite3_bind_text64(statement, index,
+                               text.empty() ? "" : text.data(), text.size(),
+                               SQLITE_STATIC, SQLITE_UTF8);
+  }
+  int operator()(Sqlite::Blob blob) const {
+    return sqlite3_bind_blob64(statement, index,
+                               blob.bytes.empty() ? "" : blob.bytes.data(),
+                               blob.bytes.size(), SQLITE_STATIC);
+  }
+};
+
+}  // namespace
+
+int64_t Sqlite::Row::Integer(int column) const {
+  return sqlite3_column_int64(statement_, column);
+}
+
+std::string Sqlite::Row::Bytes(int column) const {
+  const auto* data =
+      static_cast<const char*>(sqlite3_column_blob(statement_, column));
+  return {data, data + sqlite3_column_bytes(statement_, column)};
+}
+
+void Sqlite::Closer::operator()(sqlite3* database) const {
+  sqlite3_close(database);
+}
+
+absl::StatusOr<Sqlite> Sqlite::Open(const std::string& path) {
+  sqlite3* database = nullptr;
+  const int code =
+      sqlite3_open_v2(path.c_str(), &database,
+                      SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, nullptr);
+  Sqlite connection;
+  connection.database_.reset(database);
+  if (code != SQLITE_OK) return connection.Error(code);
+  sqlite3_busy_timeout(database, 5000);  // For a backup that is reading.
+  return connection;
+}
+
+absl::Status Sqlite::Run(const char* sql,
+                         std::initializer_list<Argument> arguments,
+                         const Visitor& visit) {
+  sqlite3_stmt* statement = nullptr;
+  errno = 0;
+  int code = sqlite3_prepare_v2(database_.get(), sql, -1, &statement, nullptr);
+  const absl::Cleanup finalize = [&] { sqlite3_finalize(statement); };
+  int index = 0;
+  for (const Argument& argument : arguments) {
+    if (code == SQLITE_OK)
+      code = std::visit(Binder{statement, ++index}, argument);
+  }
+  if (code != SQLITE_OK) return Error(code);
+  while ((code = sqlite3_step(statement)) == SQLITE_ROW) {
+    if (visit) RETURN_IF_ERROR(visit(Row(statement)));
+  }
+  return code == SQLITE_DONE ? absl::OkStatus() : Error(code);
+}
+
+absl::Status Sqlite::RunScript(const std::string& sql) {
+  errno = 0;
+  const int code =
+      sqlite3_exec(database_.get(), sql.c_str(), nullptr, nullptr, nullptr);
+  return code == SQLITE_OK ? absl::OkStatus() : Error(code);
+}
+
+absl::StatusOr<std::string> Sqlite::Value(
+    const char* sql, std::initializer_list<Argument> arguments) {
+  std::optional<std::string> value;
+  RETURN_IF_ERROR(Run(sql, arguments, [&](const Row& row) {
+    if (!value) value = row.Bytes(0);
+    return absl::OkStatus();
+  }));
+  if (!value) return absl::NotFoundError("it is not in the store");
+  return *std::move(value);
+}
+
+absl::Status Sqlite::Transaction(const std::function<absl::Status()>& body) {
+  RETURN_IF_ERROR(Run("BEGIN IMMEDIATE"));
+  absl::Status status = body();
+  if (status.ok()) status = Run("COMMIT");
+  // After some errors SQLite has rolled back already.
+  if (!status.ok()) Run("ROLLBACK").IgnoreError();
+  return status;
+}
+
+absl::Status Sqlite::Error(int code) const {
+  // SQLite does not record the cause of a failed commit, so errno may have to
+  // do.
+  const int recorded = sqlite3_system_errno(database_.get());
+  const int cause = errno != 0 ? errno : recorded;
+  const bool from_system = code == SQLITE_IOERR || code == SQLITE_CANTOPEN;
+  if (code == SQLITE_FULL ||
+      (from_system && (cause == ENOSPC || cause == EFBIG || cause == EDQUOT))) {
+    return absl::ResourceExhaustedError(
+        "the data directory's disk is full, so nothing was changed; free "
+        "space, "
+        "or delete a model");
+  }
+  const std::string message = sqlite3_errmsg(database_.get());
+  if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB) {
+    return absl::DataLossError("the store is damaged (" + message +
+                               "); restore it from a backup");
+  }
+  return absl::InternalError(
+      "the store failed: " + message +
+      (from_system ? ": " + std::generic_category().message(cause) : ""));
+}
+
+}  // namespace reflexd

@@ -1,0 +1,258 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <ctime>
+#include <filesystem>
+#include <utility>
+
+#include "core/base/mutex.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "server/store/sqlite.h"
+#include "server/store/store.h"
+
+namespace reflexd {
+namespace {
+
+using Blob = Sqlite::Blob;
+using Row = Sqlite::Row;
+
+// Entry i takes the schema from version i to i + 1. Never edit one: add
+// another.
+constexpr const char* kMigrations[] = {R"(
+  CREATE TABLE models (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+  CREATE TABLE versions (
+    model TEXT, version INTEGER, record BLOB NOT NULL,
+    PRIMARY KEY (model, version));
+  CREATE TABLE chunks (
+    model TEXT, version INTEGER, position INTEGER, data BLOB NOT NULL,
+    PRIMARY KEY (model, version, position));
+  CREATE TABLE revisions (
+    model TEXT, version INTEGER, revision INTEGER, record BLOB NOT NULL,
+    PRIMARY KEY (model, version, revision));
+  CREATE TABLE receipts (
+    request_id BLOB PRIMARY KEY, unix_time INTEGER NOT NULL,
+    record BLOB NOT NULL);
+  CREATE INDEX receipts_by_time ON receipts (unix_time);
+  CREATE TABLE sessions (model TEXT NOT NULL, record BLOB NOT NULL);
+)"};
+
+absl::Status Migrate(Sqlite& database) {
+  ASSIGN_OR_RETURN(const std::string text,
+                   database.Value("PRAGMA user_version"));
+  const auto found = static_cast<uint32_t>(std::stoll(text));
+  if (found > std::size(kMigrations)) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("a newer reflexd wrote it: its schema is version %d, "
+                        "and this one reads "
+                        "up to %d; upgrade the server",
+                        found, std::size(kMigrations)));
+  }
+  // The first two take effect only in a new file.
+  RETURN_IF_ERROR(database.RunScript(
+      "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"
+      "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+      "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
+  for (size_t version = found; version < std::size(kMigrations); ++version) {
+    RETURN_IF_ERROR(database.Transaction([&] {
+      return database.RunScript(absl::StrFormat(
+          "%s PRAGMA user_version = %d;", kMigrations[version], version + 1));
+    }));
+  }
+  return absl::OkStatus();
+}
+
+// Held until it is destroyed or the process ends, however that happens.
+class DirectoryLock {
+ public:
+  ~DirectoryLock() {
+    if (file_ >= 0) close(file_);
+  }
+
+  absl::Status Take(const std::string& directory) {
+    std::error_code error;
+    std::filesystem::create_directories(directory, error);
+    if (error) return absl::ErrnoToStatus(error.value(), "cannot create it");
+    file_ =
+        open((directory + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (file_ < 0) return absl::ErrnoToStatus(errno, "cannot write to it");
+    if (flock(file_, LOCK_EX | LOCK_NB) == 0) return absl::OkStatus();
+    if (errno != EWOULDBLOCK)
+      return absl::ErrnoToStatus(errno, "cannot lock it");
+    return absl::FailedPreconditionError(
+        "it is in use by another reflexd; stop that one, or give each server a "
+        "directory of its own");
+  }
+
+ private:
+  int file_ = -1;
+};
+
+class SqliteStore final : public Store {
+ public:
+  absl::Status Open(const std::string& directory) {
+    if (!directory.empty()) RETURN_IF_ERROR(lock_.Take(directory));
+    const MutexLock lock(mutex_);
+    // Absolute, so that SQLite cannot take it for a URI.
+    std::error_code error;
+    const std::string path =
+        directory.empty()
+            ? ""
+            : (std::filesystem::absolute(directory, error) / "reflexd.db")
+                  .string();
+    ASSIGN_OR_RETURN(database_, Sqlite::Open(path));
+    return Migrate(database_);
+  }
+
+  absl::Status Apply(const StoreChange& change) override {
+    const MutexLock lock(mutex_);
+    Sqlite& database = database_;
+    RETURN_IF_ERROR(database.Transaction([&] {
+      RETURN_IF_ERROR(Remove(database, change));
+      return Write(database, change);
+    }));
+    if (!change.removed_versions.empty()) {
+      database.Run("PRAGMA incremental_vacuum").IgnoreError();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::map<std::string, StoredModel>> ReadModels() override {
+    const MutexLock lock(mutex_);
+    std::map<std::string, StoredModel> models;
+    RETURN_IF_ERROR(database_.Run("SELECT name, record FROM models", {},
+                                  [&](const Row& row) {
+                                    models[row.Bytes(0)].record = row.Bytes(1);
+                                    return absl::OkStatus();
+                                  }));
+    RETURN_IF_ERROR(database_.Run(
+        "SELECT model, version, record FROM versions", {}, [&](const Row& row) {
+          models[row.Bytes(0)].versions[row.Integer(1)] = row.Bytes(2);
+          return absl::OkStatus();
+        }));
+    return models;
+  }
+
+  absl::StatusOr<std::string> ReadChunk(const std::string& model,
+                                        uint64_t version,
+                                        int64_t index) override {
+    const MutexLock lock(mutex_);
+    return database_.Value(
+        "SELECT data FROM chunks WHERE (model, version, position) = (?, ?, ?)",
+        {model, version, index});
+  }
+
+  absl::StatusOr<std::string> ReadRevision(const std::string& model,
+                                           uint64_t version,
+                                           uint64_t revision) override {
+    const MutexLock lock(mutex_);
+    return database_.Value(
+        "SELECT record FROM revisions "
+        "WHERE (model, version, revision) = (?, ?, ?)",
+        {model, version, revision});
+  }
+
+  absl::StatusOr<std::string> ReadReceipt(
+      const std::string& request_id) override {
+    const MutexLock lock(mutex_);
+    return database_.Value("SELECT record FROM receipts WHERE request_id = ?",
+                           {Blob{request_id}});
+  }
+
+  absl::Status SaveSessions(
+      const std::function<absl::StatusOr<std::optional<SessionChunk>>()>& next)
+      override {
+    const MutexLock lock(mutex_);
+    Sqlite& database = database_;
+    return database.Transaction([&]() -> absl::Status {
+      // With a condition, an empty table needs no write, nor so a free disk.
+      RETURN_IF_ERROR(database.Run("DELETE FROM sessions WHERE 1"));
+      while (true) {
+        ASSIGN_OR_RETURN(const std::optional<SessionChunk> chunk, next());
+        if (!chunk) return absl::OkStatus();
+        RETURN_IF_ERROR(database.Run("INSERT INTO sessions VALUES (?, ?)",
+                                     {chunk->model, Blob{chunk->record}}));
+      }
+    });
+  }
+
+  absl::Status ReadSessions(
+      const std::function<absl::Status(const SessionChunk&)>& visit) override {
+    const MutexLock lock(mutex_);
+    return database_.Run("SELECT model, record FROM sessions", {},
+                         [&](const Row& row) {
+                           return visit({row.Bytes(0), row.Bytes(1)});
+                         });
+  }
+
+ private:
+  static absl::Status Remove(Sqlite& database, const StoreChange& change) {
+    for (const uint64_t version : change.removed_versions) {
+      for (const char* sql :
+           {"DELETE FROM versions WHERE model = ? AND version = ?",
+            "DELETE FROM chunks WHERE model = ? AND version = ?",
+            "DELETE FROM revisions WHERE model = ? AND version = ?"}) {
+        RETURN_IF_ERROR(database.Run(sql, {change.model, version}));
+      }
+    }
+    if (change.remove_sessions) {
+      RETURN_IF_ERROR(
+          database.Run("DELETE FROM sessions WHERE model = ?", {change.model}));
+    }
+    if (change.revision && change.revision->number > kRevisionsKept) {
+      RETURN_IF_ERROR(
+          database.Run("DELETE FROM revisions WHERE model = ? AND version = ? "
+                       "AND revision <= ?",
+                       {change.model, change.revision->version,
+                        change.revision->number - kRevisionsKept}));
+    }
+    return database.Run("DELETE FROM receipts WHERE unix_time < ?",
+                        {std::time(nullptr) - kReceiptSeconds});
+  }
+
+  static absl::Status Write(Sqlite& database, const StoreChange& change) {
+    const std::string& model = change.model;
+    RETURN_IF_ERROR(database.Run("REPLACE INTO models VALUES (?, ?)",
+                                 {model, Blob{change.written.record}}));
+    for (const auto& [version, record] : change.written.versions) {
+      RETURN_IF_ERROR(database.Run("REPLACE INTO versions VALUES (?, ?, ?)",
+                                   {model, version, Blob{record}}));
+    }
+    if (const auto& checkpoint = change.checkpoint) {
+      for (int64_t i = 0; i * kChunkBytes < std::ssize(checkpoint->bytes);
+           ++i) {
+        RETURN_IF_ERROR(database.Run(
+            "INSERT INTO chunks VALUES (?, ?, ?, ?)",
+            {model, checkpoint->version, i,
+             Blob{checkpoint->bytes.substr(i * kChunkBytes, kChunkBytes)}}));
+      }
+    }
+    if (const auto& revision = change.revision) {
+      RETURN_IF_ERROR(database.Run("INSERT INTO revisions VALUES (?, ?, ?, ?)",
+                                   {model, revision->version, revision->number,
+                                    Blob{revision->record}}));
+    }
+    if (!change.receipt) return absl::OkStatus();
+    return database.Run("INSERT INTO receipts VALUES (?, ?, ?)",
+                        {Blob{change.receipt->request_id}, std::time(nullptr),
+                         Blob{change.receipt->record}});
+  }
+
+  DirectoryLock lock_;
+  Mutex mutex_;
+  Sqlite database_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Store>> OpenSqliteStore(
+    const std::string& directory) {
+  auto store = std::make_unique<SqliteStore>();
+  RETURN_IF_ERROR(
+      Within("data directory " + Quote(directory), store->Open(directory)));
+  return store;
+}
+
+}  // namespace reflexd
