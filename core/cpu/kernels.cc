@@ -4,8 +4,11 @@
 
 // Keep AVX-512, AVX2, SSE4, NEON and the portable fallback. The variants in
 // between add nothing for floats, and SVE's vectors cannot be kept in arrays.
-#define HWY_DISABLED_TARGETS \
-  (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+// The bit after NEON's is NEON without AES, which Highway 1.0.3 has no name
+// for.
+#define HWY_DISABLED_TARGETS                                                  \
+  (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_NEON << 1 | HWY_EMU128 | \
+     HWY_SCALAR))
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE

@@ -34,6 +34,9 @@ struct Product {
 
 template <int kRows, int kStrips>
 struct Sums {
+  // On Arm an implicit one would be compiled for the wrong instruction set.
+  HWY_INLINE Sums() {}
+
   Vec at[kRows][kStrips];
 
   // Adds the products of input `k` of each row of `x`.
