@@ -1,0 +1,4 @@
+reflexd_folder(arrays
+  SOURCES array.cc arrays.cc csv.cc csv_records.cc moments.cc npy.cc npz.cc
+  PUBLIC reflexd::base
+  PRIVATE PkgConfig::archive)

@@ -1,0 +1,66 @@
+#include "client/arrays/array.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+namespace reflexd::arrays {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+struct Half {
+  uint16_t bits;
+
+  explicit operator double() const {
+    const int exponent = bits >> 10 & 31;
+    const int fraction = bits & 1023;
+    double size = fraction == 0 ? HUGE_VAL : std::nan("");
+    if (exponent == 0) {
+      size = std::ldexp(fraction, -24);
+    } else if (exponent < 31) {
+      size = std::ldexp(1024 + fraction, exponent - 25);
+    }
+    return (bits & 0x8000) != 0 ? -size : size;
+  }
+};
+
+template <typename T>
+void Widen(const char* bytes, absl::Span<double> out) {
+  for (double& value : out) {
+    T element;
+    std::memcpy(&element, bytes, sizeof element);
+    bytes += sizeof element;
+    value = static_cast<double>(element);
+  }
+}
+
+constexpr struct Reader {
+  ElementType type;
+  void (*widen)(const char*, absl::Span<double>);
+} kReaders[] = {
+    {{'f', 2}, Widen<Half>},     {{'f', 4}, Widen<float>},
+    {{'f', 8}, Widen<double>},   {{'i', 1}, Widen<int8_t>},
+    {{'i', 2}, Widen<int16_t>},  {{'i', 4}, Widen<int32_t>},
+    {{'i', 8}, Widen<int64_t>},  {{'u', 1}, Widen<uint8_t>},
+    {{'u', 2}, Widen<uint16_t>}, {{'u', 4}, Widen<uint32_t>},
+    {{'u', 8}, Widen<uint64_t>}, {{'b', 1}, Widen<uint8_t>},
+};
+
+const Reader* FindReader(ElementType type) {
+  for (const Reader& reader : kReaders) {
+    if (reader.type.kind == type.kind && reader.type.size == type.size)
+      return &reader;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+bool ElementType::IsSupported() const { return FindReader(*this) != nullptr; }
+
+void Array::Read(int64_t first, absl::Span<double> out) const {
+  FindReader(type)->widen(bytes.data() + first * type.size, out);
+}
+
+}  // namespace reflexd::arrays

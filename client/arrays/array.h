@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/types/span.h"
+
+namespace reflexd::arrays {
+
+// The limit on a file, and on the arrays that are unpacked from it.
+inline constexpr int64_t kMaxBytes = int64_t{4} << 30;
+
+// As NumPy writes it: 'f', 'i', 'u' or 'b', and a size in bytes.
+struct ElementType {
+  char kind = 'f';
+  int size = sizeof(double);
+
+  bool IsSupported() const;
+};
+
+// Numbers in the type that they were saved in, so that images stay small.
+struct Array {
+  std::vector<int64_t> shape;
+  ElementType type;
+  std::string bytes;  // Row-major and little-endian.
+
+  int64_t size() const { return std::ssize(bytes) / type.size; }
+  // Fills `out` with the elements from number `first` on.
+  void Read(int64_t first, absl::Span<double> out) const;
+};
+
+}  // namespace reflexd::arrays

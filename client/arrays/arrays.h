@@ -1,0 +1,46 @@
+#pragma once
+
+// Named arrays of numbers from .npy, .npz and CSV files.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/arrays/array.h"
+
+namespace reflexd::arrays {
+
+// What is left unset is detected, and refused if the file is ambiguous.
+struct CsvOptions {
+  std::optional<bool> header;
+  std::optional<char> decimal_mark;
+  // Names, numbers from 1 or ranges such as "2-5". Empty for all but an index.
+  std::vector<std::string> columns;
+};
+
+struct Options {
+  // The arrays of an .npz to unpack. Empty for all.
+  std::vector<std::string> names;
+  CsvOptions csv;
+};
+
+struct File {
+  // An array that was not unpacked has the reason in its place, so that it
+  // spoils no other. The one array of an .npy or a CSV is named "".
+  std::map<std::string, absl::StatusOr<Array>> arrays;
+  // What was left out, in sentences for the user.
+  std::vector<std::string> notices;
+
+  // "" finds the only array. Errors list the names.
+  absl::StatusOr<const Array*> Find(const std::string& name) const;
+};
+
+// Detects the format from the bytes. Nothing is ever unpickled.
+absl::StatusOr<File> Parse(std::string bytes, const Options& options = {});
+
+// The same for a file or a pipe. Errors name it.
+absl::StatusOr<File> Load(const std::string& path, const Options& options = {});
+
+}  // namespace reflexd::arrays

@@ -1,0 +1,91 @@
+#include <archive.h>
+#include <archive_entry.h>
+
+#include <algorithm>
+#include <array>
+#include <clocale>
+#include <memory>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "client/arrays/readers.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+
+namespace reflexd::arrays {
+namespace {
+
+constexpr int kMaxMembers = 100'000;
+
+absl::Status Damaged(archive* zip) {
+  const char* cause = archive_error_string(zip);
+  return Invalid("the .npz is cut short or damaged (%s); copy it again",
+                 Printable(cause != nullptr ? cause : "no directory"));
+}
+
+// Takes the member's size from `budget`.
+absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget) {
+  if (size < 0 || size > budget) {
+    return Invalid("it unpacks to more than the limit of %s; split the file",
+                   FormatBytes(kMaxBytes));
+  }
+  budget -= size;
+  std::string bytes;
+  std::array<char, 1 << 16> block;
+  while (const la_ssize_t count =
+             archive_read_data(zip, block.data(), block.size())) {
+    if (count < 0 || std::ssize(bytes) + count > size) return Damaged(zip);
+    bytes.append(block.data(), count);
+  }
+  return ReadNpy(std::move(bytes));
+}
+
+}  // namespace
+
+absl::StatusOr<File> ReadNpz(absl::string_view bytes,
+                             const std::vector<std::string>& names) {
+  // libarchive converts names to the thread's locale, and drops what won't fit.
+  const locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  const locale_t before = uselocale(utf8);
+  const absl::Cleanup restore = [&] {
+    uselocale(before);
+    if (utf8 != nullptr) freelocale(utf8);
+  };
+  const std::unique_ptr<archive, int (*)(archive*)> zip(archive_read_new(),
+                                                        archive_read_free);
+  archive_read_support_format_zip_seekable(zip.get());
+  if (archive_read_open_memory(zip.get(), bytes.data(), bytes.size()) !=
+      ARCHIVE_OK) {
+    return Damaged(zip.get());
+  }
+  File file;
+  int64_t budget = kMaxBytes;
+  for (int members = 0;; ++members) {
+    archive_entry* entry = nullptr;
+    const int result = archive_read_next_header(zip.get(), &entry);
+    if (result == ARCHIVE_EOF) break;
+    if (result != ARCHIVE_OK || archive_entry_pathname(entry) == nullptr)
+      return Damaged(zip.get());
+    if (members == kMaxMembers)
+      return Invalid("it has over %d members; split the file", kMaxMembers);
+    absl::string_view path = archive_entry_pathname(entry);
+    if (!absl::ConsumeSuffix(&path, ".npy") ||
+        absl::StartsWith(path, "__MACOSX/"))
+      continue;
+    const std::string name(path);
+    if (names.empty() || std::ranges::count(names, name) > 0) {
+      file.arrays[name] = Unpack(zip.get(), archive_entry_size(entry), budget);
+    } else {
+      file.arrays[name] = absl::FailedPreconditionError("it was not asked for");
+    }
+  }
+  if (file.arrays.empty()) {
+    return Invalid(
+        "it is a zip file with no NumPy array, such as a spreadsheet or what "
+        "torch.save writes; use numpy.savez, or save it as CSV");
+  }
+  return file;
+}
+
+}  // namespace reflexd::arrays
