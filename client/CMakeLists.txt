@@ -1,3 +1,5 @@
+add_subdirectory(arrays)
 add_subdirectory(cpp)
 add_subdirectory(load)
+add_subdirectory(saved)
 add_subdirectory(cli)

@@ -1,8 +1,14 @@
 reflexd_folder(cli
-  SOURCES bench_command.cc command.cc connection.cc file_commands.cc
-          model_commands.cc model_info.cc output.cc session_commands.cc values.cc
+  SOURCES bench_command.cc checkpoint_commands.cc command.cc connection.cc
+          file_commands.cc model_commands.cc model_info.cc model_settings.cc
+          normalization_commands.cc output.cc output_file.cc progress.cc
+          saved_session_commands.cc session_commands.cc values.cc
+          version_commands.cc
   PUBLIC reflexd::client reflexd::formats
-  PRIVATE reflexd::load absl::time nlohmann_json::nlohmann_json)
+  PRIVATE reflexd::arrays reflexd::load reflexd::saved absl::time
+          nlohmann_json::nlohmann_json)
+# Commands spend their time in the libraries above, and this builds faster.
+target_compile_options(reflexd_cli PRIVATE -O0)
 
 add_executable(reflexctl main.cc)
 target_link_libraries(reflexctl PRIVATE reflexd::cli CLI11::CLI11)

@@ -1,21 +1,29 @@
 #include "client/cli/command.h"
 
+#include <algorithm>
+#include <cmath>
+#include <random>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace reflexd::cli {
-namespace {
 
-// Protobuf refuses other bytes in a string, with no hint of the cause.
 absl::Status CheckUtf8(const std::string& text) {
   return IsUtf8(text) ? absl::OkStatus()
                       : Invalid("%s is not UTF-8 text", Quote(text));
 }
 
-}  // namespace
+absl::Status ParseFinite(const std::string& text, double& target) {
+  if (absl::SimpleAtod(text, &target) && std::isfinite(target)) {
+    return absl::OkStatus();
+  }
+  return Invalid("%s is not a finite number", Quote(text));
+}
 
 absl::Status ParseUnsigned(const std::string& text, uint64_t& target) {
   if (absl::SimpleAtoi(text, &target)) return absl::OkStatus();
@@ -46,6 +54,57 @@ void Arguments::ModelVersion(uint64_t& target) {
   Value("--model-version", "N", "A version other than the active one",
         Count::kOptional, [&target](const std::string& text) {
           return ParseUnsigned(text, target);
+        });
+}
+
+void Arguments::Version(Count count, uint64_t& target) {
+  Value("VERSION", "", "As `reflexctl versions` lists it", count,
+        [&target](const std::string& text) {
+          if (absl::SimpleAtoi(text, &target) && target > 0) {
+            return absl::OkStatus();
+          }
+          return Invalid("%s is not a version; they count from 1", Quote(text));
+        });
+}
+
+void Arguments::RequestId(std::string& target) {
+  std::random_device random;
+  target = absl::StrFormat("reflexctl-%08x%08x%08x%08x", random(), random(),
+                           random(), random());
+  Text(
+      "--request-id", "ID",
+      "Repeated with the same id, the change is applied once (default: random)",
+      target);
+}
+
+void Arguments::GruFastTanh(std::optional<bool>& target) {
+  Switch("--gru-fast-tanh",
+         "An RLtools GRU uses FAST_TANH; =false if it does not "
+         "(default: the file's example decides)",
+         [&target](bool value) { target = value; });
+}
+
+void Arguments::Text(const std::string& names, const std::string& placeholder,
+                     const std::string& help, std::string& target) {
+  Value(names, placeholder, help, Count::kOptional,
+        [&target](const std::string& text) {
+          return text.empty() ? Invalid("it is empty")
+                              : CheckUtf8(target = text);
+        });
+}
+
+void Arguments::Choice(const std::string& names,
+                       const std::vector<std::string>& choices,
+                       const std::string& help, std::string& target) {
+  const std::string all = absl::StrJoin(choices, "|");
+  const bool required = target.empty();
+  Value(names, all,
+        required ? help : absl::StrCat(help, " (default ", target, ")"),
+        required ? Count::kRequired : Count::kOptional,
+        [&target, choices, all](const std::string& text) {
+          target = text;
+          if (std::ranges::count(choices, text) > 0) return absl::OkStatus();
+          return Invalid("%s is not one of %s", Quote(text), all);
         });
 }
 

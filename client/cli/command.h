@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,9 @@ namespace reflexd::cli {
 struct Settings {
   std::string server = "127.0.0.1:50051";
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
+  // The wait for a change, or for one message of a transfer. Loading a large
+  // model takes time, so this is long unless --timeout is given.
+  std::chrono::nanoseconds patience = std::chrono::minutes(10);
   bool json = false;
 };
 
@@ -41,6 +45,16 @@ class Arguments {
   // The NAME that most commands start with.
   void ModelName(std::string& target);
   void ModelVersion(uint64_t& target);
+  // The VERSION that follows NAME.
+  void Version(Count count, uint64_t& target);
+  // Starts `target` as a random id.
+  void RequestId(std::string& target);
+  void GruFastTanh(std::optional<bool>& target);
+  void Text(const std::string& names, const std::string& placeholder,
+            const std::string& help, std::string& target);
+  // One of `choices`. It is required if `target` starts empty.
+  void Choice(const std::string& names, const std::vector<std::string>& choices,
+              const std::string& help, std::string& target);
   // Session ids, in order.
   void Sessions(const std::string& names, const std::string& help, Count count,
                 std::vector<std::string>& target);
@@ -52,6 +66,9 @@ class Arguments {
 
 // For a Setter.
 absl::Status ParseUnsigned(const std::string& text, uint64_t& target);
+absl::Status ParseFinite(const std::string& text, double& target);
+// Protobuf refuses other bytes in a string, with no hint of the cause.
+absl::Status CheckUtf8(const std::string& text);
 
 // One of reflexctl's commands. To add one, write its class in a file of this
 // folder, declare its factory below and list it in main.cc.
@@ -59,6 +76,8 @@ class Command {
  public:
   virtual ~Command() = default;
   virtual void Declare(Arguments& arguments) = 0;
+  // Whether the arguments go together. An error is wrong usage.
+  virtual absl::Status Check() const { return absl::OkStatus(); }
   // Prints results on stdout. The caller prints the error.
   virtual absl::Status Run(const Settings& settings) = 0;
 };
@@ -71,5 +90,20 @@ std::unique_ptr<Command> NewCloseCommand();
 std::unique_ptr<Command> NewInspectCommand();
 std::unique_ptr<Command> NewConvertCommand();
 std::unique_ptr<Command> NewBenchCommand();
+std::unique_ptr<Command> NewUploadCommand();
+std::unique_ptr<Command> NewDownloadCommand();
+std::unique_ptr<Command> NewVersionsCommand();
+std::unique_ptr<Command> NewActivateCommand();
+std::unique_ptr<Command> NewCanaryCommand();
+std::unique_ptr<Command> NewRevokeCommand();
+std::unique_ptr<Command> NewDeleteCommand();
+std::unique_ptr<Command> NewSetCommand();
+std::unique_ptr<Command> NewShowNormalizationCommand();
+std::unique_ptr<Command> NewUpdateNormalizationCommand();
+std::unique_ptr<Command> NewRollbackNormalizationCommand();
+std::unique_ptr<Command> NewFreezeNormalizationCommand();
+std::unique_ptr<Command> NewUnfreezeNormalizationCommand();
+std::unique_ptr<Command> NewExportCommand();
+std::unique_ptr<Command> NewImportCommand();
 
 }  // namespace reflexd::cli

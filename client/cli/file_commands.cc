@@ -1,40 +1,18 @@
 // `inspect` and `convert`, which need no server.
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "absl/strings/str_join.h"
 #include "client/cli/command.h"
 #include "client/cli/model_info.h"
-#include "core/base/file.h"
+#include "client/cli/output_file.h"
 #include "core/base/status.h"
-#include "core/base/text.h"
 #include "core/formats/isolated.h"
 #include "core/formats/json.h"
 #include "core/formats/native.h"
 
 namespace reflexd::cli {
 namespace {
-
-constexpr struct Writer {
-  const char* format;
-  std::string (*write)(const Graph&, const std::optional<Example>&);
-} kWriters[] = {
-    {"native", WriteNative},
-    {"json", WriteJson},
-};
-
-// WriteFile renames over its target, which must not befall a link or a device.
-absl::Status WriteOutput(const std::string& path, absl::string_view bytes) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  if (!fs::exists(path, error)) return WriteFile(path, bytes);
-  const fs::path target = fs::canonical(path, error);
-  if (fs::is_regular_file(target, error)) return WriteFile(target, bytes);
-  return Invalid("%s is not a regular file; name one, or use -o - for a pipe",
-                 Quote(path));
-}
 
 // The arguments that say which file to read, and how.
 struct Source {
@@ -43,10 +21,7 @@ struct Source {
 
   void Declare(Arguments& arguments) {
     arguments.Path("FILE", "A model in any format that Reflexd reads", path);
-    arguments.Switch("--gru-fast-tanh",
-                     "An RLtools GRU uses FAST_TANH; =false if it does not "
-                     "(default: the file's example decides)",
-                     [this](bool value) { options.gru_fast_tanh = value; });
+    arguments.GruFastTanh(options.gru_fast_tanh);
   }
 
   absl::StatusOr<Checkpoint> Load() const {
@@ -68,7 +43,8 @@ class InspectCommand : public Command {
     }
     Json json = ToJson(model);
     for (const char* only_when_served :
-         {"name", "active_version", "sessions", "require_steps", "version"}) {
+         {"name", "active_version", "sessions", "versions", "canary_version",
+          "canary_share", "version"}) {
       json.erase(only_when_served);
     }
     json["example_replayed"] = checkpoint.example.has_value();
@@ -91,50 +67,23 @@ class ConvertCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     source_.Declare(arguments);
-    const std::string formats = absl::StrJoin(
-        kWriters, "|",
-        [](std::string* out, const Writer& writer) { *out += writer.format; });
-    arguments.Value(
-        "--format", formats, "What to write", Arguments::Count::kRequired,
-        [this, formats](const std::string& text) {
-          for (const Writer& writer : kWriters) {
-            if (text == writer.format) writer_ = &writer;
-          }
-          if (writer_ != nullptr) return absl::OkStatus();
-          return Invalid("%s is not one of %s", Quote(text), formats);
-        });
-    arguments.Path("-o,--output", "Where to write it; - is standard output",
-                   output_);
+    arguments.Choice("--format", {"native", "json"}, "What to write", format_);
+    output_.Declare(arguments);
   }
 
   absl::Status Run(const Settings& settings) override {
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, source_.Load());
-    const std::string bytes =
-        writer_->write(checkpoint.graph, checkpoint.example);
     // The written file does not carry them.
-    for (const std::string& notice : checkpoint.notices) {
-      absl::FPrintF(stderr, "reflexctl: notice: %s\n", Printable(notice));
-    }
-    if (output_ == "-") {
-      absl::PrintF("%s", bytes);
-      return absl::OkStatus();
-    }
-    RETURN_IF_ERROR(WriteOutput(output_, bytes));
-    if (settings.json) {
-      PrintJson(Json{{"file", output_},
-                     {"format", writer_->format},
-                     {"bytes", bytes.size()}});
-    } else {
-      absl::PrintF("wrote %s (%s, %s)\n", Quote(output_), writer_->format,
-                   FormatBytes(std::ssize(bytes)));
-    }
-    return absl::OkStatus();
+    for (const std::string& notice : checkpoint.notices) PrintNotice(notice);
+    const auto write = format_ == "json" ? WriteJson : WriteNative;
+    return output_.Write(settings, write(checkpoint.graph, checkpoint.example),
+                         {.format = format_});
   }
 
  private:
   Source source_;
-  const Writer* writer_ = nullptr;
-  std::string output_;
+  std::string format_;
+  OutputFile output_;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/cli/command.h"
 #include "core/base/status.h"
@@ -19,6 +20,8 @@ namespace {
 constexpr int kExitFailure = 1;
 constexpr int kExitUsage = 2;
 
+// A name of two words is in the group, which has no `create`, that its first
+// word names.
 constexpr struct {
   const char* name;
   const char* summary;
@@ -26,9 +29,30 @@ constexpr struct {
 } kCommands[] = {
     {"models", "List the server's models", NewModelsCommand},
     {"describe", "Show a served model's ports and layers", NewDescribeCommand},
+    {"upload", "Add a version of a model", NewUploadCommand},
+    {"download", "Save a version, with its current statistics",
+     NewDownloadCommand},
+    {"versions", "List a model's versions", NewVersionsCommand},
+    {"activate", "Choose the version for new sessions, or roll back",
+     NewActivateCommand},
+    {"canary", "Send a share of new sessions to a version", NewCanaryCommand},
+    {"revoke", "Stop a version from running", NewRevokeCommand},
+    {"set", "Change a model's settings", NewSetCommand},
+    {"delete", "Remove a model", NewDeleteCommand},
+    {"normalization", "Show and change a model's input statistics", nullptr},
+    {"normalization show", "Show the statistics", NewShowNormalizationCommand},
+    {"normalization update", "Merge samples into them",
+     NewUpdateNormalizationCommand},
+    {"normalization rollback", "Return to an earlier revision's values",
+     NewRollbackNormalizationCommand},
+    {"normalization freeze", "Refuse updates", NewFreezeNormalizationCommand},
+    {"normalization unfreeze", "Allow updates again",
+     NewUnfreezeNormalizationCommand},
     {"sessions", "List a model's open sessions", NewSessionsCommand},
     {"step", "Send an observation and print the action", NewStepCommand},
     {"close", "Close sessions", NewCloseCommand},
+    {"export", "Save a model's sessions to a file", NewExportCommand},
+    {"import", "Open the sessions in a file", NewImportCommand},
     {"bench", "Measure the server's rate and latency", NewBenchCommand},
     {"inspect", "Check and describe a local model file", NewInspectCommand},
     {"convert", "Write a local model file in another format",
@@ -106,16 +130,27 @@ int Fail(int exit_code, absl::string_view message) {
   return exit_code;
 }
 
-int UsageError(const CLI::App& app, const CLI::ParseError& error) {
-  const std::vector<CLI::App*> chosen = app.get_subcommands();
-  std::string message = absl::StrReplaceAll(error.what(), {{kLiteralMark, ""}});
-  if (chosen.empty() && !app.remaining().empty()) {
-    message = "there is no command or option " + Quote(app.remaining().front());
+// The program, then any group and command that the arguments name.
+std::vector<const CLI::App*> Chosen(const CLI::App& app) {
+  std::vector<const CLI::App*> chosen = {&app};
+  while (!chosen.back()->get_subcommands().empty()) {
+    chosen.push_back(chosen.back()->get_subcommands().front());
   }
-  return Fail(
-      kExitUsage,
-      absl::StrFormat("%s; see `reflexctl %s--help`", message,
-                      chosen.empty() ? "" : chosen[0]->get_name() + " "));
+  return chosen;
+}
+
+int UsageError(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<const CLI::App*> chosen = Chosen(app);
+  const CLI::App& last = *chosen.back();
+  std::string message = absl::StrReplaceAll(error.what(), {{kLiteralMark, ""}});
+  if (last.get_require_subcommand_max() > 0 && !last.remaining().empty()) {
+    message =
+        "there is no command or option " + Quote(last.remaining().front());
+  }
+  std::string words;
+  for (const CLI::App* level : chosen) words += level->get_name() + " ";
+  return Fail(kExitUsage,
+              absl::StrFormat("%s; see `%s--help`", message, words));
 }
 
 int Main(int argc, char** argv) {
@@ -131,9 +166,13 @@ int Main(int argc, char** argv) {
 
   std::map<const CLI::App*, std::unique_ptr<Command>> commands;
   for (const auto& [name, summary, create] : kCommands) {
-    CLI::App* subcommand = app.add_subcommand(name, summary);
+    const std::vector<std::string> words = absl::StrSplit(name, ' ');
+    CLI::App* group = words.size() > 1 ? app.get_subcommand(words[0]) : &app;
+    CLI::App* subcommand = group->add_subcommand(words.back(), summary);
+    subcommand->require_subcommand(0, create == nullptr ? 1 : 0);
     Cli11Arguments arguments(*subcommand);
-    (commands[subcommand] = create())->Declare(arguments);
+    if (create != nullptr)
+      (commands[subcommand] = create())->Declare(arguments);
     DeclareSettings(*subcommand, settings);
   }
   try {
@@ -142,15 +181,23 @@ int Main(int argc, char** argv) {
     return error.get_exit_code() == 0 ? app.exit(error)
                                       : UsageError(app, error);
   }
-  if (app.get_subcommands().empty()) {
+  const std::vector<const CLI::App*> chosen = Chosen(app);
+  const auto command = commands.find(chosen.back());
+  if (command == commands.end()) {
     std::fputs(app.help().c_str(), stderr);
     return kExitUsage;
+  }
+  for (const CLI::App* level : chosen) {
+    if (level->count("--timeout") > 0) settings.patience = settings.timeout;
   }
   if (settings.timeout.count() == 0) {
     return Fail(kExitUsage, "--timeout must be above zero");
   }
+  if (const absl::Status usage = command->second->Check(); !usage.ok()) {
+    return UsageError(app, CLI::ValidationError(std::string(usage.message())));
+  }
 
-  const absl::Status status = commands[app.get_subcommands()[0]]->Run(settings);
+  const absl::Status status = command->second->Run(settings);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     return Fail(kExitFailure, absl::StrFormat("cannot write the output: %s",
                                               std::strerror(errno)));

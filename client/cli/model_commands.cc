@@ -1,8 +1,10 @@
-// `models` and `describe`.
+// `models`, `describe`, `versions` and `set`.
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "client/cli/connection.h"
 #include "client/cli/model_info.h"
+#include "client/cli/model_settings.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
@@ -18,8 +20,8 @@ class ModelsCommand : public Command {
   absl::Status Run(const Settings& settings) override {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(const auto response,
-                     server.Call(&reflex::v1::Models::Stub::ListModels,
-                                 reflex::v1::ListModelsRequest()));
+                     server.Call<reflex::v1::ListModelsResponse>(
+                         reflex::v1::ListModelsRequest()));
     if (settings.json) {
       PrintJson(response);
       return absl::OkStatus();
@@ -64,7 +66,12 @@ class DescribeCommand : public Command {
         {"Model", model.name()},
         {"Version", absl::StrCat(model.version(), active ? " (active)" : "")},
         {"Sessions", absl::StrCat(model.sessions())},
-        {"Step numbers", model.settings().require_steps() ? "required" : "optional"},
+        {"Canary", model.canary_version() == 0
+                       ? "none"
+                       : absl::StrFormat("version %d, for %g%% of new sessions",
+                                         model.canary_version(),
+                                         model.canary_share() * 100)},
+        {"Settings", SettingsText(model.settings())},
         {"Device",
          absl::StrCat(
              placement.description(), ", ", placement.precision(), ", ",
@@ -83,7 +90,80 @@ class DescribeCommand : public Command {
   uint64_t version_ = 0;
 };
 
+class VersionsCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override { arguments.ModelName(model_); }
+
+  absl::Status Run(const Settings& settings) override {
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    ASSIGN_OR_RETURN(const ModelInfo model, server.GetModel(model_));
+    if (settings.json) {
+      PrintJsonFields(model, {"name", "active_version", "canary_version",
+                              "canary_share", "versions"});
+      return absl::OkStatus();
+    }
+    Table table = {
+        {"VERSION", "STATE", "SESSIONS", "REVISION", "CREATED", "SHA-256"}};
+    for (const reflex::v1::VersionInfo& version : model.versions()) {
+      table.push_back(
+          {absl::StrCat(version.version()), StateText(model, version),
+           absl::StrCat(version.sessions()),
+           absl::StrCat(version.revision(),
+                        version.frozen() ? " (frozen)" : ""),
+           absl::FormatTime("%Y-%m-%dT%H:%M:%SZ",
+                            absl::FromUnixSeconds(version.created().seconds()),
+                            absl::UTCTimeZone()),
+           version.sha256().substr(0, 12)});
+    }
+    PrintTable(table);
+    return absl::OkStatus();
+  }
+
+ private:
+  static std::string StateText(const ModelInfo& model,
+                               const reflex::v1::VersionInfo& version) {
+    if (version.revoked()) return "revoked";
+    if (version.version() == model.active_version()) return "active";
+    if (version.version() != model.canary_version()) return "-";
+    return absl::StrFormat("canary %g%%", model.canary_share() * 100);
+  }
+
+  std::string model_;
+};
+
+class SetCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(*request_.mutable_model());
+    arguments.Value(
+        "SETTING", "", "KEY=VALUE, for these keys: " + SettingKeys(),
+        Arguments::Count::kAtLeastOne, [this](const std::string& text) {
+          return ParseSetting(text, *request_.mutable_settings());
+        });
+    arguments.RequestId(*request_.mutable_request_id());
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    ASSIGN_OR_RETURN(
+        const auto response,
+        MakeChange<reflex::v1::UpdateModelResponse>(settings, request_));
+    PrintReply(settings.json, response, SettingsText(response.settings()));
+    return absl::OkStatus();
+  }
+
+ private:
+  reflex::v1::UpdateModelRequest request_;
+};
+
 }  // namespace
+
+std::unique_ptr<Command> NewVersionsCommand() {
+  return std::make_unique<VersionsCommand>();
+}
+
+std::unique_ptr<Command> NewSetCommand() {
+  return std::make_unique<SetCommand>();
+}
 
 std::unique_ptr<Command> NewModelsCommand() {
   return std::make_unique<ModelsCommand>();

@@ -68,6 +68,42 @@ void PrintJson(const Json& json) {
                                  Json::error_handler_t::replace));
 }
 
+void PrintJsonFields(const google::protobuf::Message& message,
+                     const std::vector<std::string>& fields) {
+  Json all = ToJson(message);
+  Json chosen;
+  for (const std::string& field : fields) chosen[field] = std::move(all[field]);
+  PrintJson(chosen);
+}
+
+void PrintReply(bool json, const google::protobuf::Message& reply,
+                absl::string_view text) {
+  if (json) {
+    PrintJson(reply);
+  } else {
+    absl::PrintF("%s\n", Printable(text));
+  }
+}
+
+void PrintNotice(absl::string_view notice) {
+  absl::FPrintF(stderr, "reflexctl: notice: %s\n", Printable(notice));
+}
+
+void PrintWritten(bool json, const Written& file) {
+  Json facts = {
+      {"file", file.path}, {"format", file.format}, {"bytes", file.bytes}};
+  std::string text = FormatBytes(static_cast<int64_t>(file.bytes));
+  for (const auto& [name, number] : file.numbers) {
+    facts[name] = number;
+    absl::StrAppendFormat(&text, ", %s: %d", name, number);
+  }
+  if (json) {
+    PrintJson(facts);
+  } else {
+    absl::PrintF("wrote %s (%s, %s)\n", Quote(file.path), file.format, text);
+  }
+}
+
 std::string FloatText(float value) {
   char text[32];
   return {text, std::to_chars(text, std::end(text), value).ptr};

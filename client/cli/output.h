@@ -1,8 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/string_view.h"
@@ -24,6 +26,24 @@ void PrintTable(const Table& table, absl::string_view indent = "");
 Json ToJson(const google::protobuf::Message& message);
 void PrintJson(const google::protobuf::Message& message);
 void PrintJson(const Json& json);
+void PrintJsonFields(const google::protobuf::Message& message,
+                     const std::vector<std::string>& fields);
+
+// Prints `reply` if `json` is set, and otherwise the line `text`.
+void PrintReply(bool json, const google::protobuf::Message& reply,
+                absl::string_view text);
+
+// On standard error.
+void PrintNotice(absl::string_view notice);
+
+// What a command says of a file that it wrote.
+struct Written {
+  std::string path;
+  std::string format;
+  size_t bytes = 0;
+  std::vector<std::pair<std::string, uint64_t>> numbers;
+};
+void PrintWritten(bool json, const Written& file);
 
 // The shortest text that reads back as the same float.
 std::string FloatText(float value);

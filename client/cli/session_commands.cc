@@ -12,11 +12,11 @@
 #include "client/cli/values.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "reflex/v1/inference.pb.h"
 
 namespace reflexd::cli {
 namespace {
 
-using reflex::v1::Inference;
 using Count = Arguments::Count;
 
 constexpr size_t kMaxStdinBytes = 256 << 20;
@@ -68,7 +68,7 @@ class StepCommand : public Command {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(
         const auto response,
-        server.Call(&Inference::Stub::EvaluateStep, Request(inputs)));
+        server.Call<reflex::v1::EvaluateStepResponse>(Request(inputs)));
     if (!settings.json) return Print(response);
     PrintJson(response);
     return absl::OkStatus();
@@ -96,14 +96,15 @@ class StepCommand : public Command {
   absl::Status Print(const reflex::v1::EvaluateStepResponse& response) const {
     const int rows = static_cast<int>(sessions_.size());
     if (response.steps_size() != rows || response.versions_size() != rows ||
-        response.started_size() != rows) {
+        response.revisions_size() != rows || response.started_size() != rows) {
       return absl::InternalError(
           "the reply does not have a row for each session; check that the "
           "server is reflexd");
     }
     for (int row = 0; row < rows; ++row) {
-      absl::PrintF("session %s, step %d, version %d%s\n", Quote(sessions_[row]),
-                   response.steps(row), response.versions(row),
+      absl::PrintF("session %s, step %d, version %d, revision %d%s\n",
+                   Quote(sessions_[row]), response.steps(row),
+                   response.versions(row), response.revisions(row),
                    response.started(row) ? ", from the initial state" : "");
       for (const reflex::v1::Tensor& output : response.outputs()) {
         const int size = output.values_size() / rows;
@@ -158,9 +159,8 @@ class SessionsCommand : public Command {
     reflex::v1::ListSessionsResponse all;
     auto& sessions = *all.mutable_sessions();
     do {
-      ASSIGN_OR_RETURN(
-          const auto page,
-          server.Call(&reflex::v1::Models::Stub::ListSessions, request));
+      ASSIGN_OR_RETURN(const auto page,
+                       server.Call<reflex::v1::ListSessionsResponse>(request));
       sessions.MergeFrom(page.sessions());
       request.set_page_token(page.next_page_token());
     } while (!request.page_token().empty());
@@ -188,7 +188,7 @@ class CloseCommand : public Command {
     for (const std::string& session : sessions_) request.add_sessions(session);
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(const auto response,
-                     server.Call(&Inference::Stub::CloseSessions, request));
+                     server.Call<reflex::v1::CloseSessionsResponse>(request));
     if (settings.json) {
       PrintJson(response);
     } else {

@@ -1,3 +1,3 @@
 reflexd_folder(client
-  SOURCES channel.cc
+  SOURCES call.cc channel.cc
   PUBLIC reflexd::proto absl::status absl::statusor absl::strings absl::str_format)

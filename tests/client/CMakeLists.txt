@@ -1,3 +1,4 @@
 reflexd_test(client_test
-  SOURCES load_test.cc
-  DEPS reflexd::load reflexd::proto reflexd::test_support)
+  SOURCES arrays_test.cc load_test.cc saved_test.cc
+  DEPS reflexd::arrays reflexd::load reflexd::proto reflexd::saved
+       reflexd::test_support)

@@ -10,6 +10,11 @@ reflexd_folder(e2e_client
   PUBLIC reflexd::base reflexd::proto reflexd::standard_proto)
 
 reflexd_test(e2e_test
-  SOURCES cli_test.cc demo_test.cc inference_test.cc operation_test.cc
+  SOURCES demo_test.cc inference_test.cc operation_test.cc
   DEPS reflexd::e2e_harness reflexd::e2e_client reflexd::formats)
 add_dependencies(e2e_test cartpole_demo reflexctl)
+
+reflexd_test(cli_test
+  SOURCES cli_lifecycle_test.cc cli_relay.cc cli_test.cc
+  DEPS reflexd::e2e_harness)
+add_dependencies(cli_test reflexctl)

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_split.h"
 #include "core/base/file.h"
-#include "tests/e2e/harness.h"
+#include "tests/e2e/cli_support.h"
 #include "tests/support/corpus.h"
 
 namespace reflexd {
@@ -18,7 +18,6 @@ using testing::AllOf;
 using testing::ContainsRegex;
 using testing::HasSubstr;
 using testing::Not;
-using Words = std::vector<std::string>;
 
 // Its outputs are its inputs, so a reply shows what reflexctl sent.
 constexpr char kEcho[] = R"({
@@ -31,32 +30,6 @@ constexpr char kTwoPorts[] = R"({
     {"name": "x", "type": "activation", "function": "identity", "inputs": ["a"]},
     {"name": "y", "type": "activation", "function": "relu", "inputs": ["b"]}],
   "outputs": [{"name": "x", "value": "x"}, {"name": "y", "value": "y"}]})";
-
-std::string CartPolePath() {
-  return SourcePath("examples/cartpole/policy.json");
-}
-
-Outcome Reflexctl(Words words, const std::string& input = "",
-                  const Words& environment = {}) {
-  words.insert(words.begin(), ProgramPath("reflexctl"));
-  return RunCommand({words, environment, input});
-}
-
-std::string Output(const Outcome& outcome) {
-  EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
-  return outcome.out;
-}
-
-testing::AssertionResult Fails(const Outcome& outcome, int exit_code,
-                               const std::string& words) {
-  if (outcome.exit_code == exit_code && outcome.out.empty() &&
-      outcome.err.find(words) != std::string::npos &&
-      outcome.err.find('\n') + 1 == outcome.err.size()) {
-    return testing::AssertionSuccess();
-  }
-  return testing::AssertionFailure() << "exit code " << outcome.exit_code
-                                     << ": " << outcome.out << outcome.err;
-}
 
 class CliTest : public testing::Test {
  protected:
@@ -114,8 +87,9 @@ TEST_F(CliTest, StepsGivePyTorchsActions) {
   }
   EXPECT_TRUE(Fails(Ctl({"step", "cartpole", "--step", "2", "0,0"}), 1,
                     "FAILED_PRECONDITION"));
-  EXPECT_THAT(Output(Ctl({"step", "cartpole", "--step=50", "--reset", "0,0"})),
-              HasSubstr("step 50, version 1, from the initial state"));
+  EXPECT_THAT(
+      Output(Ctl({"step", "cartpole", "--step=50", "--reset", "0,0"})),
+      HasSubstr("step 50, version 1, revision 0, from the initial state"));
 }
 
 TEST_F(CliTest, TakesValuesAsPeopleTypeThem) {
@@ -135,12 +109,13 @@ TEST_F(CliTest, TakesValuesAsPeopleTypeThem) {
   EXPECT_THAT(Output(Ctl({"step", "echo"}, "\uFEFF-0.5\r\n2\r\n-0.001\r\n")),
               echoed);
   EXPECT_THAT(Output(Ctl({"step", "echo", "-"}, "-0.5\t2 -0.001")), echoed);
-  EXPECT_EQ(Output(Ctl({"step", "two", "-s", "p", "-s", "q", "b=[5,-6]", "a",
-                        "=", "1,2", "3,4"})),
-            "session 'p', step 0, version 1, from the initial state\n"
-            "x: 1 2\ny: 5\n"
-            "session 'q', step 0, version 1, from the initial state\n"
-            "x: 3 4\ny: 0\n");
+  EXPECT_EQ(
+      Output(Ctl({"step", "two", "-s", "p", "-s", "q", "b=[5,-6]", "a", "=",
+                  "1,2", "3,4"})),
+      "session 'p', step 0, version 1, revision 0, from the initial state\n"
+      "x: 1 2\ny: 5\n"
+      "session 'q', step 0, version 1, revision 0, from the initial state\n"
+      "x: 3 4\ny: 0\n");
 }
 
 TEST_F(CliTest, BadStepsAreRefusedAndOpenNoSession) {

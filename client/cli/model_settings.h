@@ -1,0 +1,21 @@
+#pragma once
+
+// ModelSettings as KEY=VALUE words. The keys are its fields, with dashes.
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "reflex/v1/models.pb.h"
+
+namespace reflexd::cli {
+
+// "require-steps, keep-versions, ...".
+std::string SettingKeys();
+
+absl::Status ParseSetting(const std::string& word,
+                          reflex::v1::ModelSettings& settings);
+
+// Those that differ from their default, or "defaults".
+std::string SettingsText(const reflex::v1::ModelSettings& settings);
+
+}  // namespace reflexd::cli

@@ -1,0 +1,312 @@
+// `normalization show`, `update`, `rollback`, `freeze` and `unfreeze`.
+
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/arrays/arrays.h"
+#include "client/arrays/moments.h"
+#include "client/cli/connection.h"
+#include "client/cli/output.h"
+#include "core/base/text.h"
+
+namespace reflexd::cli {
+namespace {
+
+namespace api = ::reflex::v1;
+using Count = Arguments::Count;
+
+void DeclareLayer(Arguments& arguments, std::string& layer) {
+  arguments.Text("--layer", "LAYER",
+                 "The Standardize layer, if there are several", layer);
+}
+
+std::string Summary(const api::Normalization& statistics) {
+  std::string text =
+      absl::StrFormat("version %d, layer %s, revision %d", statistics.version(),
+                      Quote(statistics.layer()), statistics.revision());
+  if (statistics.count() > 0)
+    absl::StrAppendFormat(&text, ", rows: %.15g", statistics.count());
+  if (statistics.batches() > 0)
+    absl::StrAppendFormat(&text, ", batches: %.15g", statistics.batches());
+  return statistics.frozen() ? text + ", frozen" : text;
+}
+
+class ShowNormalizationCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(*request_.mutable_model());
+    DeclareLayer(arguments, *request_.mutable_layer());
+    arguments.Value("--revision", "N", "A revision other than the one in force",
+                    Count::kOptional, [this](const std::string& text) {
+                      return ParseUnsigned(text, revision_.emplace());
+                    });
+    arguments.ModelVersion(version_);
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    request_.set_version(version_);
+    if (revision_) request_.set_revision(*revision_);
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    ASSIGN_OR_RETURN(const auto statistics,
+                     server.Call<api::Normalization>(request_));
+    PrintReply(settings.json, statistics, Summary(statistics));
+    if (!settings.json) PrintFeatures(statistics);
+    return absl::OkStatus();
+  }
+
+ private:
+  static void PrintFeatures(const api::Normalization& statistics) {
+    const api::Moments& gathered = statistics.gathered();
+    Table table = {{"FEATURE", "MEAN", "STDDEV"}};
+    if (gathered.count() > 0) {
+      absl::PrintF("rows gathered and not yet applied: %.15g\n",
+                   gathered.count());
+      table[0].insert(table[0].end(), {"GATHERED MEAN", "GATHERED STDDEV"});
+    }
+    for (int i = 0;
+         i < std::min(statistics.mean_size(), statistics.stddev_size()); ++i) {
+      table.push_back({absl::StrCat(i), FloatText(statistics.mean(i)),
+                       FloatText(statistics.stddev(i))});
+      if (gathered.count() > 0 &&
+          i < std::min(gathered.mean_size(), gathered.variance_size())) {
+        table.back().push_back(absl::StrCat(gathered.mean(i)));
+        table.back().push_back(absl::StrCat(std::sqrt(gathered.variance(i))));
+      }
+    }
+    PrintTable(table);
+  }
+
+  api::GetNormalizationRequest request_;
+  std::optional<uint64_t> revision_;
+  uint64_t version_ = 0;
+};
+
+// "0.5,-1" or "[0.5 -1]".
+absl::Status ParseList(const std::string& text, std::vector<double>& values) {
+  for (const absl::string_view word :
+       absl::StrSplit(text, absl::ByAnyChar(" \t\r\n,[]"), absl::SkipEmpty())) {
+    RETURN_IF_ERROR(ParseFinite(std::string(word), values.emplace_back()));
+  }
+  return absl::OkStatus();
+}
+
+// The arguments that say which samples to read, and how.
+struct SampleFile {
+  std::string path;
+  std::string array;
+  std::string columns;
+  std::string decimal;
+  std::optional<bool> header;
+
+  void Declare(Arguments& arguments) {
+    arguments.Value(
+        "FILE", "",
+        "Samples, one a row: .npy, .npz or CSV; - is standard input",
+        Count::kOptional, [this](const std::string& text) {
+          path = text == "-" ? "/dev/stdin" : text;
+          return absl::OkStatus();
+        });
+    arguments.Text("--array", "NAME", "Which array of an .npz", array);
+    arguments.Text(
+        "--columns", "LIST",
+        "Which columns of a CSV: names, or numbers from 1, as in x,y or 2-23",
+        columns);
+    arguments.Switch("--header",
+                     "A CSV's first row is a header; =false if it is not "
+                     "(default: detected)",
+                     [this](bool on) { header = on; });
+    decimal = "auto";
+    arguments.Choice("--decimal", {"auto", "point", "comma"},
+                     "A CSV's decimal mark", decimal);
+  }
+
+  absl::StatusOr<arrays::Moments> Summarize(int64_t features) const {
+    arrays::Options options;
+    if (!array.empty()) options.names = {array};
+    options.csv.header = header;
+    options.csv.columns = absl::StrSplit(columns, ',', absl::SkipEmpty());
+    if (decimal != "auto")
+      options.csv.decimal_mark = decimal == "comma" ? ',' : '.';
+    ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
+    for (const std::string& notice : file.notices) PrintNotice(notice);
+    ASSIGN_OR_RETURN(const arrays::Array* samples,
+                     Within(Quote(path), file.Find(array)));
+    return Within(Quote(path), arrays::ComputeMoments(*samples, features));
+  }
+};
+
+class UpdateNormalizationCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(*request_.mutable_model());
+    file_.Declare(arguments);
+    arguments.Flag("--gathered",
+                   "Apply what the server has gathered from steps", gathered_);
+    arguments.Value("--count", "N", "The rows behind --mean and --variance",
+                    Count::kOptional, [this](const std::string& text) {
+                      return ParseFinite(text, count_.emplace());
+                    });
+    arguments.Value("--mean", "LIST", "For each feature", Count::kOptional,
+                    [this](const std::string& text) {
+                      return ParseList(text, moments_.mean);
+                    });
+    arguments.Value("--variance", "LIST", "For each feature; unbiased",
+                    Count::kOptional, [this](const std::string& text) {
+                      return ParseList(text, moments_.variance);
+                    });
+    arguments.Choice("--rule", {"pooled", "batch-average"},
+                     "How to merge; batch-average is RLtools' rule", rule_);
+    arguments.Value("--prior-count", "N",
+                    "What the present statistics weigh, if they have no count: "
+                    "rows, or batches; 0 discards them",
+                    Count::kOptional, [this](const std::string& text) {
+                      return ParseFinite(text, prior_count_.emplace());
+                    });
+    DeclareLayer(arguments, *request_.mutable_layer());
+    arguments.ModelVersion(version_);
+    arguments.RequestId(*request_.mutable_request_id());
+  }
+
+  absl::Status Check() const override {
+    const int parts = count_.has_value() + !moments_.mean.empty() +
+                      !moments_.variance.empty();
+    if (!file_.path.empty() + gathered_ + (parts > 0) == 1 &&
+        (parts == 0 || parts == 3)) {
+      return absl::OkStatus();
+    }
+    return Invalid(
+        "give either a FILE of samples, or --gathered, or all of --count, "
+        "--mean and --variance");
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    request_.set_version(version_);
+    request_.set_rule(rule_ == "pooled" ? api::RULE_POOLED
+                                        : api::RULE_BATCH_AVERAGE);
+    if (prior_count_) request_.set_prior_count(*prior_count_);
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    if (!file_.path.empty()) {
+      ASSIGN_OR_RETURN(const int features, CountFeatures(server));
+      ASSIGN_OR_RETURN(moments_, file_.Summarize(features));
+    }
+    if (gathered_) {
+      request_.set_gathered(true);
+    } else {
+      api::Moments& sent = *request_.mutable_moments();
+      sent.set_count(count_.value_or(moments_.count));
+      sent.mutable_mean()->Add(moments_.mean.begin(), moments_.mean.end());
+      sent.mutable_variance()->Add(moments_.variance.begin(),
+                                   moments_.variance.end());
+    }
+    ASSIGN_OR_RETURN(const auto statistics,
+                     server.Change<api::Normalization>(request_));
+    PrintReply(settings.json, statistics, Summary(statistics));
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::StatusOr<int> CountFeatures(const Connection& server) const {
+    api::GetNormalizationRequest request;
+    request.set_model(request_.model());
+    request.set_version(version_);
+    request.set_layer(request_.layer());
+    ASSIGN_OR_RETURN(const auto present,
+                     server.Call<api::Normalization>(request));
+    return present.mean_size();
+  }
+
+  api::UpdateNormalizationRequest request_;
+  SampleFile file_;
+  bool gathered_ = false;
+  std::optional<double> count_;
+  arrays::Moments moments_;
+  std::string rule_ = "pooled";
+  std::optional<double> prior_count_;
+  uint64_t version_ = 0;
+};
+
+class RollbackNormalizationCommand : public Command {
+ public:
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(*request_.mutable_model());
+    arguments.Value("REVISION", "",
+                    "The one to return to; 0 is what was uploaded",
+                    Count::kRequired, [this](const std::string& text) {
+                      return ParseUnsigned(text, revision_);
+                    });
+    arguments.ModelVersion(version_);
+    arguments.RequestId(*request_.mutable_request_id());
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    request_.set_version(version_);
+    request_.set_revision(revision_);
+    ASSIGN_OR_RETURN(
+        const auto response,
+        MakeChange<api::RollbackNormalizationResponse>(settings, request_));
+    PrintReply(
+        settings.json, response,
+        absl::StrFormat(
+            "version %d is at revision %d, with the values of revision %d",
+            response.version(), response.revision(), revision_));
+    return absl::OkStatus();
+  }
+
+ private:
+  api::RollbackNormalizationRequest request_;
+  uint64_t revision_ = 0;
+  uint64_t version_ = 0;
+};
+
+class FreezeCommand : public Command {
+ public:
+  explicit FreezeCommand(bool undo) { request_.set_undo(undo); }
+
+  void Declare(Arguments& arguments) override {
+    arguments.ModelName(*request_.mutable_model());
+    arguments.ModelVersion(version_);
+    arguments.RequestId(*request_.mutable_request_id());
+  }
+
+  absl::Status Run(const Settings& settings) override {
+    request_.set_version(version_);
+    ASSIGN_OR_RETURN(
+        const auto response,
+        MakeChange<api::FreezeNormalizationResponse>(settings, request_));
+    PrintReply(
+        settings.json, response,
+        absl::StrFormat("version %d is %s at revision %d", response.version(),
+                        request_.undo() ? "unfrozen" : "frozen",
+                        response.revision()));
+    return absl::OkStatus();
+  }
+
+ private:
+  api::FreezeNormalizationRequest request_;
+  uint64_t version_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> NewFreezeNormalizationCommand() {
+  return std::make_unique<FreezeCommand>(/*undo=*/false);
+}
+
+std::unique_ptr<Command> NewUnfreezeNormalizationCommand() {
+  return std::make_unique<FreezeCommand>(/*undo=*/true);
+}
+
+std::unique_ptr<Command> NewShowNormalizationCommand() {
+  return std::make_unique<ShowNormalizationCommand>();
+}
+
+std::unique_ptr<Command> NewUpdateNormalizationCommand() {
+  return std::make_unique<UpdateNormalizationCommand>();
+}
+
+std::unique_ptr<Command> NewRollbackNormalizationCommand() {
+  return std::make_unique<RollbackNormalizationCommand>();
+}
+
+}  // namespace reflexd::cli
