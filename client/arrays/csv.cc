@@ -24,6 +24,7 @@ constexpr int kLeadingRecords = 50;
 std::optional<double> ParseNumber(absl::string_view cell) {
   std::string with_point;
   if (const size_t comma = cell.find(','); comma != cell.npos) {
+    if (cell.back() == ',') return std::nullopt;
     with_point = std::string(cell);
     with_point[comma] = '.';
     cell = with_point;
@@ -51,33 +52,49 @@ bool LooksGrouped(absl::string_view cell) {
          std::ranges::all_of(cell.substr(mark + 1), absl::ascii_isdigit);
 }
 
-// The separator under which the most of the first cells are numbers.
+// What a separator makes of the first records.
+struct Trial {
+  bool splits = false;
+  // In the records that it splits and that hold a number.
+  int64_t numbers = 0;
+  int64_t texts = 0;
+};
+
+Trial TrySeparator(absl::string_view text, char separator) {
+  RecordReader reader(text, separator);
+  Record record;
+  Trial trial;
+  for (int i = 0; i < kLeadingRecords && reader.Next(record).value_or(false);
+       ++i) {
+    if (record.width < 2) continue;
+    trial.splits = true;
+    const int64_t texts = std::ranges::count_if(record.cells, IsText);
+    if (texts == std::ssize(record.cells)) continue;
+    trial.texts += texts;
+    trial.numbers += std::ssize(record.cells) - texts;
+  }
+  return trial;
+}
+
+// The first separator that yields the most numbers.
 char DetectSeparator(absl::string_view text, const CsvOptions& options) {
-  char best = ';';  // With one column, it leaves each line whole.
-  double best_share = 0;
-  for (const char separator : {';', '\t', ',', '|', ' '}) {
+  char chosen = '|';  // With one column, it leaves each line whole.
+  Trial best;
+  for (const char separator : {';', '\t', '|', ',', ' '}) {
     if (separator == ',' && options.decimal_mark == ',' &&
         !absl::StrContains(text, "\",\""))
       continue;
-    RecordReader reader(text, separator);
-    Record record;
-    double cells = 0, numbers = 0;
-    bool splits = false;
-    for (int i = 0; i < kLeadingRecords && reader.Next(record).value_or(false);
-         ++i) {
-      const auto found = std::ranges::count_if(
-          record.cells, [](auto cell) { return !IsText(cell); });
-      if (found == 0) continue;
-      numbers += static_cast<double>(found);
-      cells += static_cast<double>(record.cells.size());
-      splits |= record.width > 1;
-    }
-    if (splits && numbers / cells > best_share) {
-      best = separator;
-      best_share = numbers / cells;
+    const Trial trial = TrySeparator(text, separator);
+    // "1,5 2,5" has two numbers either way, but commas leave "5 2" over.
+    const bool cleaner = separator == ' ' && trial.numbers == best.numbers &&
+                         trial.texts < best.texts;
+    if (trial.numbers > best.numbers || cleaner ||
+        (trial.splits && !best.splits)) {
+      chosen = separator;
+      best = trial;
     }
   }
-  return best;
+  return chosen;
 }
 
 // Excel reads and writes a first line such as "sep=;". It becomes a comment.
@@ -261,7 +278,8 @@ class CsvReader {
                      cell.empty() ? "empty" : "not a finite 32-bit number");
     }
     return Invalid(
-        "%s is not a plain number; correct it, or choose other columns with "
+        "%s is not a plain number like -1234.5; correct it, or choose other "
+        "columns with "
         "--columns%s",
         Place(column),
         row_.line == width_line_ ? ", or pass --header if that line is one"

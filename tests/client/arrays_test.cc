@@ -195,6 +195,7 @@ TEST(Csv, ChoosesColumns) {
   EXPECT_THAT(Values(Only(log, {.columns = {"y-dot", "x"}})),
               ElementsAre(2, 1, 4, 3));
   EXPECT_THAT(Values(Only(log, {.columns = {"2-3"}})), ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(Values(Only("a;b;c;1,5", {.columns = {"4"}})), ElementsAre(1.5));
   EXPECT_TRUE(IsInvalid(Parse(log), {"'10:00'", "--columns"}));
   EXPECT_TRUE(IsInvalid(Parse(log, {.csv = {.columns = {"z"}}}), {"'z'"}));
   EXPECT_TRUE(IsInvalid(Parse(log, {.csv = {.columns = {"2-5"}}}), {"1-4"}));
