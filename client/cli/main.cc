@@ -120,7 +120,9 @@ void DeclareSettings(CLI::App& app, Settings& settings) {
                     settings.server = text;
                     return absl::OkStatus();
                   });
-  arguments.Duration("--timeout", "How long to wait for the server",
+  arguments.Duration("--timeout",
+                     "How long to wait for the server. Unless given, changes "
+                     "and transfers get 10m",
                      settings.timeout);
   arguments.Flag("--json", "Print JSON", settings.json);
 }
