@@ -143,7 +143,13 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        [&](Text t) { return Assign(o.session_ttl, ParseDuration(t)); }},
       {"max-sessions", "N", "1000000", "The most open sessions, of all models",
        [&](Text t) {
-         return Assign(o.max_sessions, ParseCount(t, 1, 1'000'000'000));
+         return Assign(o.session_limit.sessions,
+                       ParseCount(t, 1, 1'000'000'000));
+       }},
+      {"max-session-bytes", "SIZE", "0",
+       "The most memory for sessions; 0 for a quarter of all",
+       [&](Text t) {
+         return Assign(o.session_limit.bytes, ParseBytes(t, int64_t{1} << 50));
        }},
       {"drain", "DURATION", "2s", "How long steps go on after SIGTERM",
        [&](Text t) { return Assign(o.drain, ParseDuration(t)); }},
@@ -221,6 +227,8 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
   if (options.threads == 0) options.threads = AvailableCores();
   if (options.max_model_bytes == 0)
     options.max_model_bytes = AvailableMemoryBytes() / 2;
+  if (options.session_limit.bytes == 0)
+    options.session_limit.bytes = AvailableMemoryBytes() / 4;
   return options;
 }
 

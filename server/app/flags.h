@@ -19,7 +19,7 @@ struct ServerOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 1;
   Duration session_ttl{};
-  int64_t max_sessions = 0;
+  SessionLoad session_limit;
   Duration drain{};
   int64_t max_upload_bytes = 0;
   int64_t max_model_bytes = 0;

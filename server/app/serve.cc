@@ -137,7 +137,7 @@ absl::Status Serve(const ServerOptions& options) {
                    Devices::Open(options.device, options.threads));
   const Clock clock;
   Dispatcher dispatcher({.threads = options.threads,
-                         .max_sessions = options.max_sessions,
+                         .session_limit = options.session_limit,
                          .session_ttl = options.session_ttl},
                         clock);
   const Duration recent = options.session_ttl == Duration::zero()

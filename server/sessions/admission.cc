@@ -185,7 +185,7 @@ void Keep(SessionTable& table, const StepJob& job, size_t index, StepRow& row) {
         session,
         *std::ranges::find(job.versions, row.version, &VersionPtr::get),
         *std::exchange(row.new_slots, std::nullopt));
-    row.holds_quota = false;
+    row.quota.reset();
   }
   std::swap(session.slots[0], session.slots[1]);
   session.last.number = row.ruling.step;
@@ -247,10 +247,14 @@ bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
   }
   for (size_t i = 0; i < job.rows.size() && !job.refused(); ++i) {
     StepRow& row = job.rows[i];
-    if (row.refused() || row.session->version != nullptr) continue;
-    const absl::Status status = table.quota().Take();
-    row.holds_quota = status.ok();
-    if (!status.ok()) job.RefuseRow(i, status);
+    if (row.refused() || row.session->version.get() == row.version) continue;
+    const SessionLoad load = SessionLoad::Of(row.version) -
+                             SessionLoad::Of(row.session->version.get());
+    if (const absl::Status status = table.quota().Take(load); status.ok()) {
+      row.quota = load;
+    } else {
+      job.RefuseRow(i, status);
+    }
   }
   return true;
 }
@@ -271,7 +275,7 @@ void Admission::Commit(StepJob& job) const {
     if (row.token_slot != kInitialSlot) {
       row.version->executable().slab().Free({row.token_slot});
     }
-    if (row.holds_quota) table.quota().Return();
+    if (row.quota) table.quota().Return(*row.quota);
     session.claim = nullptr;
     if (!session.open()) table.Remove(session);
   }

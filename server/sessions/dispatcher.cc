@@ -57,7 +57,7 @@ void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
 Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
     : clock_(clock),
       session_ttl_(options.session_ttl),
-      quota_(options.max_sessions),
+      quota_(options.session_limit),
       // A GPU wants two batches in flight, each waited for by a thread.
       step_workers_("reflexd-step", std::max(options.threads, 2)),
       evaluation_workers_("reflexd-eval", options.threads) {}

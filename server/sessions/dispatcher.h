@@ -13,7 +13,7 @@ namespace reflexd {
 
 struct DispatcherOptions {
   int threads = 1;
-  int64_t max_sessions = 0;
+  SessionLoad session_limit;
   Duration session_ttl{};  // Zero for never.
 };
 

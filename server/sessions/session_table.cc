@@ -2,21 +2,7 @@
 
 #include <utility>
 
-#include "absl/strings/str_format.h"
-
 namespace reflexd {
-
-absl::Status SessionQuota::Take(int64_t count) {
-  int64_t taken = taken_;
-  while (count == 0 || taken + count <= limit_) {
-    if (taken_.compare_exchange_weak(taken, taken + count))
-      return absl::OkStatus();
-  }
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the server holds its limit of %d sessions; close some, or raise "
-      "--max-sessions",
-      limit_));
-}
 
 SessionTable::~SessionTable() {
   for (Session& session : entries_) {
@@ -48,7 +34,7 @@ void SessionTable::Assign(Session& session, VersionPtr version,
 }
 
 void SessionTable::Remove(Session& session) {
-  if (session.version != nullptr) quota_.Return();
+  quota_.Return(SessionLoad::Of(session.version.get()));
   Unassign(session);
   by_id_.erase(session.id);
   unused_.push_back(session.position);

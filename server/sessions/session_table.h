@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <string>
@@ -12,25 +11,11 @@
 #include "server/models/version.h"
 #include "server/observe/clock.h"
 #include "server/sessions/fingerprint.h"
+#include "server/sessions/quota.h"
 
 namespace reflexd {
 
 struct StepRow;
-
-// The server's limit on open sessions, shared by its models. Thread-safe.
-class SessionQuota {
- public:
-  explicit SessionQuota(int64_t limit) : limit_(limit) {}
-
-  absl::Status Take(int64_t count = 1);
-  // For sessions that were open before the limit was lowered.
-  void TakeRegardless(int64_t count) { taken_ += count; }
-  void Return(int64_t count = 1) { taken_ -= count; }
-
- private:
-  const int64_t limit_;
-  std::atomic<int64_t> taken_ = 0;
-};
 
 // Two rows of a version's slab: the state, and room for the next one. Owning
 // both, an open session can step even when the device has no memory left.
@@ -78,7 +63,7 @@ class SessionTable {
   Session& FindOrAdd(absl::string_view id);
 
   // Gives `session` a version and slots in its slab, releasing those it had.
-  // For a session without a version, the caller hands over one of the quota.
+  // The caller has taken the difference from the quota; Remove returns it all.
   void Assign(Session& session, VersionPtr version, SlotPair slots);
   void Remove(Session& session);
 

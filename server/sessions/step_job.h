@@ -49,7 +49,7 @@ struct StepRow {
   Fingerprint fingerprint;  // Of its input, reset and state.
   const StateToken* token = nullptr;
   Session* session = nullptr;
-  bool holds_quota = false;
+  std::optional<SessionLoad> quota;  // Taken to put it on `version`.
   // Slots taken for this step: a pair if the session is new to `version`, and
   // one for a token's state.
   std::optional<SlotPair> new_slots;

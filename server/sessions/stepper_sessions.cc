@@ -15,6 +15,16 @@ namespace {
 constexpr size_t kEntriesPerLock = 512;
 constexpr std::chrono::microseconds kSweepPause(50);
 
+bool Supersedes(const SessionImage& image, const Session& session) {
+  return session.claim == nullptr &&
+         (!session.open() || image.last.number > session.last.number);
+}
+
+SessionLoad Growth(const SessionImage& image, const Session* session) {
+  return SessionLoad::Of(image.version.get()) -
+         SessionLoad::Of(session == nullptr ? nullptr : session->version.get());
+}
+
 }  // namespace
 
 absl::StatusOr<int64_t> Stepper::Close(
@@ -85,33 +95,33 @@ absl::StatusOr<int64_t> Stepper::Restore(absl::Span<const SessionImage> images,
   const MutexLock lock(mutex_);
   const Admission admission = AdmissionNow();
   RETURN_IF_ERROR(admission.CheckNotStopped());
-  int64_t unknown = 0;
+  SessionLoad reserved;
   for (const SessionImage& image : images) {
     Session* session = table_.Find(image.id);
-    if (session == nullptr || admission.RemoveIfExpired(*session)) ++unknown;
+    if (session != nullptr && admission.RemoveIfExpired(*session))
+      session = nullptr;
+    if (session == nullptr || Supersedes(image, *session))
+      reserved = reserved + Growth(image, session);
   }
   if (beyond_limit) {
-    table_.quota().TakeRegardless(unknown);
+    table_.quota().TakeRegardless(reserved);
   } else {
-    RETURN_IF_ERROR(table_.quota().Take(unknown));
+    RETURN_IF_ERROR(table_.quota().Take(reserved));
   }
 
   int64_t restored = 0;
   for (size_t i = 0; i < images.size(); ++i) {
     const SessionImage& image = images[i];
     Session& session = table_.FindOrAdd(image.id);
-    if (session.claim != nullptr ||
-        (session.open() && session.last.number >= image.last.number)) {
-      continue;
-    }
-    if (!session.open()) --unknown;
+    if (!Supersedes(image, session)) continue;
+    reserved = reserved - Growth(image, &session);
     table_.Assign(session, image.version, std::exchange(slots[i], {}));
     session.last = image.last;
     session.last_used = admission.now - image.idle;
     oldest_use_ = std::min(oldest_use_, session.last_used);
     ++restored;
   }
-  table_.quota().Return(unknown);  // For ids that came twice.
+  table_.quota().Return(reserved);  // For ids that came twice.
   ++restores_;
   return restored;
 }

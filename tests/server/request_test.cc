@@ -46,7 +46,7 @@ TEST(Flags, TakeValuesAsPeopleWriteThem) {
 TEST(Flags, WinOverTheEnvironment) {
   setenv("REFLEXD_MAX_SESSIONS", "many", 1);
   EXPECT_TRUE(IsInvalid(Flags({}), {"REFLEXD_MAX_SESSIONS", "'many'"}));
-  EXPECT_EQ(Must(Flags({"--max-sessions", "7"})).max_sessions, 7);
+  EXPECT_EQ(Must(Flags({"--max-sessions", "7"})).session_limit.sessions, 7);
   unsetenv("REFLEXD_MAX_SESSIONS");
 }
 

@@ -55,7 +55,7 @@ class StepperTest : public testing::Test {
   const Graph policy_ = TinyPolicy();
   FakeClock clock_;
   std::atomic<bool> stopped_ = false;
-  SessionQuota quota_{5};
+  SessionQuota quota_{{.sessions = 5, .bytes = 20'000}};
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
   ThreadPool workers_{"test", 1};
@@ -150,6 +150,49 @@ TEST_F(StepperTest, SessionsAreNeverEvictedToMakeRoom) {
   EXPECT_EQ(step->action(2), ActionAfter(policy_, {kX, kY}));
   EXPECT_EQ(Must(stepper_->Close({"b"})), 1);
   EXPECT_OK(Step({{"f", kX}})->status());
+}
+
+TEST_F(StepperTest, SessionsAreLimitedInBytesToo) {
+  Step({{"a", kX}, {"b", kX}});
+  Activate(Chain({3}, {DenseLayer(2), LstmLayer(600)}));  // 12 KB a session.
+  EXPECT_OK(Step({{"a", kX, {}, true}})->status());
+  for (const char* id : {"b", "c"}) {
+    EXPECT_TRUE(Refuses({{id, kX, {}, true}}, StatusCode::kResourceExhausted,
+                        {"--max-session-bytes"}));
+  }
+  EXPECT_OK(Step({{"a", kX, {}, true}}, {.version = 1})->status());
+  EXPECT_OK(Step({{"c", kX}})->status());
+}
+
+TEST_F(StepperTest, RestoringIsAllOrNothingAndNeverGoesBack) {
+  Step({{"a", kX, 0}, {"b", kX, 0}, {"c", kX, 0}});
+  std::vector<SessionImage> images = Must(stepper_->List(0, 10, true)).sessions;
+  Restart();
+  Step({{"a", kY, 3, true}, {"x", kX, 0}, {"y", kX, 0}, {"z", kX, 0}});
+  EXPECT_TRUE(IsError(stepper_->Restore(images, false).status(),
+                      StatusCode::kResourceExhausted));
+  EXPECT_EQ(stepper_->open_sessions(), 4);
+
+  images.push_back(images.back());
+  EXPECT_EQ(Must(stepper_->Restore(images, true)), 2);
+  EXPECT_EQ(Step({{"a", kY, 4}})->action(), ActionAfter(policy_, {kY, kY}));
+  EXPECT_EQ(Step({{"b", kX, 0}})->action(), ActionAfter(policy_, {kX}));
+  EXPECT_EQ(Step({{"c", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
+  EXPECT_EQ(Must(stepper_->Close({"x", "y"})), 2);
+  EXPECT_OK(Step({{"new", kX}})->status());
+  EXPECT_TRUE(Refuses({{"newer", kX}}, StatusCode::kResourceExhausted));
+}
+
+TEST_F(StepperTest, NoSessionChangesOnceTheyAreBeingSaved) {
+  Step({{"a", kX, 0}});
+  stopped_ = true;
+  EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kUnavailable));
+  EXPECT_TRUE(
+      IsError(stepper_->Close({"a"}).status(), StatusCode::kUnavailable));
+  const SessionPage page = Must(stepper_->List(0, 10, true));
+  EXPECT_TRUE(IsError(stepper_->Restore(page.sessions, true).status(),
+                      StatusCode::kUnavailable));
+  EXPECT_EQ(page.sessions.at(0).last.number, 0);
 }
 
 TEST_F(StepperTest, OnlyIdleSessionsExpireSweptOrNot) {
