@@ -138,8 +138,7 @@ TEST(Csv, ReadsFilesAsPeopleSaveThem) {
            "\"\",\"x\",\"y\"\n\"1\",1.5,-2\n\"2\",3,0.25\n",
            "sep=;\nx;y\n1,5;-2\n3;0,25\n",
            "Run 7 of 9\n\nx,y\nm,rad\n1.5,-2\n3,0.25\n",
-           "Gr\xf6\xdf"
-           "e|y\n1.5|-2\n3|0.25\n",
+           "Ma\xdf|y\n1.5|-2\n3|0.25\n",
            Utf16(u"\uFEFF\U0001F916\ty\r\n1.5\t-2\r\n3\t0.25\r\n", false),
            Utf16(u"\uFEFF1.5,-2\n3,0.25", true),
            Utf16(u"1.5,-2\n3,0.25", false)}) {
