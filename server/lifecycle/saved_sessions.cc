@@ -110,6 +110,11 @@ absl::StatusOr<bool> SessionExport::Next(
 absl::Status SessionImport::Add(const api::ImportSessionsRequest& message) {
   if (stepper_ == nullptr) {
     ASSIGN_OR_RETURN(stepper_, catalog_.dispatcher().Find(message.model()));
+  } else if (const std::string& name = stepper_->model().name();
+             !message.model().empty() && message.model() != name) {
+    return Invalid(
+        "one stream imports into one model, but this names '%s' and then %s",
+        name, Quote(message.model()));
   }
   RETURN_IF_ERROR(share_.Grow(static_cast<int64_t>(message.ByteSizeLong()) +
                               kSessionBytes * message.sessions_size()));

@@ -23,6 +23,15 @@ absl::Status TooLarge(int64_t limit) {
       FormatBytes(limit)));
 }
 
+// Ignoring a late 'hold' would activate a version that was not meant to be.
+bool ChangesOptions(const api::UploadCheckpointRequest& later,
+                    const api::UploadCheckpointRequest& header) {
+  api::UploadCheckpointRequest merged = header;
+  merged.MergeFrom(later);
+  merged.set_sha256(header.sha256());
+  return merged.SerializeAsString() != header.SerializeAsString();
+}
+
 int64_t WeightBytes(const Graph& graph) {
   return graph.ParameterCount() * int64_t{sizeof(float)};
 }
@@ -94,10 +103,10 @@ absl::Status Upload::Add(api::UploadCheckpointRequest& message) {
     RETURN_IF_ERROR(CheckModelName(message.model()));
     if (std::cmp_greater(message.size(), limit)) return TooLarge(limit);
     header_ = message;
-  } else if (!message.model().empty() && message.model() != header_->model()) {
+  } else if (ChangesOptions(message, *header_)) {
     return Invalid(
-        "one stream uploads one file, but this names '%s' and then %s",
-        header_->model(), Quote(message.model()));
+        "a later message of the upload changes its model or its options; give "
+        "them in the first message");
   }
   if (!sha256.empty()) header_->set_sha256(sha256);
 
