@@ -1,10 +1,12 @@
 add_subdirectory(backends)
 
+reflexd_folder(rltools_file
+  SOURCES formats/rltools_file.cc
+  PUBLIC reflexd::formats reflexd::test_support PkgConfig::hdf5
+  PRIVATE PkgConfig::archive)
+
 reflexd_test(core_test
   SOURCES base/base_test.cc cpu/cpu_backend_test.cc formats/isolated_test.cc
-          formats/own_formats_test.cc formats/rltools_file.cc
-          formats/rltools_test.cc graph/builder_test.cc layers/torch_test.cc
-          main.cc plan/plan_test.cc
-  DEPS reflexd::backend_suite reflexd::cpu reflexd::formats PkgConfig::archive
-       PkgConfig::hdf5)
-reflexd_expose_headers(core_test)
+          formats/own_formats_test.cc formats/rltools_test.cc
+          graph/builder_test.cc layers/torch_test.cc main.cc plan/plan_test.cc
+  DEPS reflexd::backend_suite reflexd::cpu reflexd::rltools_file)

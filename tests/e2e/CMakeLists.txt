@@ -6,7 +6,7 @@ target_compile_definitions(reflexd_e2e_harness
 add_dependencies(reflexd_e2e_harness reflexd)
 
 reflexd_folder(e2e_client
-  SOURCES client.cc
+  SOURCES client.cc model_client.cc
   PUBLIC reflexd::base reflexd::proto reflexd::standard_proto)
 
 reflexd_test(e2e_test
@@ -18,3 +18,10 @@ reflexd_test(cli_test
   SOURCES cli_lifecycle_test.cc cli_relay.cc cli_test.cc
   DEPS reflexd::e2e_harness)
 add_dependencies(cli_test reflexctl)
+
+reflexd_test(lifecycle_test
+  SOURCES durability_test.cc lifecycle.cc normalization_test.cc versions_test.cc
+  DEPS reflexd::e2e_harness reflexd::e2e_client reflexd::rltools_file)
+target_compile_definitions(lifecycle_test
+  PRIVATE REFLEXD_EMULATED_MODULE="$<TARGET_FILE:reflexd_cuda_emulated>")
+add_dependencies(lifecycle_test reflexd_cuda_emulated)
