@@ -12,6 +12,8 @@ endfunction()
 
 reflexd_benchmark(echo_server PkgConfig::grpc absl::synchronization)
 reflexd_benchmark(serving_bench reflexd::e2e_client reflexd::e2e_harness reflexd::load)
+reflexd_benchmark(lifecycle_bench reflexd::e2e_client reflexd::e2e_harness
+                  reflexd::formats reflexd::load)
 add_subdirectory(gpu)
 
 set(prefix "${PROJECT_SOURCE_DIR}/.tools/onnxruntime")
