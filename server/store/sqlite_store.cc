@@ -109,10 +109,17 @@ class SqliteStore final : public Store {
   absl::Status Apply(const StoreChange& change) override {
     const MutexLock lock(mutex_);
     Sqlite& database = database_;
-    RETURN_IF_ERROR(database.Transaction([&] {
+    // A write that fails leaves the log as long as it got. Emptying that takes
+    // no space only if no earlier commit is still in it.
+    const bool large =
+        change.checkpoint && std::ssize(change.checkpoint->bytes) > kChunkBytes;
+    if (large) EmptyLog(database);
+    const absl::Status status = database.Transaction([&] {
       RETURN_IF_ERROR(Remove(database, change));
       return Write(database, change);
-    }));
+    });
+    if (large && !status.ok()) EmptyLog(database);
+    RETURN_IF_ERROR(status);
     if (!change.removed_versions.empty()) {
       database.Run("PRAGMA incremental_vacuum").IgnoreError();
     }
@@ -188,6 +195,10 @@ class SqliteStore final : public Store {
   }
 
  private:
+  static void EmptyLog(Sqlite& database) {
+    database.Run("PRAGMA wal_checkpoint(TRUNCATE)").IgnoreError();
+  }
+
   static absl::Status Remove(Sqlite& database, const StoreChange& change) {
     for (const uint64_t version : change.removed_versions) {
       for (const char* sql :

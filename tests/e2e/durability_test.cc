@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <thread>
@@ -121,6 +122,10 @@ TEST_F(Store, AFullDiskRefusesChangesWhileRobotsGoOn) {
 
   LimitFileSize(2 << 20);
   EXPECT_TRUE(is_full(model().Upload(large)));
+  // What was written of it does not go on filling the disk.
+  for (const auto& file : std::filesystem::directory_iterator(data_.path())) {
+    EXPECT_LT(file.file_size(), 1 << 20) << file.path();
+  }
   LimitFileSize(0);
   EXPECT_TRUE(is_full(model().Upload(PolicyFile(3))));
   EXPECT_TRUE(is_full(model().Normalize(Rows(5))));
