@@ -93,7 +93,10 @@ class Exposer final : public MetricsServer {
   ~Exposer() override {
     collector_->Disconnect();
     // Its HTTP server takes two seconds to stop, which no exit should wait for.
-    std::thread([exposer = std::move(exposer_)] {}).detach();
+    std::thread([exposer = std::move(exposer_),
+                 collector = std::move(collector_)]() mutable {
+      exposer.reset();
+    }).detach();
   }
 
   int port() const override { return exposer_->GetListeningPorts().front(); }

@@ -85,12 +85,13 @@ class ServerCall final : public Call {
   }
 
   void Finish(absl::Status status, const Message* detail) override {
-    OnLoop([this, status = std::move(status), detail] {
-      Count(status.code());
-      stream_.Finish(ToGrpcStatus(status, detail), ended_.tag());
-      if (status.ok()) return;
+    if (!status.ok()) {
       Log(LogLevel::kDebug, "call_refused",
           {{"method", context_.method()}, {"error", status.ToString()}});
+    }
+    OnLoop([this, code = status.code(), result = ToGrpcStatus(status, detail)] {
+      Count(code);
+      stream_.Finish(result, ended_.tag());
     });
   }
 
