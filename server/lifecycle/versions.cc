@@ -92,7 +92,8 @@ absl::Status RevokeVersion(Catalog& catalog,
 absl::Status UpdateModel(Catalog& catalog,
                          const api::UpdateModelRequest& request,
                          api::UpdateModelResponse& response) {
-  return catalog.Change(
+  std::vector<VersionPtr> stopped_gathering;
+  RETURN_IF_ERROR(catalog.Change(
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
         api::ModelSettings& settings = *edit.state.record.mutable_settings();
         const api::ModelSettings before = settings;
@@ -109,8 +110,17 @@ absl::Status UpdateModel(Catalog& catalog,
         }
         ApplyRetention(catalog.options(), edit.state);
         *response.mutable_settings() = settings;
+        if (before.gather_statistics() && !settings.gather_statistics()) {
+          for (const auto& [number, kept] : edit.state.versions)
+            stopped_gathering.push_back(kept->loaded);
+        }
         return absl::OkStatus();
-      });
+      }));
+  for (const VersionPtr& version : stopped_gathering) {
+    for (const size_t node : version->gatherer().nodes())
+      version->gatherer().Take(node);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status DeleteModel(Catalog& catalog,

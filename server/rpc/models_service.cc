@@ -16,27 +16,27 @@
 namespace reflexd {
 namespace {
 
-// Work for one call, on a pool. What waits there counts against the budget for
-// transfers, so that a flood of calls is refused instead of queued.
+// Does its work on queues, so that a flood of calls is refused, not stored.
 class PooledHandler : public Handler {
  protected:
-  PooledHandler(Catalog& catalog, ThreadPool& pool)
-      : catalog_(catalog), pool_(pool) {}
+  PooledHandler(Catalog& catalog, WorkQueue& queue)
+      : catalog_(catalog), queue_(queue) {}
 
-  void Post(Call& call, std::function<void()> task) {
-    constexpr int64_t kBytesPerCall = 64 * 1024;
-    // The last turn has ended, and with it the use of its share.
-    waiting_.emplace(catalog_.transfers());
-    absl::Status room = waiting_->Grow(
-        kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()));
-    room.ok() ? pool_.Post(std::move(task)) : call.Finish(std::move(room));
+  static void Post(WorkQueue& queue, Call& call, std::function<void()> task) {
+    constexpr int64_t kBytesPerCall = 16 * 1024;
+    auto share = std::make_shared<TransferBudget::Share>(queue.room);
+    if (!share
+             ->Grow(kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()))
+             .ok()) {
+      return call.Finish(absl::ResourceExhaustedError(
+          "too many such calls are waiting; send fewer at once"));
+    }
+    queue.threads.Post(
+        [share = std::move(share), task = std::move(task)] { task(); });
   }
 
   Catalog& catalog_;
-
- private:
-  ThreadPool& pool_;
-  std::optional<TransferBudget::Share> waiting_;
+  WorkQueue& queue_;
 };
 
 void LogChange(const Message& request, const std::string& model,
@@ -57,12 +57,12 @@ template <typename Request, typename Response>
 class UnaryHandler final : public PooledHandler {
  public:
   using Function = absl::Status (*)(Catalog&, const Request&, Response&);
-  UnaryHandler(Catalog& catalog, ThreadPool& pool, Function function)
-      : PooledHandler(catalog, pool), function_(function) {}
+  UnaryHandler(Catalog& catalog, WorkQueue& queue, Function function)
+      : PooledHandler(catalog, queue), function_(function) {}
 
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
-    Post(call, [this, &call] {
+    Post(queue_, call, [this, &call] {
       const absl::Status status = function_(catalog_, request_, response_);
       if constexpr (requires { request_.request_id(); }) {
         if (status.ok()) LogChange(request_, request_.model(), response_);
@@ -81,21 +81,21 @@ class UnaryHandler final : public PooledHandler {
 template <typename Sink, typename Request, typename Response>
 class SinkHandler final : public PooledHandler {
  public:
-  SinkHandler(Catalog& catalog, ThreadPool& pool, ThreadPool& finishing)
-      : PooledHandler(catalog, pool), finishing_(finishing) {}
+  SinkHandler(Catalog& catalog, WorkQueue& queue, WorkQueue& finishing)
+      : PooledHandler(catalog, queue), finishing_(finishing) {}
 
   Message& request() override { return request_; }
 
   void OnRequest(Call& call) override {
     if (model_.empty()) model_ = request_.model();
-    Post(call, [this, &call] {
+    Post(queue_, call, [this, &call] {
       absl::Status status = sink_->Add(request_);
       status.ok() ? call.Read() : call.Finish(std::move(status));
     });
   }
 
   void OnRequestsEnd(Call& call) override {
-    finishing_.Post([this, &call] {
+    Post(finishing_, call, [this, &call] {
       const absl::Status status =
           sink_->Finish(response_, [&call] { return call.cancelled(); });
       sink_.reset();  // Freeing a large one takes a while too.
@@ -105,7 +105,7 @@ class SinkHandler final : public PooledHandler {
   }
 
  private:
-  ThreadPool& finishing_;
+  WorkQueue& finishing_;
   std::optional<Sink> sink_{std::in_place, catalog_};
   std::string model_;
   Request request_;
@@ -116,14 +116,14 @@ class SinkHandler final : public PooledHandler {
 template <typename Source, typename Request, typename Response>
 class SourceHandler final : public PooledHandler {
  public:
-  SourceHandler(Catalog& catalog, ThreadPool& pool)
-      : PooledHandler(catalog, pool) {}
+  SourceHandler(Catalog& catalog, WorkQueue& queue)
+      : PooledHandler(catalog, queue) {}
 
   Message& request() override { return request_; }
   void OnRequest(Call& call) override { OnSent(call); }
 
   void OnSent(Call& call) override {
-    Post(call, [this, &call] {
+    Post(queue_, call, [this, &call] {
       response_.Clear();
       const absl::StatusOr<bool> more = source_->Next(request_, response_);
       if (more.value_or(false)) return call.Reply(response_);
@@ -160,10 +160,10 @@ struct Registrar {
   }
 
   template <typename Request, typename Response>
-  void Unary(const std::string& method, ThreadPool& pool,
+  void Unary(const std::string& method, WorkQueue& queue,
              absl::Status (*function)(Catalog&, const Request&,
                                       Response&)) const {
-    Add<UnaryHandler<Request, Response>>(method, std::ref(pool), function);
+    Add<UnaryHandler<Request, Response>>(method, std::ref(queue), function);
   }
 };
 
@@ -186,20 +186,20 @@ void AddModelsService(Router& router, Catalog& catalog,
   add.Unary("RollbackNormalization", threads.changing, RollbackNormalization);
   add.Unary("FreezeNormalization", threads.changing, FreezeNormalization);
 
-  const auto reading = std::ref(threads.reading);
+  const auto transferring = std::ref(threads.transferring);
   const auto importing = std::ref(threads.importing);
   add.Add<SinkHandler<Upload, api::UploadCheckpointRequest,
                       api::UploadCheckpointResponse>>("UploadCheckpoint",
-                                                      reading, importing);
+                                                      transferring, importing);
   add.Add<SinkHandler<SessionImport, api::ImportSessionsRequest,
-                      api::ImportSessionsResponse>>("ImportSessions", reading,
-                                                    importing);
+                      api::ImportSessionsResponse>>("ImportSessions",
+                                                    transferring, importing);
   add.Add<SourceHandler<Download, api::DownloadCheckpointRequest,
                         api::DownloadCheckpointResponse>>("DownloadCheckpoint",
-                                                          reading);
+                                                          transferring);
   add.Add<SourceHandler<SessionExport, api::ExportSessionsRequest,
                         api::ExportSessionsResponse>>("ExportSessions",
-                                                      reading);
+                                                      transferring);
 }
 
 }  // namespace reflexd

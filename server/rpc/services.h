@@ -4,6 +4,7 @@
 // outlive the router.
 
 #include "core/base/thread_pool.h"
+#include "server/lifecycle/transfer.h"
 
 namespace reflexd {
 
@@ -11,13 +12,22 @@ class Catalog;
 class Dispatcher;
 class Router;
 
-// Apart, so that a slow conversion delays no rollback, and neither delays a
-// look at what the server holds.
+// Threads, with a limit on the calls that wait for them.
+struct WorkQueue {
+  WorkQueue(const std::string& name, int count)
+      : threads(name, count, ThreadPool::Priority::kBackground) {}
+
+  TransferBudget room{int64_t{256} << 20};
+  ThreadPool threads;
+};
+
+// Apart, so that transfers and conversions delay no rollback, and none of those
+// delays a look at what the server holds.
 struct ModelsThreads {
-  static constexpr auto kPriority = ThreadPool::Priority::kBackground;
-  ThreadPool reading{"reflexd-read", 2, kPriority};
-  ThreadPool changing{"reflexd-change", 1, kPriority};
-  ThreadPool importing{"reflexd-import", 2, kPriority};
+  WorkQueue reading{"reflexd-read", 1};
+  WorkQueue changing{"reflexd-change", 1};
+  WorkQueue transferring{"reflexd-transfer", 2};
+  WorkQueue importing{"reflexd-import", 2};
 };
 
 void AddInferenceService(Router& router, Dispatcher& dispatcher);

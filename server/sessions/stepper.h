@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/base/mutex.h"
 #include "core/base/thread_pool.h"
 #include "server/sessions/admission.h"
@@ -63,6 +64,9 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   void RunBatch(Shift* shift);
   void PostBatch(Shift* shift);
   void TakeJobs(const Lineup& lineup, Shift& shift);
+  // Visits with the lock held, letting steps in now and then. Fails on a stop.
+  absl::Status ForEachIndex(
+      size_t count, absl::FunctionRef<void(size_t, const Admission&)> visit);
   Admission AdmissionNow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const StepperContext context_;

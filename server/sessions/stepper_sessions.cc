@@ -13,7 +13,8 @@ namespace {
 
 // Walks over the table let steps in after this many entries.
 constexpr size_t kEntriesPerLock = 512;
-constexpr std::chrono::microseconds kSweepPause(50);
+// Without it, the walker would win the lock straight back.
+constexpr std::chrono::microseconds kPause(50);
 
 bool Supersedes(const SessionImage& image, const Session& session) {
   return session.claim == nullptr &&
@@ -78,7 +79,7 @@ absl::StatusOr<SessionPage> Stepper::List(size_t start, size_t count,
 
 absl::StatusOr<int64_t> Stepper::Restore(absl::Span<const SessionImage> images,
                                          bool beyond_limit) {
-  // All that can fail comes before the first session changes.
+  // Short of a stop, all that can fail comes before the first session changes.
   std::vector<SlotPair> slots(images.size());
   const absl::Cleanup free_unused = [&] {
     for (size_t i = 0; i < images.size(); ++i) {
@@ -92,38 +93,55 @@ absl::StatusOr<int64_t> Stepper::Restore(absl::Span<const SessionImage> images,
     RETURN_IF_ERROR(slab.Write(slots[i][0], images[i].state));
   }
 
-  const MutexLock lock(mutex_);
-  const Admission admission = AdmissionNow();
-  RETURN_IF_ERROR(admission.CheckNotStopped());
   SessionLoad reserved;
-  for (const SessionImage& image : images) {
-    Session* session = table_.Find(image.id);
-    if (session != nullptr && admission.RemoveIfExpired(*session))
-      session = nullptr;
-    if (session == nullptr || Supersedes(image, *session))
-      reserved = reserved + Growth(image, session);
-  }
+  RETURN_IF_ERROR(
+      ForEachIndex(images.size(), [&](size_t i, const Admission& admission) {
+        Session* session = admission.table.Find(images[i].id);
+        if (session != nullptr && admission.RemoveIfExpired(*session))
+          session = nullptr;
+        if (session == nullptr || Supersedes(images[i], *session)) {
+          reserved = reserved + Growth(images[i], session);
+        }
+      }));
   if (beyond_limit) {
-    table_.quota().TakeRegardless(reserved);
+    context_.quota.TakeRegardless(reserved);
   } else {
-    RETURN_IF_ERROR(table_.quota().Take(reserved));
+    RETURN_IF_ERROR(context_.quota.Take(reserved));
   }
 
   int64_t restored = 0;
-  for (size_t i = 0; i < images.size(); ++i) {
-    const SessionImage& image = images[i];
-    Session& session = table_.FindOrAdd(image.id);
-    if (!Supersedes(image, session)) continue;
-    reserved = reserved - Growth(image, &session);
-    table_.Assign(session, image.version, std::exchange(slots[i], {}));
-    session.last = image.last;
-    session.last_used = admission.now - image.idle;
-    oldest_use_ = std::min(oldest_use_, session.last_used);
-    ++restored;
-  }
-  table_.quota().Return(reserved);  // For ids that came twice.
+  const absl::Status status =
+      ForEachIndex(images.size(), [&](size_t i, const Admission& admission) {
+        const SessionImage& image = images[i];
+        Session& session = admission.table.FindOrAdd(image.id);
+        if (!Supersedes(image, session)) return;
+        reserved = reserved - Growth(image, &session);
+        admission.table.Assign(session, image.version,
+                               std::exchange(slots[i], {}));
+        session.last = image.last;
+        session.last_used = admission.now - image.idle;
+        ++restored;
+      });
+  // Some ids came twice, or were stepped meanwhile.
+  context_.quota.Return(reserved);
+  const MutexLock lock(mutex_);
+  oldest_use_ = TimePoint::min();
   ++restores_;
+  RETURN_IF_ERROR(status);
   return restored;
+}
+
+absl::Status Stepper::ForEachIndex(
+    size_t count, absl::FunctionRef<void(size_t, const Admission&)> visit) {
+  for (size_t i = 0; i < count;) {
+    if (i > 0) std::this_thread::sleep_for(kPause);
+    const MutexLock lock(mutex_);
+    const Admission admission = AdmissionNow();
+    RETURN_IF_ERROR(admission.CheckNotStopped());
+    for (const size_t end = std::min(count, i + kEntriesPerLock); i < end; ++i)
+      visit(i, admission);
+  }
+  return absl::OkStatus();
 }
 
 int64_t Stepper::open_sessions() const {
@@ -134,8 +152,7 @@ int64_t Stepper::open_sessions() const {
 void Stepper::Sweep() {
   TimePoint oldest = context_.clock.Now();
   std::optional<int64_t> restores;
-  // Without the pause, this thread would win the lock straight back.
-  for (size_t position = 0;; std::this_thread::sleep_for(kSweepPause)) {
+  for (size_t position = 0;; std::this_thread::sleep_for(kPause)) {
     const MutexLock lock(mutex_);
     const Admission admission = AdmissionNow();
     if (oldest_use_ >= admission.expired_before) return;

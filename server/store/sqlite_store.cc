@@ -2,6 +2,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <ctime>
 #include <filesystem>
@@ -64,6 +65,24 @@ absl::Status Migrate(Sqlite& database) {
   return absl::OkStatus();
 }
 
+// A checkpoint is written to the log and then again to the database. One that
+// fitted only once would stay in the log, and block even a deletion.
+absl::Status CheckRoom(const std::string& directory, int64_t bytes) {
+  constexpr uintmax_t kLargestReserve = 64
+                                        << 20;  // For statistics and sessions.
+  std::error_code error;
+  const auto disk = std::filesystem::space(directory, error);
+  const auto needed = 2 * bytes + static_cast<int64_t>(std::min(
+                                      disk.capacity / 16, kLargestReserve));
+  if (error || disk.capacity == 0 ||
+      std::cmp_greater_equal(disk.available, needed))
+    return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the data directory's disk is too full: storing this needs %s free, and "
+      "there is %s; free space, or delete a model",
+      FormatBytes(needed), FormatBytes(static_cast<int64_t>(disk.available))));
+}
+
 // Held until it is destroyed or the process ends, however that happens.
 class DirectoryLock {
  public:
@@ -93,6 +112,7 @@ class DirectoryLock {
 class SqliteStore final : public Store {
  public:
   absl::Status Open(const std::string& directory) {
+    directory_ = directory;
     if (!directory.empty()) RETURN_IF_ERROR(lock_.Take(directory));
     const MutexLock lock(mutex_);
     // Absolute, so that SQLite cannot take it for a URI.
@@ -114,6 +134,10 @@ class SqliteStore final : public Store {
     const bool large =
         change.checkpoint && std::ssize(change.checkpoint->bytes) > kChunkBytes;
     if (large) EmptyLog(database);
+    if (change.checkpoint && !directory_.empty()) {
+      RETURN_IF_ERROR(
+          CheckRoom(directory_, std::ssize(change.checkpoint->bytes)));
+    }
     const absl::Status status = database.Transaction([&] {
       RETURN_IF_ERROR(Remove(database, change));
       return Write(database, change);
@@ -122,6 +146,7 @@ class SqliteStore final : public Store {
     RETURN_IF_ERROR(status);
     if (!change.removed_versions.empty()) {
       database.Run("PRAGMA incremental_vacuum").IgnoreError();
+      EmptyLog(database);  // Only then does the file shrink.
     }
     return absl::OkStatus();
   }
@@ -251,6 +276,7 @@ class SqliteStore final : public Store {
                          Blob{change.receipt->record}});
   }
 
+  std::string directory_;
   DirectoryLock lock_;
   Mutex mutex_;
   Sqlite database_ ABSL_GUARDED_BY(mutex_);

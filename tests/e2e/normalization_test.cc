@@ -381,6 +381,9 @@ TEST_F(Statistics, AreGatheredFromStepsThatRanAndAppliedOnRequest) {
   EXPECT_TRUE(IsRefused(model().Normalize({}, "gathered: true"), {"gather"}));
   Observe(200, 3);
   EXPECT_LT(server_->Metric(drift).value(), 0.5);
+
+  ASSERT_OK(model().Update("settings {gather_statistics: false}"));
+  EXPECT_EQ(Must(model().Normalization()).gathered().count(), 0);
 }
 
 TEST_F(Statistics, ARefusedUpdateKeepsWhatWasGathered) {

@@ -183,6 +183,18 @@ TEST_F(StepperTest, RestoringIsAllOrNothingAndNeverGoesBack) {
   EXPECT_TRUE(Refuses({{"newer", kX}}, StatusCode::kResourceExhausted));
 }
 
+TEST_F(StepperTest, ALargeRestoreOpensThemAllAndTheyExpire) {
+  Step({{"a", kX, 0}});
+  std::vector<SessionImage> images(
+      2000, Must(stepper_->List(0, 1, true)).sessions.at(0));
+  for (size_t i = 0; i < images.size(); ++i) images[i].id = std::to_string(i);
+  EXPECT_EQ(Must(stepper_->Restore(images, true)), 2000);
+  EXPECT_EQ(Step({{"1999", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
+  clock_.Advance(minutes(11));
+  stepper_->Sweep();
+  EXPECT_EQ(stepper_->open_sessions(), 0);
+}
+
 TEST_F(StepperTest, NoSessionChangesOnceTheyAreBeingSaved) {
   Step({{"a", kX, 0}});
   stopped_ = true;
