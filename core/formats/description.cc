@@ -77,10 +77,16 @@ class Writer {
     return {graph_.values()[value].name};
   }
 
+  static void WriteType(const Port& port, Json& json) {
+    if (port.type == ElementType::kFloat32) return;
+    json.Add("dtype", {std::string(ElementTypeName(port.type))});
+  }
+
   Json WriteInput(const Port& port) const {
     Json json;
     json.Add("name", {port.name});
     json.Add("shape", Json::OfWholes(graph_.shape(port.value)));
+    WriteType(port, json);
     return json;
   }
 
@@ -88,6 +94,7 @@ class Writer {
     Json json;
     json.Add("name", {port.name});
     json.Add("value", WriteName(port.value));
+    WriteType(port, json);
     return json;
   }
 
@@ -158,6 +165,11 @@ absl::StatusOr<std::string> TextOr(const Json& json, absl::string_view key,
                                    std::string fallback) {
   if (json.Find(key) == nullptr) return fallback;
   return json.Text(key);
+}
+
+absl::StatusOr<ElementType> ReadType(const Json& port) {
+  ASSIGN_OR_RETURN(const std::string name, TextOr(port, "dtype", "float32"));
+  return ParseElementType(name);
 }
 
 absl::StatusOr<std::optional<Initializer>> ReadInitializer(const Json& json) {
@@ -300,11 +312,12 @@ class Reader {
   }
 
   absl::Status ReadInput(const Json& json) {
-    RETURN_IF_ERROR(json.CheckKeys({"name", "shape"}));
+    RETURN_IF_ERROR(json.CheckKeys({"name", "shape", "dtype"}));
+    ASSIGN_OR_RETURN(const ElementType type, ReadType(json));
     ASSIGN_OR_RETURN(const std::string name, TextOr(json, "name", "input"));
     ASSIGN_OR_RETURN(Shape shape, json.Wholes("shape"));
     ASSIGN_OR_RETURN(const ValueId value,
-                     builder_.AddInput(name, std::move(shape)));
+                     builder_.AddInput(name, std::move(shape), type));
     if (!last_) last_ = value;
     return absl::OkStatus();
   }
@@ -328,13 +341,14 @@ class Reader {
   }
 
   absl::Status ReadOutput(const Json& json) {
-    RETURN_IF_ERROR(json.CheckKeys({"name", "value"}));
+    RETURN_IF_ERROR(json.CheckKeys({"name", "value", "dtype"}));
+    ASSIGN_OR_RETURN(const ElementType type, ReadType(json));
     ASSIGN_OR_RETURN(const std::string name, TextOr(json, "name", "output"));
     ValueId value = *last_;
     if (json.Find("value") != nullptr || several_outputs_) {
       ASSIGN_OR_RETURN(value, Find(json, "value"));
     }
-    return builder_.AddOutput(name, value);
+    return builder_.AddOutput(name, value, type);
   }
 
   absl::Status ReadLayer(const Json& json) {

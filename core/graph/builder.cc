@@ -66,12 +66,12 @@ Tensor Initialize(const std::string& node, const ParameterSpec& spec,
 }  // namespace
 
 absl::StatusOr<ValueId> GraphBuilder::AddInput(const std::string& name,
-                                               Shape shape) {
+                                               Shape shape, ElementType type) {
   RETURN_IF_ERROR(CheckRoom(graph_.inputs_.size(), kMaxPorts, "inputs"));
   ASSIGN_OR_RETURN(
       const ValueId value,
       Within("input " + Quote(name), AddValue(name, std::move(shape))));
-  graph_.inputs_.push_back({name, value});
+  graph_.inputs_.push_back({name, value, type});
   return value;
 }
 
@@ -82,14 +82,15 @@ absl::StatusOr<ValueId> GraphBuilder::AddNode(NodeSpec spec) {
   return Within(context, AddCheckedNode(spec));
 }
 
-absl::Status GraphBuilder::AddOutput(const std::string& name, ValueId value) {
+absl::Status GraphBuilder::AddOutput(const std::string& name, ValueId value,
+                                     ElementType type) {
   RETURN_IF_ERROR(CheckRoom(graph_.outputs_.size(), kMaxPorts, "outputs"));
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckKnown(value));
   if (std::ranges::count(graph_.outputs_, name, &Port::name) > 0) {
     return Invalid("two outputs are named %s; rename one", Quote(name));
   }
-  graph_.outputs_.push_back({name, value});
+  graph_.outputs_.push_back({name, value, type});
   return absl::OkStatus();
 }
 

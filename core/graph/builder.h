@@ -49,10 +49,12 @@ struct NodeSpec {
 // output has the node's name, and further ones are "<node>:1" and so on.
 class GraphBuilder {
  public:
-  absl::StatusOr<ValueId> AddInput(const std::string& name, Shape shape);
+  absl::StatusOr<ValueId> AddInput(const std::string& name, Shape shape,
+                                   ElementType type = ElementType::kFloat32);
   // Returns the node's first output. The others follow it in numbering.
   absl::StatusOr<ValueId> AddNode(NodeSpec spec);
-  absl::Status AddOutput(const std::string& name, ValueId value);
+  absl::Status AddOutput(const std::string& name, ValueId value,
+                         ElementType type = ElementType::kFloat32);
 
   // Returns the state's value at the start of a step. SetNextState must follow.
   absl::StatusOr<ValueId> AddState(const std::string& name, Tensor initial);

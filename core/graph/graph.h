@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/graph/element_type.h"
 #include "core/graph/layer.h"
 #include "core/graph/tensor.h"
 
@@ -23,6 +24,7 @@ struct Value {
 struct Port {
   std::string name;
   ValueId value = 0;
+  ElementType type = ElementType::kFloat32;
 };
 
 struct Parameter {
