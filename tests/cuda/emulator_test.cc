@@ -72,6 +72,15 @@ TEST(EmulatorGrid, CatchesBadAccesses) {
   EXPECT_TRUE(fails("out of bounds", [&] { Load(global); }));
 }
 
+TEST(EmulatorGrid, AnAddressJustBeforeAnyRegionIsOutOfBounds) {
+  for (int i = 0; i <= 1 << 16; ++i) {  // Once round all regions.
+    auto* region = static_cast<float*>(NewRegion(Space::kDevice, 4));
+    ASSERT_TRUE(IsDeviceAddress(region - 1)) << i;
+    ASSERT_EQ(Locate(region - 1, 4).region, nullptr) << i;
+    DeleteRegion(region);
+  }
+}
+
 TEST(EmulatorGrid, CatchesDivergence) {
   EXPECT_TRUE(Fails(RunBothWays([] {
                       if (ThreadIndex() < 32) Barrier();

@@ -11,6 +11,9 @@ namespace {
 constexpr int kOffsetBits = 36;
 constexpr uint64_t kRegionCount = uint64_t{1} << 16;
 constexpr uint64_t kBase = uint64_t{1} << 54;
+// A region starts in the middle of its addresses, so that one just before it is
+// its own too, whichever region it is.
+constexpr int64_t kMargin = int64_t{1} << (kOffsetBits - 1);
 
 // An entry changes only while nothing valid points into it, so reading takes no
 // lock.
@@ -35,7 +38,7 @@ void* NewRegion(Space space, int64_t bytes) {
     const uint64_t index = next_region++ % kRegionCount;
     if (regions[index].space != Space::kUnused) continue;
     regions[index] = region;
-    return reinterpret_cast<void*>(kBase + (index << kOffsetBits));
+    return reinterpret_cast<void*>(kBase + (index << kOffsetBits) + kMargin);
   }
   std::abort();
 }
@@ -51,9 +54,10 @@ void DeleteRegion(const void* address) {
 Place Locate(const void* address, int64_t bytes) {
   if (!IsDeviceAddress(address)) return {};
   const Region& region = regions[IndexOf(address)];
-  const auto offset = static_cast<int64_t>(
-      reinterpret_cast<uintptr_t>(address) % (uint64_t{1} << kOffsetBits));
-  return offset + bytes <= region.bytes ? Place{&region, offset} : Place{};
+  const int64_t offset =
+      reinterpret_cast<intptr_t>(address) % (2 * kMargin) - kMargin;
+  if (offset < 0 || offset + bytes > region.bytes) return {};
+  return {&region, offset};
 }
 
 bool IsDeviceAddress(const void* address) {
