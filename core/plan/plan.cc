@@ -73,7 +73,8 @@ std::vector<PendingOp> SelectOps(const Graph& graph,
 }
 
 int64_t WorkPerRow(const Op& op) {
-  return op.node->ParameterCount() * op.outputs[0].lines() + kWorkPerOutput * op.outputs[0].size;
+  return op.node->ParameterCount() * op.outputs[0].lines() +
+         kWorkPerOutput * op.outputs[0].size;
 }
 
 }  // namespace
