@@ -16,7 +16,8 @@ function(reflexd_cuda_module target file_name)
     target_link_options(${target} PRIVATE LINKER:--no-undefined)
   endif()
   set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME ${file_name} LINK_DEPENDS "${exports}" LINKER_LANGUAGE CXX)
+    OUTPUT_NAME ${file_name} LINK_DEPENDS "${exports}" LINKER_LANGUAGE CXX
+    UNITY_BUILD OFF)
 endfunction()
 
 set(REFLEXD_HAVE_CUDA OFF)
