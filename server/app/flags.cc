@@ -27,8 +27,8 @@ using Text = absl::string_view;
 
 template <typename T, typename U>
 absl::Status Assign(T& target, absl::StatusOr<U> value) {
-  if (value.ok()) target = *std::move(value);
-  return value.status();
+  ASSIGN_OR_RETURN(target, std::move(value));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int64_t> ParseCount(Text text, int64_t least, int64_t most) {

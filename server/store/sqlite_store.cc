@@ -138,10 +138,11 @@ class SqliteStore final : public Store {
       RETURN_IF_ERROR(
           CheckRoom(directory_, std::ssize(change.checkpoint->bytes)));
     }
-    const absl::Status status = database.Transaction([&] {
-      RETURN_IF_ERROR(Remove(database, change));
-      return Write(database, change);
-    });
+    const absl::Status status =
+        database.Transaction([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+          RETURN_IF_ERROR(Remove(database, change));
+          return Write(database, change);
+        });
     if (large && !status.ok()) EmptyLog(database);
     RETURN_IF_ERROR(status);
     if (!change.removed_versions.empty()) {
@@ -198,16 +199,18 @@ class SqliteStore final : public Store {
       override {
     const MutexLock lock(mutex_);
     Sqlite& database = database_;
-    return database.Transaction([&]() -> absl::Status {
-      // With a condition, an empty table needs no write, nor so a free disk.
-      RETURN_IF_ERROR(database.Run("DELETE FROM sessions WHERE 1"));
-      while (true) {
-        ASSIGN_OR_RETURN(const std::optional<SessionChunk> chunk, next());
-        if (!chunk) return absl::OkStatus();
-        RETURN_IF_ERROR(database.Run("INSERT INTO sessions VALUES (?, ?)",
-                                     {chunk->model, Blob{chunk->record}}));
-      }
-    });
+    return database.Transaction(
+        [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::Status {
+          // With a condition, an empty table needs no write, nor so a free
+          // disk.
+          RETURN_IF_ERROR(database.Run("DELETE FROM sessions WHERE 1"));
+          while (true) {
+            ASSIGN_OR_RETURN(const std::optional<SessionChunk> chunk, next());
+            if (!chunk) return absl::OkStatus();
+            RETURN_IF_ERROR(database.Run("INSERT INTO sessions VALUES (?, ?)",
+                                         {chunk->model, Blob{chunk->record}}));
+          }
+        });
   }
 
   absl::Status ReadSessions(

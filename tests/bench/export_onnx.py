@@ -18,23 +18,23 @@ OPERATORS = {"relu": "Relu", "elu": "Elu"}
 
 class Exporter:
     def __init__(self, width: int) -> None:
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
         self.inputs = [self.port("input", ["batch", width])]
-        self.states: list[Any] = []
+        self.states: list[onnx.ValueInfoProto] = []
         self.value = "input"
         self.width = width
 
     @staticmethod
-    def port(name: str, shape: list[int | str]) -> Any:
+    def port(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
-    def constant(self, array: Any) -> str:
+    def constant(self, array: np.ndarray) -> str:
         name = f"constant{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(array, name))
         return name
 
-    def apply(self, operator: str, *constants: Any, **attributes: int) -> None:
+    def apply(self, operator: str, *constants: np.ndarray, **attributes: int) -> None:
         inputs = [self.value, *map(self.constant, constants)]
         self.value = f"value{len(self.nodes)}"
         self.nodes.append(
@@ -56,7 +56,7 @@ class Exporter:
             self.apply(OPERATORS[function])
 
     def add_gru(self, hidden: int, weights: dict[str, Any]) -> None:
-        def gates(name: str) -> Any:
+        def gates(name: str) -> np.ndarray:
             reset, update, new = np.split(weights[name], 3)
             return np.concatenate([update, reset, new])[None]
 
@@ -78,7 +78,7 @@ class Exporter:
         self.value, self.width = "h_out", hidden
         self.apply("Squeeze", first_axis)
 
-    def finish(self) -> Any:
+    def finish(self) -> onnx.ModelProto:
         self.nodes[-1].output[0] = "output"
         outputs = [self.port("output", ["batch", self.width]), *self.states]
         graph = helper.make_graph(
