@@ -1,5 +1,6 @@
 add_subdirectory(base)
 add_subdirectory(graph)
+add_subdirectory(ops)
 add_subdirectory(layers)
 add_subdirectory(plan)
 add_subdirectory(cpu)

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "core/plan/engine.h"
 #include "core/plan/plan.h"
 #include "core/plan/slab.h"
 
@@ -22,7 +23,8 @@ struct Batch {
   const Slot* from = nullptr;
   const Slot* to = nullptr;
   const Normalizers* normalizers = nullptr;
-  // For each row, set to whether its outputs and next state are all finite.
+  // For each row, set to whether its outputs, guards and next state are all
+  // finite.
   uint8_t* finite = nullptr;
 };
 
@@ -79,9 +81,11 @@ class Backend {
   // An error once the device has failed for good.
   virtual absl::Status health() const { return absl::OkStatus(); }
 
-  // Packs the weights. Refuses a layer or a precision that it lacks, by name.
+  // Packs the weights. Refuses a precision that it lacks, by name.
   virtual absl::StatusOr<std::unique_ptr<Executable>> Compile(
       std::shared_ptr<const Plan> plan, const CompileOptions& options) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Engine>> NewEngine() = 0;
 };
 
 }  // namespace reflexd

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/graph/graph.h"
+#include "core/ops/primitives.h"
+
+namespace reflexd::ops {
+
+// An index into Program::buffers.
+using BufferId = int;
+
+// An operand. It has no shape, so reshaping is free.
+struct Buffer {
+  enum class Kind {
+    kValue,        // Batched, and written once.
+    kInput,        // Batched. `offset` is its port.
+    kConstant,     // Shared: a parameter or a table, in `data`.
+    kNormalizers,  // Shared, at `offset` in the batch's Normalizers.
+    kTotal,        // Shared and writable: a gradient or a batch's statistic.
+  };
+
+  Kind kind = Kind::kValue;
+  int64_t size = 0;    // Floats in one row, or in all for a shared one.
+  int64_t offset = 0;  // For a kValue: in one row's share of the arena.
+  std::shared_ptr<const Tensor> data;
+
+  bool shared() const { return kind != Kind::kValue && kind != Kind::kInput; }
+};
+
+struct Op {
+  Primitive primitive;
+  std::vector<BufferId> inputs;
+  std::vector<BufferId> outputs;
+  const Node* node = nullptr;  // The layer that it is part of, if any.
+
+  template <typename P>
+  const P* As() const {
+    return std::get_if<P>(&primitive);
+  }
+};
+
+// A value that is read at the start of a step and written at its end.
+struct Carry {
+  BufferId current = 0;
+  BufferId next = 0;
+};
+
+// One step of a model, in primitives.
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Op> ops;  // In running order.
+  // All batched, and in the graph's order. An output or a next state may be
+  // any batched buffer, even an input.
+  std::vector<BufferId> inputs;
+  std::vector<BufferId> outputs;
+  std::vector<Carry> states;
+  // A row in which one of these is not finite has failed, as by an output.
+  std::vector<BufferId> guards;
+};
+
+}  // namespace reflexd::ops

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "core/ops/primitives.h"
+
+namespace reflexd {
+
+// Runs any primitive on one device, in the order of the calls. Training uses
+// it; serving uses a Lane. Addresses are the device's own. Used by one thread
+// at a time, and it must not outlive its Backend.
+//
+// Work may still be under way when a call returns, so an error may belong to
+// earlier work. Read waits for all of it.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  // Zeroed, and held until the engine is destroyed.
+  virtual absl::StatusOr<float*> Allocate(int64_t floats) = 0;
+
+  // `from` may be reused as soon as this returns.
+  virtual absl::Status Write(absl::Span<const float> from, float* to) = 0;
+  virtual absl::Status Read(const float* from, absl::Span<float> to) = 0;
+  virtual absl::Status Copy(const float* from, int64_t floats, float* to) = 0;
+  virtual absl::Status Zero(float* to, int64_t floats) = 0;
+
+  // The same calls give the same bits, from run to run. `primitive` lives as
+  // long as the engine, so its address can be the key of a cache.
+  virtual absl::Status Run(const ops::Primitive& primitive,
+                           const ops::Call& call) = 0;
+};
+
+}  // namespace reflexd

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/graph/graph.h"
+#include "core/ops/program.h"
+
+namespace reflexd {
+
+// Floats in the tables that layers compute for themselves, such as masks.
+inline constexpr int64_t kMaxTableValues = int64_t{1} << 27;
+
+struct LoweringOptions {
+  // Whether gradients will be taken. If not, Standardize reads Normalizers.
+  bool differentiable = false;
+  // Whether a node is in training mode; none is if this is unset.
+  std::function<bool(const Node&)> training;
+  // Adds a last input of one value. Where it is not 0, the row's step starts
+  // from the initial state.
+  bool resets = false;
+};
+
+// A graph in primitives, just as its layers emit them. It refers to the graph's
+// nodes, which must outlive it.
+struct Lowered {
+  ops::Program program;
+  std::vector<std::vector<ops::BufferId>> parameters;  // For each node.
+  std::vector<ops::BufferId> initial_states;           // Shared.
+};
+
+absl::StatusOr<Lowered> LowerGraph(const Graph& graph,
+                                   const LoweringOptions& options = {});
+
+}  // namespace reflexd
