@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "absl/strings/string_view.h"
 
@@ -26,6 +28,13 @@ class Random {
   // Uniform on [-bound, bound).
   float Uniform(float bound) {
     return (static_cast<float>(Next() >> 40) * 0x1p-23F - 1) * bound;
+  }
+
+  // From N(0, 1), by Box and Muller's method.
+  float Normal() {
+    const double radius =
+        std::sqrt(-2 * std::log((1 - double{Uniform(1)}) / 2));
+    return static_cast<float>(radius * std::cos(std::numbers::pi * Uniform(1)));
   }
 
   // Uniform on [0, count).

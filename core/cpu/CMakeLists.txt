@@ -1,5 +1,7 @@
 reflexd_folder(cpu
-  SOURCES cpu_backend.cc kernels.cc ops.cc packed_matrix.cc
+  SOURCES convolution.cc convolution_gradients.cc cpu_backend.cc cpu_engine.cc
+          kernels.cc packed_matrix.cc products.cc reductions.cc selections.cc
+          steps.cc strided.cc
   PUBLIC reflexd::plan
   PRIVATE PkgConfig::hwy)
 # Highway includes this once for each instruction set.

@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "core/cpu/ops.h"
+#include "core/cpu/cpu_engine.h"
+#include "core/cpu/steps.h"
 
 namespace reflexd {
 namespace cpu {
@@ -17,13 +18,16 @@ namespace {
 constexpr int64_t kMaxBlockRows = 64;
 constexpr int64_t kMaxBlockFloats = int64_t{1} << 22;
 
+// About 300 us. Below it, the threads are better spent on other requests.
+constexpr int64_t kServingSharedWork = int64_t{1} << 24;
+
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(std::shared_ptr<const Plan> plan, const Kernels& kernels,
-                Program program, std::unique_ptr<HostSlab> slab)
+  CpuExecutable(std::shared_ptr<const Plan> plan, const Context& context,
+                Steps steps, std::unique_ptr<HostSlab> slab)
       : plan_(std::move(plan)),
-        kernels_(kernels),
-        program_(std::move(program)),
+        context_(context),
+        steps_(std::move(steps)),
         slab_(std::move(slab)) {}
 
   const Plan& plan() const override { return *plan_; }
@@ -31,19 +35,15 @@ class CpuExecutable final : public Executable {
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override;
 
   int64_t bytes() const override {
-    int64_t total = slab_->bytes() + lane_bytes_;
-    for (const AlignedBuffer& buffer : program_.weights) {
-      total += buffer.bytes();
-    }
-    return total;
+    return slab_->bytes() + lane_bytes_ + steps_.bytes;
   }
 
  private:
   friend class CpuLane;
 
   std::shared_ptr<const Plan> plan_;
-  const Kernels& kernels_;
-  Program program_;
+  const Context context_;
+  Steps steps_;
   std::unique_ptr<HostSlab> slab_;
   std::atomic<int64_t> lane_bytes_ = 0;
 };
@@ -51,7 +51,10 @@ class CpuExecutable final : public Executable {
 class CpuLane final : public Lane {
  public:
   CpuLane(CpuExecutable& owner, int64_t block_rows, AlignedBuffer memory)
-      : owner_(owner), block_rows_(block_rows), memory_(std::move(memory)) {
+      : owner_(owner),
+        block_rows_(block_rows),
+        memory_(std::move(memory)),
+        arguments_(owner.steps_.most_arguments) {
     owner_.lane_bytes_ += memory_.bytes();
   }
   ~CpuLane() override { owner_.lane_bytes_ -= memory_.bytes(); }
@@ -68,46 +71,62 @@ class CpuLane final : public Lane {
  private:
   void RunBlock(const Batch& batch, int64_t first, int64_t rows) {
     const Plan& plan = *owner_.plan_;
-    const Kernels& kernels = owner_.kernels_;
-    const Frame frame{.rows = rows,
+    const ops::Program& program = plan.program;
+    const Kernels& kernels = owner_.context_.kernels;
+    const Frame frame{.context = owner_.context_,
+                      .rows = rows,
                       .first_row = first,
                       .inputs = batch.inputs,
                       .normalizers = batch.normalizers->values.data(),
                       .arena = memory_.data(),
-                      .scratch = memory_.data() + plan.arena_size * rows};
+                      .scratch = memory_.data() + plan.arena_size * rows,
+                      .arguments = arguments_.data()};
     uint8_t* finite = batch.finite + first;
     for (int64_t row = 0; row < rows; ++row) {
       finite[row] = 1;
-      if (plan.states.empty()) continue;
+      if (program.states.empty()) continue;
       from_[row] = owner_.slab_->row(batch.from[first + row]);
       to_[row] = owner_.slab_->row(batch.to[first + row]);
     }
 
-    for (const StateOperand& state : plan.states) {
-      kernels.gather(from_.data(), state.row_offset, rows, state.current.size,
-                     frame.Write(state.current));
+    int64_t offset = 0;
+    for (const ops::Carry& state : program.states) {
+      const ops::Buffer& current = program.buffers[state.current];
+      kernels.gather(from_.data(), offset, rows, current.size,
+                     frame.Write(current));
+      offset += current.size;
     }
-    for (const auto& step : owner_.program_.steps) step(frame);
-    for (const StateOperand& state : plan.states) {
-      kernels.scatter(frame.Read(state.next), rows, state.next.size, to_.data(),
-                      state.row_offset, finite);
+    for (const auto& step : owner_.steps_.in_order) step(frame);
+    offset = 0;
+    for (const ops::Carry& state : program.states) {
+      const ops::Buffer& next = program.buffers[state.next];
+      kernels.scatter(frame.Read(next), rows, next.size, to_.data(), offset,
+                      finite);
+      offset += next.size;
     }
     float* const* destination = batch.outputs;
-    for (const Operand& output : plan.outputs) {
+    for (const ops::BufferId id : program.outputs) {
+      const ops::Buffer& output = program.buffers[id];
       kernels.emit(frame.Read(output), rows, output.size,
                    *destination++ + first * output.size, finite);
+    }
+    for (const ops::BufferId id : program.guards) {
+      const ops::Buffer& guard = program.buffers[id];
+      kernels.emit(frame.Read(guard), rows, guard.size, frame.Write(guard),
+                   finite);
     }
   }
 
   CpuExecutable& owner_;
   const int64_t block_rows_;
   AlignedBuffer memory_;  // The arena, then the kernels' scratch.
+  std::vector<ops::Argument> arguments_;
   std::array<float*, kMaxBlockRows> from_{};
   std::array<float*, kMaxBlockRows> to_{};
 };
 
 absl::StatusOr<std::unique_ptr<Lane>> CpuExecutable::NewLane() {
-  const int64_t row_floats = plan_->arena_size + kCellScratch;
+  const int64_t row_floats = plan_->arena_size + steps_.scratch_per_row + 1;
   const int64_t block_rows =
       std::clamp(kMaxBlockFloats / row_floats, int64_t{1}, kMaxBlockRows);
   ASSIGN_OR_RETURN(AlignedBuffer memory,
@@ -117,8 +136,10 @@ absl::StatusOr<std::unique_ptr<Lane>> CpuExecutable::NewLane() {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Kernels& kernels, int concurrency)
-      : kernels_(kernels), concurrency_(concurrency) {}
+  CpuBackend(const Kernels& kernels, const CpuOptions& options)
+      : kernels_(kernels),
+        concurrency_(options.concurrency),
+        team_(options.threads) {}
 
   std::string description() const override {
     return absl::StrFormat("cpu (%s)", kernels_.name);
@@ -131,15 +152,21 @@ class CpuBackend final : public Backend {
     if (options.precision != Precision::kFp32) {
       return Invalid("the CPU computes in fp32 only; use that, or a GPU");
     }
-    ASSIGN_OR_RETURN(Program program, BindOps(*plan, kernels_));
+    ASSIGN_OR_RETURN(Steps steps, Steps::Bind(*plan, kernels_));
     ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
-    return std::make_unique<CpuExecutable>(std::move(plan), kernels_,
-                                           std::move(program), std::move(slab));
+    return std::make_unique<CpuExecutable>(
+        std::move(plan), Context{kernels_, team_, kServingSharedWork},
+        std::move(steps), std::move(slab));
+  }
+
+  absl::StatusOr<std::unique_ptr<Engine>> NewEngine() override {
+    return NewCpuEngine(kernels_, team_.threads());
   }
 
  private:
   const Kernels& kernels_;
   int concurrency_;
+  Team team_;
 };
 
 }  // namespace
@@ -158,7 +185,7 @@ absl::StatusOr<std::unique_ptr<Backend>> NewCpuBackend(
   for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
     if (options.instruction_set.empty() ||
         options.instruction_set == kernels->name) {
-      return std::make_unique<cpu::CpuBackend>(*kernels, options.concurrency);
+      return std::make_unique<cpu::CpuBackend>(*kernels, options);
     }
   }
   return Invalid("this processor cannot run %s kernels; it has %s",

@@ -1,4 +1,4 @@
-// Kernels without sums over weights: activations, scaling and row copies.
+// The elementwise functions, over tiles.
 //
 // Highway includes this file once for each instruction set.
 #if defined(REFLEXD_CPU_ELEMENTWISE_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -8,168 +8,127 @@
 #define REFLEXD_CPU_ELEMENTWISE_INL_H_
 #endif
 
-#include <algorithm>
-#include <limits>
+#include <array>
 #include <utility>
 
-#include "core/cpu/math-inl.h"
+#include "core/cpu/kernels.h"
+#include "core/cpu/rare_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reflexd::cpu::HWY_NAMESPACE {
 
-// `rows` stretches of `width` floats. x and y may be the same.
-struct Region {
-  const float* x;
-  int64_t x_stride;
-  float* y;
-  int64_t y_stride;
-  int64_t rows;
-  int64_t width;
+HWY_INLINE Vec OneWhere(hn::Mask<Tag> mask) {
+  return hn::IfThenElseZero(mask, Splat(1));
+}
+
+template <Function kF>
+HWY_INLINE Vec Apply(Vec a, Vec b, Vec c, float alpha) {
+  using enum Function;
+  // clang-format off
+  if constexpr (kF == kIdentity) return a;
+  else if constexpr (kF == kSigmoid) return Sigmoid(a);
+  else if constexpr (kF == kTanh) return Tanh(a);
+  else if constexpr (kF == kRelu) return Relu(a);
+  else if constexpr (kF == kLeakyRelu) return hn::IfThenElse(a < Splat(0), a * Splat(alpha), a);
+  else if constexpr (kF == kElu) return Elu(a, alpha);
+  else if constexpr (kF == kGelu) return Gelu(a);
+  else if constexpr (kF == kGeluTanh) return GeluByTanh(a, kGeluTanhScale);
+  else if constexpr (kF == kGeluRltools) return GeluByTanh(a, kGeluRltoolsScale);
+  else if constexpr (kF == kFastTanh) return FastTanh(a);
+  else if constexpr (kF == kSilu) return Gated(a, a);
+  else if constexpr (kF == kMish) return Mish(a);
+  else if constexpr (kF == kSoftplus) return Softplus(a);
+  else if constexpr (kF == kExp) return WholeExp(a);
+  else if constexpr (kF == kLog) return Log(a);
+  else if constexpr (kF == kSqrt) return hn::Sqrt(a);
+  else if constexpr (kF == kAbs) return hn::Abs(a);
+  else if constexpr (kF == kErf) return Erf(a);
+  else if constexpr (kF == kSin) return Sin(a);
+  else if constexpr (kF == kCos) return Cos(a);
+  else if constexpr (kF == kAsin) return Asin(a);
+  else if constexpr (kF == kAcos) return Acos(a);
+  else if constexpr (kF == kAtan) return Atan(a);
+  else if constexpr (kF == kFloor) return hn::Floor(a);
+  else if constexpr (kF == kTrunc) return hn::Trunc(a);
+  else if constexpr (kF == kRound) return RoundToEven(a);
+  else if constexpr (kF == kAdd) return a + b;
+  else if constexpr (kF == kSubtract) return a - b;
+  else if constexpr (kF == kMultiply) return a * b;
+  else if constexpr (kF == kDivide) return a / b;
+  else if constexpr (kF == kPower) return Power(a, b);
+  else if constexpr (kF == kMinimum) return Minimum(a, b);
+  else if constexpr (kF == kMaximum) return Maximum(a, b);
+  else if constexpr (kF == kFmod) return Fmod(a, b);
+  else if constexpr (kF == kLess) return OneWhere(a < b);
+  else if constexpr (kF == kLessEqual) return OneWhere(a <= b);
+  else if constexpr (kF == kEqual) return OneWhere(a == b);
+  else if constexpr (kF == kReluGradient) return hn::IfThenZeroElse(a <= Splat(0), b);
+  else if constexpr (kF == kSigmoidGradient) return b * a * (Splat(1) - a);
+  else if constexpr (kF == kTanhGradient) return b * hn::NegMulAdd(a, a, Splat(1));
+  else if constexpr (kF == kSelect) return hn::IfThenElse(a == Splat(0), c, b);
+  else if constexpr (kF == kClamp) return hn::IfThenElse(a < b, b, hn::IfThenElse(a > c, c, a));
+  else if constexpr (kF == kStandardize) return (a - b) * c;
+  else if constexpr (kF == kMultiplyAdd) return hn::MulAdd(a, b, c);
+  // clang-format on
+}
+
+HWY_INLINE Vec LoadSource(const MapTile::Source& x, int64_t at, int64_t left) {
+  return x.step == 0 ? Splat(*x.data) : LoadUpTo(x.data + at, left);
+}
+
+template <Function kF>
+HWY_NOINLINE void MapWith(const MapTile& tile, float alpha) {
+  constexpr int kArity = ArityOf(kF);
+  // Copies that the stores cannot alias.
+  const int64_t width = tile.width;
+  MapTile::Source a = tile.x[0];
+  MapTile::Source b = tile.x[kArity > 1 ? 1 : 0];
+  MapTile::Source c = tile.x[kArity - 1];
+  for (int64_t line = 0; line < tile.lines; ++line) {
+    float* y = tile.y + line * tile.y_stride;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t left = width - i;
+      const Vec first = LoadSource(a, i, left);
+      StoreUpTo(Apply<kF>(first, kArity > 1 ? LoadSource(b, i, left) : first,
+                          kArity > 2 ? LoadSource(c, i, left) : first, alpha),
+                y + i, left);
+    }
+    a.data += a.line_stride;
+    b.data += b.line_stride;
+    c.data += c.line_stride;
+  }
+}
+
+template <typename Numbers>
+struct MapTable;
+template <int... kNumbers>
+struct MapTable<std::integer_sequence<int, kNumbers...>> {
+  static constexpr void (*kEntries[])(const MapTile&, float) = {
+      MapWith<static_cast<Function>(kNumbers)>...};
 };
 
-template <ActivationFunction kFunction>
-HWY_INLINE Vec Apply(Vec x, float alpha) {
-  using enum ActivationFunction;
-  if constexpr (kFunction == kSigmoid) return Sigmoid(x);
-  if constexpr (kFunction == kTanh) return Tanh(x);
-  if constexpr (kFunction == kRelu) return Relu(x);
-  if constexpr (kFunction == kElu) return Elu(x, alpha);
-  if constexpr (kFunction == kGelu) return Gelu(x);
-  if constexpr (kFunction == kGeluTanh) return GeluByTanh(x, kGeluTanhScale);
-  if constexpr (kFunction == kGeluRltools) {
-    return GeluByTanh(x, kGeluRltoolsScale);
-  }
-  if constexpr (kFunction == kFastTanh) return FastTanh(x);
-  return x;
+inline void Map(Nonlinearity f, const MapTile& tile) {
+  using Table = MapTable<std::make_integer_sequence<int, kFunctionCount>>;
+  Table::kEntries[static_cast<int>(f.function)](tile, f.alpha);
 }
 
-template <ActivationFunction kFunction>
-HWY_NOINLINE void Map(Region region, float alpha = 1) {
-  if (region.x_stride == region.width && region.y_stride == region.width) {
-    region.width *= std::exchange(region.rows, 1);
-  }
-  for (int64_t row = 0; row < region.rows; ++row) {
-    const float* x = region.x + row * region.x_stride;
-    float* y = region.y + row * region.y_stride;
-    for (int64_t i = 0; i < region.width; i += kLanes) {
-      const int64_t left = region.width - i;
-      StoreUpTo(Apply<kFunction>(LoadUpTo(x + i, left), alpha), y + i, left);
-    }
-  }
+// Whether a product applies f before it stores its sums.
+HWY_INLINE bool AppliedInRegisters(Nonlinearity f) {
+  return f.function == Function::kRelu || f.function == Function::kIdentity;
 }
 
-inline void Softmax(const Region& region) {
-  const int64_t width = region.width;
-  for (int64_t row = 0; row < region.rows; ++row) {
-    const float* x = region.x + row * region.x_stride;
-    float* y = region.y + row * region.y_stride;
-    Vec largest = Splat(-std::numeric_limits<float>::infinity());
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t count = std::min(width - i, kLanes);
-      largest =
-          hn::IfThenElse(hn::FirstN(kTag, count),
-                         hn::Max(largest, LoadUpTo(x + i, count)), largest);
-    }
-    largest = hn::MaxOfLanes(kTag, largest);
-    Vec sum = Splat(0);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t count = std::min(width - i, kLanes);
-      const Vec e = Exp(LoadUpTo(x + i, count) - largest);
-      StoreUpTo(e, y + i, count);
-      sum = sum + hn::IfThenElseZero(hn::FirstN(kTag, count), e);
-    }
-    sum = hn::SumOfLanes(kTag, sum);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      StoreUpTo(LoadUpTo(y + i, width - i) / sum, y + i, width - i);
-    }
-  }
+HWY_INLINE void MapInPlace(Nonlinearity f, float* y, int64_t stride,
+                           int64_t lines, int64_t width) {
+  if (stride == width) width *= std::exchange(lines, 1);
+  Map(f, {y, stride, lines, width, {{y, stride}}});
 }
 
-inline void ActivateRegion(Nonlinearity f, const Region& region) {
-  using enum ActivationFunction;
-  switch (f.function) {
-    case kIdentity:
-      return Map<kIdentity>(region);
-    case kSigmoid:
-      return Map<kSigmoid>(region);
-    case kTanh:
-      return Map<kTanh>(region);
-    case kRelu:
-      return Map<kRelu>(region);
-    case kSoftmax:
-      return Softmax(region);
-    case kElu:
-      return Map<kElu>(region, f.alpha);
-    case kGelu:
-      return Map<kGelu>(region);
-    case kGeluTanh:
-      return Map<kGeluTanh>(region);
-    case kGeluRltools:
-      return Map<kGeluRltools>(region);
-    case kFastTanh:
-      return Map<kFastTanh>(region);
-  }
-}
-
-inline void Activate(Nonlinearity f, const float* x, int64_t rows,
-                     int64_t width, float* y) {
-  ActivateRegion(f, {x, width, y, width, rows, width});
-}
-
-inline void Squash(const float* x, int64_t rows, int64_t width, float* y) {
-  Map<ActivationFunction::kTanh>({x, 2 * width, y, width, rows, width});
-}
-
-HWY_INLINE Vec ShiftAndScale(Vec x, Vec mean, Vec scale) {
-  return (x - mean) * scale;
-}
-
-// y = kFunction(x, a, b), where a and b hold one value for each feature.
-template <Vec (*kFunction)(Vec, Vec, Vec)>
-void MapFeatures(const float* a, const float* b, const float* x, int64_t rows,
-                 int64_t width, float* y) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const int64_t left = width - i;
-    const Vec first = LoadUpTo(a + i, left);
-    const Vec second = LoadUpTo(b + i, left);
-    for (int64_t at = i; at < rows * width; at += width) {
-      StoreUpTo(kFunction(LoadUpTo(x + at, left), first, second), y + at, left);
-    }
-  }
-}
-
-// Returns whether all that it copied is finite.
-HWY_INLINE bool Copy(const float* x, int64_t count, float* y) {
-  // x * 0 is NaN for a non-finite x and otherwise a zero, and so is an OR of
-  // such products.
-  Vec poison = Splat(0);
+inline void AddScaled(const float* x, float scale, int64_t count, float* y) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec v = LoadUpTo(x + i, count - i);
-    StoreUpTo(v, y + i, count - i);
-    poison = hn::Or(poison, v * Splat(0));
-  }
-  return hn::AllTrue(kTag, poison == Splat(0));
-}
-
-inline void Gather(float* const* from, int64_t offset, int64_t rows,
-                   int64_t width, float* y) {
-  for (int64_t row = 0; row < rows; ++row) {
-    Copy(from[row] + offset, width, y + row * width);
-  }
-}
-
-inline void Scatter(const float* x, int64_t rows, int64_t width,
-                    float* const* to, int64_t offset, uint8_t* finite) {
-  for (int64_t row = 0; row < rows; ++row) {
-    if (!Copy(x + row * width, width, to[row] + offset)) finite[row] = 0;
-  }
-}
-
-inline void Emit(const float* x, int64_t rows, int64_t width, float* y,
-                 uint8_t* finite) {
-  if (Copy(x, rows * width, y)) return;
-  for (int64_t row = 0; row < rows; ++row) {
-    if (!Copy(x + row * width, width, y + row * width)) finite[row] = 0;
+    const int64_t left = count - i;
+    StoreUpTo(
+        hn::MulAdd(LoadUpTo(x + i, left), Splat(scale), LoadUpTo(y + i, left)),
+        y + i, left);
   }
 }
 

@@ -17,7 +17,11 @@
 #include <hwy/highway.h>
 // clang-format on
 
-#include "core/cpu/recurrent-inl.h"
+#include "core/cpu/copies-inl.h"
+#include "core/cpu/gates-inl.h"
+#include "core/cpu/panel-inl.h"
+#include "core/cpu/reductions-inl.h"
+#include "core/cpu/windows-inl.h"
 
 namespace reflexd::cpu::HWY_NAMESPACE {
 
@@ -25,13 +29,24 @@ const Kernels* Table() {
   static const Kernels kKernels = {
       .name = HWY_TARGET == HWY_AVX3 ? "AVX512" : hwy::TargetName(HWY_TARGET),
       .lanes = kLanes,
+      .panel_width = kPanelStrips * kLanes,
       .dense = Dense,
-      .activate = Activate,
-      .standardize = MapFeatures<ShiftAndScale>,
-      .bound = MapFeatures<Clamp>,
-      .squash = Squash,
       .gru = Gru,
       .lstm = Lstm,
+      .gates = Gates,
+      .gates_gradient = GatesGradient,
+      .multiply_panel = MultiplyPanel,
+      .depthwise = Depthwise,
+      .pool = Pool,
+      .map = Map,
+      .add_scaled = AddScaled,
+      .transpose = Transpose,
+      .add_lines = AddLines,
+      .extreme_of_lines = ExtremeOfLines,
+      .softmax = Softmax,
+      .layer_norm = LayerNorm,
+      .add_centered_products = AddCenteredProducts,
+      .rescale = Rescale,
       .gather = Gather,
       .scatter = Scatter,
       .emit = Emit,

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/layers/activation_function.h"
+#include "core/ops/primitives.h"
 
 namespace reflexd::cpu {
 
@@ -27,6 +27,59 @@ struct Cell {
 // The floats of scratch that a cell kernel needs for each row.
 inline constexpr int64_t kCellScratch = 2 * 12 * 16;
 
+// `lines` stretches of `width` results of an elementwise function. y may be
+// an argument.
+struct MapTile {
+  struct Source {
+    const float* data = nullptr;
+    int64_t line_stride = 0;
+    int64_t step = 1;  // 0 repeats one value along a line.
+  };
+  float* y;
+  int64_t y_stride;
+  int64_t lines;
+  int64_t width;
+  Source x[3];
+};
+
+// y = lines x panel + bias + addend. A line's inputs lie in segments of equal
+// length, which lets a convolution read its windows where they are.
+struct PanelProduct {
+  const float* const* lines;
+  int64_t line_count;
+  absl::Span<const int64_t> segments;  // Offsets from a line's pointer.
+  int64_t segment_length;
+  // For each input, `width` weights, padded to whole vectors and aligned.
+  const float* panel;
+  int64_t width;  // At most Kernels::panel_width.
+  float* y;
+  int64_t y_stride;
+  const float* bias = nullptr;
+  const float* addend = nullptr;  // Laid out like y, which it may be.
+  Nonlinearity f;
+  // Whether a panel of the same size follows, and is worth fetching meanwhile.
+  bool prefetch_next = false;
+};
+
+// A convolution with one filter for each channel, at one place.
+struct DepthwiseWindow {
+  const float* x;
+  absl::Span<const int64_t> taps;  // Offsets from x.
+  const float* weights;            // [taps, channels]
+  int64_t channels;
+  const float* bias;    // Or null.
+  const float* addend;  // Or null.
+  float* y;
+};
+
+// x [lines, width], with a mean for each column.
+struct Centered {
+  const float* x;
+  const float* mean;
+  int64_t lines;
+  int64_t width;
+};
+
 // The kernels for one instruction set. Buffers are dense, [rows, width], with
 // no alignment or padding, and results do not overlap arguments.
 //
@@ -34,22 +87,48 @@ inline constexpr int64_t kCellScratch = 2 * 12 * 16;
 // and lanes never mix. So a row's bits do not depend on the rest of its batch.
 struct Kernels {
   const char* name;
-  int lanes;  // Floats in a vector.
+  int lanes;        // Floats in a vector.
+  int panel_width;  // A multiple of `lanes`.
 
+  // Computes the outputs [first, first + count) of y [rows, width]. `first` is
+  // a multiple of `lanes`.
   void (*dense)(const Strips& weights, Nonlinearity f, const float* x,
-                int64_t rows, int64_t width, float* y);
-  void (*activate)(Nonlinearity f, const float* x, int64_t rows, int64_t width,
-                   float* y);
-  void (*standardize)(const float* mean, const float* scale, const float* x,
-                      int64_t rows, int64_t width, float* y);
-  void (*bound)(const float* lower, const float* upper, const float* x,
-                int64_t rows, int64_t width, float* y);
-  // x is [rows, 2 * width].
-  void (*squash)(const float* x, int64_t rows, int64_t width, float* y);
+                int64_t rows, int64_t width, int64_t first, int64_t count,
+                float* y);
   void (*gru)(const Cell& cell, bool fast_tanh, const float* x, const float* h,
               int64_t rows, float* scratch, float* next_h);
   void (*lstm)(const Cell& cell, const float* x, const float* h, const float* c,
                int64_t rows, float* scratch, float* next_h, float* next_c);
+  void (*gates)(const ops::Gates& op, const ops::Call& call);
+  void (*gates_gradient)(const ops::Gates& op, const ops::Call& call);
+
+  void (*multiply_panel)(const PanelProduct& product);
+  void (*depthwise)(const DepthwiseWindow& window);
+  // One line of one image. `indices` may be null.
+  void (*pool)(const ops::Pool& op, const float* image, int64_t line, float* y,
+               float* indices);
+
+  void (*map)(Nonlinearity f, const MapTile& tile);
+  // y += scale * x
+  void (*add_scaled)(const float* x, float scale, int64_t count, float* y);
+  // y[j * y_stride + i] = x[i * x_stride + j]
+  void (*transpose)(const float* x, int64_t x_stride, int64_t lines,
+                    int64_t width, float* y, int64_t y_stride);
+
+  // y[j] += the sum over i of x [lines, width]
+  void (*add_lines)(const float* x, int64_t lines, int64_t width, float* y);
+  // y[j] = the largest over i, or the smallest.
+  void (*extreme_of_lines)(bool largest, const float* x, int64_t lines,
+                           int64_t width, float* y);
+  void (*softmax)(const ops::Softmax& op, const float* x, float* y);
+  void (*layer_norm)(const ops::LayerNorm& op, const float* x,
+                     const float* gamma, const float* beta, float* y);
+  // y[j] += the sum over i of (x - mean) times `other`, or squared if null.
+  void (*add_centered_products)(const Centered& x, const float* other,
+                                float* y);
+  // y = (x - mean) gain + shift + other other_gain. `other` may be null.
+  void (*rescale)(const Centered& x, const float* gain, const float* shift,
+                  const float* other, const float* other_gain, float* y);
 
   // Copy `width` floats at `offset` of each row. Those that copy results out
   // clear `finite` for a row that holds a NaN or an infinity.

@@ -12,7 +12,7 @@
 
 #include <cstdint>
 
-#include "core/layers/activation_function.h"
+#include "core/ops/function.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reflexd::cpu::HWY_NAMESPACE {
@@ -63,6 +63,21 @@ HWY_INLINE Vec Clamp(Vec x, Vec lower, Vec upper) {
 #else
   return hn::IfThenElse(x < lower, lower, hn::IfThenElse(x > upper, upper, x));
 #endif
+}
+
+// These two keep NaN.
+HWY_INLINE Vec Minimum(Vec a, Vec b) {
+  return hn::IfThenElse(hn::Or(a < b, hn::IsNaN(a)), a, b);
+}
+HWY_INLINE Vec Maximum(Vec a, Vec b) {
+  return hn::IfThenElse(hn::Or(a > b, hn::IsNaN(a)), a, b);
+}
+
+// From 2^23 on a float has no fraction, so adding that rounds, ties to even.
+HWY_INLINE Vec RoundToEven(Vec x) {
+  const Vec shift = Splat(0x1p23F);
+  const Vec size = hn::Abs(x);
+  return hn::IfThenElse(size < shift, hn::CopySign(size + shift - shift, x), x);
 }
 
 // c0 + c1 x + c2 x^2 + ...
@@ -133,22 +148,30 @@ HWY_INLINE Vec Elu(Vec x, float alpha) {
   return hn::IfThenElse(x > Splat(0), x, Splat(alpha) * ExpMinus<1>(x));
 }
 
-HWY_INLINE Vec Gelu(Vec x) {
-  // The normal distribution's tail beyond |x| is exp(-x^2 / 2) times a smooth
-  // function of t, here a minimax fit with absolute error 1.9e-8.
+// The normal distribution's tail beyond |x| is exp(-x^2 / 2) times a smooth
+// function of t, here a minimax fit with absolute error 1.9e-8.
+HWY_INLINE Vec NormalTail(Vec x) {
   const Vec t = Splat(1) / hn::MulAdd(hn::Abs(x), Splat(0.3F), Splat(1));
-  const Vec tail =
-      Exp(Splat(-0.5F) * x * x) * t *
-      Polynomial(t, 0.12202417F, 0.093393765F, 0.22743429F, -0.18972014F,
-                 0.40926147F, -0.18801719F, 0.025623618F);
+  return Exp(Splat(-0.5F) * x * x) * t *
+         Polynomial(t, 0.12202417F, 0.093393765F, 0.22743429F, -0.18972014F,
+                    0.40926147F, -0.18801719F, 0.025623618F);
+}
+
+HWY_INLINE Vec Gelu(Vec x) {
+  const Vec tail = NormalTail(x);
   return x * hn::IfThenElse(x < Splat(0), tail, Splat(1) - tail);
+}
+
+// x sigmoid(z)
+HWY_INLINE Vec Gated(Vec x, Vec z) {
+  return x * hn::IfThenZeroElse(z < Splat(-kExpLimit), Sigmoid(z));
 }
 
 // (1 + tanh(y)) / 2 is sigmoid(2 y).
 HWY_INLINE Vec GeluByTanh(Vec x, double scale) {
   const Vec z = Splat(static_cast<float>(2 * scale)) *
                 hn::MulAdd(Splat(kGeluCubic) * x * x, x, x);
-  return x * hn::IfThenZeroElse(z < Splat(-kExpLimit), Sigmoid(z));
+  return Gated(x, z);
 }
 
 }  // namespace reflexd::cpu::HWY_NAMESPACE

@@ -145,10 +145,8 @@ HWY_INLINE int64_t PanelWidth(int64_t left, int64_t rows) {
 
 // y = f(x W^T + b), for the `width` outputs that start at strip `first`.
 HWY_INLINE void Multiply(const Strips& w, int64_t first, int64_t width,
-                         Nonlinearity f, const float* x, int64_t rows,
-                         float* y) {
-  const bool relu = f.function == ActivationFunction::kRelu;
-  const bool in_registers = relu || f.function == ActivationFunction::kIdentity;
+                         Nonlinearity f, const float* x, int64_t rows, float* y,
+                         int64_t y_stride) {
   const int64_t strips = (width + kLanes - 1) / kLanes;
   for (int64_t strip = 0; strip < strips;) {
     const int64_t count = PanelWidth(strips - strip, rows);
@@ -157,21 +155,20 @@ HWY_INLINE void Multiply(const Strips& w, int64_t first, int64_t width,
                     .depth = w.depth,
                     .x = x,
                     .y = y + strip * kLanes,
-                    .y_stride = width,
+                    .y_stride = y_stride,
                     .width = std::min(count * kLanes, width - strip * kLanes),
-                    .relu = relu};
+                    .relu = f.function == Function::kRelu};
     w.count == 1 ? RunLoneStrip(p, rows) : RunPanel(p, count, rows);
     // While the panel's results are still in the first-level cache.
-    if (!in_registers) {
-      ActivateRegion(f, {p.y, width, p.y, width, rows, p.width});
-    }
+    if (!AppliedInRegisters(f)) MapInPlace(f, p.y, y_stride, rows, p.width);
     strip += count;
   }
 }
 
 inline void Dense(const Strips& weights, Nonlinearity f, const float* x,
-                  int64_t rows, int64_t width, float* y) {
-  Multiply(weights, 0, width, f, x, rows, y);
+                  int64_t rows, int64_t width, int64_t first, int64_t count,
+                  float* y) {
+  Multiply(weights, first / kLanes, count, f, x, rows, y + first, width);
 }
 
 }  // namespace reflexd::cpu::HWY_NAMESPACE

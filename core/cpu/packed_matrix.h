@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "absl/types/span.h"
-#include "core/cpu/aligned_buffer.h"
+#include "core/base/aligned_buffer.h"
 #include "core/cpu/kernels.h"
 
 namespace reflexd::cpu {

@@ -42,7 +42,8 @@ struct GruUpdate {
   const float* h;
   float* next_h;
 
-  HWY_INLINE void operator()(const GateSums& sums) const {
+  template <typename S>
+  HWY_INLINE void operator()(const S& sums) const {
     const Vec r = kFast ? FastSigmoid(sums.both(0)) : Sigmoid(sums.both(0));
     const Vec z = kFast ? FastSigmoid(sums.both(1)) : Sigmoid(sums.both(1));
     const Vec candidate = hn::MulAdd(r, sums.hidden(2), sums.input(2));
@@ -58,7 +59,8 @@ struct LstmUpdate {
   float* next_h;
   float* next_c;
 
-  HWY_INLINE void operator()(const GateSums& sums) const {
+  template <typename S>
+  HWY_INLINE void operator()(const S& sums) const {
     const Vec cell =
         hn::MulAdd(Sigmoid(sums.both(1)), LoadUpTo(c + sums.at, sums.count),
                    Sigmoid(sums.both(0)) * Tanh(sums.both(2)));
@@ -76,14 +78,14 @@ void RunCell(const Cell& cell, const float* x, const float* h, int64_t rows,
     const int64_t width = strips * kLanes;
     float* from_input = scratch;
     float* from_hidden = scratch + rows * width;
-    Multiply(cell.recurrent, first, width, {}, h, rows, from_hidden);
-    Multiply(cell.input, first, width, {}, x, rows, from_input);
+    Multiply(cell.recurrent, first, width, {}, h, rows, from_hidden, width);
+    Multiply(cell.input, first, width, {}, x, rows, from_input, width);
     for (int64_t strip = 0; strip < strips; strip += Update::kGates) {
       const int64_t unit = (first + strip) / Update::kGates * kLanes;
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t sum = row * width + strip * kLanes;
-        update({from_input + sum, from_hidden + sum, row * hidden + unit,
-                hidden - unit});
+        update(GateSums{from_input + sum, from_hidden + sum,
+                        row * hidden + unit, hidden - unit});
       }
     }
   }

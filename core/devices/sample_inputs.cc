@@ -4,21 +4,29 @@
 #include <utility>
 
 #include "core/base/random.h"
-#include "core/layers/standardize.h"
 
 namespace reflexd {
 namespace {
 
 constexpr int64_t kMaxFloats = int64_t{1} << 22;
 
-// The means, followed by the scales, or null.
-const float* NormalizerOf(const Plan& plan, const Operand& port) {
-  for (const Op& op : plan.ops) {
-    if (op.As<Standardize>() != nullptr && op.inputs[0].port == port.port) {
-      return &plan.normalizers.values[op.normalizer_offset];
+// The means of the Standardize that reads `input`, if any. Its scales follow.
+absl::Span<const float> MeansOf(const Plan& plan, ops::BufferId input) {
+  for (const ops::Op& op : plan.program.ops) {
+    if (op.inputs.size() < 2 || op.inputs[0] != input) continue;
+    const ops::Buffer& means = plan.program.buffers[op.inputs[1]];
+    if (means.kind == ops::Buffer::Kind::kNormalizers) {
+      return {&plan.normalizers.values[means.offset],
+              static_cast<size_t>(means.size)};
     }
   }
-  return nullptr;
+  return {};
+}
+
+// Where a port has no stated range, only 0 and 1 are likely to mean something.
+float WholeSample(const PlannedPort& port, Random& random) {
+  const float highest = port.highest < kLargestWhole ? port.highest : 1;
+  return static_cast<float>(random.Below(static_cast<int64_t>(highest) + 1));
 }
 
 }  // namespace
@@ -27,19 +35,20 @@ std::vector<Tensor> SampleInputs(const Plan& plan,
                                  const SampleOptions& options) {
   Random random(1);
   std::vector<Tensor> tensors;
-  for (const Operand& port : plan.inputs) {
-    Shape shape = plan.graph->shape(plan.graph->inputs()[port.port].value);
+  for (const PlannedPort& port : plan.inputs) {
+    const size_t index = tensors.size();
+    Shape shape = plan.graph->shape(plan.graph->inputs()[index].value);
     shape.insert(shape.begin(), {options.steps, options.rows});
     Tensor& tensor = tensors.emplace_back(Tensor::Filled(std::move(shape), 0));
-    const float* mean = NormalizerOf(plan, port);
+    const auto means = MeansOf(plan, plan.program.inputs[index]);
     for (size_t i = 0; i < tensor.values.size(); ++i) {
       float value = random.Uniform(options.spread);
       value *= 1 + random.Uniform(options.jitter);
-      if (mean != nullptr) {
-        const size_t feature = i % port.width;
-        value = mean[feature] + value / mean[port.width + feature];
+      if (!means.empty()) {
+        const float* mean = &means[i % means.size()];
+        value = *mean + value / mean[means.size()];
       }
-      tensor.values[i] = value;
+      tensor.values[i] = port.whole ? WholeSample(port, random) : value;
     }
   }
   return tensors;

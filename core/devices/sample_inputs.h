@@ -16,7 +16,8 @@ struct SampleOptions {
 
 // A tensor [steps, rows, ...] for each input port; the same at every call.
 // Values lie within `spread` of zero or, where a Standardize reads the port,
-// within that many standard deviations of its mean.
+// within that many standard deviations of its mean. A port of whole numbers
+// gets those that it allows.
 std::vector<Tensor> SampleInputs(const Plan& plan,
                                  const SampleOptions& options);
 

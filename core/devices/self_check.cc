@@ -43,7 +43,7 @@ absl::StatusOr<Tensors> Run(Executable& executable, Lane& lane,
   const int64_t rows = inputs[0].shape[1];
   Tensors outputs;
   std::vector<float*> output_data;
-  for (const Operand& port : plan.outputs) {
+  for (const PlannedPort& port : plan.outputs) {
     outputs.push_back(Tensor::Filled({kSteps, rows, port.size}, NAN));
     output_data.push_back(outputs.back().values.data());
   }

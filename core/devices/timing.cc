@@ -24,7 +24,7 @@ absl::StatusOr<double> MedianSeconds(Executable& executable, Lane& lane,
   for (const Tensor& input : inputs) input_data.push_back(input.values.data());
   std::vector<std::vector<float>> outputs;
   std::vector<float*> output_data;
-  for (const Operand& port : plan.outputs) {
+  for (const PlannedPort& port : plan.outputs) {
     output_data.push_back(outputs.emplace_back(rows * port.size).data());
   }
   std::vector<Slot> slots(2 * rows);

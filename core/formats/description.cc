@@ -19,12 +19,17 @@ namespace {
 constexpr char kParametersHint[] =
     "weights and other tensors go under 'parameters'";
 
+std::vector<CarriedSpec> CarriedBy(const Node& node, const Graph& graph) {
+  if (node.inputs.empty()) return {};
+  return node.layer->carried(graph.shape(node.inputs[0]));
+}
+
 // Whether the states are just those that GraphBuilder makes for recurrent
 // layers, so that a description need not list them.
 bool StatesAreImplied(const Graph& graph) {
   size_t index = 0;
   for (const Node& node : graph.nodes()) {
-    const std::vector<CarriedSpec> carried = node.layer->carried();
+    const std::vector<CarriedSpec> carried = CarriedBy(node, graph);
     const ValueId first = node.outputs[0] - static_cast<int>(carried.size());
     for (int i = 0; i < std::ssize(carried); ++i) {
       if (index == graph.states().size()) return false;
@@ -123,7 +128,7 @@ class Writer {
     }
     std::vector<ValueId> inputs = node.inputs;
     if (implied_) {
-      for (const CarriedSpec& carried : node.layer->carried()) {
+      for (const CarriedSpec& carried : CarriedBy(node, graph_)) {
         const auto state =
             std::ranges::find(graph_.states(), inputs[1], &State::current);
         add("initial_" + carried.name, *state->initial);
@@ -359,7 +364,9 @@ class Reader {
     const std::string context = "layer " + Quote(name);
     NodeSpec spec{.name = name, .initializer = initializer_};
     ASSIGN_OR_RETURN(spec.layer, Within(context, ReadLayerKind(json, type)));
-    ASSIGN_OR_RETURN(spec.inputs, Within(context, ReadWiring(json)));
+    if (type != "constant" || json.Find("inputs") != nullptr) {
+      ASSIGN_OR_RETURN(spec.inputs, Within(context, ReadWiring(json)));
+    }
     RETURN_IF_ERROR(Within(context, ReadParameters(json, spec)));
     ASSIGN_OR_RETURN(last_, builder_.AddNode(std::move(spec)));
     if (json.Find("activation") == nullptr) return absl::OkStatus();
@@ -395,7 +402,9 @@ class Reader {
     }
     std::map<std::string, Shape> known;
     if (shapes.size() == 1) {
-      for (const CarriedSpec& carried : spec.layer->carried()) {
+      for (const CarriedSpec& carried : spec.layer->carried(shapes[0])) {
+        RETURN_IF_ERROR(
+            CheckedElementCount(carried.shape, kMaxStateSize).status());
         shapes.push_back(carried.shape);
         known["initial_" + carried.name] = carried.shape;
       }
@@ -418,27 +427,24 @@ class Reader {
     }
     for (const ParameterSpec& wanted : signature.parameters) {
       if (spec.parameters.contains(wanted.name)) continue;
-      RETURN_IF_ERROR(Within("parameter " + Quote(wanted.name),
-                             ProvideMissing(wanted, spec)));
+      RETURN_IF_ERROR(
+          Within("parameter " + Quote(wanted.name), CountMissing(wanted)));
     }
     return absl::OkStatus();
   }
 
-  absl::Status ProvideMissing(const ParameterSpec& wanted, NodeSpec& spec) {
+  absl::Status CountMissing(const ParameterSpec& wanted) {
     ASSIGN_OR_RETURN(const int64_t count,
                      CheckedElementCount(wanted.shape, kMaxParameterCount));
     RETURN_IF_ERROR(Generate(wanted.shape));
-    if (wanted.may_be_infinite) {  // A limit that is left out does not apply.
-      spec.parameters[wanted.name] =
-          Tensor::Filled(wanted.shape, wanted.constant);
-    } else if (initializer_) {
-      initialized_ += count;
-    } else {
+    if (wanted.optional) return absl::OkStatus();
+    if (!initializer_) {
       return Invalid(
           "it is missing; give values of shape %s under 'parameters', or give "
           "the model a 'seed' or 'init' to start from random weights",
           ShapeText(wanted.shape));
     }
+    initialized_ += count;
     return absl::OkStatus();
   }
 

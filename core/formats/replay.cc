@@ -70,7 +70,8 @@ int64_t PortValues(const Plan& plan) {
 
 // How many steps of single rows fit the bounds.
 int64_t AffordableRows(const Plan& plan) {
-  const int64_t work = plan.work_per_row + kWorkPerOp * std::ssize(plan.ops);
+  const int64_t work =
+      plan.work_per_row + kWorkPerOp * std::ssize(plan.program.ops);
   return std::max<int64_t>(
       1, std::min(kMaxWork / work, kMaxValues / PortValues(plan)));
 }
@@ -168,8 +169,10 @@ absl::StatusOr<Replay> ReplayExample(const Graph& graph,
   }
   RETURN_IF_ERROR(actual.status());
   Random random(0);
-  for (Tensor& input : inputs) {
-    for (float& x : input.values) x *= 1 + (random.Below(2) ? kNudge : -kNudge);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (plan->inputs[i].whole) continue;
+    for (float& x : inputs[i].values)
+      x *= 1 + (random.Below(2) ? kNudge : -kNudge);
   }
   const auto nudged = RunSequences(*executable, inputs);
   for (size_t i = 0; i < actual->size(); ++i) {

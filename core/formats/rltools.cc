@@ -35,6 +35,7 @@ struct Guess {
 
 struct Actor {
   RltoolsChain chain;
+  std::vector<Shape> input_shapes;
   std::map<std::string, std::string> metadata;
   std::optional<Example> example;
 };
@@ -57,18 +58,43 @@ absl::Status CheckIsRltools(const Group& root, Format format) {
           : absl::StrCat(", where it has ", Quote(*root.children.begin())));
 }
 
-// `side` is "input" or "output". The result is [T, B, features].
+// `side` is "input" or "output".
 absl::StatusOr<Tensor> ReadExampleSide(Tree& tree, const Group& example,
-                                       const std::string& side) {
+                                       const std::string& side, size_t index) {
   const bool numbered = example.children.contains(side + "s");  // Since 2026.
-  ASSIGN_OR_RETURN(
-      Tensor tensor,
-      tree.ReadDataset(absl::StrCat("/example/", side, numbered ? "s/0" : "")));
-  const int64_t features = tensor.shape.empty() ? 1 : tensor.shape.back();
-  const int64_t steps = tensor.shape.size() > 2 ? tensor.shape[0] : 1;
-  tensor.shape = {steps, std::ssize(tensor.values) / steps / features,
-                  features};
-  return tensor;
+  if (numbered)
+    return tree.ReadDataset(absl::StrCat("/example/", side, "s/", index));
+  return tree.ReadDataset(absl::StrCat("/example/", side));
+}
+
+// Makes `tensor` [T, B, ...], where the last `rank` axes are one row.
+void ShapeAsSequences(Tensor& tensor, int64_t rank) {
+  const int64_t leading = std::max<int64_t>(std::ssize(tensor.shape) - rank, 0);
+  const int64_t steps = leading > 1 ? tensor.shape[0] : 1;
+  Shape shape(tensor.shape.begin() + leading, tensor.shape.end());
+  const int64_t rows = std::ssize(tensor.values) / steps / ElementCount(shape);
+  shape.insert(shape.begin(), {steps, rows});
+  tensor.shape = std::move(shape);
+}
+
+absl::StatusOr<Shape> ShapeOfInput(Actor& actor, size_t index) {
+  using enum RltoolsInput::Form;
+  const RltoolsInput& input = actor.chain.inputs[index];
+  if (actor.example) {
+    ShapeAsSequences(actor.example->inputs[index],
+                     input.form == kImage ? 3 : 1);
+  }
+  if (input.form != kImage && input.form != kAgents) {
+    if (input.features > 0) return Shape{input.features};
+    return Invalid("'/actor' does not start with a layer that has weights");
+  }
+  if (!actor.example) {
+    return Invalid(
+        "only its example records %s, and it has none; save it with one",
+        input.form == kImage ? "an image's size" : "the number of agents");
+  }
+  const Shape& shape = actor.example->inputs[index].shape;
+  return Shape(shape.begin() + 2, shape.end());
 }
 
 absl::StatusOr<Actor> ReadActor(Tree& tree, Format format) {
@@ -91,13 +117,15 @@ absl::StatusOr<Actor> ReadActor(Tree& tree, Format format) {
   if (root.children.contains("example")) {
     ASSIGN_OR_RETURN(const Group sides, tree.ReadGroup("/example"));
     Example& example = actor.example.emplace();
-    ASSIGN_OR_RETURN(example.inputs.emplace_back(),
-                     ReadExampleSide(tree, sides, "input"));
+    for (size_t i = 0; i < actor.chain.inputs.size(); ++i) {
+      ASSIGN_OR_RETURN(example.inputs.emplace_back(),
+                       ReadExampleSide(tree, sides, "input", i));
+    }
     ASSIGN_OR_RETURN(example.outputs.emplace_back(),
-                     ReadExampleSide(tree, sides, "output"));
+                     ReadExampleSide(tree, sides, "output", 0));
   }
-  if (actor.chain.features == 0) {
-    return Invalid("'/actor' does not start with a layer that has weights");
+  for (size_t i = 0; i < actor.chain.inputs.size(); ++i) {
+    ASSIGN_OR_RETURN(actor.input_shapes.emplace_back(), ShapeOfInput(actor, i));
   }
   return actor;
 }
@@ -109,23 +137,34 @@ absl::StatusOr<Graph> Assemble(const Actor& actor, const Guess& guess) {
   for (const auto& [key, text] : actor.metadata) {
     RETURN_IF_ERROR(builder.SetMetadata(key, text));
   }
-  ASSIGN_OR_RETURN(ValueId value,
-                   builder.AddInput("input", {actor.chain.features}));
+  std::vector<ValueId> inputs;
+  for (const Shape& shape : actor.input_shapes) {
+    const std::string name = actor.input_shapes.size() == 1
+                                 ? "input"
+                                 : absl::StrCat("input_", inputs.size());
+    ASSIGN_OR_RETURN(inputs.emplace_back(), builder.AddInput(name, shape));
+  }
   std::vector<NodeSpec> nodes = actor.chain.nodes;
-  if (guess.td3_head) nodes.push_back(Td3Head("td3_sampling"));
+  if (guess.td3_head) {
+    const auto last = static_cast<ValueId>(nodes.size()) - 1;
+    nodes.emplace_back(Td3Head("td3_sampling")).inputs = {last};
+  }
+  std::vector<ValueId> results;
   size_t gru = 0;
   for (NodeSpec& spec : nodes) {
+    for (ValueId& input : spec.inputs) {
+      input = input < 0 ? inputs[-1 - input] : results[input];
+    }
     if (IsGru(spec)) {
       spec.layer =
           std::make_shared<Gru>(static_cast<const Gru&>(*spec.layer).hidden(),
                                 guess.fast_tanh[gru++]);
     } else if (spec.layer->type() == Bound::kType) {
-      FillTd3Head(spec, builder.shape(value).back());
+      FillTd3Head(spec, builder.shape(spec.inputs[0]).back());
     }
-    spec.inputs = {value};
-    ASSIGN_OR_RETURN(value, builder.AddNode(std::move(spec)));
+    ASSIGN_OR_RETURN(results.emplace_back(), builder.AddNode(std::move(spec)));
   }
-  RETURN_IF_ERROR(builder.AddOutput("output", value));
+  RETURN_IF_ERROR(builder.AddOutput("output", results.back()));
   return std::move(builder).Build();
 }
 
@@ -200,6 +239,8 @@ absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
   ASSIGN_OR_RETURN(Graph graph, Assemble(actor, *best));
   std::vector<std::string> notices = actor.chain.notices;
   if (actor.example) {
+    ShapeAsSequences(actor.example->outputs[0],
+                     std::ssize(graph.shape(graph.outputs()[0].value)));
     ASSIGN_OR_RETURN(Replay fit, ReplayExample(graph, *actor.example));
     for (size_t i = 1; i < guesses.size() && fit.misfit > kPerfectFit; ++i) {
       ASSIGN_OR_RETURN(Graph other, Assemble(actor, guesses[i]));

@@ -4,16 +4,16 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/layers/activation.h"
 #include "core/layers/bound.h"
 #include "core/layers/combination.h"
 #include "core/layers/gru.h"
-#include "core/layers/sample_and_squash.h"
+#include "core/layers/registry.h"
 #include "core/layers/standardize.h"
 
 namespace reflexd {
@@ -21,22 +21,13 @@ namespace {
 
 constexpr int kMaxDepth = 16;
 
-constexpr absl::string_view kUnsupportedTypes[] = {
-    "avg_pool2d", "conv2d",       "dynamic_conv2d",      "embedding",
-    "flatten",    "max_pool2d",   "multi_agent_wrapper", "parallel",
-    "unflatten",  "resnet_block", "upsample2d"};
+constexpr int64_t kMaxGeometry = int64_t{1} << 20;
 
-struct NamedActivation {
-  const char* name;
-  ActivationFunction function;
-};
-constexpr NamedActivation kActivations[] = {
-    {"IDENTITY", ActivationFunction::kIdentity},
-    {"RELU", ActivationFunction::kRelu},
-    {"GELU", ActivationFunction::kGeluRltools},
-    {"TANH", ActivationFunction::kTanh},
-    {"FAST_TANH", ActivationFunction::kFastTanh},
-    {"SIGMOID", ActivationFunction::kSigmoid},
+// RLtools' name, and ours.
+constexpr std::pair<const char*, const char*> kRltoolsActivations[] = {
+    {"IDENTITY", "identity"},   {"RELU", "relu"},
+    {"GELU", "gelu_rltools"},   {"TANH", "tanh"},
+    {"FAST_TANH", "fast_tanh"}, {"SIGMOID", "sigmoid"},
 };
 
 // Old files, and some layers to this day, are told only by their children.
@@ -48,6 +39,7 @@ std::string TypeOf(const Group& group) {
       {"layers", "sequential"},
       {"input_layer", "mlp"},
       {"weights_input", "gru"},
+      {"conv1", "resnet_block"},
       {"biases", "dense"},
       {"weights", "embedding"},
       {"precision", "standardize"},
@@ -77,8 +69,8 @@ absl::Status BadLayer(const std::string& path,
   return Within("layer " + Quote(path), Invalid(format, args...));
 }
 
-absl::StatusOr<ActivationFunction> ActivationOf(const std::string& path,
-                                                const Group& group) {
+absl::StatusOr<std::string> ActivationOf(const std::string& path,
+                                         const Group& group) {
   const auto given = group.attributes.find("activation_function");
   if (given == group.attributes.end()) {
     return BadLayer(path,
@@ -86,7 +78,7 @@ absl::StatusOr<ActivationFunction> ActivationOf(const std::string& path,
                     "writes since February 2025; save it with a newer RLtools");
   }
   std::vector<const char*> names;
-  for (const auto& [name, function] : kActivations) {
+  for (const auto& [name, function] : kRltoolsActivations) {
     if (given->second == name) return function;
     names.push_back(name);
   }
@@ -94,9 +86,45 @@ absl::StatusOr<ActivationFunction> ActivationOf(const std::string& path,
                   Quote(given->second), absl::StrJoin(names, ", "));
 }
 
+absl::StatusOr<std::vector<double>> SizesOf(
+    const std::string& path, const Group& group,
+    std::initializer_list<const char*> names) {
+  std::vector<double> sizes;
+  for (const char* name : names) {
+    const auto given = group.attributes.find(name);
+    if (given == group.attributes.end()) {
+      return BadLayer(
+          path, "it has no %s attribute; save it with a newer RLtools", name);
+    }
+    int64_t size = 0;
+    if (!absl::SimpleAtoi(given->second, &size) || size < 0 ||
+        size > kMaxGeometry) {
+      return BadLayer(path, "its %s is %s, not a number from 0 to %d", name,
+                      Quote(given->second), kMaxGeometry);
+    }
+    sizes.push_back(static_cast<double>(size));
+  }
+  return sizes;
+}
+
+absl::StatusOr<Options> WindowOf(const std::string& path, const Group& group) {
+  Options options;
+  ASSIGN_OR_RETURN(options["kernel"],
+                   SizesOf(path, group, {"kernel_height", "kernel_width"}));
+  ASSIGN_OR_RETURN(options["stride"],
+                   SizesOf(path, group, {"stride_h", "stride_w"}));
+  ASSIGN_OR_RETURN(options["padding"],
+                   SizesOf(path, group, {"padding_h", "padding_w"}));
+  return options;
+}
+
 class ChainReader {
  public:
-  explicit ChainReader(Tree& tree) : tree_(tree) {}
+  using enum RltoolsInput::Form;
+
+  explicit ChainReader(Tree& tree) : tree_(tree) {
+    chain_.inputs.emplace_back();
+  }
 
   RltoolsChain Finish() && { return std::move(chain_); }
 
@@ -117,22 +145,34 @@ class ChainReader {
     if (type == "dense") return ReadDense(path, group);
     if (type == "gru") return ReadGru(path);
     if (type == "standardize") return ReadStandardize(path, group);
-    if (type == "sample_and_squash") {
-      chain_.nodes.push_back(
-          {NodeName(path), std::make_shared<SampleAndSquash>()});
-      return absl::OkStatus();
-    }
+    if (type == "sample_and_squash") return AddLayer(NodeName(path), type);
     if (type == "td3_sampling") {
-      chain_.nodes.push_back(Td3Head(NodeName(path)));
+      Add(Td3Head(NodeName(path)));
       return absl::OkStatus();
     }
+    if (type == "embedding") return ReadEmbedding(path);
+    if (type == "conv2d") return ReadConvolution(path, group);
+    if (type == "max_pool2d") return ReadMaxPool(path, group);
+    if (type == "avg_pool2d") {
+      Expect(kImage);
+      return AddLayer(NodeName(path), "reduce",
+                      {{"method", std::string("mean")},
+                       {"axes", std::vector<double>{0, 1}}});
+    }
+    if (type == "flatten") {
+      Expect(kImage);
+      return AddLayer(NodeName(path), "flat");
+    }
+    if (type == "unflatten") return ReadUnflatten(path, group);
+    if (type == "resnet_block") return ReadResidualBlock(path, group, depth);
+    if (type == "parallel") return ReadParallel(path, group, depth);
+    if (type == "multi_agent_wrapper") return ReadAgents(path, depth);
     if (type.empty()) {
       return BadLayer(path,
                       "it has no type, and its contents fit no known layer");
     }
-    if (std::ranges::count(kUnsupportedTypes, absl::string_view(type)) > 0) {
-      return BadLayer(path, "RLtools' %s layer is not supported yet",
-                      Quote(type));
+    if (type == "dynamic_conv2d" || type == "upsample2d") {
+      return BadLayer(path, "RLtools' %s layer is not supported", Quote(type));
     }
     return BadLayer(path, "unknown layer type %s", Quote(type));
   }
@@ -187,20 +227,136 @@ class ChainReader {
   }
 
   absl::Status ReadDense(const std::string& path, const Group& group) {
-    ASSIGN_OR_RETURN(const ActivationFunction function,
-                     ActivationOf(path, group));
     ASSIGN_OR_RETURN(Tensor weights, ReadMatrix(path, "weights"));
     NodeSpec spec{NodeName(path),
                   std::make_shared<Combination>(weights.shape[0])};
-    const int64_t features = weights.shape[1];
+    Expect(kVector, weights.shape[1]);
     spec.parameters["weights"] = std::move(weights);
     ASSIGN_OR_RETURN(spec.parameters["bias"], ReadVector(path, "biases"));
-    Add(std::move(spec), features);
-    if (function != ActivationFunction::kIdentity) {
-      chain_.nodes.push_back({NodeName(path) + ".activation",
-                              std::make_shared<Activation>(function)});
+    Add(std::move(spec));
+    return AddActivation(path, group);
+  }
+
+  absl::Status ReadEmbedding(const std::string& path) {
+    ASSIGN_OR_RETURN(Tensor weights, ReadMatrix(path, "weights"));
+    Expect(kVector, 1);
+    RETURN_IF_ERROR(
+        AddLayer(NodeName(path), "embedding_lookup",
+                 {{"vocabulary", static_cast<double>(weights.shape[0])},
+                  {"dim", static_cast<double>(weights.shape[1])}}));
+    chain_.nodes.back().parameters["weights"] = std::move(weights);
+    return AddLayer(NodeName(path) + ".flat", "flat");
+  }
+
+  absl::Status ReadConvolution(const std::string& path, const Group& group) {
+    ASSIGN_OR_RETURN(Options options, WindowOf(path, group));
+    ASSIGN_OR_RETURN(const auto filters,
+                     SizesOf(path, group, {"output_channels"}));
+    options["filters"] = filters[0];
+    Expect(kImage);
+    RETURN_IF_ERROR(AddLayer(NodeName(path), "convolution", options));
+    auto& p = chain_.nodes.back().parameters;
+    ASSIGN_OR_RETURN(p["weights"], ReadParameter(path, "weights"));
+    ASSIGN_OR_RETURN(p["bias"], ReadVector(path, "biases"));
+
+    const auto given = group.attributes.find("normalization");
+    const std::string normalization =
+        given != group.attributes.end()    ? given->second
+        : group.children.contains("gamma") ? "unnamed"
+                                           : "NONE";
+    if (normalization == "BATCH_NORM") {
+      RETURN_IF_ERROR(ReadBatchNorm(path));
+    } else if (normalization != "NONE") {
+      return BadLayer(
+          path, "normalization %s is not supported; NONE and BATCH_NORM are",
+          Quote(normalization));
+    }
+    return AddActivation(path, group);
+  }
+
+  absl::Status ReadBatchNorm(const std::string& path) {
+    RETURN_IF_ERROR(AddLayer(NodeName(path) + ".norm", "batch_norm"));
+    auto& p = chain_.nodes.back().parameters;
+    for (const char* name : {"gamma", "beta"}) {
+      ASSIGN_OR_RETURN(p[name], ReadVector(path, name));
+    }
+    for (const char* name : {"running_mean", "running_var"}) {
+      ASSIGN_OR_RETURN(const auto values,
+                       ReadStatistic(absl::StrCat(path, "/", name)));
+      p[name] = {{std::ssize(values)}, {values.begin(), values.end()}};
     }
     return absl::OkStatus();
+  }
+
+  absl::Status ReadMaxPool(const std::string& path, const Group& group) {
+    ASSIGN_OR_RETURN(const Options options, WindowOf(path, group));
+    Expect(kImage);
+    return AddLayer(NodeName(path), "pool", options);
+  }
+
+  absl::Status ReadUnflatten(const std::string& path, const Group& group) {
+    ASSIGN_OR_RETURN(const auto shape,
+                     SizesOf(path, group, {"height", "width", "channels"}));
+    Expect(kVector, static_cast<int64_t>(shape[0] * shape[1] * shape[2]));
+    return AddLayer(NodeName(path), "reshape", {{"shape", shape}});
+  }
+
+  absl::Status ReadResidualBlock(const std::string& path, const Group& group,
+                                 int depth) {
+    const ValueId input = current_;
+    RETURN_IF_ERROR(ReadLayer(path + "/conv1", depth + 1));
+    RETURN_IF_ERROR(ReadLayer(path + "/conv2", depth + 1));
+    const ValueId main = std::exchange(current_, input);
+    if (group.children.contains("downsample")) {
+      RETURN_IF_ERROR(ReadLayer(path + "/downsample", depth + 1));
+    }
+    RETURN_IF_ERROR(AddLayer(NodeName(path), "add"));
+    chain_.nodes.back().inputs.push_back(main);
+    return AddLayer(NodeName(path) + ".activation", "activation",
+                    {{"function", std::string("relu")}});
+  }
+
+  absl::Status ReadParallel(const std::string& path, const Group& group,
+                            int depth) {
+    if (current_ >= 0) {
+      return BadLayer(path,
+                      "a parallel model must come first, as each branch takes "
+                      "an input of its own");
+    }
+    std::vector<std::string> branches;
+    while (group.children.contains(absl::StrCat("branch_", branches.size()))) {
+      branches.push_back(absl::StrCat("branch_", branches.size()));
+    }
+    if (branches.empty()) branches = {"pipeline_a", "pipeline_b"};
+    std::vector<ValueId> results;
+    for (const std::string& branch : branches) {
+      if (!results.empty()) {
+        chain_.inputs.emplace_back();
+        current_ = -static_cast<ValueId>(chain_.inputs.size());
+      }
+      RETURN_IF_ERROR(ReadLayer(absl::StrCat(path, "/", branch), depth + 1));
+      results.push_back(current_);
+    }
+    RETURN_IF_ERROR(AddLayer(NodeName(path), "concat"));
+    chain_.nodes.back().inputs = results;
+    if (!group.children.contains("head")) return absl::OkStatus();
+    return ReadLayer(path + "/head", depth + 1);
+  }
+
+  // The agents become the lines of a matrix, which dense layers take as it is.
+  absl::Status ReadAgents(const std::string& path, int depth) {
+    Expect(kAgents);
+    const size_t split = chain_.nodes.size();
+    Add({NodeName(path) + ".split"});
+    first_features_ = 0;
+    RETURN_IF_ERROR(ReadLayer(path + "/content", depth + 1));
+    if (first_features_ == 0) return BadLayer(path, "it holds no dense layer");
+    ASSIGN_OR_RETURN(
+        chain_.nodes[split].layer,
+        MakeLayer("reshape",
+                  {{"shape", std::vector<double>{
+                                 -1, static_cast<double>(first_features_)}}}));
+    return AddLayer(NodeName(path), "flat");
   }
 
   absl::Status ReadGru(const std::string& path) {
@@ -212,8 +368,8 @@ class ChainReader {
     ASSIGN_OR_RETURN(p["bias_hidden"], ReadVector(path, "biases_hidden"));
     ASSIGN_OR_RETURN(p["initial_h"], ReadVector(path, "initial_hidden_state"));
     spec.layer = std::make_shared<Gru>(p["weights_hidden"].shape[1]);
-    const int64_t features = p["weights_input"].shape[1];
-    Add(std::move(spec), features);
+    Expect(kVector, p["weights_input"].shape[1]);
+    Add(std::move(spec));
     return absl::OkStatus();
   }
 
@@ -232,8 +388,9 @@ class ChainReader {
       running.batches = age[0];
     }
     spec.layer = std::make_shared<Standardize>(std::move(running));
-    const int64_t features = std::ssize(spec.parameters["mean"].values);
-    Add(std::move(spec), features);
+    // It fits an image's channels too, so a later layer decides the form.
+    Expect(kUnknown, std::ssize(spec.parameters["mean"].values));
+    Add(std::move(spec));
     return absl::OkStatus();
   }
 
@@ -271,13 +428,39 @@ class ChainReader {
     return tensor;
   }
 
-  void Add(NodeSpec spec, int64_t features) {
-    if (chain_.nodes.empty()) chain_.features = features;
+  // The first layer after an input that has a form in mind gives it that form.
+  void Expect(RltoolsInput::Form form, int64_t features = 0) {
+    RltoolsInput& input = chain_.inputs.back();
+    if (input.form == kUnknown) input.form = form;
+    if (input.features == 0) input.features = features;
+    if (first_features_ == 0) first_features_ = features;
+  }
+
+  void Add(NodeSpec spec) {
+    spec.inputs = {
+        std::exchange(current_, static_cast<ValueId>(chain_.nodes.size()))};
     chain_.nodes.push_back(std::move(spec));
+  }
+
+  absl::Status AddLayer(std::string name, absl::string_view type,
+                        const Options& options = {}) {
+    auto layer = MakeLayer(type, options);
+    RETURN_IF_ERROR(Within("layer " + Quote(name), layer.status()));
+    Add({std::move(name), *std::move(layer)});
+    return absl::OkStatus();
+  }
+
+  absl::Status AddActivation(const std::string& path, const Group& group) {
+    ASSIGN_OR_RETURN(const std::string function, ActivationOf(path, group));
+    if (function == "identity") return absl::OkStatus();
+    return AddLayer(NodeName(path) + ".activation", "activation",
+                    {{"function", function}});
   }
 
   Tree& tree_;
   RltoolsChain chain_;
+  ValueId current_ = -1;        // What the next layer reads.
+  int64_t first_features_ = 0;  // Of the first layer since this was cleared.
   int64_t groups_ = 0;
 };
 

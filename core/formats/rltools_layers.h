@@ -9,10 +9,25 @@
 
 namespace reflexd {
 
-// An RLtools model, flattened: each node reads the one before it.
+// What the layers tell of an input's shape.
+struct RltoolsInput {
+  enum class Form {
+    kUnknown,
+    kVector,  // Of `features`.
+    // The next two take their size from the example.
+    kImage,
+    kAgents,  // A vector of several agents' features.
+  };
+  Form form = Form::kUnknown;
+  int64_t features = 0;
+};
+
+// An RLtools model, flattened.
 struct RltoolsChain {
-  std::vector<NodeSpec> nodes;  // Not yet wired. GRUs are exact.
-  int64_t features = 0;         // Of the input; 0 if no layer tells.
+  std::vector<RltoolsInput> inputs;
+  // GRUs are exact. A node's inputs are the numbers of earlier nodes, or -1 for
+  // the first input, -2 for the second. The last node is the output.
+  std::vector<NodeSpec> nodes;
   std::vector<std::string> notices;
 };
 

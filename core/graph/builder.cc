@@ -56,9 +56,15 @@ Tensor Initialize(const std::string& node, const ParameterSpec& spec,
   const float bound = initializer.scheme == Initializer::Scheme::kGlorot
                           ? spec.glorot_bound
                           : spec.uniform_bound;
-  if (bound > 0) {
-    Random random(initializer.seed, absl::StrCat(node, "/", spec.name));
+  Random random(initializer.seed, absl::StrCat(node, "/", spec.name));
+  if (spec.normal) {
+    for (float& value : tensor.values) value = random.Normal();
+  } else if (bound > 0) {
     for (float& value : tensor.values) value += random.Uniform(bound);
+  }
+  if (spec.zero_row >= 0) {
+    const int64_t width = std::ssize(tensor.values) / spec.shape[0];
+    std::fill_n(&tensor.values[spec.zero_row * width], width, 0.0F);
   }
   return tensor;
 }
@@ -211,7 +217,9 @@ absl::StatusOr<std::vector<ValueId>> GraphBuilder::AddCarriedStates(
     NodeSpec& spec) {
   std::vector<ValueId> states;
   if (spec.inputs.size() != 1) return states;
-  for (const CarriedSpec& carried : spec.layer->carried()) {
+  RETURN_IF_ERROR(CheckKnown(spec.inputs[0]));
+  for (const CarriedSpec& carried :
+       spec.layer->carried(shape(spec.inputs[0]))) {
     RETURN_IF_ERROR(CheckedElementCount(carried.shape, kMaxStateSize).status());
     auto given = spec.parameters.extract("initial_" + carried.name);
     if (given) {
@@ -240,8 +248,9 @@ absl::StatusOr<Parameter> GraphBuilder::TakeParameter(
   if (auto given = spec.parameters.extract(wanted.name)) {
     tensor = std::move(given.mapped());
     RETURN_IF_ERROR(CheckTensor(tensor, wanted.shape, wanted.may_be_infinite));
-  } else if (spec.initializer) {
-    tensor = Initialize(spec.name, wanted, *spec.initializer);
+  } else if (spec.initializer || wanted.optional) {
+    tensor =
+        Initialize(spec.name, wanted, spec.initializer.value_or(Initializer()));
   } else {
     return Invalid("it is missing; shape %s is needed",
                    ShapeText(wanted.shape));

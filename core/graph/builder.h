@@ -14,6 +14,7 @@ namespace reflexd {
 inline constexpr int64_t kMaxNodes = 10'000;
 inline constexpr int64_t kMaxPorts =
     256;  // Of inputs, outputs and states each.
+inline constexpr int64_t kMaxNodeInputs = 1024;
 inline constexpr int64_t kMaxNameBytes = 256;
 inline constexpr int64_t kMaxValueSize = int64_t{1} << 26;  // In one row.
 inline constexpr int64_t kMaxStateSize = int64_t{1} << 20;  // In one session.

@@ -41,6 +41,33 @@ absl::StatusOr<Graph> Graph::WithNode(
   return graph;
 }
 
+absl::StatusOr<Graph> Graph::WithValues(std::vector<Node> nodes,
+                                        std::vector<State> states) const {
+  for (size_t n = 0; n < nodes.size(); ++n) {
+    const std::string context = "layer " + Quote(nodes[n].name);
+    std::vector<absl::Span<const float>> values;
+    for (const Parameter& parameter : nodes[n].parameters) {
+      const bool changed =
+          parameter.tensor != nodes_[n].parameters[values.size()].tensor;
+      values.emplace_back(parameter.tensor->values);
+      if (changed && FindNonFinite(values.back())) {
+        return Invalid("%s: '%s' is not finite", context, parameter.name);
+      }
+    }
+    RETURN_IF_ERROR(Within(context, nodes[n].layer->CheckParameters(values)));
+  }
+  for (const State& state : states) {
+    if (FindNonFinite(state.initial->values)) {
+      return Invalid("state %s is not finite",
+                     Quote(values_[state.current].name));
+    }
+  }
+  Graph graph = *this;
+  graph.nodes_ = std::move(nodes);
+  graph.states_ = std::move(states);
+  return graph;
+}
+
 int64_t Graph::ParameterCount() const {
   int64_t count = 0;
   for (const Node& node : nodes_) count += node.ParameterCount();

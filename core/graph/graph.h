@@ -76,6 +76,11 @@ class Graph {
   absl::StatusOr<Graph> WithNode(size_t index, LayerPtr layer,
                                  std::vector<std::vector<float>> values) const;
 
+  // A copy with other weights. `nodes` and `states` are copies of its own in
+  // which only the values of tensors differ.
+  absl::StatusOr<Graph> WithValues(std::vector<Node> nodes,
+                                   std::vector<State> states) const;
+
   // The numbers in all parameters and buffers.
   int64_t ParameterCount() const;
   // The numbers that one session holds.

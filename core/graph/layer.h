@@ -13,6 +13,11 @@
 
 namespace reflexd {
 
+namespace ops {
+struct Operands;
+struct Term;
+}  // namespace ops
+
 // A tensor that a layer needs, and how a fresh one is filled: with `constant`
 // plus a draw from the uniform distribution whose bound the scheme selects.
 struct ParameterSpec {
@@ -20,9 +25,12 @@ struct ParameterSpec {
   Shape shape;
   bool trained = true;  // False for a buffer, which is saved but not trained.
   bool may_be_infinite = false;
+  bool optional = false;  // Whether `constant` stands in when it is left out.
   float constant = 0;
   float uniform_bound = 0;
   float glorot_bound = 0;
+  bool normal = false;    // Draws from N(0, 1) instead, in every scheme.
+  int64_t zero_row = -1;  // An entry of the first axis that starts as zeros.
 };
 
 // What a layer makes of given input shapes.
@@ -37,14 +45,6 @@ struct CarriedSpec {
   Shape shape;
 };
 
-// One row's operands, in the order of the node's inputs and of its Signature.
-struct RowOperands {
-  std::vector<absl::Span<const float>> inputs;
-  std::vector<Shape> input_shapes;
-  std::vector<absl::Span<const float>> parameters;
-  std::vector<absl::Span<float>> outputs;
-};
-
 // A kind of operation with its options. Immutable; it holds neither weights
 // nor state, so one object serves every thread, device and robot.
 class Layer {
@@ -56,8 +56,10 @@ class Layer {
   virtual Options options() const = 0;
 
   // Entry i is read as the i-th of the layer's last inputs, and output i is
-  // its value for the next step.
-  virtual std::vector<CarriedSpec> carried() const { return {}; }
+  // its value for the next step. `input` is the shape of the first input.
+  virtual std::vector<CarriedSpec> carried(const Shape& /*input*/) const {
+    return {};
+  }
 
   // Checks the options against the inputs' shapes.
   virtual absl::StatusOr<Signature> Resolve(
@@ -69,9 +71,9 @@ class Layer {
     return absl::OkStatus();
   }
 
-  // The definition of the layer: plain scalar code that every backend is
-  // tested against.
-  virtual void Forward(const RowOperands& row) const = 0;
+  // The definition of the layer: its outputs, in the primitives that every
+  // backend has and that gradients are derived from. Resolve has passed.
+  virtual std::vector<ops::Term> Emit(const ops::Operands& in) const = 0;
 };
 
 using LayerPtr = std::shared_ptr<const Layer>;

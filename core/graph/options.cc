@@ -9,6 +9,11 @@
 #include "core/base/text.h"
 
 namespace reflexd {
+namespace {
+
+bool IsWhole(double x) { return std::abs(x) <= 0x1p53 && x == std::trunc(x); }
+
+}  // namespace
 
 template <typename T>
 T OptionReader::Read(const std::string& name, std::optional<T> fallback,
@@ -41,9 +46,7 @@ double OptionReader::Number(const std::string& name,
 int64_t OptionReader::Integer(const std::string& name,
                               std::optional<int64_t> fallback) {
   const auto value = Read<double>(name, fallback, "a whole number");
-  if (std::abs(value) <= 0x1p53 && value == std::trunc(value)) {
-    return static_cast<int64_t>(value);
-  }
+  if (IsWhole(value)) return static_cast<int64_t>(value);
   status_.Update(
       Invalid("the option '%s' must be a whole number, not %g", name, value));
   return 0;
@@ -61,6 +64,55 @@ std::vector<double> OptionReader::Numbers(const std::string& name) {
     status_.Update(Invalid("the option '%s' must be finite", name));
   }
   return values;
+}
+
+std::vector<int64_t> OptionReader::Integers(
+    const std::string& name, std::optional<std::vector<int64_t>> fallback) {
+  const auto found = options_.find(name);
+  if (found == options_.end() && fallback) {
+    known_.push_back(name);
+    return *std::move(fallback);
+  }
+  if (found != options_.end() &&
+      std::holds_alternative<double>(found->second)) {
+    return {Integer(name)};
+  }
+  std::vector<int64_t> values;
+  for (const double value :
+       Read<std::vector<double>>(name, {}, "whole numbers")) {
+    Require(IsWhole(value), name, "whole numbers");
+    values.push_back(IsWhole(value) ? static_cast<int64_t>(value) : 0);
+  }
+  return values;
+}
+
+size_t OptionReader::Choice(const std::string& name, Choices choices,
+                            std::optional<size_t> fallback) {
+  const std::string kind = "one of " + absl::StrJoin(choices, ", ");
+  std::optional<std::string> text;
+  if (fallback) text = choices.begin()[*fallback];
+  return Match(name, Read(name, std::move(text), kind.c_str()), choices);
+}
+
+size_t OptionReader::Match(const std::string& name, absl::string_view text,
+                           Choices choices) {
+  for (size_t i = 0; i < choices.size(); ++i) {
+    if (text == choices.begin()[i]) return i;
+  }
+  status_.Update(Invalid("unknown %s %s; use one of %s", name, Quote(text),
+                         absl::StrJoin(choices, ", ")));
+  return 0;
+}
+
+bool OptionReader::IsText(const std::string& name) const {
+  const auto found = options_.find(name);
+  return found != options_.end() &&
+         std::holds_alternative<std::string>(found->second);
+}
+
+void OptionReader::Require(bool met, const std::string& name,
+                           const char* rule) {
+  if (!met) status_.Update(Invalid("the option '%s' must be %s", name, rule));
 }
 
 absl::Status OptionReader::Finish() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <optional>
 #include <string>
@@ -31,6 +32,22 @@ class OptionReader {
                    std::optional<std::string> fallback = {});
   // Empty when absent.
   std::vector<double> Numbers(const std::string& name);
+  // A list of whole numbers; a lone number is a list of one.
+  std::vector<int64_t> Integers(
+      const std::string& name,
+      std::optional<std::vector<int64_t>> fallback = {});
+  // The position of the setting among `choices`.
+  using Choices = std::initializer_list<const char*>;
+  size_t Choice(const std::string& name, Choices choices,
+                std::optional<size_t> fallback = {});
+  size_t Match(const std::string& name, absl::string_view text,
+               Choices choices);
+
+  bool IsText(const std::string& name) const;
+  const Options& given() const { return options_; }
+
+  // Unless `met`, it is a problem that the setting "must be `rule`".
+  void Require(bool met, const std::string& name, const char* rule);
 
   // Reports a setting that nothing read, or else the first problem.
   absl::Status Finish() const;

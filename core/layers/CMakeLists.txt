@@ -1,4 +1,6 @@
 reflexd_folder(layers
-  SOURCES activation.cc bound.cc combination.cc common.cc gru.cc lstm.cc
-          registry.cc sample_and_squash.cc standardize.cc statistics.cc
-  PUBLIC reflexd::graph)
+  SOURCES activation.cc arithmetic.cc attention.cc bound.cc combination.cc
+          common.cc convolution.cc dropout.cc embedding.cc gru.cc history.cc
+          lstm.cc norms.cc pool.cc reduce.cc registry.cc sample_and_squash.cc
+          scale.cc shapes.cc standardize.cc statistics.cc windows.cc
+  PUBLIC reflexd::ops)

@@ -1,31 +1,31 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "core/graph/layer.h"
-#include "core/layers/activation_function.h"
 
 namespace reflexd {
 
+// A function of each element, or of each line along the last axis.
 class Activation final : public Layer {
  public:
   static constexpr char kType[] = "activation";
   static absl::StatusOr<LayerPtr> FromOptions(OptionReader& options);
-
-  explicit Activation(ActivationFunction function, float alpha = 1)
-      : nonlinearity_{function, alpha} {}
-
-  const Nonlinearity& nonlinearity() const { return nonlinearity_; }
+  static std::vector<const char*> FunctionNames();
 
   absl::string_view type() const override { return kType; }
   Options options() const override;
   absl::StatusOr<Signature> Resolve(
       absl::Span<const Shape> inputs) const override;
-  void Forward(const RowOperands& row) const override;
+  std::vector<ops::Term> Emit(const ops::Operands& in) const override;
 
  private:
-  Nonlinearity nonlinearity_;
-};
+  Activation(size_t function, float alpha)
+      : function_(function), alpha_(alpha) {}
 
-double Sigmoid(double x);
-double FastTanh(double x);
+  size_t function_;  // An index into FunctionNames().
+  float alpha_;
+};
 
 }  // namespace reflexd

@@ -1,10 +1,10 @@
 #include "core/layers/bound.h"
 
-#include <algorithm>
 #include <limits>
 
 #include "core/base/status.h"
 #include "core/layers/common.h"
+#include "core/ops/terms.h"
 
 namespace reflexd {
 
@@ -21,6 +21,7 @@ absl::StatusOr<Signature> Bound::Resolve(absl::Span<const Shape> inputs) const {
                          .shape = {features},
                          .trained = false,
                          .may_be_infinite = true,
+                         .optional = true,
                          .constant = unbounded};
   };
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -39,14 +40,9 @@ absl::Status Bound::CheckParameters(
   return absl::OkStatus();
 }
 
-void Bound::Forward(const RowOperands& row) const {
-  const absl::Span<const float> lower = row.parameters[kLower];
-  const absl::Span<const float> upper = row.parameters[kUpper];
-  for (size_t i = 0; i < row.inputs[0].size(); ++i) {
-    const size_t feature = i % lower.size();
-    row.outputs[0][i] =
-        std::clamp(row.inputs[0][i], lower[feature], upper[feature]);
-  }
+Terms Bound::Emit(const ops::Operands& in) const {
+  return {ops::Apply(Function::kClamp, {in.inputs[0], in.parameters[kLower],
+                                        in.parameters[kUpper]})};
 }
 
 }  // namespace reflexd

@@ -1,10 +1,8 @@
 #include "core/layers/combination.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "core/base/status.h"
 #include "core/layers/common.h"
+#include "core/ops/terms.h"
 
 namespace reflexd {
 
@@ -21,30 +19,13 @@ absl::StatusOr<Signature> Combination::Resolve(
     absl::Span<const Shape> inputs) const {
   RETURN_IF_ERROR(CheckSizeOption("out", out_));
   ASSIGN_OR_RETURN(const int64_t in, FeaturesOfOnlyInput(inputs));
-  Signature signature{.outputs = {inputs[0]}};
-  signature.outputs[0].back() = out_;
-  const float uniform = 1 / std::sqrt(static_cast<float>(in));
-  signature.parameters.push_back(
-      {.name = "weights",
-       .shape = {out_, in},
-       .uniform_bound = uniform,
-       .glorot_bound = std::sqrt(6 / static_cast<float>(in + out_))});
-  if (has_bias_) {
-    signature.parameters.push_back(
-        {.name = "bias", .shape = {out_}, .uniform_bound = uniform});
-  }
-  return signature;
+  Shape shape = inputs[0];
+  shape.back() = out_;
+  return Signature{{shape}, LinearParameters({out_, in}, has_bias_)};
 }
 
-void Combination::Forward(const RowOperands& row) const {
-  const size_t in = row.input_shapes[0].back();
-  const auto bias =
-      has_bias_ ? row.parameters[kBias] : absl::Span<const float>();
-  float* y = row.outputs[0].data();
-  for (size_t i = 0; i < row.inputs[0].size(); i += in) {
-    const auto x = row.inputs[0].subspan(i, in);
-    y = std::ranges::copy(Affine(row.parameters[kWeights], bias, x), y).out;
-  }
+Terms Combination::Emit(const ops::Operands& in) const {
+  return {Linear(in.inputs[0], in.parameters)};
 }
 
 }  // namespace reflexd

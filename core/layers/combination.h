@@ -21,7 +21,7 @@ class Combination final : public Layer {
   Options options() const override;
   absl::StatusOr<Signature> Resolve(
       absl::Span<const Shape> inputs) const override;
-  void Forward(const RowOperands& row) const override;
+  std::vector<ops::Term> Emit(const ops::Operands& in) const override;
 
  private:
   int64_t out_;

@@ -4,13 +4,22 @@
 
 #include "core/base/status.h"
 #include "core/graph/builder.h"
+#include "core/ops/terms.h"
 
 namespace reflexd {
 
-absl::StatusOr<int64_t> FeaturesOfOnlyInput(absl::Span<const Shape> inputs) {
-  if (inputs.size() != 1) {
-    return Invalid("it takes 1 input but got %d", inputs.size());
+absl::Status CheckInputCount(Shapes inputs, size_t least, size_t most) {
+  if (inputs.size() >= least && inputs.size() <= most) return absl::OkStatus();
+  if (least == most) {
+    return Invalid("it takes %d input%s but got %d", least,
+                   least == 1 ? "" : "s", inputs.size());
   }
+  return Invalid("it takes %d to %d inputs but got %d", least, most,
+                 inputs.size());
+}
+
+absl::StatusOr<int64_t> FeaturesOfOnlyInput(Shapes inputs) {
+  RETURN_IF_ERROR(CheckInputCount(inputs, 1, 1));
   if (inputs[0].empty()) {
     return Invalid("its input is a scalar; give it shape [1]");
   }
@@ -23,23 +32,61 @@ absl::Status CheckSizeOption(const char* name, int64_t size) {
                  size);
 }
 
-std::vector<double> Affine(absl::Span<const float> weights,
-                           absl::Span<const float> bias,
-                           absl::Span<const float> x) {
-  std::vector<double> y(weights.size() / x.size());
-  for (size_t out = 0; out < y.size(); ++out) {
-    double sum = bias.empty() ? 0 : bias[out];
-    for (size_t in = 0; in < x.size(); ++in) {
-      sum += double{weights[out * x.size() + in]} * x[in];
-    }
-    y[out] = sum;
-  }
-  return y;
+absl::Status CheckIndexable(int64_t count) {
+  if (count <= static_cast<int64_t>(kLargestWhole)) return absl::OkStatus();
+  return Invalid("it would number %d entries; the limit is %.0f", count,
+                 kLargestWhole);
 }
 
-absl::StatusOr<Signature> ResolveRecurrent(absl::Span<const Shape> inputs,
-                                           int64_t hidden, int gates,
-                                           int carried) {
+absl::Status CheckInnerShape(const char* what, const Shape& shape) {
+  return Within(absl::StrFormat("its %s", what),
+                CheckedElementCount(shape, kMaxValueSize).status());
+}
+
+absl::Status CheckAxis(int64_t axis, const Shape& shape) {
+  if (axis >= -std::ssize(shape) && axis < std::ssize(shape)) {
+    return absl::OkStatus();
+  }
+  return Invalid("its input %s has no axis %d; the batch axis does not count",
+                 ShapeText(shape), axis);
+}
+
+int AxisOf(int64_t axis, const Shape& shape) {
+  return static_cast<int>(axis < 0 ? axis + std::ssize(shape) : axis);
+}
+
+absl::StatusOr<Shape> Broadcast(Shapes inputs) {
+  Shape shape;
+  for (const Shape& input : inputs) {
+    std::optional<Shape> joined = ops::BroadcastShapes(shape, input);
+    if (!joined) {
+      return Invalid("shapes %s and %s do not broadcast", ShapeText(shape),
+                     ShapeText(input));
+    }
+    shape = *std::move(joined);
+  }
+  return shape;
+}
+
+std::vector<ParameterSpec> LinearParameters(const Shape& weights, bool bias,
+                                            int64_t taps) {
+  const auto fan_in = static_cast<float>(taps * weights.back());
+  const auto fan_out = static_cast<float>(taps * weights[0]);
+  const float uniform = 1 / std::sqrt(fan_in);
+  std::vector<ParameterSpec> parameters = {
+      {.name = "weights",
+       .shape = weights,
+       .uniform_bound = uniform,
+       .glorot_bound = std::sqrt(6 / (fan_in + fan_out))}};
+  if (bias) {
+    parameters.push_back(
+        {.name = "bias", .shape = {weights[0]}, .uniform_bound = uniform});
+  }
+  return parameters;
+}
+
+absl::StatusOr<Signature> ResolveRecurrent(Shapes inputs, int64_t hidden,
+                                           int gates, int carried) {
   RETURN_IF_ERROR(CheckSizeOption("hidden", hidden));
   if (std::ssize(inputs) != 1 + carried) {
     return Invalid("it takes 1 input, or %d with its state, but got %d",
@@ -72,6 +119,33 @@ absl::StatusOr<Signature> ResolveRecurrent(absl::Span<const Shape> inputs,
           {.name = "bias_input", .shape = {units}, .uniform_bound = uniform},
           {.name = "bias_hidden", .shape = {units}, .uniform_bound = uniform},
       }};
+}
+
+Terms EmitRecurrent(const ops::Operands& in, const ops::Gates& gates) {
+  Terms operands;
+  Terms results;
+  for (const ops::Term& input : in.inputs) {
+    if (!operands.empty()) {
+      results.push_back(
+          in.emitter.NewBuffer(ops::Buffer::Kind::kValue, input.shape));
+    }
+    operands.push_back(Batched(input));
+  }
+  const Terms& p = in.parameters;
+  if (in.differentiable) {
+    // Apart, the input's product can be taken for all steps at once.
+    in.emitter.EmitInto(
+        gates,
+        {Linear(operands[0], {p[kWeightsInput], p[kBiasInput]}),
+         Linear(operands[1], {p[kWeightsHidden], p[kBiasHidden]}),
+         operands.back()},
+        results);
+  } else {
+    operands.insert(operands.end(), p.begin(), p.end());
+    in.emitter.EmitInto(ops::Cell{gates, operands[0].size()}, operands,
+                        results);
+  }
+  return results;
 }
 
 }  // namespace reflexd

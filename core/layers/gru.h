@@ -23,8 +23,8 @@ class Gru final : public Layer {
   Options options() const override;
   absl::StatusOr<Signature> Resolve(
       absl::Span<const Shape> inputs) const override;
-  void Forward(const RowOperands& row) const override;
-  std::vector<CarriedSpec> carried() const override;
+  std::vector<ops::Term> Emit(const ops::Operands& in) const override;
+  std::vector<CarriedSpec> carried(const Shape& input) const override;
 
  private:
   int64_t hidden_;

@@ -1,8 +1,5 @@
 #include "core/layers/lstm.h"
 
-#include <cmath>
-
-#include "core/layers/activation.h"
 #include "core/layers/common.h"
 
 namespace reflexd {
@@ -15,7 +12,7 @@ Options Lstm::options() const {
   return {{"hidden", static_cast<double>(hidden_)}};
 }
 
-std::vector<CarriedSpec> Lstm::carried() const {
+std::vector<CarriedSpec> Lstm::carried(const Shape& /*input*/) const {
   return {{"h", {hidden_}}, {"c", {hidden_}}};
 }
 
@@ -23,19 +20,8 @@ absl::StatusOr<Signature> Lstm::Resolve(absl::Span<const Shape> inputs) const {
   return ResolveRecurrent(inputs, hidden_, kGates, 2);
 }
 
-void Lstm::Forward(const RowOperands& row) const {
-  const auto& p = row.parameters;
-  const auto a = Affine(p[kWeightsInput], p[kBiasInput], row.inputs[0]);
-  const auto u = Affine(p[kWeightsHidden], p[kBiasHidden], row.inputs[1]);
-  for (int64_t i = 0; i < hidden_; ++i) {
-    const auto gate = [&](int block) {
-      return a[block * hidden_ + i] + u[block * hidden_ + i];
-    };
-    const double c = Sigmoid(gate(1)) * row.inputs[2][i] +
-                     Sigmoid(gate(0)) * std::tanh(gate(2));
-    row.outputs[0][i] = static_cast<float>(Sigmoid(gate(3)) * std::tanh(c));
-    row.outputs[1][i] = static_cast<float>(c);
-  }
+Terms Lstm::Emit(const ops::Operands& in) const {
+  return EmitRecurrent(in, {ops::Gates::Kind::kLstm, hidden_});
 }
 
 }  // namespace reflexd

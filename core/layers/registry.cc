@@ -1,11 +1,13 @@
 #include "core/layers/registry.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_join.h"
-#include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/layers/activation.h"
 #include "core/layers/bound.h"
 #include "core/layers/combination.h"
+#include "core/layers/family.h"
 #include "core/layers/gru.h"
 #include "core/layers/lstm.h"
 #include "core/layers/sample_and_squash.h"
@@ -14,25 +16,32 @@
 namespace reflexd {
 namespace {
 
-struct Entry {
-  const char* type;
-  absl::StatusOr<LayerPtr> (*make)(OptionReader&);
-};
+template <typename... L>
+std::vector<LayerEntry> ClassEntries() {
+  return {{L::kType, &L::FromOptions}...};
+}
 
-template <typename L>
-constexpr Entry kEntry = {L::kType, &L::FromOptions};
-
-constexpr Entry kLayers[] = {
-    kEntry<Activation>,  kEntry<Bound>, kEntry<Combination>,
-    kEntry<Gru>,         kEntry<Lstm>,  kEntry<SampleAndSquash>,
-    kEntry<Standardize>,
-};
+const std::vector<LayerEntry>& Registry() {
+  static const auto* const kAll = [] {
+    auto* all = new std::vector<LayerEntry>;
+    for (const std::vector<LayerEntry>& family :
+         {ClassEntries<Activation, Bound, Combination, Gru, Lstm,
+                       SampleAndSquash, Standardize>(),
+          ArithmeticLayers(), AttentionLayers(), ConvolutionLayers(),
+          DropoutLayers(), EmbeddingLayers(), HistoryLayers(), NormLayers(),
+          PoolLayers(), ReduceLayers(), ScaleLayers(), ShapeLayers()}) {
+      all->insert(all->end(), family.begin(), family.end());
+    }
+    return all;
+  }();
+  return *kAll;
+}
 
 }  // namespace
 
 absl::StatusOr<LayerPtr> MakeLayer(absl::string_view type,
                                    const Options& options) {
-  for (const Entry& entry : kLayers) {
+  for (const LayerEntry& entry : Registry()) {
     if (type != entry.type) continue;
     OptionReader reader(options);
     ASSIGN_OR_RETURN(LayerPtr layer, entry.make(reader));
@@ -45,7 +54,8 @@ absl::StatusOr<LayerPtr> MakeLayer(absl::string_view type,
 
 std::vector<std::string> LayerTypes() {
   std::vector<std::string> types;
-  for (const Entry& entry : kLayers) types.emplace_back(entry.type);
+  for (const LayerEntry& entry : Registry()) types.emplace_back(entry.type);
+  std::ranges::sort(types);
   return types;
 }
 

@@ -1,9 +1,8 @@
 #include "core/layers/sample_and_squash.h"
 
-#include <cmath>
-
 #include "core/base/status.h"
 #include "core/layers/common.h"
+#include "core/ops/terms.h"
 
 namespace reflexd {
 
@@ -27,12 +26,10 @@ absl::StatusOr<Signature> SampleAndSquash::Resolve(
   return signature;
 }
 
-void SampleAndSquash::Forward(const RowOperands& row) const {
-  const size_t actions = row.input_shapes[0].back() / 2;
-  for (size_t i = 0; i < row.outputs[0].size(); ++i) {
-    const size_t line = i / actions;
-    row.outputs[0][i] = std::tanh(row.inputs[0][i + line * actions]);
-  }
+Terms SampleAndSquash::Emit(const ops::Operands& in) const {
+  const ops::Term& x = in.inputs[0];
+  return {
+      ops::Apply(Function::kTanh, {Slice(x, x.rank() - 1, 0, x.width() / 2)})};
 }
 
 }  // namespace reflexd

@@ -15,7 +15,7 @@ class SampleAndSquash final : public Layer {
   Options options() const override;
   absl::StatusOr<Signature> Resolve(
       absl::Span<const Shape> inputs) const override;
-  void Forward(const RowOperands& row) const override;
+  std::vector<ops::Term> Emit(const ops::Operands& in) const override;
 };
 
 }  // namespace reflexd

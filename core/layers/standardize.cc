@@ -5,6 +5,7 @@
 
 #include "core/base/status.h"
 #include "core/layers/common.h"
+#include "core/ops/terms.h"
 
 namespace reflexd {
 namespace {
@@ -55,14 +56,11 @@ absl::StatusOr<Signature> Standardize::Resolve(
                      .constant = 1}}};
 }
 
-void Standardize::Forward(const RowOperands& row) const {
-  const absl::Span<const float> mean = row.parameters[kMean];
-  const absl::Span<const float> precision = row.parameters[kPrecision];
-  for (size_t i = 0; i < row.inputs[0].size(); ++i) {
-    const size_t feature = i % mean.size();
-    row.outputs[0][i] =
-        (row.inputs[0][i] - mean[feature]) * Scale(precision[feature]);
-  }
+Terms Standardize::Emit(const ops::Operands& in) const {
+  // The parameters come from Normalizers, where no precision is 0.
+  return {ops::Apply(
+      Function::kStandardize,
+      {in.inputs[0], in.parameters[kMean], in.parameters[kPrecision]})};
 }
 
 }  // namespace reflexd

@@ -38,7 +38,7 @@ class Standardize final : public Layer {
   Options options() const override;
   absl::StatusOr<Signature> Resolve(
       absl::Span<const Shape> inputs) const override;
-  void Forward(const RowOperands& row) const override;
+  std::vector<ops::Term> Emit(const ops::Operands& in) const override;
 
  private:
   RunningStatistics running_;

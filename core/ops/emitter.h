@@ -59,6 +59,8 @@ struct Operands {
   Emitter& emitter;
   std::vector<Term> inputs;      // Shared where they come from a constant.
   std::vector<Term> parameters;  // In the order of the Signature.
+  Shape output_shape;            // Of the first output.
+  uint64_t node_index = 0;
   // Whether gradients will be taken. If so, trained parameters may change.
   bool differentiable = false;
   // Whether dropout drops, and batch norm uses the batch's statistics.

@@ -380,6 +380,12 @@ void Run(const Noise& op, const Call& call) {
   }
 }
 
+using windows::Run;
+
+void RunAny(const Primitive& primitive, const Call& call) {
+  std::visit([&](const auto& op) { Run(op, call); }, primitive);
+}
+
 }  // namespace
 }  // namespace reference
 
@@ -437,7 +443,7 @@ double Evaluate(Nonlinearity f, double a, double b, double c) {
 }
 
 void RunReference(const Primitive& primitive, const Call& call) {
-  std::visit([&](const auto& op) { reference::Run(op, call); }, primitive);
+  reference::RunAny(primitive, call);
 }
 
 }  // namespace reflexd::ops

@@ -5,7 +5,7 @@
 
 #include "core/ops/reference.h"
 
-namespace reflexd::ops::reference {
+namespace reflexd::ops::reference::windows {
 namespace {
 
 // Calls visit(x index, weight index) for each product in the sum at `at` of y.
@@ -137,4 +137,4 @@ void Run(const PoolGradient& op, const Call& call) {
   }
 }
 
-}  // namespace reflexd::ops::reference
+}  // namespace reflexd::ops::reference::windows

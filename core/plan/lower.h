@@ -13,7 +13,7 @@ namespace reflexd {
 inline constexpr int64_t kMaxTableValues = int64_t{1} << 27;
 
 struct LoweringOptions {
-  // Whether gradients will be taken. If not, Standardize reads Normalizers.
+  // Whether gradients will be taken.
   bool differentiable = false;
   // Whether a node is in training mode; none is if this is unset.
   std::function<bool(const Node&)> training;

@@ -5,76 +5,99 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/layers/activation.h"
-#include "core/layers/combination.h"
 #include "core/layers/standardize.h"
 #include "core/plan/arena.h"
+#include "core/plan/fusion.h"
+#include "core/plan/lower.h"
 
 namespace reflexd {
 namespace {
 
+using ops::Buffer;
+using ops::BufferId;
+
 // An elementwise function costs about as much as this many multiply-adds.
-constexpr int64_t kWorkPerOutput = 16;
+constexpr double kWorkPerOutput = 16;
 
-// An op whose values have no place yet.
-struct PendingOp {
-  Op op;
-  std::vector<ValueId> outputs;
-};
-
-// How often each value is read, leaving out nodes that no result depends on.
-std::vector<int> CountReads(const Graph& graph) {
-  std::vector<int> reads(graph.values().size());
-  for (const Port& port : graph.outputs()) ++reads[port.value];
-  for (const State& state : graph.states()) ++reads[state.next];
-  for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend();
-       ++node) {
-    if (std::ranges::any_of(node->outputs,
-                            [&](ValueId value) { return reads[value] > 0; })) {
-      for (const ValueId input : node->inputs) ++reads[input];
-    }
+// The values that go into one element of an op's result.
+int64_t TermsPerOutput(const ops::Op& op) {
+  if (const auto* dense = op.As<ops::Dense>()) return dense->depth;
+  if (const auto* product = op.As<ops::MatMul>()) return product->k;
+  if (const auto* window = op.As<ops::Convolution>()) return window->depth();
+  if (const auto* reduce = op.As<ops::Reduce>()) return 4 * reduce->length;
+  if (const auto* cell = op.As<ops::Cell>()) {
+    return cell->gates.count() * (cell->depth + cell->gates.hidden);
   }
-  return reads;
+  if (const auto* pool = op.As<ops::Pool>()) {
+    const auto cells = [](const ops::Window& w) {
+      return w.adaptive ? w.in / w.out + 2 : w.kernel;
+    };
+    return 4 * cells(pool->height) * cells(pool->width);
+  }
+  return 0;
 }
 
-// The needed nodes, with each elementwise activation moved into the
-// Combination before it when nothing else reads that one's result.
-std::vector<PendingOp> SelectOps(const Graph& graph,
-                                 const std::vector<int>& reads) {
-  constexpr int kNone = -1;
-  std::vector<PendingOp> ops;
-  std::vector<int> fusable_producer(reads.size(), kNone);
-  int64_t normalizer_offset = 0;
-  for (const Node& node : graph.nodes()) {
-    Op op{.node = &node};
-    if (op.As<Standardize>() != nullptr) {
-      op.normalizer_offset = normalizer_offset;
-      normalizer_offset += 2 * std::ssize(node.parameter(Standardize::kMean));
-    }
-    if (std::ranges::none_of(node.outputs,
-                             [&](ValueId value) { return reads[value] > 0; })) {
-      continue;
-    }
-    if (const auto* activation = op.As<Activation>()) {
-      const int producer = fusable_producer[node.inputs[0]];
-      const Nonlinearity& f = activation->nonlinearity();
-      if (producer != kNone && f.function != ActivationFunction::kSoftmax) {
-        ops[producer].op.fused = f;
-        ops[producer].outputs = node.outputs;
-        continue;
-      }
-    }
-    if (op.As<Combination>() != nullptr && reads[node.outputs[0]] == 1) {
-      fusable_producer[node.outputs[0]] = static_cast<int>(ops.size());
-    }
-    ops.push_back({std::move(op), node.outputs});
+// Gives each value its offset, and returns the arena's size.
+int64_t PlaceValues(ops::Program& program) {
+  std::vector<int> reads(program.buffers.size());
+  for (const BufferId output : program.outputs) ++reads[output];
+  for (const BufferId guard : program.guards) ++reads[guard];
+  for (const ops::Carry& state : program.states) ++reads[state.next];
+  for (const ops::Op& op : program.ops) {
+    for (const BufferId input : op.inputs) ++reads[input];
   }
-  return ops;
+
+  ArenaLayout arena(kArenaAlignment);
+  const auto reserve = [&](BufferId id) {
+    program.buffers[id].offset = arena.Reserve(program.buffers[id].size);
+  };
+  const auto release_if_unread = [&](BufferId id) {
+    const Buffer& buffer = program.buffers[id];
+    if (reads[id] == 0 && buffer.kind == Buffer::Kind::kValue) {
+      arena.Release(buffer.offset);
+    }
+  };
+  for (const ops::Carry& state : program.states) reserve(state.current);
+  for (const ops::Op& op : program.ops) {
+    for (const BufferId output : op.outputs) reserve(output);
+    for (const BufferId input : op.inputs) {
+      --reads[input];
+      release_if_unread(input);
+    }
+    for (const BufferId output : op.outputs) release_if_unread(output);
+  }
+  return arena.peak();
 }
 
-int64_t WorkPerRow(const Op& op) {
-  return op.node->ParameterCount() * op.outputs[0].lines() +
-         kWorkPerOutput * op.outputs[0].size;
+// Weights that were folded, or folded again, need not be kept.
+void ReleaseUnusedConstants(ops::Program& program) {
+  std::vector<bool> used(program.buffers.size());
+  for (const ops::Op& op : program.ops) {
+    for (const BufferId input : op.inputs) used[input] = true;
+  }
+  for (size_t id = 0; id < used.size(); ++id) {
+    if (!used[id]) program.buffers[id].data = nullptr;
+  }
+}
+
+PlannedPort PlanInput(const ops::Program& program, BufferId id,
+                      ElementType type) {
+  PlannedPort port{program.buffers[id].size, type != ElementType::kFloat32,
+                   -kLargestWhole, kLargestWhole};
+  const auto narrow = [&](int64_t lowest, int64_t highest) {
+    port.whole = true;
+    port.lowest = std::max(port.lowest, static_cast<float>(lowest));
+    port.highest = std::min(port.highest, static_cast<float>(highest));
+  };
+  if (type == ElementType::kUint8) narrow(0, 255);
+  if (type == ElementType::kBool) narrow(0, 1);
+  for (const ops::Op& op : program.ops) {
+    const auto* lookup = op.As<ops::Lookup>();
+    if (lookup != nullptr && op.inputs[1] == id) {
+      narrow(lookup->wrap ? -lookup->length : 0, lookup->length - 1);
+    }
+  }
+  return port;
 }
 
 }  // namespace
@@ -94,62 +117,48 @@ Normalizers Normalizers::Of(const Graph& graph) {
   return normalizers;
 }
 
+double WorkOf(const ops::Program& program, const ops::Op& op) {
+  return static_cast<double>(program.buffers[op.outputs[0]].size) *
+         (kWorkPerOutput + static_cast<double>(TermsPerOutput(op)));
+}
+
 absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source) {
   auto plan = std::make_shared<Plan>();
   plan->graph = std::make_shared<const Graph>(std::move(source));
   const Graph& graph = *plan->graph;
   plan->normalizers = Normalizers::Of(graph);
 
-  std::vector<int> reads = CountReads(graph);
-  std::vector<Operand> places;
-  for (const Value& value : graph.values()) {
-    places.push_back({.size = ElementCount(value.shape),
-                      .width = value.shape.empty() ? 1 : value.shape.back()});
-  }
-  for (const Port& port : graph.inputs()) {
-    places[port.value].port = static_cast<int>(plan->inputs.size());
-    plan->inputs.push_back(places[port.value]);
-  }
-
-  ArenaLayout arena(kArenaAlignment);
-  const auto reserve = [&](ValueId value) {
-    places[value].offset = arena.Reserve(places[value].size);
-    return places[value];
-  };
-  const auto release_if_unread = [&](ValueId value) {
-    if (reads[value] == 0 && places[value].port == Operand::kArena) {
-      arena.Release(places[value].offset);
-    }
-  };
-  for (const State& state : graph.states()) reserve(state.current);
-  for (auto& [op, outputs] : SelectOps(graph, reads)) {
-    for (const ValueId output : outputs) op.outputs.push_back(reserve(output));
-    for (const ValueId input : op.node->inputs) {
-      op.inputs.push_back(places[input]);
-      --reads[input];
-      release_if_unread(input);
-    }
-    for (const ValueId output : outputs) release_if_unread(output);
-    plan->work_per_row += WorkPerRow(op);
-    plan->ops.push_back(std::move(op));
-  }
-  plan->arena_size = arena.peak();
+  ASSIGN_OR_RETURN(Lowered lowered, LowerGraph(graph));
+  ops::Program& program = plan->program = std::move(lowered.program);
+  DropUnusedOps(program);
+  Fuse(program, Fusion::kAll);
+  ReleaseUnusedConstants(program);
+  plan->arena_size = PlaceValues(program);
   if (plan->arena_size > kMaxArenaSize) {
     return Invalid("one row needs %d values of working memory; the limit is %d",
                    plan->arena_size, kMaxArenaSize);
   }
 
-  for (const Port& port : graph.outputs()) {
-    plan->outputs.push_back(places[port.value]);
-    plan->work_per_row += plan->outputs.back().size;
+  for (size_t i = 0; i < program.inputs.size(); ++i) {
+    plan->inputs.push_back(
+        PlanInput(program, program.inputs[i], graph.inputs()[i].type));
+  }
+  for (const BufferId output : program.outputs) {
+    plan->outputs.push_back({program.buffers[output].size});
   }
   for (const State& state : graph.states()) {
-    plan->states.push_back(
-        {plan->state_size(), places[state.current], places[state.next]});
     plan->initial_state.insert(plan->initial_state.end(),
                                state.initial->values.begin(),
                                state.initial->values.end());
   }
+
+  auto work = static_cast<double>(plan->output_size());
+  for (const ops::Op& op : program.ops) work += WorkOf(program, op);
+  if (work > kMaxWorkPerRow) {
+    return Invalid("one row takes %.3g multiply-adds; the limit is %.3g", work,
+                   static_cast<double>(kMaxWorkPerRow));
+  }
+  plan->work_per_row = static_cast<int64_t>(work);
   return plan;
 }
 

@@ -4,46 +4,37 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/layers/standardize.h"
+#include "core/ops/reference.h"
+#include "core/plan/host_engine.h"
+#include "core/plan/lower.h"
 
 namespace reflexd {
 namespace {
 
+using ops::Buffer;
+using ops::BufferId;
+
 class ReferenceLane final : public Lane {
  public:
-  ReferenceLane(const Plan& plan, HostSlab& slab)
-      : graph_(*plan.graph),
-        slab_(slab),
-        normalizers_(plan.normalizers.values.size()) {
-    for (const Value& value : graph_.values()) {
-      values_.emplace_back(ElementCount(value.shape));
-    }
-    const float* next_normalizer = normalizers_.data();
-    for (const Node& node : graph_.nodes()) {
-      RowOperands& row = operands_.emplace_back();
-      for (const ValueId input : node.inputs) {
-        row.inputs.emplace_back(values_[input]);
-        row.input_shapes.push_back(graph_.shape(input));
-      }
-      for (const ValueId output : node.outputs) {
-        row.outputs.emplace_back(values_[output]);
-      }
-      for (const Parameter& parameter : node.parameters) {
-        auto& values = row.parameters.emplace_back(parameter.tensor->values);
-        if (node.layer->type() == Standardize::kType) {
-          values = {next_normalizer, values.size()};
-          next_normalizer += values.size();
-        }
-      }
+  ReferenceLane(const ops::Program& program, HostSlab& slab)
+      : program_(program), slab_(slab) {
+    for (const Buffer& buffer : program.buffers) {
+      values_.emplace_back(buffer.data == nullptr ? buffer.size : 0);
     }
   }
 
   absl::Status Start(const Batch& batch) override {
-    std::ranges::copy(batch.normalizers->values, normalizers_.begin());
+    for (size_t id = 0; id < values_.size(); ++id) {
+      const Buffer& buffer = program_.buffers[id];
+      if (buffer.kind != Buffer::Kind::kNormalizers) continue;
+      std::copy_n(&batch.normalizers->values[buffer.offset], buffer.size,
+                  values_[id].begin());
+    }
     for (int64_t row = 0; row < batch.rows; ++row) {
       Load(batch, row);
-      for (size_t i = 0; i < operands_.size(); ++i) {
-        graph_.nodes()[i].layer->Forward(operands_[i]);
+      for (const ops::Op& op : program_.ops) {
+        ops::RunReference(op.primitive,
+                          {1, Arguments(op.inputs), Arguments(op.outputs)});
       }
       batch.finite[row] = Store(batch, row) ? 1 : 0;
     }
@@ -53,14 +44,27 @@ class ReferenceLane final : public Lane {
   absl::Status Finish() override { return absl::OkStatus(); }
 
  private:
+  std::vector<ops::Argument> Arguments(const std::vector<BufferId>& ids) {
+    std::vector<ops::Argument> arguments;
+    for (const BufferId id : ids) {
+      const Buffer& buffer = program_.buffers[id];
+      // Serving writes to no constant.
+      arguments.push_back({buffer.data == nullptr
+                               ? values_[id].data()
+                               : const_cast<float*>(buffer.data->values.data()),
+                           buffer.size, buffer.shared()});
+    }
+    return arguments;
+  }
+
   void Load(const Batch& batch, int64_t row) {
-    for (size_t i = 0; i < graph_.inputs().size(); ++i) {
-      std::vector<float>& value = values_[graph_.inputs()[i].value];
+    for (size_t i = 0; i < program_.inputs.size(); ++i) {
+      std::vector<float>& value = values_[program_.inputs[i]];
       std::copy_n(batch.inputs[i] + row * value.size(), value.size(),
                   value.begin());
     }
     size_t offset = 0;
-    for (const State& state : graph_.states()) {
+    for (const ops::Carry& state : program_.states) {
       std::vector<float>& value = values_[state.current];
       std::copy_n(slab_.row(batch.from[row]) + offset, value.size(),
                   value.begin());
@@ -70,14 +74,16 @@ class ReferenceLane final : public Lane {
 
   // Returns whether everything stored is finite.
   bool Store(const Batch& batch, int64_t row) {
-    bool finite = true;
-    for (size_t i = 0; i < graph_.outputs().size(); ++i) {
-      const std::vector<float>& value = values_[graph_.outputs()[i].value];
+    bool finite = std::ranges::none_of(program_.guards, [&](BufferId guard) {
+      return FindNonFinite(values_[guard]).has_value();
+    });
+    for (size_t i = 0; i < program_.outputs.size(); ++i) {
+      const std::vector<float>& value = values_[program_.outputs[i]];
       std::ranges::copy(value, batch.outputs[i] + row * value.size());
       finite = finite && !FindNonFinite(value);
     }
     size_t offset = 0;
-    for (const State& state : graph_.states()) {
+    for (const ops::Carry& state : program_.states) {
       const std::vector<float>& value = values_[state.next];
       std::ranges::copy(value, slab_.row(batch.to[row]) + offset);
       offset += value.size();
@@ -86,18 +92,27 @@ class ReferenceLane final : public Lane {
     return finite;
   }
 
-  const Graph& graph_;
+  const ops::Program& program_;
   HostSlab& slab_;
-  std::vector<float> normalizers_;
-  std::vector<std::vector<float>> values_;
-  std::vector<RowOperands> operands_;  // For each node; views of the above.
+  std::vector<std::vector<float>> values_;  // For each buffer but constants.
+};
+
+class ReferenceEngine final : public HostEngine {
+ public:
+  absl::Status Run(const ops::Primitive& primitive,
+                   const ops::Call& call) override {
+    ops::RunReference(primitive, call);
+    return absl::OkStatus();
+  }
 };
 
 class ReferenceExecutable final : public Executable {
  public:
-  ReferenceExecutable(std::shared_ptr<const Plan> plan,
+  ReferenceExecutable(std::shared_ptr<const Plan> plan, ops::Program program,
                       std::unique_ptr<HostSlab> slab)
-      : plan_(std::move(plan)), slab_(std::move(slab)) {}
+      : plan_(std::move(plan)),
+        program_(std::move(program)),
+        slab_(std::move(slab)) {}
 
   const Plan& plan() const override { return *plan_; }
   Slab& slab() override { return *slab_; }
@@ -105,18 +120,19 @@ class ReferenceExecutable final : public Executable {
 
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
     int64_t size = 0;
-    for (const Value& value : plan_->graph->values()) {
-      size += ElementCount(value.shape);
+    for (const Buffer& buffer : program_.buffers) {
+      if (!buffer.shared()) size += buffer.size;
     }
     if (size > kMaxArenaSize) {
       return Invalid("one row passes through %d values; the limit is %d", size,
                      kMaxArenaSize);
     }
-    return std::make_unique<ReferenceLane>(*plan_, *slab_);
+    return std::make_unique<ReferenceLane>(program_, *slab_);
   }
 
  private:
   std::shared_ptr<const Plan> plan_;
+  ops::Program program_;
   std::unique_ptr<HostSlab> slab_;
 };
 
@@ -129,8 +145,13 @@ class ReferenceBackend final : public Backend {
       std::shared_ptr<const Plan> plan,
       const CompileOptions& /*options*/) override {
     ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
-    return std::make_unique<ReferenceExecutable>(std::move(plan),
-                                                 std::move(slab));
+    ASSIGN_OR_RETURN(Lowered lowered, LowerGraph(*plan->graph));
+    return std::make_unique<ReferenceExecutable>(
+        std::move(plan), std::move(lowered.program), std::move(slab));
+  }
+
+  absl::StatusOr<std::unique_ptr<Engine>> NewEngine() override {
+    return std::make_unique<ReferenceEngine>();
   }
 };
 

@@ -6,8 +6,8 @@
 
 namespace reflexd {
 
-// Runs each layer's own scalar Forward, one row at a time, straight from the
-// graph: it shares no fusion or arena with the backends that are held to it.
+// Runs the primitives' scalar definitions, just as the layers emit them: it
+// shares no fusion or arena with the backends that are held to it.
 // Slow, and for checking only.
 std::unique_ptr<Backend> NewReferenceBackend();
 

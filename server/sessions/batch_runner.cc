@@ -90,14 +90,14 @@ absl::Status BatchRunner::Start(Group& group) {
 
   group.ports.clear();
   float* next = group.values.data();
-  for (const Operand& input : plan.inputs) {
+  for (const PlannedPort& input : plan.inputs) {
     group.ports.push_back(next);
     for (const auto& [job, row] : group.members) {
       next = std::copy_n(job->inputs.ports[input.port] + row * input.size,
                          input.size, next);
     }
   }
-  for (const Operand& output : plan.outputs) {
+  for (const PlannedPort& output : plan.outputs) {
     group.ports.push_back(next);
     next += rows * output.size;
   }

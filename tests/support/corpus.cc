@@ -18,8 +18,9 @@ std::string CorpusPath(const std::string& relative) {
 bool HaveCorpus() { return std::filesystem::exists(CorpusPath("rltools")); }
 
 std::vector<std::string> ServedRltoolsCases() {
-  return {"gru_fast_tanh", "gru_initial_state", "legacy_ppo", "raptor",
-          "sac_mlp",       "standardize_mlp",   "tar_gru",    "td3_mlp"};
+  return {"conv_pool",  "embedding_gru", "gru_fast_tanh", "gru_initial_state",
+          "legacy_ppo", "raptor",        "sac_mlp",       "standardize_mlp",
+          "tar_gru",    "td3_mlp"};
 }
 
 CorpusCase ReadRltoolsCase(const std::string& name) {

@@ -25,7 +25,7 @@ struct CorpusCase {
   double tolerance = 0;
 };
 
-// The cases under rltools/ whose layers exist.
+// The cases under rltools/.
 std::vector<std::string> ServedRltoolsCases();
 CorpusCase ReadRltoolsCase(const std::string& name);
 

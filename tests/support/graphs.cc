@@ -1,5 +1,7 @@
 #include "tests/support/graphs.h"
 
+#include <algorithm>
+
 #include "core/layers/registry.h"
 #include "core/plan/reference.h"
 #include "core/plan/sequence.h"
@@ -54,7 +56,7 @@ ValueId AddRandomNode(GraphBuilder& builder, const std::string& name,
     spec.parameters = {{"lower", around(-0.3, 0.3)},
                        {"upper", around(0.3, 0.3)}};
   }
-  for (const CarriedSpec& carried : spec.layer->carried()) {
+  for (const CarriedSpec& carried : spec.layer->carried(builder.shape(input))) {
     spec.parameters["initial_" + carried.name] =
         RandomTensor(carried.shape, random, 0.5);
   }
@@ -69,11 +71,19 @@ Tensor RandomTensor(const Shape& shape, Random& random, float bound) {
 
 std::vector<Tensor> RandomInputs(const Graph& graph, int64_t steps,
                                  int64_t rows, Random& random) {
+  const auto plan = Must(MakePlan(graph));
   std::vector<Tensor> inputs;
   for (const Port& port : graph.inputs()) {
+    const PlannedPort& planned = plan->inputs[inputs.size()];
     Shape shape = {steps, rows};
     for (const int64_t size : graph.shape(port.value)) shape.push_back(size);
     inputs.push_back(RandomTensor(shape, random, 2));
+    if (!planned.whole) continue;
+    const float lowest = std::max(planned.lowest, -255.0F);
+    const auto count =
+        static_cast<int64_t>(std::min(planned.highest, 255.0F) - lowest) + 1;
+    for (float& value : inputs.back().values)
+      value = lowest + static_cast<float>(random.Below(count));
   }
   return inputs;
 }

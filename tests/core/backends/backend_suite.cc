@@ -1,12 +1,16 @@
 #include "tests/core/backends/backend_suite.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <set>
 #include <thread>
 
+#include "core/layers/activation.h"
 #include "core/layers/registry.h"
+#include "core/plan/reference.h"
 #include "core/plan/sequence.h"
+#include "tests/core/backends/layer_cases.h"
 #include "tests/support/graphs.h"
 
 namespace reflexd {
@@ -27,52 +31,6 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 const char* const kFunctions[] = {
     "identity", "sigmoid", "tanh",      "relu",         "softmax",
     "elu",      "gelu",    "gelu_tanh", "gelu_rltools", "fast_tanh"};
-
-struct LayerCase {
-  std::string name;
-  Shape input;
-  std::vector<LayerSpec> layers;
-};
-
-// A new layer needs one row here.
-std::vector<LayerCase> LayerCases() {
-  std::vector<LayerCase> cases = {
-      {"combination", {37}, {DenseLayer(21)}},
-      {"combination_wide", {19}, {DenseLayer(211)}},
-      {"combination_1x1", {1}, {DenseLayer(1)}},
-      {"combination_over_lines", {3, 5}, {DenseLayer(7)}},
-      {"combination_no_bias",
-       {9},
-       {{"combination", {{"out", 5.0}, {"bias", false}}}}},
-      {"elu_alpha",
-       {9},
-       {{"activation", {{"function", std::string("elu")}, {"alpha", 0.25}}}}},
-      {"standardize", {2, 19}, {{"standardize"}}},
-      {"bound", {2, 19}, {{"bound"}}},
-      {"sample_and_squash", {2, 38}, {{"sample_and_squash"}}},
-      {"gru", {11}, {GruLayer(19)}},
-      {"gru_wide", {5}, {GruLayer(70)}},
-      {"gru_fast_tanh", {11}, {GruLayer(19, true)}},
-      {"lstm", {11}, {LstmLayer(19)}},
-      {"lstm_wide", {5}, {LstmLayer(53)}},
-      {"stack",
-       {6},
-       {{"standardize"},
-        DenseLayer(16),
-        ActivationLayer("relu"),
-        GruLayer(16),
-        LstmLayer(9),
-        DenseLayer(4),
-        {"bound"}}},
-  };
-  for (const std::string function : kFunctions) {
-    cases.push_back({function, {2, 21}, {ActivationLayer(function)}});
-    cases.push_back({function + "_fused",
-                     {7},
-                     {DenseLayer(35), ActivationLayer(function)}});
-  }
-  return cases;
-}
 
 void ExpectMatchesReference(Backend& backend, const Graph& graph,
                             const std::vector<Tensor>& inputs) {
@@ -108,9 +66,12 @@ class Stepping {
                           const std::vector<Slot>& to) {
     const int64_t rows = std::ssize(from);
     std::vector<float> output(rows * executable_->plan().outputs[0].size, kNaN);
-    float* output_data = output.data();
+    std::vector<float> unread(rows * executable_->plan().output_size());
+    std::vector<float*> outputs(executable_->plan().outputs.size(),
+                                unread.data());
+    outputs[0] = output.data();
     finite.assign(rows, 7);
-    Must(lane_->Run({rows, &input, &output_data, from.data(), to.data(),
+    Must(lane_->Run({rows, &input, outputs.data(), from.data(), to.data(),
                      &normalizers, finite.data()}));
     return output;
   }
@@ -145,7 +106,8 @@ Graph SmallPolicy(uint64_t seed = 1) {
 TEST(BackendTable, CoversEveryLayer) {
   std::set<std::string> covered;
   for (const LayerCase& c : LayerCases()) {
-    for (const LayerSpec& layer : c.layers) covered.insert(layer.type);
+    for (const Node& node : c.graph.nodes())
+      covered.emplace(node.layer->type());
   }
   EXPECT_THAT(covered, testing::UnorderedElementsAreArray(LayerTypes()));
 }
@@ -153,12 +115,23 @@ TEST(BackendTable, CoversEveryLayer) {
 TEST_P(BackendTest, EachLayerMatchesTheReference) {
   Random random(1);
   for (const LayerCase& c : LayerCases()) {
-    const Graph graph = Chain(c.input, c.layers);
+    const Graph& graph = c.graph;
     for (const int64_t rows : {1, 3, 33}) {
       SCOPED_TRACE(absl::StrFormat("%s, %d rows", c.name, rows));
-      ExpectMatchesReference(*backend_, graph,
-                             RandomInputs(graph, 3, rows, random));
+      ExpectMatchesReference(
+          *backend_, graph,
+          RandomInputs(graph, graph.states().empty() ? 1 : 3, rows, random));
     }
+  }
+}
+
+TEST_P(BackendTest, OddShapesMatchTheReference) {
+  Random random(8);
+  for (const LayerCase& c : RandomLayerCases(1, 120)) {
+    SCOPED_TRACE(c.name);
+    ExpectMatchesReference(
+        *backend_, c.graph,
+        RandomInputs(c.graph, 1, 1 + random.Below(4), random));
   }
 }
 
@@ -192,10 +165,24 @@ TEST_P(BackendTest, ActivationsHoldFromTinyToHugeInputs) {
     x.values.insert(x.values.end(), {size, -size});
   }
   x.shape[2] = std::ssize(x.values);
-  for (const char* function : kFunctions) {
+  const auto reference = NewReferenceBackend();
+  for (const std::string function : Activation::FunctionNames()) {
     const Graph graph = Chain({x.shape[2]}, {ActivationLayer(function)});
-    EXPECT_TRUE(AllNear(RunOn(*backend_, graph, {x})[0].values,
-                        RunReference(graph, {x})[0].values, 5e-7, 1e-6))
+    const auto run = [&](Backend& backend) {
+      return Stepping(backend, graph)
+          .Step(x.values.data(), {kInitialSlot}, {kInitialSlot});
+    };
+    std::vector<float> actual = run(*backend_);
+    std::vector<float> expected = run(*reference);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      if (actual[i] == expected[i] ||
+          (std::isnan(actual[i]) && std::isnan(expected[i]))) {
+        actual[i] = expected[i] = 0;
+      }
+    }
+    // Near a pole, a tangent magnifies the error of its cosine.
+    EXPECT_TRUE(
+        AllNear(actual, expected, 5e-7, function == "tan" ? 1e-4 : 1e-6))
         << function;
   }
 }
@@ -274,14 +261,29 @@ TEST_P(BackendTest, NaNReachesTheFlagOfItsOwnRowThroughEachLayer) {
   Random random(5);
   for (const LayerCase& c : LayerCases()) {
     SCOPED_TRACE(c.name);
-    const Graph graph = Chain(c.input, c.layers);
+    const Graph& graph = c.graph;
+    if (graph.inputs().size() > 1) continue;
     Stepping stepping(*backend_, graph);
     Tensor input = RandomInputs(graph, 1, 3, random)[0];
-    input.values[ElementCount(c.input)] = kNaN;
+    const int64_t size = graph.size(graph.inputs()[0].value);
+    // Some layers read only a part of their input.
+    std::fill_n(input.values.begin() + size, c.reads_first_value ? 1 : size,
+                kNaN);
     stepping.Step(input.values.data(), std::vector<Slot>(3, kInitialSlot),
                   stepping.ScatteredSlots(3, random));
     EXPECT_THAT(stepping.finite, testing::ElementsAre(1, 0, 1));
   }
+}
+
+TEST_P(BackendTest, ABadIdFailsItsRowEvenIfItsResultIsDropped) {
+  const Graph graph = Described(R"("inputs": [{"shape": [2]}], "layers": [
+      {"type": "embedding_lookup", "vocabulary": 4, "dim": 3},
+      {"type": "slice", "axis": 0, "count": 1}])");
+  Stepping stepping(*backend_, graph);
+  const float ids[] = {0, 3, 0, 4, 0, -1, 0, 1.5, 3, 0};
+  const std::vector<Slot> slots(5, kInitialSlot);
+  stepping.Step(ids, slots, slots);
+  EXPECT_THAT(stepping.finite, testing::ElementsAre(1, 0, 0, 0, 1));
 }
 
 TEST_P(BackendTest, AnInfiniteStateIsFlaggedThoughTheOutputIsFinite) {

@@ -1,6 +1,9 @@
 #include "core/cpu/cpu_backend.h"
 
+#include "core/plan/reference.h"
 #include "tests/core/backends/backend_suite.h"
+#include "tests/core/backends/layer_cases.h"
+#include "tests/core/backends/trial.h"
 #include "tests/support/graphs.h"
 
 namespace reflexd {
@@ -67,6 +70,43 @@ TEST_P(CpuTest, EveryWidthOfDenseLayerMatchesTheReference) {
           << width << " wide, " << rows << " rows";
     }
   }
+}
+
+// Large enough for every kind of op to be cut into blocks and shared out.
+TEST(CpuBackend, ThreadsChangeNoBitOfLargeWork) {
+  const Graph graph =
+      Described(R"("inputs": [{"shape": [30, 28, 16]}], "layers": [
+      {"type": "convolution", "filters": 40, "kernel": 3, "padding": 1, "activation": "elu"},
+      {"type": "convolution", "filters": 40, "kernel": 3, "groups": 40, "padding": 1},
+      {"type": "pool", "kernel": 2, "method": "average"},
+      {"type": "reshape", "shape": [210, 40]},
+      {"type": "dense", "out": 300}, {"type": "layer_norm"},
+      {"type": "multi_head_projection", "heads": 2, "head_dim": 20, "name": "q"},
+      {"type": "attention", "inputs": ["q", "q", "q"], "causal": true},
+      {"type": "merge"}, {"type": "reduce", "method": "mean", "axes": 0},
+      {"type": "gru", "hidden": 9}])");
+  Random random(3);
+  const std::vector<Tensor> inputs = RandomInputs(graph, 1, 8, random);
+  const auto alone = Must(NewCpuBackend());
+  const auto shared = Must(NewCpuBackend({.threads = 3}));
+  const Tensor served = RunOn(*shared, graph, inputs)[0];
+  EXPECT_TRUE(SameBits(served.values, RunOn(*alone, graph, inputs)[0].values));
+
+  const Trial trial = RandomTrial(graph, 1, 4, random);
+  const NamedTensors results = RunTrial(*shared, graph, trial);
+  EXPECT_TRUE(results == RunTrial(*alone, graph, trial));
+  EXPECT_TRUE(AllNear(RunOn(*shared, graph, trial.inputs)[0].values,
+                      results.at("output 0").values, 1e-5));
+}
+
+TEST_P(CpuTest, ProductsDeeperAndWiderThanABlockMatchTheReference) {
+  const Graph graph = Chain({270}, {DenseLayer(261), ActivationLayer("tanh")});
+  Random random(4);
+  const Trial trial = RandomTrial(graph, 1, 263, random);
+  ExpectAllNear(RunTrial(*backend_, graph, trial),
+                RunTrial(*NewReferenceBackend(), graph, trial), 2e-5);
+  EXPECT_TRUE(AllNear(RunOn(*backend_, graph, trial.inputs)[0].values,
+                      RunReference(graph, trial.inputs)[0].values, 1e-5));
 }
 
 TEST(CpuBackend, RefusesWhatItLacks) {

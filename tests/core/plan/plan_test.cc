@@ -5,6 +5,7 @@
 #include "core/cpu/cpu_backend.h"
 #include "core/plan/arena.h"
 #include "core/plan/sequence.h"
+#include "tests/core/backends/layer_cases.h"
 #include "tests/support/graphs.h"
 #include "tests/support/testing.h"
 
@@ -26,9 +27,24 @@ TEST(MakePlan, FusesOneElementwiseActivationIntoACombination) {
   const auto plan = Must(MakePlan(Chain(
       {3}, {DenseLayer(4), ActivationLayer("relu"), ActivationLayer("tanh"),
             DenseLayer(4), ActivationLayer("softmax")})));
-  ASSERT_EQ(plan->ops.size(), 4);
-  EXPECT_EQ(plan->ops[0].fused.function, ActivationFunction::kRelu);
-  EXPECT_EQ(plan->ops[2].fused.function, ActivationFunction::kIdentity);
+  const std::vector<ops::Op>& steps = plan->program.ops;
+  ASSERT_EQ(steps.size(), 4);
+  EXPECT_EQ(steps[0].As<ops::Dense>()->f.function, Function::kRelu);
+  EXPECT_EQ(steps[2].As<ops::Dense>()->f.function, Function::kIdentity);
+}
+
+TEST(MakePlan, AResidualBlockWithBatchNormsBecomesItsTwoConvolutions) {
+  const auto plan = Must(MakePlan(Described(R"(
+      "inputs": [{"shape": [5, 5, 4]}], "layers": [
+      {"type": "convolution", "filters": 4, "kernel": 3, "padding": 1},
+      {"type": "batch_norm", "activation": "relu"}, {"type": "dropout", "rate": 0.5},
+      {"type": "convolution", "filters": 4, "kernel": 3, "padding": 1},
+      {"type": "batch_norm", "name": "main"},
+      {"type": "add", "inputs": ["input", "main"], "activation": "relu"}])")));
+  ASSERT_EQ(plan->program.ops.size(), 2);
+  EXPECT_TRUE(plan->program.ops[1].As<ops::Convolution>()->residual);
+  // The two results, and nothing for a backward pass.
+  EXPECT_EQ(plan->arena_size, 2 * 112);
 }
 
 TEST(MakePlan, KeepsASharedResultUnfusedAndDropsDeadNodes) {
@@ -45,9 +61,10 @@ TEST(MakePlan, KeepsASharedResultUnfusedAndDropsDeadNodes) {
   Must(builder.AddOutput("raw", dense));
   Must(builder.AddOutput("y", relu));
   const auto plan = Must(MakePlan(Must(std::move(builder).Build())));
-  ASSERT_EQ(plan->ops.size(), 2);
-  EXPECT_EQ(plan->ops[0].fused.function, ActivationFunction::kIdentity);
-  EXPECT_EQ(plan->ops[1].node->name, "relu");
+  ASSERT_EQ(plan->program.ops.size(), 2);
+  EXPECT_EQ(plan->program.ops[0].As<ops::Dense>()->f.function,
+            Function::kIdentity);
+  EXPECT_EQ(plan->program.ops[1].node->name, "relu");
 }
 
 TEST(MakePlan, ADeepChainNeedsRoomForTwoValues) {
@@ -55,7 +72,6 @@ TEST(MakePlan, ADeepChainNeedsRoomForTwoValues) {
   EXPECT_EQ(Must(MakePlan(graph))->arena_size, 64);
 }
 
-// Nothing in it fuses, so each op writes its own node's outputs.
 Graph RandomBranchingGraph(Random& random) {
   GraphBuilder builder;
   std::vector<ValueId> values = {Must(builder.AddInput("x", {5}))};
@@ -75,33 +91,28 @@ TEST(MakePlan, NoValueIsOverwrittenWhileItIsNeeded) {
   Random random(2);
   for (int round = 0; round < 50; ++round) {
     const auto plan = Must(MakePlan(RandomBranchingGraph(random)));
-    const Graph& graph = *plan->graph;
-    std::vector<ValueId> owners(plan->arena_size, -1);
-    const auto write = [&](const Operand& place, ValueId value) {
+    const ops::Program& program = plan->program;
+    std::vector<ops::BufferId> owners(plan->arena_size, -1);
+    const auto write = [&](ops::BufferId id) {
+      const ops::Buffer& place = program.buffers[id];
       ASSERT_EQ(place.offset % kArenaAlignment, 0);
       ASSERT_LE(place.offset + place.size, plan->arena_size);
-      std::fill_n(owners.begin() + place.offset, place.size, value);
+      std::fill_n(owners.begin() + place.offset, place.size, id);
     };
-    const auto read = [&](const Operand& place, ValueId value) {
-      if (place.port != Operand::kArena) return;
-      EXPECT_EQ(std::count(&owners[place.offset],
-                           &owners[place.offset] + place.size, value),
-                place.size);
+    const auto read = [&](ops::BufferId id) {
+      const ops::Buffer& place = program.buffers[id];
+      if (place.kind != ops::Buffer::Kind::kValue) return;
+      const auto first = owners.begin() + place.offset;
+      EXPECT_EQ(std::count(first, first + place.size, id), place.size);
     };
-    for (size_t i = 0; i < plan->states.size(); ++i) {
-      write(plan->states[i].current, graph.states()[i].current);
-    }
-    for (const Op& op : plan->ops) {
+    for (const ops::Carry& state : program.states) write(state.current);
+    for (const ops::Op& op : program.ops) {
       // Writing first also catches an output that overlaps an input.
-      for (size_t i = 0; i < op.outputs.size(); ++i)
-        write(op.outputs[i], op.node->outputs[i]);
-      for (size_t i = 0; i < op.inputs.size(); ++i)
-        read(op.inputs[i], op.node->inputs[i]);
+      std::ranges::for_each(op.outputs, write);
+      std::ranges::for_each(op.inputs, read);
     }
-    for (size_t i = 0; i < plan->outputs.size(); ++i)
-      read(plan->outputs[i], graph.outputs()[i].value);
-    for (size_t i = 0; i < plan->states.size(); ++i)
-      read(plan->states[i].next, graph.states()[i].next);
+    std::ranges::for_each(program.outputs, read);
+    for (const ops::Carry& state : program.states) read(state.next);
   }
 }
 

@@ -8,7 +8,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 
-namespace reflexd::cpu {
+namespace reflexd {
 
 // Zeroed floats that start on a cache line.
 class AlignedBuffer {
@@ -38,4 +38,4 @@ class AlignedBuffer {
   int64_t bytes_ = 0;
 };
 
-}  // namespace reflexd::cpu
+}  // namespace reflexd

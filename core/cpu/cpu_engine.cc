@@ -1,0 +1,115 @@
+#include "core/cpu/cpu_engine.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "core/cpu/convolution.h"
+#include "core/cpu/operations.h"
+#include "core/ops/reference.h"
+#include "core/plan/host_engine.h"
+
+namespace reflexd::cpu {
+namespace {
+
+// Calls follow each other closely, so the helpers are mostly awake.
+constexpr int64_t kEngineSharedWork = int64_t{1} << 20;
+
+class CpuEngine final : public HostEngine {
+ public:
+  CpuEngine(const Kernels& kernels, int threads)
+      : team_(threads), context_{kernels, team_, kEngineSharedWork} {}
+
+  absl::Status Run(const ops::Primitive& primitive,
+                   const ops::Call& call) override {
+    return std::visit([&](const auto& op) { return Do(op, call); }, primitive);
+  }
+
+ private:
+  template <typename P>
+  absl::Status Do(const P& op, const ops::Call& call) {
+    cpu::Run(op, call, context_);
+    return absl::OkStatus();
+  }
+
+  absl::Status Do(const ops::Convolution& op, const ops::Call& call) {
+    auto known = convolutions_.find(&op);
+    if (known == convolutions_.end()) {
+      ASSIGN_OR_RETURN(auto packed,
+                       PackedConvolution::Create(op, context_.kernels));
+      known = convolutions_.emplace(&op, std::move(packed)).first;
+    }
+    PackedConvolution& packed = known->second;
+    packed.SetWeights(context_.kernels, call.inputs[1].data);
+    ASSIGN_OR_RETURN(float* scratch,
+                     Scratch(call.rows * packed.scratch_per_row()));
+    packed.Run(call, context_, scratch);
+    return absl::OkStatus();
+  }
+
+  absl::Status Do(const ops::Gates& op, const ops::Call& call) {
+    return SplitRows(context_.kernels.gates, op, call);
+  }
+
+  absl::Status Do(const ops::GatesGradient& op, const ops::Call& call) {
+    return SplitRows(context_.kernels.gates_gradient, op.of, call);
+  }
+
+  absl::Status Do(const ops::Cell& op, const ops::Call& call) {
+    const int64_t width = op.gates.count() * op.gates.hidden;
+    ASSIGN_OR_RETURN(float* sums, Scratch(2 * call.rows * width));
+    const auto parameters = call.inputs.last(4);
+    const ops::Argument operands[] = {{sums, width},
+                                      {sums + call.rows * width, width},
+                                      call.inputs[call.inputs.size() - 5]};
+    for (const int i : {0, 1}) {
+      const ops::Argument inputs[] = {call.inputs[i], parameters[i],
+                                      parameters[2 + i]};
+      cpu::Run(ops::Dense{1, call.inputs[i].size, width},
+               {call.rows, inputs, {operands + i, 1}}, context_);
+    }
+    return Do(op.gates, {call.rows, operands, call.outputs});
+  }
+
+  // Its hash multiplies 64-bit words, which few vector units can.
+  static absl::Status Do(const ops::Noise& op, const ops::Call& call) {
+    ops::RunReference(op, call);
+    return absl::OkStatus();
+  }
+
+  absl::Status SplitRows(void (*kernel)(const ops::Gates&, const ops::Call&),
+                         const ops::Gates& op, const ops::Call& call) {
+    const int64_t work = call.inputs[0].size * 2 * kWorkPerElement;
+    context_.Split(call.rows, work, [&](int64_t first, int64_t end) {
+      ops::Argument arguments[8];
+      ops::Argument* outputs = std::ranges::copy(call.inputs, arguments).out;
+      ops::Argument* last = std::ranges::copy(call.outputs, outputs).out;
+      std::for_each(arguments, last,
+                    [&](ops::Argument& a) { a.data = a.row(first); });
+      kernel(op, {end - first,
+                  {arguments, call.inputs.size()},
+                  {outputs, call.outputs.size()}});
+    });
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<float*> Scratch(int64_t floats) {
+    if (floats * int64_t{sizeof(float)} > scratch_.bytes()) {
+      ASSIGN_OR_RETURN(scratch_, AlignedBuffer::Allocate(floats));
+    }
+    return scratch_.data();
+  }
+
+  Team team_;
+  const Context context_;
+  std::map<const ops::Convolution*, PackedConvolution> convolutions_;
+  AlignedBuffer scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> NewCpuEngine(const Kernels& kernels, int threads) {
+  return std::make_unique<CpuEngine>(kernels, threads);
+}
+
+}  // namespace reflexd::cpu

@@ -1,0 +1,151 @@
+#include "core/plan/fusion.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/ops/emitter.h"
+
+namespace reflexd {
+namespace {
+
+using ops::Buffer;
+using ops::BufferId;
+using ops::Op;
+
+// How often each buffer is read after the last op.
+std::vector<int> FinalReads(const ops::Program& program) {
+  std::vector<int> reads(program.buffers.size());
+  for (const BufferId output : program.outputs) ++reads[output];
+  for (const BufferId guard : program.guards) ++reads[guard];
+  for (const ops::Carry& state : program.states) ++reads[state.next];
+  return reads;
+}
+
+// A Dense or a Convolution. Both take (x, weights, [bias]).
+struct LinearOp {
+  explicit LinearOp(Op& linear)
+      : op(linear), convolution(std::get_if<ops::Convolution>(&op.primitive)) {
+    if (auto* dense = std::get_if<ops::Dense>(&op.primitive)) {
+      f = &dense->f;
+      width = dense->width;
+    } else if (convolution != nullptr) {
+      f = &convolution->f;
+      width = convolution->filters;
+    }
+  }
+
+  bool open() const {
+    return f != nullptr && f->function == Function::kIdentity;
+  }
+  bool has_residual() const {
+    return convolution != nullptr && convolution->residual;
+  }
+
+  Op& op;
+  ops::Convolution* convolution;
+  Nonlinearity* f = nullptr;
+  int64_t width = 0;
+};
+
+// Whether input `i` of `map` is a constant with a value for each of `width`
+// features.
+bool IsPerFeature(const ops::Program& program, const Op& op, size_t i,
+                  int64_t width) {
+  const ops::Map& map = *op.As<ops::Map>();
+  const Buffer& buffer = program.buffers[op.inputs[i]];
+  return buffer.kind == Buffer::Kind::kConstant && buffer.size == width &&
+         (width == 1 ||
+          (map.extents.back() == width && map.strides[i].back() == 1));
+}
+
+// Makes `linear` compute its result times `scale`, plus `shift`.
+void Fold(ops::Program& program, LinearOp& linear, BufferId scale,
+          BufferId shift) {
+  const auto data = [&](BufferId id) { return program.buffers[id].data; };
+  std::vector<BufferId>& inputs = linear.op.inputs;
+  Tensor weights = *data(inputs[1]);
+  Tensor bias = *data(shift);
+  const size_t depth = weights.values.size() / linear.width;
+  for (int64_t unit = 0; unit < linear.width; ++unit) {
+    const float gain = data(scale)->values[unit];
+    for (size_t k = 0; k < depth; ++k) weights.values[unit * depth + k] *= gain;
+    if (inputs.size() > 2) {
+      bias.values[unit] += gain * data(inputs[2])->values[unit];
+    }
+  }
+  ops::Emitter emitter(program);
+  inputs = {inputs[0], emitter.Constant(std::move(weights)).buffer,
+            emitter.Constant(std::move(bias)).buffer};
+  if (linear.convolution != nullptr) linear.convolution->bias = true;
+}
+
+// Makes `linear` do the work of `next`, whose input number `i` is its result.
+bool Absorb(ops::Program& program, LinearOp linear, const Op& next, size_t i,
+            Fusion fusion) {
+  const Nonlinearity f = next.As<ops::Map>()->f;
+  const auto size = [&](BufferId id) { return program.buffers[id].size; };
+  const int64_t result = size(next.outputs[0]);
+  if (!linear.open() || size(next.inputs[i]) != result) return false;
+  if (fusion == Fusion::kRelu && f.function != Function::kRelu) return false;
+  if (ArityOf(f.function) == 1) {
+    *linear.f = f;
+    return true;
+  }
+  if (linear.has_residual()) return false;
+  if (f.function == Function::kMultiplyAdd && i == 0 &&
+      IsPerFeature(program, next, 1, linear.width) &&
+      IsPerFeature(program, next, 2, linear.width)) {
+    Fold(program, linear, next.inputs[1], next.inputs[2]);
+    return true;
+  }
+  if (f.function != Function::kAdd || linear.convolution == nullptr) {
+    return false;
+  }
+  const BufferId other = next.inputs[1 - i];
+  if (size(other) != result || program.buffers[other].shared()) return false;
+  linear.convolution->residual = true;
+  linear.op.inputs.push_back(other);
+  return true;
+}
+
+}  // namespace
+
+void DropUnusedOps(ops::Program& program) {
+  std::vector<int> reads = FinalReads(program);
+  std::vector<Op> kept;
+  for (auto op = program.ops.rbegin(); op != program.ops.rend(); ++op) {
+    if (std::ranges::none_of(op->outputs,
+                             [&](BufferId id) { return reads[id] > 0; })) {
+      continue;
+    }
+    for (const BufferId input : op->inputs) ++reads[input];
+    kept.push_back(std::move(*op));
+  }
+  std::ranges::reverse(kept);
+  program.ops = std::move(kept);
+}
+
+void Fuse(ops::Program& program, Fusion fusion) {
+  std::vector<int> reads = FinalReads(program);
+  for (const Op& op : program.ops) {
+    for (const BufferId input : op.inputs) ++reads[input];
+  }
+  std::vector<Op*> producers(reads.size());
+  for (Op& op : program.ops) {
+    for (size_t i = 0; op.As<ops::Map>() != nullptr && i < op.inputs.size();
+         ++i) {
+      Op* producer = producers[op.inputs[i]];
+      if (producer == nullptr || reads[op.inputs[i]] != 1 ||
+          !Absorb(program, LinearOp(*producer), op, i, fusion)) {
+        continue;
+      }
+      // It takes the later place, by which a residual has been computed.
+      producer->outputs = op.outputs;
+      op = std::exchange(*producer, {});
+    }
+    for (const BufferId output : op.outputs) producers[output] = &op;
+  }
+  std::erase_if(program.ops, [](const Op& op) { return op.outputs.empty(); });
+}
+
+}  // namespace reflexd

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/ops/emitter.h"
+#include "core/plan/backend.h"
+#include "core/train/gradients.h"
+#include "core/train/schedule.h"
+
+namespace reflexd {
+
+struct BackpropOptions {
+  // The most steps times rows in a window.
+  int64_t capacity = 1;
+  // Whether dropout drops, and batch norm uses and records the window's own
+  // statistics.
+  bool training = false;
+  // The names of layers that get no gradient, and behave as they are served.
+  std::set<std::string> frozen;
+  // Whether to take these gradients too. The second covers the model's initial
+  // states and a window's `starts`.
+  bool input_gradients = false;
+  bool state_gradients = false;
+  int64_t max_bytes = int64_t{1} << 34;  // On the device.
+};
+
+// Some steps of some rows. All of it is time-major.
+struct Window {
+  // For each input port, [steps, rows, ...].
+  absl::Span<const Tensor> inputs;
+  // Empty, or [steps, rows]: where not 0, that step starts from the initial
+  // state, and no gradient passes to the steps before.
+  absl::Span<const float> resets;
+  // Empty for the initial states, or for each state [rows, ...].
+  absl::Span<const Tensor> starts;
+  uint64_t key = 0;  // Dropout depends on nothing else.
+};
+
+// A graph's forward and backward pass over windows, with its own copy of the
+// weights on a device. For one thread at a time. It must not outlive the
+// backend. The same calls give the same bits.
+class Backprop {
+ public:
+  static absl::StatusOr<std::unique_ptr<Backprop>> Create(
+      Backend& backend, Graph graph, const BackpropOptions& options);
+
+  // Returns a tensor [steps, rows, ...] for each output port.
+  absl::StatusOr<std::vector<Tensor>> Forward(const Window& window);
+  // Takes a gradient for each of those, once, and adds to the parameters'.
+  absl::Status Backward(absl::Span<const Tensor> output_gradients);
+  absl::Status ZeroGradients();
+
+  // By "<layer>.<parameter>", and by a state's name for its initial value.
+  absl::StatusOr<std::map<std::string, Tensor>> Gradients() const;
+  // Those of the last Backward, if the options asked for them.
+  absl::StatusOr<std::vector<Tensor>> InputGradients() const;
+  absl::StatusOr<std::vector<Tensor>> StartGradients() const;
+  // For each state, [rows, ...] after the last window's last step.
+  absl::StatusOr<std::vector<Tensor>> FinalStates() const;
+
+  // Replaces a value that Gradients names.
+  absl::Status SetWeights(const std::string& name, const Tensor& values);
+  // The graph with the present weights and batch-norm statistics.
+  absl::StatusOr<Graph> CurrentGraph() const;
+
+ private:
+  // A tensor that gets a gradient.
+  struct Trained {
+    std::string name;
+    Shape shape;
+    ops::BufferId buffer;
+    int64_t offset;  // Among all weights, and among all gradients.
+  };
+
+  explicit Backprop(Graph graph) : graph_(std::move(graph)) {}
+
+  absl::Status Derive(const BackpropOptions& options);
+  absl::Status Allocate(const BackpropOptions& options);
+  absl::Status Load(const Window& window);
+  absl::Status Run(const std::vector<train::Stage>& stages, bool against_time);
+  absl::Status RunOp(const ops::Op& op, int64_t step, int64_t steps);
+  float* At(ops::BufferId id, int64_t step = 0) const;
+  absl::Status Put(const char* what, const std::string& name, ValueId value,
+                   const Shape& leading, const Tensor& tensor,
+                   ops::BufferId id);
+  absl::StatusOr<Tensor> Get(const float* data, Shape leading,
+                             const Shape& shape) const;
+
+  const Graph graph_;
+  ops::Program program_;
+  std::vector<std::vector<ops::BufferId>> parameters_;  // For each node.
+  std::vector<ops::BufferId> initial_states_;
+  train::Backward backward_;
+  std::vector<train::Stage> forward_stages_;
+  std::vector<train::Stage> backward_stages_;
+  std::vector<Trained> trained_;
+  std::vector<ops::BufferId> input_gradients_;
+  std::vector<ops::BufferId> start_gradients_;
+  int64_t capacity_ = 0;
+  int64_t fewest_rows_ = 1;
+  int64_t trained_size_ = 0;
+
+  std::unique_ptr<Engine> engine_;
+  std::vector<float*> addresses_;  // For each buffer.
+  float* weights_ = nullptr;
+  float* gradients_ = nullptr;
+
+  // Of the last window.
+  int64_t steps_ = 0;
+  int64_t rows_ = 0;
+  uint64_t key_ = 0;
+  enum class Phase { kNothing, kForward, kBackward } phase_ = Phase::kNothing;
+  std::vector<ops::Argument> arguments_;
+};
+
+}  // namespace reflexd
