@@ -14,9 +14,12 @@ void PollBriefly(Condition done) {
 
 }  // namespace
 
-Team::Team(int threads) {
+Team::Team(int threads, ThreadPool::Priority priority) {
   for (int i = 1; i < threads; ++i) {
-    helpers_.emplace_back([this] { Help(); });
+    helpers_.emplace_back([this, priority] {
+      ThreadPool::SetPriority(priority);
+      Help();
+    });
     pthread_setname_np(helpers_.back().native_handle(), "team");
   }
 }

@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "core/base/mutex.h"
+#include "core/base/thread_pool.h"
 
 namespace reflexd {
 
@@ -14,8 +15,8 @@ namespace reflexd {
 // caller runs its loop alone and so waits for nobody. A loop allocates nothing.
 class Team {
  public:
-  // `threads` counts the caller. The helpers inherit this thread's priority.
-  explicit Team(int threads);
+  // `threads` counts the caller.
+  explicit Team(int threads, ThreadPool::Priority priority = {});
   ~Team();
 
   int threads() const { return static_cast<int>(helpers_.size()) + 1; }

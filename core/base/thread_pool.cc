@@ -12,16 +12,18 @@ ThreadPool::ThreadPool(const std::string& name, int threads,
                        Priority priority) {
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this, priority] {
-      // On Linux a thread has a niceness of its own, which its children
-      // inherit.
-      if (priority == Priority::kBackground) {
-        setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, 0) + 10);
-      }
+      SetPriority(priority);
       Work();
     });
     pthread_setname_np(threads_.back().native_handle(),
                        name.substr(0, 15).c_str());
   }
+}
+
+void ThreadPool::SetPriority(Priority priority) {
+  if (priority == Priority::kNormal) return;
+  // On Linux a thread has a niceness of its own.
+  setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) + 10);
 }
 
 ThreadPool::~ThreadPool() {

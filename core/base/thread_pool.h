@@ -24,6 +24,9 @@ class ThreadPool {
 
   void Post(std::function<void()> task);
 
+  // Of the calling thread, and of those that it starts.
+  static void SetPriority(Priority priority);
+
  private:
   void Work();
 

@@ -139,7 +139,7 @@ class CpuBackend final : public Backend {
   CpuBackend(const Kernels& kernels, const CpuOptions& options)
       : kernels_(kernels),
         concurrency_(options.concurrency),
-        team_(options.threads) {}
+        team_(options.threads, options.helper_priority) {}
 
   std::string description() const override {
     return absl::StrFormat("cpu (%s)", kernels_.name);

@@ -4,13 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "core/base/thread_pool.h"
 #include "core/plan/backend.h"
 
 namespace reflexd {
 
 struct CpuOptions {
   int concurrency = 1;
-  int threads = 1;              // That share one large operation.
+  int threads = 1;  // That share one large operation.
+  ThreadPool::Priority helper_priority = {};
   std::string instruction_set;  // Empty for the fastest.
 };
 

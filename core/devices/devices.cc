@@ -54,7 +54,11 @@ absl::string_view PrecisionName(Precision precision) {
 
 absl::StatusOr<std::unique_ptr<Devices>> Devices::Open(DeviceChoice choice,
                                                        int cpu_threads) {
-  ASSIGN_OR_RETURN(auto cpu, NewCpuBackend({.concurrency = cpu_threads}));
+  ASSIGN_OR_RETURN(
+      auto cpu,
+      NewCpuBackend({.concurrency = cpu_threads,
+                     .threads = cpu_threads,
+                     .helper_priority = ThreadPool::Priority::kBackground}));
   return Open(
       choice,
       {.cpu = std::move(cpu),

@@ -90,11 +90,11 @@ absl::Status BatchRunner::Start(Group& group) {
 
   group.ports.clear();
   float* next = group.values.data();
-  for (const PlannedPort& input : plan.inputs) {
+  for (size_t port = 0; port < plan.inputs.size(); ++port) {
+    const int64_t size = plan.inputs[port].size;
     group.ports.push_back(next);
     for (const auto& [job, row] : group.members) {
-      next = std::copy_n(job->inputs.ports[input.port] + row * input.size,
-                         input.size, next);
+      next = std::copy_n(job->inputs.ports[port] + row * size, size, next);
     }
   }
   for (const PlannedPort& output : plan.outputs) {

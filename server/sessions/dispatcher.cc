@@ -59,8 +59,9 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
       session_ttl_(options.session_ttl),
       quota_(options.session_limit),
       // A GPU wants two batches in flight, each waited for by a thread.
-      step_workers_("reflexd-step", std::max(options.threads, 2)),
-      evaluation_workers_("reflexd-eval", options.threads) {}
+      step_workers_(std::max(options.threads, 2)),
+      evaluation_workers_("reflexd-eval", options.threads,
+                          ThreadPool::Priority::kBackground) {}
 
 void Dispatcher::Publish(Lineup lineup) {
   if (const auto stepper = Find(lineup.name); stepper.ok()) {

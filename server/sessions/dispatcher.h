@@ -55,7 +55,7 @@ class Dispatcher {
   std::map<std::string, std::shared_ptr<Stepper>, std::less<>> steppers_
       ABSL_GUARDED_BY(mutex_);
 
-  ThreadPool step_workers_;
+  StepWorkers step_workers_;
   ThreadPool evaluation_workers_;
 };
 

@@ -85,11 +85,15 @@ void Stepper::Submit(StepJob& job) {
 }
 
 void Stepper::PostBatch(Shift* shift) {
-  context_.workers.Post([self = shared_from_this(), shift] {
-    // As late as possible, so that the batch is as full as it can be.
-    if (shift->jobs.empty()) self->TakeJobs(*self->model_.lineup(), *shift);
-    self->RunBatch(shift);
-  });
+  context_.workers.Post(model_.lineup()->active->EstimateSeconds(1),
+                        [self = shared_from_this(), shift] {
+                          // As late as possible, so that the batch is as full
+                          // as it can be.
+                          if (shift->jobs.empty())
+                            self->TakeJobs(*self->model_.lineup(), *shift);
+                          self->RunBatch(shift);
+                          self->context_.workers.Finished();
+                        });
 }
 
 void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {

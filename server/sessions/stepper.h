@@ -7,10 +7,10 @@
 
 #include "absl/functional/function_ref.h"
 #include "core/base/mutex.h"
-#include "core/base/thread_pool.h"
 #include "server/sessions/admission.h"
 #include "server/sessions/batch_runner.h"
 #include "server/sessions/session_image.h"
+#include "server/sessions/step_workers.h"
 
 namespace reflexd {
 
@@ -23,7 +23,7 @@ struct StepperContext {
   const Clock& clock;
   Duration session_ttl;  // Zero for never.
   SessionQuota& quota;
-  ThreadPool& workers;
+  StepWorkers& workers;
   const std::atomic<bool>& stopped;  // See Dispatcher::Stop.
 };
 

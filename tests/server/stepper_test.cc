@@ -58,10 +58,31 @@ class StepperTest : public testing::Test {
   SessionQuota quota_{{.sessions = 5, .bytes = 20'000}};
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
-  ThreadPool workers_{"test", 1};
+  StepWorkers workers_{1};
   Lineup lineup_{.name = "m"};
   std::shared_ptr<Stepper> stepper_;
 };
+
+TEST(StepWorkers, AQuickBatchRunsWhileSlowOnesHoldAllTheirThreads) {
+  std::promise<void> quick_ran;
+  const std::shared_future<void> released = quick_ran.get_future();
+  std::atomic<int> released_in_time = 0;
+  {
+    StepWorkers workers(1);
+    for (int i = 0; i < 3; ++i) {
+      workers.Post(0.03, [&] {
+        if (released.wait_for(minutes(1)) == std::future_status::ready)
+          ++released_in_time;
+        workers.Finished();
+      });
+    }
+    workers.Post(1e-5, [&] {
+      quick_ran.set_value();
+      workers.Finished();
+    });
+  }
+  EXPECT_EQ(released_in_time, 3);
+}
 
 TEST_F(StepperTest, ARetryGetsTheSameReplyAndMovesNothing) {
   const auto first = Step({{"a", kX, 0}});
@@ -303,8 +324,13 @@ TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
   const Graph dear =
       Chain({3}, {DenseLayer(1500), DenseLayer(1500), GruLayer(2)});
   Activate(dear);
-  std::latch busy(1);
-  workers_.Post([&] { busy.wait(); });
+  const auto busy = std::make_shared<std::latch>(1);
+  for (const double row_seconds : {0, 1}) {
+    workers_.Post(row_seconds, [this, busy] {
+      busy->wait();
+      workers_.Finished();
+    });
+  }
   std::vector<std::unique_ptr<PendingStep>> steps;
   for (const Row& row : {Row{"a", kX, 0}, Row{"b", kY, 0}, Row{"c", kX, 0},
                          Row{"a", kX, 0}, Row{"a", kY, 1}}) {
@@ -312,7 +338,7 @@ TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
         std::make_unique<PendingStep>(std::vector{row}, StepOptions()));
     steps.back()->Submit(*stepper_);
   }
-  busy.count_down();
+  busy->count_down();
   for (const auto& step : steps) step->Wait();
   EXPECT_EQ(steps[3]->action(), steps[0]->action());
   EXPECT_EQ(steps[4]->action(), ActionAfter(dear, {kX, kY}));
