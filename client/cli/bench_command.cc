@@ -78,7 +78,9 @@ class BenchCommand : public Command {
     for (const reflex::v1::PortInfo& port : model.inputs()) {
       ASSIGN_OR_RETURN(const int64_t size,
                        CheckedElementCount(port.shape(), INT32_MAX));
-      options_.inputs.push_back({port.name(), size});
+      options_.inputs.push_back(
+          {port.name(), size,
+           port.has_whole_numbers() ? port.whole_numbers().highest() + 1 : 0});
     }
     options_.target = settings.server;
     options_.timeout = settings.timeout;

@@ -3,9 +3,11 @@
 #include <map>
 #include <variant>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "core/base/text.h"
 #include "core/formats/digest.h"
 
@@ -35,8 +37,13 @@ struct OptionText {
 };
 
 void SetPort(const std::string& name, const Shape& shape,
-             reflex::v1::PortInfo& port) {
+             reflex::v1::PortInfo& port,
+             ElementType type = ElementType::kFloat32) {
   port.set_name(AsUtf8(name));
+  reflex::v1::DataType dtype = {};
+  reflex::v1::DataType_Parse(
+      "DATA_TYPE_" + absl::AsciiStrToUpper(ElementTypeName(type)), &dtype);
+  port.set_dtype(dtype);
   port.mutable_shape()->Add(shape.begin(), shape.end());
 }
 
@@ -80,10 +87,11 @@ ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
   model.set_weights_digest(WeightsDigest(graph));
   model.set_parameter_count(graph.ParameterCount());
   for (const Port& port : graph.inputs()) {
-    SetPort(port.name, graph.shape(port.value), *model.add_inputs());
+    SetPort(port.name, graph.shape(port.value), *model.add_inputs(), port.type);
   }
   for (const Port& port : graph.outputs()) {
-    SetPort(port.name, graph.shape(port.value), *model.add_outputs());
+    SetPort(port.name, graph.shape(port.value), *model.add_outputs(),
+            port.type);
   }
   for (const State& state : graph.states()) {
     const Value& value = graph.values()[state.current];
@@ -106,6 +114,15 @@ std::string PortsText(
   if (ports.empty()) return "none";
   return absl::StrJoin(ports, ", ", [](std::string* out, const auto& port) {
     absl::StrAppend(out, port.name(), " ", ShapeText(port.shape()));
+    if (port.dtype() > reflex::v1::DATA_TYPE_FLOAT32) {
+      const std::string name =
+          absl::AsciiStrToLower(DataType_Name(port.dtype()));
+      absl::StrAppend(out, " ", absl::StripPrefix(name, "data_type_"));
+    }
+    if (port.has_whole_numbers()) {
+      absl::StrAppend(out, " from ", port.whole_numbers().lowest(), " to ",
+                      port.whole_numbers().highest());
+    }
   });
 }
 

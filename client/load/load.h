@@ -14,6 +14,8 @@ namespace reflexd {
 struct LoadPort {
   std::string name;
   int64_t row_size = 0;
+  // Above 0 for a port that takes whole numbers from 0 to below this.
+  int64_t whole_numbers = 0;
 };
 
 struct LoadOptions {

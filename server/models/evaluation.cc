@@ -19,6 +19,8 @@ absl::StatusOr<Evaluation> Evaluation::Prepare(
       return NonFiniteInput(input, *index);
     }
   }
+  RETURN_IF_ERROR(evaluation.inputs_.CheckWholeNumbers(
+      *evaluation.version_, 0, ElementCount(evaluation.leading_axes())));
   RETURN_IF_ERROR(CheckReplySize(ElementCount(evaluation.leading_axes()),
                                  evaluation.version_->plan().output_size()));
   evaluation.revision_ = evaluation.version_->revision();

@@ -94,6 +94,27 @@ absl::Status BoundInputs::Bind(const Lineup& lineup, const Version& version,
       status);
 }
 
+absl::Status BoundInputs::CheckWholeNumbers(const Version& version,
+                                            int64_t first_row,
+                                            int64_t rows) const {
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const PlannedPort& port = version.plan().inputs[i];
+    if (!port.whole) continue;
+    const float* values = ports[i] + first_row * port.size;
+    for (int64_t at = 0; at < rows * port.size; ++at) {
+      const float x = values[at];
+      if (x >= port.lowest && x <= port.highest &&
+          static_cast<float>(static_cast<int32_t>(x)) == x)
+        continue;
+      return Invalid(
+          "value %d of input %s is %g; send whole numbers from %.0f to %.0f",
+          at, Quote(version.graph().inputs()[i].name), x, port.lowest,
+          port.highest);
+    }
+  }
+  return absl::OkStatus();
+}
+
 std::string PortsText(const Graph& graph, const std::vector<Port>& ports) {
   return absl::StrJoin(ports, ", ", [&](std::string* text, const Port& port) {
     absl::StrAppendFormat(text, "%s %s", Quote(port.name),

@@ -27,6 +27,10 @@ struct BoundInputs {
   // Checks names, shapes and sizes, but not the values.
   absl::Status Bind(const Lineup& lineup, const Version& version,
                     absl::Span<const InputTensor> inputs);
+
+  // Checks some bound rows at the ports that take only whole numbers.
+  absl::Status CheckWholeNumbers(const Version& version, int64_t first_row,
+                                 int64_t rows) const;
 };
 
 // "'image' [2, 3], 'command' [1]".

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
@@ -26,11 +27,17 @@ struct OptionText {
   }
 };
 
-void AddPort(const std::string& name, const Shape& shape,
-             Repeated<api::PortInfo>& ports) {
+api::PortInfo& AddPort(const std::string& name, const Shape& shape,
+                       Repeated<api::PortInfo>& ports,
+                       ElementType type = ElementType::kFloat32) {
   api::PortInfo& port = *ports.Add();
   port.set_name(name);
   port.mutable_shape()->Assign(shape.begin(), shape.end());
+  api::DataType dtype = {};
+  api::DataType_Parse(
+      "DATA_TYPE_" + absl::AsciiStrToUpper(ElementTypeName(type)), &dtype);
+  port.set_dtype(dtype);
+  return port;
 }
 
 void WritePlacement(const Placement& placement, api::Placement& message) {
@@ -60,10 +67,18 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
   info.set_weights_digest(version.digest());
   const Graph& graph = version.graph();
   for (const Port& port : graph.inputs()) {
-    AddPort(port.name, graph.shape(port.value), *info.mutable_inputs());
+    const PlannedPort& planned = version.plan().inputs[info.inputs_size()];
+    api::PortInfo& added = AddPort(port.name, graph.shape(port.value),
+                                   *info.mutable_inputs(), port.type);
+    if (!planned.whole) continue;
+    added.mutable_whole_numbers()->set_lowest(
+        static_cast<int64_t>(planned.lowest));
+    added.mutable_whole_numbers()->set_highest(
+        static_cast<int64_t>(planned.highest));
   }
   for (const Port& port : graph.outputs()) {
-    AddPort(port.name, graph.shape(port.value), *info.mutable_outputs());
+    AddPort(port.name, graph.shape(port.value), *info.mutable_outputs(),
+            port.type);
   }
   for (const State& carried : graph.states()) {
     const Value& value = graph.values()[carried.current];

@@ -75,6 +75,7 @@ class Judge {
       if (status.ok()) {
         std::swap(version, job_.versions.front());
         if (job_.versions.size() > 1) RefuseOtherPorts();
+        RefuseBadWholeNumbers();
         return status;
       }
       first_error.Update(status);
@@ -147,6 +148,20 @@ class Judge {
                  "it is on version %d, whose ports differ from version %d's; "
                  "step it in a request of its own, or reset it",
                  row.version->number(), bound.number())));
+    }
+  }
+
+  void RefuseBadWholeNumbers() {
+    const auto takes_whole_numbers = [](const VersionPtr& version) {
+      return std::ranges::any_of(version->plan().inputs, &PlannedPort::whole);
+    };
+    if (std::ranges::none_of(job_.versions, takes_whole_numbers)) return;
+    for (int64_t i = 0; i < std::ssize(job_.rows); ++i) {
+      const StepRow& row = job_.rows[i];
+      if (row.refused()) continue;
+      const absl::Status status =
+          job_.inputs.CheckWholeNumbers(*row.version, i, 1);
+      if (!status.ok()) job_.RefuseRow(i, status);
     }
   }
 

@@ -8,6 +8,7 @@
 #include "google/rpc/status.pb.h"
 #include "tests/e2e/client.h"
 #include "tests/e2e/harness.h"
+#include "tests/e2e/model_client.h"
 #include "tests/support/corpus.h"
 #include "tests/support/graphs.h"
 
@@ -38,7 +39,7 @@ TEST_P(CorpusTest, MatchesStepByStepAndAsASequence) {
   EXPECT_TRUE(AllNear(whole.outputs(0).values(), c.output.values, c.tolerance));
 
   const int64_t rows = c.input.shape[1];
-  const int64_t size = rows * c.input.shape[2];
+  const int64_t size = std::ssize(c.input.values) / c.input.shape[0];
   std::vector<std::string> sessions(rows);
   for (int64_t i = 0; i < rows; ++i) sessions[i] = "robot-" + std::to_string(i);
   const auto stream = client.OpenSteps();
@@ -58,6 +59,38 @@ TEST_P(CorpusTest, MatchesStepByStepAndAsASequence) {
   if (Must(client.GetModel("m")).placement().device() == "cpu") {
     EXPECT_TRUE(SameBits(stepped, whole.outputs(0).values()));
   }
+
+  const ModelClient copy(server.address(), "copy");
+  ASSERT_OK(copy.Upload(Must(ModelClient(server.address()).Download()).data()));
+  EXPECT_TRUE(AllNear(Must(client.Evaluate(EvaluateRequestFor(
+                               "copy", c.input.shape, c.input.values)))
+                          .outputs(0)
+                          .values(),
+                      c.output.values, c.tolerance));
+}
+
+TEST(WholeNumberPorts, AreDescribedAndRefuseOtherValuesByRow) {
+  const TempDir files;
+  const Server server({"--model", "m=" + files.Write("m.json", R"({
+      "inputs": [{"shape": [2], "dtype": "int64"}], "seed": 1,
+      "layers": [{"type": "embedding_lookup", "vocabulary": 5, "dim": 2},
+                 {"type": "history", "length": 2}]})")});
+  const ModelClient model(server.address());
+  const api::PortInfo port = Must(model.Info()).inputs(0);
+  EXPECT_EQ(port.dtype(), api::DATA_TYPE_INT64);
+  EXPECT_EQ(port.whole_numbers().highest(), 4);
+  for (const float bad : {5.0F, -1.0F, 0.5F, 1e30F}) {
+    EXPECT_TRUE(
+        IsInvalid(model.Evaluate({0, bad}), {"value 1", "from 0 to 4"}));
+    EXPECT_TRUE(IsInvalid(model.Step({"a", "b"}, {0, 4, bad, 1}),
+                          {"row 1", "value 0", "from 0 to 4"}));
+  }
+  EXPECT_THAT(Must(model.Step({"a", "b"}, {0, 4, 2, 1})).steps(),
+              ElementsAre(0, 0));
+  const Outcome bench =
+      RunCommand({{ProgramPath("reflexctl"), "--server", server.address(),
+                   "bench", "m", "--duration", "50ms", "--warmup", "10ms"}});
+  EXPECT_EQ(bench.exit_code, 0) << bench.out << bench.err;
 }
 
 class InferenceTest : public testing::Test {
