@@ -14,6 +14,8 @@ reflexd_benchmark(echo_server PkgConfig::grpc absl::synchronization)
 reflexd_benchmark(serving_bench reflexd::e2e_client reflexd::e2e_harness reflexd::load)
 reflexd_benchmark(lifecycle_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::formats reflexd::load)
+reflexd_benchmark(neighbour_bench reflexd::e2e_client reflexd::e2e_harness
+                  reflexd::load)
 add_subdirectory(gpu)
 
 set(prefix "${PROJECT_SOURCE_DIR}/.tools/onnxruntime")
@@ -21,9 +23,11 @@ find_library(ONNXRUNTIME_LIBRARY onnxruntime PATHS "${prefix}/lib")
 find_path(ONNXRUNTIME_INCLUDE onnxruntime_cxx_api.h PATHS "${prefix}/include"
           PATH_SUFFIXES onnxruntime onnxruntime/core/session)
 if(ONNXRUNTIME_LIBRARY AND ONNXRUNTIME_INCLUDE)
-  reflexd_benchmark(kernel_bench reflexd::cpu reflexd::formats
-                    reflexd::test_support "${ONNXRUNTIME_LIBRARY}")
-  # It needs the newer C++ library beside it, which is found only at run time.
-  target_link_options(kernel_bench PRIVATE LINKER:--allow-shlib-undefined)
-  target_include_directories(kernel_bench SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE}")
+  foreach(name kernel_bench onnx_bench)
+    reflexd_benchmark(${name} reflexd::cpu reflexd::formats
+                      reflexd::test_support "${ONNXRUNTIME_LIBRARY}")
+    # It needs the newer C++ library beside it, which is found only at run time.
+    target_link_options(${name} PRIVATE LINKER:--allow-shlib-undefined)
+    target_include_directories(${name} SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE}")
+  endforeach()
 endif()

@@ -4,13 +4,13 @@
 
 #include <onnxruntime_cxx_api.h>
 
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 
 #include "core/cpu/cpu_backend.h"
 #include "core/formats/checkpoint.h"
 #include "tests/bench/statistics.h"
+#include "tests/bench/stepping.h"
 #include "tests/support/graphs.h"
 #include "tests/support/testing.h"
 
@@ -18,7 +18,6 @@ namespace reflexd {
 namespace {
 
 constexpr int kRounds = 41;
-constexpr std::chrono::milliseconds kRoundTime(20);
 
 struct Case {
   const char* policy;
@@ -30,45 +29,6 @@ constexpr Case kCases[] = {
     {"quadrotor", 1, 30},         {"quadrotor", 64, 3},
     {"legged", 1, 1.4},           {"legged", 64, 1.4},
     {"recurrent_legged", 1, 1.4}, {"recurrent_legged", 64, 1.4}};
-
-// As the server steps: state comes from slab slots and goes to others, and the
-// results are checked to be finite.
-class Ours {
- public:
-  Ours(Backend& backend, const Graph& graph, const Tensor& input)
-      : executable_(Must(backend.Compile(Must(MakePlan(graph)), {}))),
-        lane_(Must(executable_->NewLane())),
-        rows_(input.shape[0]),
-        input_(input.values.data()),
-        output(rows_ * executable_->plan().output_size()),
-        slots_(3 * rows_, kInitialSlot),
-        finite_(rows_) {
-    Must(executable_->slab().Allocate({slots_.data(), 2 * finite_.size()}));
-    from_ = &slots_[2 * rows_];
-  }
-
-  void Step() {
-    float* outputs = output.data();
-    const Slot* to = &slots_[from_ == slots_.data() ? rows_ : 0];
-    Must(lane_->Run({rows_, &input_, &outputs, from_, to,
-                     &executable_->plan().normalizers, finite_.data()}));
-    from_ = to;
-  }
-
- private:
-  std::unique_ptr<Executable> executable_;
-  std::unique_ptr<Lane> lane_;
-  int64_t rows_;
-  const float* input_;
-
- public:
-  std::vector<float> output;
-
- private:
-  std::vector<Slot> slots_;
-  const Slot* from_ = nullptr;
-  std::vector<uint8_t> finite_;
-};
 
 // With all optimizations on, and every tensor made once, outside the timing.
 class Peer {
@@ -122,19 +82,6 @@ class Peer {
   int turn_ = 0;
 };
 
-template <typename Runner>
-double MicrosecondsPerStep(Runner& runner) {
-  using Clock = std::chrono::steady_clock;
-  constexpr int kStepsPerLook = 32;
-  runner.Step();  // Brings its weights back into the cache.
-  const Clock::time_point start = Clock::now();
-  for (int steps = kStepsPerLook;; steps += kStepsPerLook) {
-    for (int i = 0; i < kStepsPerLook; ++i) runner.Step();
-    const std::chrono::duration<double, std::micro> time = Clock::now() - start;
-    if (time >= kRoundTime) return time.count() / steps;
-  }
-}
-
 void Measure(const Case& c, Backend& backend, const Ort::Env& env,
              const std::string& policies, const std::string& exports) {
   const Graph graph =
@@ -142,12 +89,12 @@ void Measure(const Case& c, Backend& backend, const Ort::Env& env,
   Random random(1);
   Tensor input =
       RandomTensor({c.rows, graph.size(graph.inputs()[0].value)}, random, 2);
-  Ours ours(backend, graph, input);
+  BenchStepper ours(backend, graph, {&input, 1}, c.rows);
   Peer peer(env, exports + "/" + c.policy + ".onnx", graph, input);
   for (int step = 0; step < 3; ++step) {
     ours.Step();
     peer.Step();
-    if (const auto same = AllNear(ours.output, peer.output, 1e-5); !same) {
+    if (const auto same = AllNear(ours.output(), peer.output, 1e-5); !same) {
       throw std::runtime_error(std::string("results differ: ") +
                                same.message());
     }
