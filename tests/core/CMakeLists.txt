@@ -7,7 +7,8 @@ reflexd_folder(rltools_file
 
 reflexd_test(core_test
   SOURCES base/base_test.cc cpu/cpu_backend_test.cc formats/isolated_test.cc
-          formats/own_formats_test.cc formats/rltools_test.cc
+          formats/own_formats_test.cc formats/rltools_images_test.cc
+          formats/rltools_test.cc
           graph/builder_test.cc layers/layers_test.cc
           layers/torch_test.cc main.cc plan/plan_test.cc
           train/backprop_test.cc

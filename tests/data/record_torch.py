@@ -181,7 +181,6 @@ def elementwise() -> Iterator[Json]:
     yield case("dropout", {"rate": 0.5}, [a], lambda x: F.dropout(x, 0.5, False))
     yield case("sample_and_squash", {}, [rows(2, 4)], lambda x: x[..., :2].tanh())
     lower, upper = -draw(3).abs(), draw(3).abs()
-    a[0, 0] = upper
     yield case("bound", {}, [a], torch.clamp, lower=lower, upper=upper)
     layers: list[Json] = [
         {"type": "constant", "name": "k", "inputs": [], "shape": [3], "trained": True},
@@ -256,7 +255,9 @@ def norms() -> Iterator[Json]:
     yield case("batch_norm training", {}, [x], batch_norm(True), **affine, **running)
     yield case("layer_norm", {}, [x], lambda x, *p: F.layer_norm(x, [4], *p), **affine)
     far = torch.tensor([[10000.0, 10001, 10002]])
-    yield case("layer_norm far", {"affine": False}, [far], lambda x: F.layer_norm(x, [3]))
+    yield case(
+        "layer_norm far", {"affine": False}, [far], lambda x: F.layer_norm(x, [3])
+    )
     yield case(
         "standardize",
         {},

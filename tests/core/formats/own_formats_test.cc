@@ -272,7 +272,7 @@ TEST(Example, OfALongOneOnlyTheStartIsReplayed) {
 
 TEST(Example, OfAHugeStepIsNotReplayedAndSaysSo) {
   const Checkpoint model = Must(ParseCheckpoint(
-      R"({"inputs": [{"shape": [6000000]}], "layers": [{"type": "activation"}],
+      R"({"inputs": [{"shape": [6000000]}], "layers": [{"type": "bound"}],
           "example": {"steps": 1, "rows": 1, "inputs": {"input": 1},
                       "outputs": {"output": 1}}})"));
   EXPECT_THAT(model.notices, ElementsAre(HasSubstr("not replayed")));

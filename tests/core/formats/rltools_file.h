@@ -16,6 +16,7 @@ struct RltoolsFile {
   // Lays out a Chain of RLtools' layers as today's RLtools does, with the
   // reference backend's results as its example. A Bound becomes a TD3 head.
   explicit RltoolsFile(const Graph& graph);
+  RltoolsFile() = default;
 
   // These two also cover everything below the path.
   void Remove(const std::string& path) { Move(path, ""); }

@@ -82,16 +82,6 @@ INSTANTIATE_TEST_SUITE_P(Served, RltoolsCorpus,
                          testing::ValuesIn(ServedRltoolsCases()),
                          [](const auto& test) { return test.param; });
 
-TEST(Rltools, RefusesTheCorpusCasesWhoseLayersAreMissing) {
-  SKIP_WITHOUT_CORPUS();
-  EXPECT_TRUE(
-      IsInvalid(LoadCheckpoint(CorpusPath("rltools/conv_pool/model.h5")),
-                {"model.h5", "/actor/layers/0", "conv2d", "not supported"}));
-  EXPECT_TRUE(
-      IsInvalid(LoadCheckpoint(CorpusPath("rltools/embedding_gru/model.h5")),
-                {"'embedding'"}));
-}
-
 TEST(Rltools, ImportsTodaysLayoutWithMetadataAndStatistics) {
   RltoolsFile file(Policy());
   file.groups["/actor"]["checkpoint_name"] = "run: größe";
@@ -297,8 +287,10 @@ TEST(Rltools, RefusalsNameTheLayerAndTheCause) {
   };
   const std::string dense = "/actor/layers/1";
   using File = RltoolsFile;
+  refuses([&](File& f) { f.groups[dense]["type"] = "upsample2d"; },
+          {dense, "'upsample2d'", "not supported"});
   refuses([&](File& f) { f.groups[dense]["type"] = "conv2d"; },
-          {dense, "'conv2d'", "not supported yet"});
+          {dense, "no kernel_height"});
   refuses([&](File& f) { f.groups[dense]["type"] = "mamba"; },
           {dense, "unknown", "'mamba'"});
   refuses([&](File& f) { f.groups[dense]["activation_function"] = "SWISH"; },
@@ -328,7 +320,7 @@ TEST(Rltools, RefusalsNameTheLayerAndTheCause) {
       [&](File& f) {
         f.datasets["/actor/layers/5/content/x"] = {{1}, {0}};
       },
-      {"multi_agent_wrapper"});
+      {"/actor/layers/5/content"});
   refuses(
       [&](File& f) {
         f.datasets["/actor/layers/5/x"] = {{1}, {0}};

@@ -87,10 +87,10 @@ TEST(Layers, RefuseWhatTheyCannotDoAndSayWhy) {
       {"[2, 3]", R"("type": "reshape", "shape": [4, -1])", "[2, 3]"},
       {"[2, 3]", R"("type": "transpose", "axes": [0, 0])", "axes"},
       {"[2, 3]", R"("type": "slice", "start": 2, "count": 2)", "3"},
-      {"[2, 3]", R"("type": "slice", "count": 2, "step": 9e15)", "3"},
+      {"[2, 3]", R"("type": "slice", "count": 2, "step": 9e15)", "step"},
       {"[2, 3]", R"("type": "reduce", "method": "sum", "axes": 2)", "no axis 2"},
       {"[2, 3]", R"("type": "expand", "shape": [3, 3])", "[3, 3]"},
-      {"[2, 3]", R"("type": "pad", "before": [9e15, 9e15], "after": [9e15, 9e15])", "before"},
+      {"[2, 3]", R"("type": "pad", "before": [9e15, 9e15], "after": [9e15, 9e15])", "limit"},
       {"[2, 3]", R"("type": "multi_head_projection", "heads": 2)", "head_dim"},
       {"[2, 3]", R"("type": "matmul", "inputs": ["input", "input"])", "[2, 3]"},
       {"[1, 60000, 1]", R"("type": "attention", "inputs": ["input", "input", "input"])", "scores"},
@@ -98,7 +98,7 @@ TEST(Layers, RefuseWhatTheyCannotDoAndSayWhy) {
       {"[3]", R"("type": "scale", "method": "median")", "mean_std"},
       {"[3]", R"("type": "scale", "low": 1)", "above 'low'"},
       {"[3]", R"("type": "batch_norm", "parameters": {"running_var": -1})", "running_var"},
-      {"[3]", R"("type": "history", "length": 0)", "'length'"},
+      {"[3]", R"("type": "history", "length": 0)", "below 1"},
       {"[3]", R"("type": "history", "length": 1000000)", "limit"},
   };
   // clang-format on

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/cpu/cpu_backend.h"
+#include "core/formats/json.h"
 #include "core/plan/lower.h"
 #include "core/plan/reference.h"
 #include "tests/core/backends/layer_cases.h"
@@ -182,6 +183,17 @@ TEST_F(BackpropTest, DropoutKeepsItsShareAndFollowsTheKey) {
   EXPECT_FALSE(SameBits({y.values.data(), 1000}, {&y.values[10'000], 1000}));
   ASSERT_OK(pass->Backward(ones));
   EXPECT_EQ(Must(pass->InputGradients())[0], y);
+}
+
+// PyTorch's releases disagree about this, so the layers' manual decides.
+TEST_F(BackpropTest, ABoundPassesTheGradientOnItsEdges) {
+  const Graph graph = Must(ReadJson(R"({"inputs": [{"shape": [4]}],
+      "layers": [{"type": "bound", "parameters": {"lower": -1, "upper": 1}}]})"))
+                          .graph;
+  const Trial trial{.inputs = {{{1, 1, 4}, {-2, -1, 1, 2}}},
+                    .output_gradients = {Tensor::Filled({1, 1, 4}, 3)}};
+  EXPECT_THAT(RunTrial(*backend_, graph, trial).at("input 0").values,
+              testing::ElementsAre(0, 3, 3, 0));
 }
 
 TEST_F(BackpropTest, OnlyWhatFeedsBackRunsStepByStep) {
