@@ -34,6 +34,12 @@ double SecondsAt(const Placement& placement, int64_t rows) {
       rows);
 }
 
+// The notices are complete once the executable has had a lane.
+void Explain(Placement& placement, const std::string& reason) {
+  const std::string notices = placement.executable->notices();
+  placement.reason = notices.empty() ? reason : reason + "; " + notices;
+}
+
 }  // namespace
 
 absl::StatusOr<DeviceChoice> ParseDeviceChoice(absl::string_view name) {
@@ -132,16 +138,16 @@ absl::StatusOr<Placement> Devices::PlaceOnCpu(std::shared_ptr<const Plan> plan,
 absl::StatusOr<Placement> Devices::PlaceOnGpu(std::shared_ptr<const Plan> plan,
                                               const PlacementOptions& options) {
   Placement placement{.device = DeviceChoice::kCuda,
-                      .reason = "asked for",
                       .precision = options.precision};
   ASSIGN_OR_RETURN(placement.backend, Gpu());
   ASSIGN_OR_RETURN(
       placement.executable,
       placement.backend->Compile(std::move(plan), {options.precision}));
   ASSIGN_OR_RETURN(placement.measured_error,
-                   SelfCheck(*placement.executable, options.precision,
-                             options.expected_batch));
+                   SelfCheck(*placement.executable, *parts_.cpu,
+                             options.precision, options.expected_batch));
   RETURN_IF_ERROR(Measure(placement, options.expected_batch));
+  Explain(placement, "asked for");
   return placement;
 }
 
@@ -160,9 +166,10 @@ absl::StatusOr<Placement> Devices::PlaceOnFaster(
   const double on_cpu = SecondsAt(cpu, rows);
   const double on_gpu = SecondsAt(*gpu, rows);
   Placement& faster = on_gpu < on_cpu ? *gpu : cpu;
-  faster.reason = absl::StrFormat(
-      "faster at batch size %d: %.1f us on the CPU, %.1f us on the GPU", rows,
-      on_cpu * 1e6, on_gpu * 1e6);
+  Explain(faster,
+          absl::StrFormat(
+              "faster at batch size %d: %.1f us on the CPU, %.1f us on the GPU",
+              rows, on_cpu * 1e6, on_gpu * 1e6));
   return std::move(faster);
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/devices/jumps.h"
 #include "core/devices/sample_inputs.h"
 #include "core/plan/reference.h"
 #include "core/plan/sequence.h"
@@ -18,10 +19,13 @@ namespace {
 using Tensors = std::vector<Tensor>;
 
 constexpr int64_t kSteps = 3;
-// The slow reference runs only a few rows, which the device's batches repeat.
+// The reference runs only a few rows, which the device's batches repeat.
 // A prime, so that the pattern does not line up with a tile.
 constexpr int64_t kDistinctRows = 7;
-constexpr int64_t kReferenceWork = int64_t{1} << 26;
+// Multiply-adds in one step. The scalar reference is a hundred times slower
+// than the CPU backend.
+constexpr int64_t kScalarWork = int64_t{1} << 24;
+constexpr int64_t kCpuWork = int64_t{1} << 32;
 constexpr int64_t kDeviceWork = int64_t{1} << 36;
 // More rows than a GPU has multiprocessors, which is where kernels change.
 constexpr int64_t kLargeBatch = 300;
@@ -42,28 +46,36 @@ absl::StatusOr<Tensors> Run(Executable& executable, Lane& lane,
   const Plan& plan = executable.plan();
   const int64_t rows = inputs[0].shape[1];
   Tensors outputs;
-  std::vector<float*> output_data;
   for (const PlannedPort& port : plan.outputs) {
     outputs.push_back(Tensor::Filled({kSteps, rows, port.size}, NAN));
-    output_data.push_back(outputs.back().values.data());
   }
-  std::vector<const float*> input_data;
-  for (const Tensor& input : inputs) input_data.push_back(input.values.data());
-  RETURN_IF_ERROR(
-      RunSequences(executable, lane,
-                   {kSteps, rows, input_data, output_data, &plan.normalizers}));
+  // Steps without state would otherwise be joined into one larger batch.
+  const int64_t at_once = plan.state_size() == 0 ? 1 : kSteps;
+  for (int64_t step = 0; step < kSteps; step += at_once) {
+    std::vector<const float*> from;
+    for (const Tensor& input : inputs) {
+      from.push_back(&input.values[input.values.size() / kSteps * step]);
+    }
+    std::vector<float*> to;
+    for (Tensor& output : outputs) {
+      to.push_back(&output.values[output.values.size() / kSteps * step]);
+    }
+    RETURN_IF_ERROR(RunSequences(executable, lane,
+                                 {at_once, rows, from, to, &plan.normalizers}));
+  }
   return outputs;
 }
 
-// Tensors [steps, rows, size] whose rows go round those of `tensors`.
-Tensors Repeat(const Tensors& tensors, int64_t rows) {
+// Tensors [steps, rows, size] whose rows go round those of `tensors`, from
+// number `first` on.
+Tensors Repeat(const Tensors& tensors, int64_t first, int64_t rows) {
   Tensors result;
   for (const Tensor& tensor : tensors) {
     const int64_t distinct = tensor.shape[1];
     const int64_t size = std::ssize(tensor.values) / kSteps / distinct;
     Tensor& copy = result.emplace_back(Tensor{{kSteps, rows, size}});
     for (int64_t step = 0; step < kSteps; ++step) {
-      for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t row = first; row < first + rows; ++row) {
         const float* from =
             &tensor.values[(step * distinct + row % distinct) * size];
         copy.values.insert(copy.values.end(), from, from + size);
@@ -73,21 +85,41 @@ Tensors Repeat(const Tensors& tensors, int64_t rows) {
   return result;
 }
 
-// Infinite if either has a NaN.
-double LargestDifference(const Tensor& a, const Tensor& b) {
-  double largest = 0;
-  for (size_t i = 0; i < a.values.size(); ++i) {
-    const double difference = std::abs(double{a.values[i]} - b.values[i]);
-    if (std::isnan(difference)) return INFINITY;
-    largest = std::max(largest, difference);
+// How far apart two runs are in one output.
+class Distance {
+ public:
+  explicit Distance(bool jumps) : jumps_(jumps) {}
+
+  void Add(const Tensor& a, const Tensor& b) {
+    for (size_t i = 0; i < a.values.size(); ++i) {
+      const double difference = std::abs(double{a.values[i]} - b.values[i]);
+      largest_ =
+          std::isnan(difference) ? INFINITY : std::max(largest_, difference);
+      if (jumps_) differences_.push_back(difference);
+    }
   }
-  return largest;
-}
+
+  // Infinite if either had a NaN.
+  double Largest() && {
+    if (!jumps_ || std::isinf(largest_)) return largest_;
+    const auto kept =
+        differences_.begin() + std::ssize(differences_) * 3 / 4 - 1;
+    std::ranges::nth_element(differences_, kept);
+    return *kept;
+  }
+
+ private:
+  bool jumps_;
+  double largest_ = 0;
+  std::vector<double> differences_;
+};
 
 struct Expectation {
   Tensors inputs;
   Tensors outputs;
-  std::vector<double> tolerances;  // For each output port.
+  // For each output port.
+  std::vector<bool> jumps;
+  std::vector<double> tolerances;
 };
 
 // An honest model may have large outputs, or amplify rounding. So the tolerance
@@ -99,10 +131,11 @@ absl::StatusOr<Expectation> Expect(Executable& reference, float spread,
   constexpr double kSensitivityMargin = 16;
   const Plan& plan = reference.plan();
   ASSIGN_OR_RETURN(const std::unique_ptr<Lane> lane, reference.NewLane());
-  SampleOptions sample{
-      kSteps, AffordableRows(plan, kDistinctRows, kReferenceWork), spread};
+  SampleOptions sample{kSteps, AffordableRows(plan, kDistinctRows, kCpuWork),
+                       spread};
   Expectation expected{SampleInputs(plan, sample)};
   ASSIGN_OR_RETURN(expected.outputs, Run(reference, *lane, expected.inputs));
+  expected.jumps = OutputsThatJump(plan.program);
   sample.jitter = rounding.step;
   ASSIGN_OR_RETURN(const Tensors moved,
                    Run(reference, *lane, SampleInputs(plan, sample)));
@@ -111,17 +144,22 @@ absl::StatusOr<Expectation> Expect(Executable& reference, float spread,
     for (const double value : expected.outputs[i].values) {
       size = std::max(size, std::abs(value));
     }
-    expected.tolerances.push_back(
-        rounding.tolerance * size +
-        kSensitivityMargin * LargestDifference(moved[i], expected.outputs[i]));
+    Distance sensitivity(expected.jumps[i]);
+    sensitivity.Add(moved[i], expected.outputs[i]);
+    expected.tolerances.push_back(rounding.tolerance * size +
+                                  kSensitivityMargin *
+                                      std::move(sensitivity).Largest());
   }
   return expected;
 }
 
-absl::StatusOr<Expectation> ExpectFinite(const Plan& plan, Rounding rounding) {
-  const std::unique_ptr<Backend> backend = NewReferenceBackend();
+absl::StatusOr<Expectation> ExpectFinite(const Plan& plan, Backend& cpu,
+                                         Rounding rounding) {
+  const std::unique_ptr<Backend> scalar = NewReferenceBackend();
+  Backend& backend =
+      plan.work_per_row * kDistinctRows <= kScalarWork ? *scalar : cpu;
   ASSIGN_OR_RETURN(const std::unique_ptr<Executable> reference,
-                   backend->Compile(std::make_shared<const Plan>(plan), {}));
+                   backend.Compile(std::make_shared<const Plan>(plan), {}));
   for (const float spread : {1.0F, 1e-3F, 0.0F}) {
     absl::StatusOr<Expectation> expected = Expect(*reference, spread, rounding);
     if (!absl::IsOutOfRange(expected.status())) return expected;
@@ -131,14 +169,33 @@ absl::StatusOr<Expectation> ExpectFinite(const Plan& plan, Rounding rounding) {
       "check its weights, or use the device 'cpu'");
 }
 
+// For each output, over as many batches of `rows` as it takes to run every row
+// that is expected.
+absl::StatusOr<std::vector<Distance>> Compare(Executable& executable,
+                                              Lane& lane,
+                                              const Expectation& expected,
+                                              int64_t rows) {
+  std::vector<Distance> distances(expected.jumps.begin(), expected.jumps.end());
+  for (int64_t first = 0; first < expected.inputs[0].shape[1]; first += rows) {
+    ASSIGN_OR_RETURN(
+        const Tensors actual,
+        Run(executable, lane, Repeat(expected.inputs, first, rows)));
+    const Tensors wanted = Repeat(expected.outputs, first, rows);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      distances[i].Add(actual[i], wanted[i]);
+    }
+  }
+  return distances;
+}
+
 }  // namespace
 
-absl::StatusOr<double> SelfCheck(Executable& executable, Precision precision,
-                                 int64_t expected_batch) {
+absl::StatusOr<double> SelfCheck(Executable& executable, Backend& cpu,
+                                 Precision precision, int64_t expected_batch) {
   const Plan& plan = executable.plan();
   ASSIGN_OR_RETURN(const std::unique_ptr<Lane> lane, executable.NewLane());
   ASSIGN_OR_RETURN(const Expectation expected,
-                   ExpectFinite(plan, RoundingOf(precision)));
+                   ExpectFinite(plan, cpu, RoundingOf(precision)));
   const auto mismatch = [&](int64_t rows, const std::string& what) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the self-check failed at batch size %d: %s; use %s", rows, what,
@@ -154,15 +211,13 @@ absl::StatusOr<double> SelfCheck(Executable& executable, Precision precision,
   }
   double largest = 0;
   for (const int64_t rows : batch_sizes) {
-    const absl::StatusOr<Tensors> actual =
-        Run(executable, *lane, Repeat(expected.inputs, rows));
-    if (absl::IsOutOfRange(actual.status())) {
+    auto distances = Compare(executable, *lane, expected, rows);
+    if (absl::IsOutOfRange(distances.status())) {
       return mismatch(rows, "a result is not finite where the reference's is");
     }
-    RETURN_IF_ERROR(actual.status());
-    const Tensors wanted = Repeat(expected.outputs, rows);
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      const double error = LargestDifference((*actual)[i], wanted[i]);
+    RETURN_IF_ERROR(distances.status());
+    for (size_t i = 0; i < distances->size(); ++i) {
+      const double error = std::move((*distances)[i]).Largest();
       if (error > expected.tolerances[i]) {
         return mismatch(
             rows, absl::StrFormat("output %s is %.3g off the reference, where "

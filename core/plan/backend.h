@@ -58,6 +58,9 @@ class Executable {
 
   // Device memory now held for weights, lanes and state.
   virtual int64_t bytes() const = 0;
+
+  // For people: where its lanes take a slower way than usual, and why.
+  virtual std::string notices() const { return {}; }
 };
 
 // The arithmetic of matrix products. Sums and stored state are always fp32.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "core/ops/primitives.h"
@@ -30,6 +31,9 @@ class Engine {
   // long as the engine, so its address can be the key of a cache.
   virtual absl::Status Run(const ops::Primitive& primitive,
                            const ops::Call& call) = 0;
+
+  // For people: where it has taken a slower way than usual, and why.
+  virtual std::string notices() const { return {}; }
 };
 
 }  // namespace reflexd

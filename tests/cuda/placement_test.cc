@@ -4,6 +4,7 @@
 
 #include "core/cpu/cpu_backend.h"
 #include "core/devices/devices.h"
+#include "core/devices/jumps.h"
 #include "core/layers/registry.h"
 #include "tests/cuda/support.h"
 
@@ -74,6 +75,10 @@ class FakeBackend final : public Backend {
     RETURN_IF_ERROR(device_.compile_error);
     return std::make_unique<FakeExecutable>(Must(real_->Compile(plan, {})),
                                             device_, now_);
+  }
+
+  absl::StatusOr<std::unique_ptr<Engine>> NewEngine() override {
+    return real_->NewEngine();
   }
 
  private:
@@ -207,6 +212,15 @@ TEST_F(PlacementTest, TheSelfCheckRefusesEachKindOfMismatch) {
   }
 }
 
+TEST_F(PlacementTest, TheSelfCheckRunsASingleRowOfAStatelessModel) {
+  ASSERT_OK(Open(DeviceChoice::kCuda));
+  gpu_.sabotage = [](const Batch& b) {
+    b.outputs[0][0] += b.rows == 1 ? 1 : 0;
+  };
+  EXPECT_TRUE(IsError(Place({}, Chain({3}, {DenseLayer(2)})).status(),
+                      StatusCode::kFailedPrecondition, {"size 1:"}));
+}
+
 TEST_F(PlacementTest, TheSelfCheckAcceptsHonestModelsOfAnyScale) {
   ASSERT_OK(Open(DeviceChoice::kCuda));
   Random random(2);
@@ -216,6 +230,62 @@ TEST_F(PlacementTest, TheSelfCheckAcceptsHonestModelsOfAnyScale) {
   for (int i = 0; i < 50; ++i) {
     EXPECT_OK(Place({}, OneUnit(RandomTensor({1, 300}, random, 30), "tanh")));
   }
+}
+
+TEST_F(PlacementTest, TheSelfCheckOfALargeModelIsAgainstTheCpu) {
+  ASSERT_OK(Open(DeviceChoice::kCuda));
+  ASSERT_OK(Place());
+  EXPECT_EQ(cpu_.most_rows, 0);
+  const Graph large = Chain({10, 500}, {DenseLayer(500)});
+  ASSERT_OK(Place({}, large));
+  EXPECT_EQ(cpu_.most_rows, 7);
+  gpu_.sabotage = [](const Batch& batch) { batch.outputs[0][0] += 0.01F; };
+  EXPECT_TRUE(IsError(Place({}, large).status(),
+                      StatusCode::kFailedPrecondition, {"self-check"}));
+}
+
+const LayerSpec kArgMax = {
+    "reduce", {{"method", std::string("argmax")}, {"keep_axes", true}}};
+
+TEST_F(PlacementTest, TheSelfCheckLetsAnArgmaxTipNowAndThen) {
+  ASSERT_OK(Open(DeviceChoice::kCuda));
+  const Graph graph = Chain({8}, {DenseLayer(6), kArgMax});
+  const auto tip_one_in = [&](int period) {
+    gpu_.sabotage = [period, seen = 0](const Batch& batch) mutable {
+      for (int64_t row = 0; row < batch.rows; ++row) {
+        if (++seen % period == 0) ++batch.outputs[0][row];
+      }
+    };
+    return Place({.precision = Precision::kBf16}, graph);
+  };
+  EXPECT_EQ(Must(tip_one_in(7)).measured_error, 0);
+  EXPECT_TRUE(IsError(tip_one_in(2).status(), StatusCode::kFailedPrecondition,
+                      {"self-check"}));
+}
+
+TEST(OutputsThatJump, AreThoseBehindAStepInAComputedValue) {
+  const auto jumps = [](const std::vector<LayerSpec>& layers) -> bool {
+    return OutputsThatJump(Must(MakePlan(Chain({4}, layers)))->program)[0];
+  };
+  const LayerSpec round = ActivationLayer("round");
+  EXPECT_FALSE(jumps({DenseLayer(3), ActivationLayer("relu"), GruLayer(2)}));
+  EXPECT_FALSE(jumps({round, kArgMax, DenseLayer(3)}));
+  EXPECT_TRUE(jumps({DenseLayer(3), kArgMax, DenseLayer(3)}));
+  EXPECT_TRUE(jumps({DenseLayer(3), round}));
+
+  // Only a later step's output sees it.
+  GraphBuilder builder;
+  Random random(1);
+  const ValueId x = Must(builder.AddInput("input", {4}));
+  const ValueId delayed = Must(builder.AddState("s", Tensor::Filled({4}, 0)));
+  const ValueId sum = AddRandomNode(builder, "sum", DenseLayer(4), x, random);
+  Must(builder.SetNextState(
+      delayed, AddRandomNode(builder, "round", round, sum, random)));
+  Must(builder.AddOutput("sum", sum));
+  Must(builder.AddOutput("delayed", delayed));
+  EXPECT_THAT(OutputsThatJump(
+                  Must(MakePlan(Must(std::move(builder).Build())))->program),
+              testing::ElementsAre(false, true));
 }
 
 TEST_F(PlacementTest, CheckingAndTimingStayBoundedForAnyExpectedBatch) {
