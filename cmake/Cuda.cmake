@@ -36,6 +36,20 @@ if(NOT REFLEXD_CUBLASLT_INCLUDE OR NOT TARGET CUDA::cudart_static)
   return()
 endif()
 
+# Only the headers: the module loads the library when a model needs it.
+function(reflexd_has_cudnn_9 result folder)
+  file(STRINGS "${folder}/cudnn_version.h" found REGEX "define CUDNN_MAJOR 9$")
+  if(NOT found)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_path(REFLEXD_CUDNN_INCLUDE cudnn_version.h
+  HINTS ${CUDAToolkit_INCLUDE_DIRS} VALIDATOR reflexd_has_cudnn_9)
+if(NOT REFLEXD_CUDNN_INCLUDE)
+  message(STATUS "CUDA backend: no convolutions, as cuDNN 9 was not found; "
+                 "REFLEXD_CUDNN_INCLUDE names its headers' folder")
+endif()
+
 # nvcc may be off the PATH, or too old for the host's compiler.
 if(NOT DEFINED ENV{CUDACXX})
   set(ENV{CUDACXX} "${CUDAToolkit_NVCC_EXECUTABLE}")

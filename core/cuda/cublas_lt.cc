@@ -1,65 +1,16 @@
 #include "core/cuda/cublas_lt.h"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
-#include <glob.h>
 
-#include <cstdlib>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
+#include "core/cuda/shared_library.h"
 
 namespace reflexd::cuda {
 namespace {
-
-// Glob patterns, for when the dynamic linker does not know the library.
-std::vector<std::string> Folders() {
-  std::vector<std::string> folders;
-  std::vector<std::string> python_prefixes;
-  const auto add = [](std::vector<std::string>& to, const char* variable,
-                      const char* suffix) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value == '/') {
-      to.push_back(absl::StrCat(value, suffix));
-    }
-  };
-  add(folders, "CUDA_HOME", "/lib64");
-  add(folders, "CUDA_PATH", "/lib64");
-  add(folders, "CONDA_PREFIX", "/lib");
-  folders.emplace_back("/usr/local/cuda*/lib64");
-  add(python_prefixes, "VIRTUAL_ENV", "");
-  add(python_prefixes, "CONDA_PREFIX", "");
-  add(python_prefixes, "HOME", "/.local");
-  python_prefixes.emplace_back("/usr/local");
-  for (const std::string& prefix : python_prefixes) {
-    folders.push_back(prefix + "/lib/python3*/*-packages/nvidia/*/lib");
-  }
-  return folders;
-}
-
-absl::StatusOr<void*> OpenLibrary() {
-  const std::string name = absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR);
-  void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library != nullptr) return library;
-  const std::string cause = dlerror();
-  for (const std::string& folder : Folders()) {
-    glob_t found{};
-    glob(absl::StrCat(folder, "/", name).c_str(), 0, nullptr, &found);
-    for (size_t i = 0; i < found.gl_pathc && library == nullptr; ++i) {
-      library = dlopen(found.gl_pathv[i], RTLD_NOW | RTLD_LOCAL);
-    }
-    globfree(&found);
-    if (library != nullptr) return library;
-  }
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "this model needs cuBLASLt (%s); install cuBLAS %d from the CUDA toolkit "
-      "or from pip, or put its folder in LD_LIBRARY_PATH",
-      cause, CUBLAS_VER_MAJOR));
-}
 
 cudaDataType TypeOf(DataType type) {
   switch (type) {
@@ -91,13 +42,6 @@ cublasLtEpilogue_t EpilogueOf(Epilogue epilogue) {
 
 // Each function has the type that NVIDIA's header declares for it.
 struct CublasLt::Api {
-  template <typename Function>
-  Function Find(const char* name) {
-    void* address = dlsym(library, name);
-    if (address == nullptr) missing = name;
-    return reinterpret_cast<Function>(address);
-  }
-
   absl::Status Check(const char* name, cublasStatus_t status) const {
     if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
     return {status == CUBLAS_STATUS_ALLOC_FAILED
@@ -106,13 +50,12 @@ struct CublasLt::Api {
             absl::StrCat(name, ": ", GetStatusString(status))};
   }
 
-  void* library = nullptr;  // Never closed.
-  const char* missing = nullptr;
+  SharedLibrary library;
   cublasLtHandle_t handle = nullptr;
 
 #define REFLEXD_IMPORT(name)       \
   decltype(&cublasLt##name) name = \
-      Find<decltype(&cublasLt##name)>("cublasLt" #name)
+      library.Find<decltype(&cublasLt##name)>("cublasLt" #name)
   REFLEXD_IMPORT(Create);
   REFLEXD_IMPORT(Destroy);
   REFLEXD_IMPORT(GetStatusString);
@@ -126,20 +69,28 @@ struct CublasLt::Api {
   REFLEXD_IMPORT(MatmulPreferenceSetAttribute);
   REFLEXD_IMPORT(MatrixLayoutCreate);
   REFLEXD_IMPORT(MatrixLayoutDestroy);
+  REFLEXD_IMPORT(MatrixLayoutSetAttribute);
 #undef REFLEXD_IMPORT
 };
 
-#define CALL(api, name, ...) \
+#define LT_CALL(api, name, ...) \
   (api).Check("cublasLt" #name, (api).name(__VA_ARGS__))
 
 absl::StatusOr<std::unique_ptr<CublasLt>> CublasLt::Load() {
-  ASSIGN_OR_RETURN(void* library, OpenLibrary());
-  auto api = std::make_unique<Api>(Api{library});
-  if (api->missing != nullptr) {
+  const auto library =
+      SharedLibrary::Open(absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR));
+  if (!library.ok()) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "the installed cuBLASLt lacks %s; install a newer one", api->missing));
+        "this model needs cuBLASLt (%s); install cuBLAS %d from the CUDA "
+        "toolkit or from pip, or put its folder in LD_LIBRARY_PATH",
+        library.status().message(), CUBLAS_VER_MAJOR));
   }
-  RETURN_IF_ERROR(CALL(*api, Create, &api->handle));
+  auto api = std::make_unique<Api>(Api{*library});
+  if (const char* missing = api->library.missing()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the installed cuBLASLt lacks %s; install a newer one", missing));
+  }
+  RETURN_IF_ERROR(LT_CALL(*api, Create, &api->handle));
   return std::unique_ptr<CublasLt>(new CublasLt(std::move(api)));
 }
 
@@ -165,15 +116,17 @@ absl::Status CublasLt::Matmul(cudaStream_t stream,
   };
 
   RETURN_IF_ERROR(
-      CALL(api, MatmulDescCreate, &operation,
-           call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-           CUDA_R_32F));
+      LT_CALL(api, MatmulDescCreate, &operation,
+              call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+              CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    return CALL(api, MatmulDescSetAttribute, operation, name, &value,
-                sizeof(value));
+    return LT_CALL(api, MatmulDescSetAttribute, operation, name, &value,
+                   sizeof(value));
   };
   RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_TRANSA,
                       int32_t{call.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N}));
+  RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_TRANSB,
+                      int32_t{call.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N}));
   RETURN_IF_ERROR(
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{EpilogueOf(call.epilogue)}));
   if (call.bias != nullptr) {
@@ -181,32 +134,53 @@ absl::Status CublasLt::Matmul(cudaStream_t stream,
   }
   for (const auto& [layout, matrix] :
        {std::pair{&a, call.a}, {&b, call.b}, {&d, call.d}}) {
-    RETURN_IF_ERROR(CALL(api, MatrixLayoutCreate, layout, TypeOf(matrix.type),
-                         matrix.rows, matrix.columns, matrix.leading));
+    RETURN_IF_ERROR(LT_CALL(api, MatrixLayoutCreate, layout,
+                            TypeOf(matrix.type), matrix.rows, matrix.columns,
+                            matrix.leading));
+    if (call.batch == 1) continue;
+    const auto batch = static_cast<int32_t>(call.batch);
+    RETURN_IF_ERROR(LT_CALL(api, MatrixLayoutSetAttribute, *layout,
+                            CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch,
+                            sizeof(batch)));
+    RETURN_IF_ERROR(LT_CALL(api, MatrixLayoutSetAttribute, *layout,
+                            CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                            &matrix.batch_stride, sizeof(matrix.batch_stride)));
   }
 
-  RETURN_IF_ERROR(CALL(api, MatmulPreferenceCreate, &preference));
-  const uint64_t workspace_bytes = call.workspace_bytes;
-  RETURN_IF_ERROR(CALL(api, MatmulPreferenceSetAttribute, preference,
-                       CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                       &workspace_bytes, sizeof(workspace_bytes)));
+  RETURN_IF_ERROR(LT_CALL(api, MatmulPreferenceCreate, &preference));
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name,
+                          auto value) {
+    return LT_CALL(api, MatmulPreferenceSetAttribute, preference, name, &value,
+                   sizeof(value));
+  };
+  const uint64_t workspace_bytes = call.workspace.bytes;
+  RETURN_IF_ERROR(
+      prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
+  for (const auto& [name, alignment] :
+       {std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, call.a.alignment},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.b.alignment},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.d.alignment},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.d.alignment}}) {
+    RETURN_IF_ERROR(prefer(name, static_cast<uint32_t>(alignment)));
+  }
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
-  RETURN_IF_ERROR(CALL(api, MatmulAlgoGetHeuristic, api.handle, operation, a, b,
-                       d, d, preference, 1, &best, &found));
+  RETURN_IF_ERROR(LT_CALL(api, MatmulAlgoGetHeuristic, api.handle, operation, a,
+                          b, d, d, preference, 1, &best, &found));
   if (found == 0) {
     return absl::UnimplementedError(absl::StrFormat(
         "cuBLASLt has no algorithm for a %d x %d x %d product in this "
         "precision; use fp32",
-        call.d.rows, call.d.columns, call.b.rows));
+        call.d.rows, call.d.columns,
+        call.transpose_b ? call.b.columns : call.b.rows));
   }
 
   const float alpha = 1;
-  const float beta = 0;  // So that C, which is d, is never read.
-  void* result = const_cast<void*>(call.d.data);
-  return CALL(api, Matmul, api.handle, operation, &alpha, call.a.data, a,
-              call.b.data, b, &beta, result, d, result, d, &best.algo,
-              call.workspace, workspace_bytes, stream);
+  const float beta = call.accumulate ? 1 : 0;  // At 0, C is never read.
+  void* result = call.d.data;
+  return LT_CALL(api, Matmul, api.handle, operation, &alpha, call.a.data, a,
+                 call.b.data, b, &beta, result, d, result, d, &best.algo,
+                 call.workspace.address, workspace_bytes, stream);
 }
 
 }  // namespace reflexd::cuda

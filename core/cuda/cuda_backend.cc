@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/cuda/engine.h"
 #include "core/cuda/lane.h"
 #include "core/cuda/launches.h"
+#include "core/cuda/lower.h"
 
 namespace reflexd::cuda {
 namespace {
@@ -21,9 +23,20 @@ constexpr int64_t kMediumWork = 512 * 1024;
 constexpr int kSmallThreads = 128;
 constexpr int kSegmentThreads = 256;
 
-// A lane takes fewer rows at once rather than more memory than this.
-constexpr int64_t kMaxStagingFloats = int64_t{4} << 20;
-constexpr int64_t kMaxArenaFloats = int64_t{16} << 20;
+// The rows of `size` floats that a lane has room for in about `floats`. A model
+// with images may have more, so that it can still be batched.
+int64_t RowsWithin(int64_t floats, int64_t size) {
+  constexpr int64_t kSmallBatch = 32;
+  return std::max(floats / size, std::min(kSmallBatch, 8 * floats / size));
+}
+
+constexpr int64_t kStagingFloats = int64_t{4} << 20;
+constexpr int64_t kArenaFloats = int64_t{16} << 20;
+
+int CapacityFor(int64_t rows) {
+  return static_cast<int>(
+      std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(rows, 1))));
+}
 
 class CudaExecutable final : public Executable {
  public:
@@ -34,10 +47,6 @@ class CudaExecutable final : public Executable {
     const Plan& plan = *model_.plan;
     const bool small = plan.work_per_row <= kSmallWork;
     const bool forced = options.path == CudaPath::kFused;
-    int64_t capacity = std::min<int64_t>(
-        options.max_launch_rows,
-        kMaxStagingFloats / (plan.input_size() + plan.output_size()));
-
     if (forced ||
         (options.path == CudaPath::kAuto && plan.work_per_row <= kMediumWork)) {
       RETURN_IF_ERROR(
@@ -49,42 +58,66 @@ class CudaExecutable final : public Executable {
           "in %d bytes a row",
           kMaxSharedBytes);
     }
-    if (!model_.fused || !(small || forced)) {
-      ASSIGN_OR_RETURN(Program program, Lower(plan, Kernel::kSegment, precision,
-                                              kSegmentThreads));
-      capacity = std::min(capacity, kMaxArenaFloats / program.values_size);
-      ASSIGN_OR_RETURN(model_.segmented, Upload(std::move(program)));
-    }
-
-    model_.capacity = static_cast<int>(
-        std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(capacity, 1))));
-    if (model_.fused) {
-      model_.fused_rows = model_.segmented
-                              ? model_.device.runtime().info().multiprocessors
-                              : model_.capacity;
-    }
     ASSIGN_OR_RETURN(model_.slab, DeviceSlab::Create(model_.device, model_.held,
                                                      plan.initial_state));
-    return absl::OkStatus();
+    const int64_t rows = std::min<int64_t>(
+        options.max_launch_rows,
+        RowsWithin(kStagingFloats, plan.input_size() + plan.output_size()));
+    if (model_.fused && (small || forced)) {
+      model_.fused_rows = model_.capacity = CapacityFor(rows);
+      return absl::OkStatus();
+    }
+    if (model_.fused) {
+      model_.fused_rows = model_.device.runtime().info().multiprocessors;
+    }
+    return precision == Precision::kBf16 ? LoadWithAttention(rows)
+                                         : LoadSegmented(precision, rows);
   }
 
   const Plan& plan() const override { return *model_.plan; }
   Slab& slab() override { return *model_.slab; }
   int64_t bytes() const override { return model_.held; }
+  std::string notices() const override { return model_.notices.Text(); }
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
     return NewCudaLane(model_);
   }
 
  private:
   // Does nothing for a model that the fused kernel cannot run. Other precisions
-  // are asked for to get tensor cores, which only cuBLASLt uses.
+  // are asked for to get tensor cores, which only the libraries use.
   absl::Status LoadFused(Precision precision, int threads) {
     if (precision != Precision::kFp32) return absl::OkStatus();
     ASSIGN_OR_RETURN(Program program,
-                     Lower(*model_.plan, Kernel::kFused, precision, threads));
+                     Lower(*model_.plan, {Kernel::kFused, precision, threads}));
     if (RowsInSharedMemory(program) == 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(model_.fused, Upload(std::move(program)));
     return absl::OkStatus();
+  }
+
+  absl::Status LoadSegmented(Precision precision, int64_t most_rows,
+                             absl::Span<const AttentionMatch> attention = {}) {
+    model_.segmented.reset();
+    ASSIGN_OR_RETURN(
+        Program program,
+        Lower(*model_.plan, {Kernel::kSegment, precision, kSegmentThreads},
+              attention));
+    model_.capacity = CapacityFor(
+        std::min(most_rows, RowsWithin(kArenaFloats, program.values_size)));
+    ASSIGN_OR_RETURN(model_.segmented, Upload(std::move(program)));
+    return absl::OkStatus();
+  }
+
+  absl::Status LoadWithAttention(int64_t most_rows) {
+    ASSIGN_OR_RETURN(
+        const std::vector<AttentionMatch> attention,
+        FusableAttention(model_.plan->program, model_.device, model_.notices));
+    RETURN_IF_ERROR(LoadSegmented(Precision::kBf16, most_rows, attention));
+    if (attention.empty()) return absl::OkStatus();
+    // Only a lane shows whether cuDNN takes every bucket.
+    const absl::Status status = NewLane().status();
+    if (!absl::IsUnimplemented(status)) return status;
+    model_.notices.Add(UnfusedAttention(status.message()));
+    return LoadSegmented(Precision::kBf16, most_rows);
   }
 
   absl::StatusOr<ResidentProgram> Upload(Program program) {
@@ -115,6 +148,10 @@ class CudaBackend final : public Backend {
         std::make_unique<CudaExecutable>(device_, std::move(plan));
     RETURN_IF_ERROR(executable->Load(options.precision, options_));
     return executable;
+  }
+
+  absl::StatusOr<std::unique_ptr<Engine>> NewEngine() override {
+    return NewCudaEngine(device_);
   }
 
  private:

@@ -62,6 +62,14 @@ absl::StatusOr<Stream> Device::NewStream() {
                 [this](StreamHandle done) { runtime_->DestroyStream(done); });
 }
 
+absl::StatusOr<Owned<Dnn>> Device::OpenDnn(const Stream& stream) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Dnn> dnn, runtime_->OpenDnn(stream.get()));
+  return Owned<Dnn>(dnn.release(), [this](Dnn* done) {
+    const MutexLock lock(capture_mutex_);
+    delete done;
+  });
+}
+
 absl::Status Device::Write(const Stream& stream, void* to, const void* from,
                            int64_t bytes) {
   return Wait(stream, runtime_->CopyToDevice(stream.get(), to, from, bytes));
@@ -75,6 +83,11 @@ absl::Status Device::Read(const Stream& stream, void* to, const void* from,
 absl::Status Device::Wait(const Stream& stream, absl::Status enqueued) {
   enqueued.Update(runtime_->Synchronize(stream.get()));
   return Check(enqueued);
+}
+
+absl::Status Device::Exclusively(absl::FunctionRef<absl::Status()> calls) {
+  const MutexLock lock(capture_mutex_);
+  return Check(calls());
 }
 
 absl::StatusOr<CapturedGraph> Device::Capture(

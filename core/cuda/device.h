@@ -46,6 +46,9 @@ class Device {
   absl::StatusOr<MappedMemory> AllocateMapped(int64_t bytes);
   absl::StatusOr<Stream> NewStream();
 
+  // Call it under Exclusively or Capture, and let go of the result outside.
+  absl::StatusOr<Owned<Dnn>> OpenDnn(const Stream& stream);
+
   // These return when the copy is done.
   absl::Status Write(const Stream& stream, void* to, const void* from,
                      int64_t bytes);
@@ -54,6 +57,10 @@ class Device {
 
   // Waits for `stream`, even if `enqueued` is an error, and checks both.
   absl::Status Wait(const Stream& stream, absl::Status enqueued = {});
+
+  // Runs `calls`, which may wait for the whole device, while no thread
+  // captures, and checks the result.
+  absl::Status Exclusively(absl::FunctionRef<absl::Status()> calls);
 
   // Records what `enqueue` puts on `stream`, after running it once: the first
   // run may load code, which a capture does not allow.

@@ -6,9 +6,15 @@
 namespace reflexd::cuda {
 
 const void* KernelAddress(Kernel kernel) {
-  return kernel == Kernel::kFused
-             ? reinterpret_cast<const void*>(&RunTile<Kernel::kFused>)
-             : reinterpret_cast<const void*>(&RunTile<Kernel::kSegment>);
+  switch (kernel) {
+    case Kernel::kFused:
+      return reinterpret_cast<const void*>(&RunTile<Kernel::kFused>);
+    case Kernel::kSegment:
+      return reinterpret_cast<const void*>(&RunTile<Kernel::kSegment>);
+    case Kernel::kSpread:
+      break;
+  }
+  return reinterpret_cast<const void*>(&RunSpread);
 }
 
 }  // namespace reflexd::cuda

@@ -4,7 +4,7 @@
 
 namespace reflexd::cuda {
 
-// For cudaLaunchKernel. Each kernel takes one KernelArgs.
+// For cudaLaunchKernel. Each takes KernelArgs, and kSpread also an Instruction.
 const void* KernelAddress(Kernel kernel);
 
 }  // namespace reflexd::cuda

@@ -12,8 +12,6 @@
 namespace reflexd::cuda {
 namespace {
 
-constexpr int64_t kWorkspaceBytes = int64_t{4} << 20;
-
 int64_t FloatBytes(int64_t count) { return count * int64_t{sizeof(float)}; }
 
 // The parts of a lane's mapped memory, from one side of the bus. Kernels read
@@ -59,11 +57,12 @@ class CudaLane final : public Lane {
 
   // A batch that was started and never finished still uses the memory.
   ~CudaLane() override {
-    if (stream_ != nullptr) device_.Wait(stream_).IgnoreError();
+    if (queue_ != nullptr) device_.Wait(stream()).IgnoreError();
   }
 
   absl::Status Initialize() {
-    ASSIGN_OR_RETURN(stream_, device_.NewStream());
+    ASSIGN_OR_RETURN(queue_,
+                     Queue::Create(device_, model_.held, model_.notices));
     const int capacity = model_.capacity;
     ASSIGN_OR_RETURN(mapped_, device_.AllocateMapped(
                                   Staging(nullptr, plan_, capacity).bytes));
@@ -83,7 +82,7 @@ class CudaLane final : public Lane {
              .from = stateful ? staging.from : nullptr,
              .to = stateful ? staging.to : nullptr,
              .finite = staging.finite};
-    RETURN_IF_ERROR(device_.Wait(stream_, SendNormalizers(plan_.normalizers)));
+    RETURN_IF_ERROR(device_.Wait(stream(), SendNormalizers(plan_.normalizers)));
     return model_.segmented ? CaptureBuckets() : absl::OkStatus();
   }
 
@@ -103,31 +102,37 @@ class CudaLane final : public Lane {
   }
 
  private:
+  const Stream& stream() const { return queue_->stream(); }
+
   absl::Status CaptureBuckets() {
     Runtime& runtime = device_.runtime();
     const int64_t arena_bytes =
         FloatBytes(model_.segmented->host.values_size * model_.capacity);
     ASSIGN_OR_RETURN(arena_, device_.Allocate(arena_bytes, model_.held));
-    ASSIGN_OR_RETURN(workspace_,
-                     device_.Allocate(kWorkspaceBytes, model_.held));
+    ASSIGN_OR_RETURN(
+        row_infos_, device_.Allocate(model_.capacity * int64_t{sizeof(RowInfo)},
+                                     model_.held));
+    ASSIGN_OR_RETURN(live_rows_, device_.Allocate(sizeof(int), model_.held));
     args_.arena = static_cast<float*>(arena_.get());
-    // Products read the padding rows too.
+    args_.row_infos = static_cast<RowInfo*>(row_infos_.get());
+    args_.live_rows_copy = static_cast<int*>(live_rows_.get());
+    // The libraries read the padding rows too.
     RETURN_IF_ERROR(device_.Wait(
-        stream_, runtime.Zero(stream_.get(), arena_.get(), arena_bytes)));
+        stream(), runtime.Zero(stream().get(), arena_.get(), arena_bytes)));
 
     *host_.live_rows = 0;  // The runs below are all padding.
     graphs_.resize(BucketOf(model_.capacity) + 1);
-    for (int bucket = BucketOf(model_.fused_rows + 1);
-         bucket < std::ssize(graphs_); ++bucket) {
+    // The largest comes first, so that its workspace serves the others.
+    for (int bucket = BucketOf(model_.capacity);
+         bucket >= BucketOf(model_.fused_rows + 1); --bucket) {
       const auto enqueue = [&] {
-        return EnqueueSegments(runtime, stream_.get(), *model_.segmented, args_,
-                               1 << bucket,
-                               {workspace_.get(), kWorkspaceBytes});
+        return EnqueueStep(*queue_, *model_.segmented, args_, 1 << bucket);
       };
-      ASSIGN_OR_RETURN(graphs_[bucket], device_.Capture(stream_, enqueue));
+      ASSIGN_OR_RETURN(graphs_[bucket], device_.Capture(stream(), enqueue));
       // The first launch uploads the graph. No robot should wait for that.
       RETURN_IF_ERROR(device_.Wait(
-          stream_, runtime.LaunchGraph(stream_.get(), graphs_[bucket].get())));
+          stream(),
+          runtime.LaunchGraph(stream().get(), graphs_[bucket].get())));
     }
     return absl::OkStatus();
   }
@@ -151,22 +156,22 @@ class CudaLane final : public Lane {
 
     absl::Status status = SendNormalizers(*batch_.normalizers);
     if (status.ok()) status = LaunchPiece();
-    return status.ok() ? status : Abandon(device_.Wait(stream_, status));
+    return status.ok() ? status : Abandon(device_.Wait(stream(), status));
   }
 
   absl::Status LaunchPiece() {
     Runtime& runtime = device_.runtime();
     if (piece_ > model_.fused_rows) {
-      return runtime.LaunchGraph(stream_.get(),
+      return runtime.LaunchGraph(stream().get(),
                                  graphs_[BucketOf(piece_)].get());
     }
-    return runtime.Launch(stream_.get(),
+    return runtime.Launch(stream().get(),
                           FusedLaunch(*model_.fused, args_, piece_,
                                       runtime.info().multiprocessors));
   }
 
   absl::Status FinishPiece() {
-    if (absl::Status status = device_.Wait(stream_); !status.ok()) {
+    if (absl::Status status = device_.Wait(stream()); !status.ok()) {
       return Abandon(std::move(status));
     }
     const float* port = host_.ports + model_.capacity * plan_.input_size();
@@ -197,20 +202,21 @@ class CudaLane final : public Lane {
     normalizers_id_ = normalizers.id;
     std::copy_n(normalizers.values.data(), plan_.normalizers.values.size(),
                 host_.normalizers);
-    return device_.runtime().CopyToDevice(stream_.get(), normalizers_.get(),
+    return device_.runtime().CopyToDevice(stream().get(), normalizers_.get(),
                                           host_.normalizers, NormalizerBytes());
   }
 
   ResidentModel& model_;
   const Plan& plan_;
   Device& device_;
-  Stream stream_;
+  std::unique_ptr<Queue> queue_;
   MappedMemory mapped_;
   Staging host_;
   Memory normalizers_;
   std::optional<uint64_t> normalizers_id_;  // Of the values in normalizers_.
   Memory arena_;
-  Memory workspace_;
+  Memory row_infos_;
+  Memory live_rows_;
   KernelArgs args_;
   std::vector<CapturedGraph> graphs_;  // By bucket; null where it is fused.
 

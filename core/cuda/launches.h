@@ -2,6 +2,7 @@
 
 // Turns a program into launches. `args` holds a lane's addresses.
 
+#include "core/cuda/queue.h"
 #include "core/cuda/resident_program.h"
 
 namespace reflexd::cuda {
@@ -12,17 +13,9 @@ int RowsInSharedMemory(const Program& fused);
 KernelLaunch FusedLaunch(const ResidentProgram& program, KernelArgs args,
                          int rows, int multiprocessors);
 
-struct Workspace {
-  void* address = nullptr;
-  int64_t bytes = 0;
-};
-
-// Enqueues segments and products for a bucket of `rows` rows. Those at and
-// after *args.live_rows are padding: they pass through the products, but are
-// neither fetched nor stored.
-absl::Status EnqueueSegments(Runtime& runtime, StreamHandle stream,
-                             const ResidentProgram& program,
-                             const KernelArgs& args, int rows,
-                             Workspace workspace);
+// Enqueues a step for a bucket of `rows` rows. Those at and after
+// *args.live_rows are padding: only the libraries work on them.
+absl::Status EnqueueStep(Queue& queue, const ResidentProgram& program,
+                         KernelArgs args, int rows);
 
 }  // namespace reflexd::cuda

@@ -8,6 +8,7 @@
 #include "core/base/status.h"
 #include "core/cuda/cublas_lt.h"
 #include "core/cuda/kernels.h"
+#include "core/cuda/open_cudnn.h"
 
 namespace reflexd::cuda {
 namespace {
@@ -86,7 +87,8 @@ class NvidiaRuntime final : public Runtime {
     Ignore(cudaSetDeviceFlags(cudaDeviceScheduleSpin | cudaDeviceMapHost));
     RETURN_IF_ERROR(CALL(cudaSetDevice, kDevice));
     // CUDA loads a kernel at its first use, which would otherwise be a step.
-    for (const Kernel kernel : {Kernel::kFused, Kernel::kSegment}) {
+    for (const Kernel kernel :
+         {Kernel::kFused, Kernel::kSegment, Kernel::kSpread}) {
       cudaFuncAttributes attributes{};
       RETURN_IF_ERROR(Within(
           absl::StrFormat("loading the kernels for sm_%d%d", device.major,
@@ -161,6 +163,12 @@ class NvidiaRuntime final : public Runtime {
                 Native(stream));
   }
 
+  absl::Status CopyOnDevice(StreamHandle stream, void* to, const void* from,
+                            int64_t bytes) override {
+    return CALL(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDeviceToDevice,
+                Native(stream));
+  }
+
   absl::Status Zero(StreamHandle stream, void* address,
                     int64_t bytes) override {
     return CALL(cudaMemsetAsync, address, 0, bytes, Native(stream));
@@ -168,7 +176,8 @@ class NvidiaRuntime final : public Runtime {
 
   absl::Status Launch(StreamHandle stream,
                       const KernelLaunch& launch) override {
-    void* arguments[] = {const_cast<KernelArgs*>(&launch.args)};
+    void* arguments[] = {const_cast<KernelArgs*>(&launch.args),
+                         const_cast<Instruction*>(&launch.op)};
     return CALL(cudaLaunchKernel, KernelAddress(launch.kernel),
                 dim3(launch.blocks), dim3(launch.threads), arguments,
                 launch.shared_bytes, Native(stream));
@@ -177,6 +186,12 @@ class NvidiaRuntime final : public Runtime {
   absl::Status Matmul(StreamHandle stream, const MatmulCall& call) override {
     ASSIGN_OR_RETURN(const CublasLt* library, LoadCublasLt());
     return library->Matmul(Native(stream), call);
+  }
+
+  absl::StatusOr<std::unique_ptr<Dnn>> OpenDnn(StreamHandle stream) override {
+    // cuDNN uses it too, and does not look in as many places.
+    RETURN_IF_ERROR(LoadCublasLt().status());
+    return OpenCudnn(Native(stream));
   }
 
   absl::Status BeginCapture(StreamHandle stream) override {

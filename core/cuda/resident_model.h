@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/cuda/device_slab.h"
+#include "core/cuda/notices.h"
 #include "core/cuda/resident_program.h"
 
 namespace reflexd::cuda {
@@ -13,6 +14,7 @@ struct ResidentModel {
   Device& device;
   std::shared_ptr<const Plan> plan;
   ByteCount held = 0;
+  Notices notices;
   std::optional<ResidentProgram> fused;
   std::optional<ResidentProgram> segmented;
   std::unique_ptr<DeviceSlab> slab;

@@ -1,6 +1,6 @@
 #include "core/cuda/resident_program.h"
 
-#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/base/status.h"
@@ -9,35 +9,41 @@
 namespace reflexd::cuda {
 namespace {
 
-using Floats = absl::Span<const float>;
+// Of one unit's weights, before and after padding.
+struct Depths {
+  explicit Depths(const Constant& constant)
+      : real(std::ssize(constant.values) / constant.width),
+        padded((real + constant.group - 1) / constant.group * constant.group) {}
 
-std::vector<float> Interleave(const Instruction& op, Floats weights) {
-  const int64_t terms = (op.depth + op.split - 1) / op.split;
-  std::vector<float> packed(terms * op.split * op.width);
-  for (int64_t unit = 0; unit < op.width; ++unit) {
-    for (int64_t k = 0; k < op.depth; ++k) {
-      packed[InterleavedAt(unit, k, op.width, op.split)] =
-          weights[unit * op.depth + k];
+  int64_t real;
+  int64_t padded;
+};
+
+std::vector<float> Interleave(const Constant& weights) {
+  const Depths depth(weights);
+  std::vector<float> packed(depth.padded * weights.width);
+  for (int64_t unit = 0; unit < weights.width; ++unit) {
+    for (int64_t k = 0; k < depth.real; ++k) {
+      packed[InterleavedAt(unit, k, weights.width, weights.group)] =
+          weights.values[unit * depth.real + k];
     }
   }
   return packed;
 }
 
-// Each unit's weights are padded with zeros to the product's depth.
-absl::StatusOr<std::vector<uint16_t>> Narrow(const Instruction& op,
-                                             Floats weights,
+absl::StatusOr<std::vector<uint16_t>> Narrow(const Constant& weights,
                                              Precision precision) {
   const bool half = precision == Precision::kFp16;
-  const int64_t depth = std::ssize(weights) / op.width;
-  std::vector<uint16_t> packed(int64_t{op.width} * op.depth);
-  for (int64_t unit = 0; unit < op.width; ++unit) {
-    for (int64_t k = 0; k < depth; ++k) {
-      const float weight = weights[unit * depth + k];
+  const Depths depth(weights);
+  std::vector<uint16_t> packed(depth.padded * weights.width);
+  for (int64_t unit = 0; unit < weights.width; ++unit) {
+    for (int64_t k = 0; k < depth.real; ++k) {
+      const float weight = weights.values[unit * depth.real + k];
       if (half && std::abs(weight) > 65504) {
         return Invalid("the weight %g does not fit in fp16; use bf16 or fp32",
                        weight);
       }
-      packed[unit * op.depth + k] =
+      packed[unit * depth.padded + k] =
           half ? RoundToHalf(weight) : RoundToBfloat16(weight);
     }
   }
@@ -50,21 +56,19 @@ struct Uploader {
   Stream stream;
   std::vector<Memory>& memory;
 
-  // Null for no values.
-  template <typename As = float, typename Values>
-  absl::StatusOr<const As*> Put(const Values& values) {
-    if (values.empty()) return static_cast<const As*>(nullptr);
+  template <typename Values>
+  absl::StatusOr<void*> Put(const Values& values) {
     const int64_t bytes = values.size() * sizeof(values[0]);
     ASSIGN_OR_RETURN(Memory copy, device.Allocate(bytes, held));
     RETURN_IF_ERROR(device.Write(stream, copy.get(), values.data(), bytes));
-    return static_cast<const As*>(memory.emplace_back(std::move(copy)).get());
+    return memory.emplace_back(std::move(copy)).get();
   }
 
-  absl::StatusOr<const float*> PutFirst(const Instruction& op, Floats values,
-                                        Precision precision) {
-    if (op.code == Code::kDense) return Put(Interleave(op, values));
-    if (op.code != Code::kProduct || !IsNarrow(precision)) return Put(values);
-    ASSIGN_OR_RETURN(const auto narrow, Narrow(op, values, precision));
+  absl::StatusOr<void*> Put(const Constant& constant, Precision precision) {
+    using enum Constant::Layout;
+    if (constant.layout == kPlain) return Put(constant.values);
+    if (constant.layout == kInterleaved) return Put(Interleave(constant));
+    ASSIGN_OR_RETURN(const auto narrow, Narrow(constant, precision));
     return Put(narrow);
   }
 };
@@ -77,14 +81,22 @@ absl::StatusOr<ResidentProgram> ResidentProgram::Upload(Program program,
   ResidentProgram resident;
   ASSIGN_OR_RETURN(Stream stream, device.NewStream());
   Uploader uploader{device, held, std::move(stream), resident.memory};
-  for (size_t i = 0; i < program.instructions.size(); ++i) {
-    Instruction& op = program.instructions[i];
-    const auto [first, second] = program.constants[i];
-    ASSIGN_OR_RETURN(op.first, uploader.PutFirst(op, first, program.precision));
-    ASSIGN_OR_RETURN(op.second, uploader.Put(second));
+  // Only what an instruction reads goes to the device.
+  std::vector<void*> addresses(program.constants.size());
+  for (Instruction& op : program.instructions) {
+    for (Operand& x : op.in) {
+      if (x.home != Home::kConstant) continue;
+      void*& address = addresses[x.offset];
+      if (address == nullptr) {
+        ASSIGN_OR_RETURN(address, uploader.Put(program.constants[x.offset],
+                                               program.target.precision));
+      }
+      x = {.home = Home::kMemory, .address = static_cast<float*>(address)};
+    }
   }
-  ASSIGN_OR_RETURN(resident.instructions,
-                   uploader.Put<Instruction>(program.instructions));
+  ASSIGN_OR_RETURN(const void* instructions,
+                   uploader.Put(program.instructions));
+  resident.instructions = static_cast<const Instruction*>(instructions);
   resident.host = std::move(program);
   return resident;
 }

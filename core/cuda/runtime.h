@@ -5,9 +5,11 @@
 // implementations: nvidia_runtime.cc, and the tests' emulator.
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "core/cuda/dnn.h"
 #include "core/cuda/kernel_args.h"
 
 namespace reflexd::cuda {
@@ -36,31 +38,37 @@ struct KernelLaunch {
   int threads = 0;
   int shared_bytes = 0;
   KernelArgs args;
+  Instruction op;  // For kSpread.
 };
 
-enum class DataType { kFloat, kBfloat16, kHalf };
 enum class Epilogue { kNone, kBias, kRelu, kReluBias };
 
-// Column-major: element (i, j) is at data[i + j * leading].
+// Column-major: element (i, j) of matrix b is at
+// data[i + j * leading + b * batch_stride].
 struct Matrix {
-  const void* data = nullptr;
+  void* data = nullptr;
   DataType type = DataType::kFloat;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t leading = 0;
+  int64_t batch_stride = 0;
+  // The bytes that the heuristics are told of. That of d holds for the bias.
+  int alignment = kDeviceAlignment;
 };
 
-// d = epilogue(op(a) b), summed in fp32.
+// d = epilogue(op(a) op(b)), summed in fp32.
 struct MatmulCall {
   Matrix a;
   Matrix b;
   Matrix d;
+  int64_t batch = 1;
   bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;  // beta is 1, and C is d.
   bool tf32 = false;
   Epilogue epilogue = Epilogue::kNone;
   const float* bias = nullptr;  // One for each row of d.
-  void* workspace = nullptr;
-  int64_t workspace_bytes = 0;
+  Workspace workspace;
 };
 
 // Thread-safe. A lack of memory is RESOURCE_EXHAUSTED. As in CUDA, an error may
@@ -94,15 +102,21 @@ class Runtime {
                                     const void* from, int64_t bytes) = 0;
   virtual absl::Status CopyToHost(StreamHandle stream, void* to,
                                   const void* from, int64_t bytes) = 0;
+  virtual absl::Status CopyOnDevice(StreamHandle stream, void* to,
+                                    const void* from, int64_t bytes) = 0;
   virtual absl::Status Zero(StreamHandle stream, void* address,
                             int64_t bytes) = 0;
   virtual absl::Status Launch(StreamHandle stream,
                               const KernelLaunch& launch) = 0;
 
-  // cublasLtMatmul with the first algorithm that its heuristics offer. Slow to
-  // call, so it is for capturing. The first call of a kind may load code, and
-  // must therefore not be captured.
+  // cublasLtMatmul with the first algorithm that its heuristics offer. Too slow
+  // to call for a step. The first call of a kind may load code, and must
+  // therefore not be captured.
   virtual absl::Status Matmul(StreamHandle stream, const MatmulCall& call) = 0;
+
+  // cudnnCreate and cudnnSetStream, which may wait for the whole device.
+  // FAILED_PRECONDITION without cuDNN. It must not outlive the stream.
+  virtual absl::StatusOr<std::unique_ptr<Dnn>> OpenDnn(StreamHandle stream) = 0;
 
   // cudaStreamBeginCapture(cudaStreamCaptureModeThreadLocal).
   virtual absl::Status BeginCapture(StreamHandle stream) = 0;

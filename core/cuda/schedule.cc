@@ -10,13 +10,22 @@
 namespace reflexd::cuda {
 namespace {
 
-constexpr int kNone = Instruction::kNone;
-constexpr int64_t kMaxValuesSize = int64_t{1} << 30;
+constexpr int kNone = -1;
 
-// Whether it uses the slots or the flags that a block sets up as it starts.
-bool UsesHeader(Code code) {
+// Whether it uses the slots or the flags that a step sets up as it starts.
+bool UsesRowInfo(Code code) {
   return code == Code::kGather || code == Code::kScatter ||
          code == Code::kOutput || code == Code::kCheck;
+}
+
+template <typename Visit>
+void ForEachValue(Instruction& op, Visit visit) {
+  for (Operand& operand : op.in) {
+    if (operand.home == Home::kValue) visit(operand.offset);
+  }
+  for (Operand& operand : op.out) {
+    if (operand.home == Home::kValue) visit(operand.offset);
+  }
 }
 
 // Returns each instruction's phase. All that one phase reads is done before the
@@ -27,26 +36,25 @@ std::vector<int> PlaceBarriers(size_t value_count, Program& program) {
   std::vector<int> phases;
   std::vector<int> written_in(value_count, kNone);
   int phase = 0;
-  int interval = 0;  // Between two barriers.
-  int header_written_in = 0;
+  int interval = 0;  // Between two barriers, or the ends of launches.
   for (Instruction& op : program.instructions) {
-    if (op.code == Code::kProduct) {
+    if (op.site != Site::kTile) {
       phases.push_back(phase + 1);
       phase += 2;
-      header_written_in = ++interval;
+      ++interval;
       continue;
     }
-    const auto is_fresh = [&](int value) {
-      return value != kNone && written_in[value] == interval;
+    const auto is_fresh = [&](const Operand& x) {
+      return x.home == Home::kValue && written_in[x.offset] == interval;
     };
     if (std::ranges::any_of(op.in, is_fresh) ||
-        (UsesHeader(op.code) && header_written_in == interval)) {
-      op.barrier = 1;
+        (UsesRowInfo(op.code) && interval == 0)) {
+      op.barrier = true;
       ++interval;
-      if (program.kernel == Kernel::kFused) ++phase;
+      if (program.target.kernel == Kernel::kFused) ++phase;
     }
-    for (const int value : op.out) {
-      if (value != kNone) written_in[value] = interval;
+    for (const Operand& y : op.out) {
+      if (y.home == Home::kValue) written_in[y.offset] = interval;
     }
     phases.push_back(phase);
   }
@@ -57,41 +65,35 @@ std::vector<int> PlaceBarriers(size_t value_count, Program& program) {
 
 absl::Status Schedule(absl::Span<const int64_t> sizes, Program& program) {
   const std::vector<int> phases = PlaceBarriers(sizes.size(), program);
+  if (phases.empty()) return absl::OkStatus();
   std::vector<int> last_phase(sizes.size());
   for (size_t i = 0; i < phases.size(); ++i) {
-    for (const int value : program.instructions[i].in) {
-      if (value != kNone) last_phase[value] = phases[i];
-    }
-    for (const int value : program.instructions[i].out) {
-      if (value != kNone) last_phase[value] = phases[i];
-    }
+    ForEachValue(program.instructions[i],
+                 [&](int value) { last_phase[value] = phases[i]; });
   }
 
-  ArenaLayout arena(program.kernel == Kernel::kFused
+  ArenaLayout arena(program.target.kernel == Kernel::kFused
                         ? 1
                         : kDeviceAlignment / int64_t{sizeof(float)});
-  std::vector<int> offsets(sizes.size());
-  std::vector<std::vector<int>> offsets_free_after(phases.back() + 1);
+  std::vector<int64_t> offsets(sizes.size(), kNone);
+  std::vector<std::vector<int64_t>> offsets_free_after(phases.back() + 1);
   int phase = 0;
   for (size_t i = 0; i < phases.size(); ++i) {
     for (; phase < phases[i]; ++phase) {
-      for (const int offset : offsets_free_after[phase]) arena.Release(offset);
+      for (const int64_t at : offsets_free_after[phase]) arena.Release(at);
     }
-    for (int& value : program.instructions[i].in) {
-      if (value != kNone) value = offsets[value];
-    }
-    for (int& value : program.instructions[i].out) {
-      if (value == kNone) continue;
-      const int64_t offset = arena.Reserve(sizes[value]);
-      if (arena.peak() > kMaxValuesSize) {
-        return Invalid(
-            "one row needs more than %d values of working memory on a GPU; use "
-            "the device 'cpu'",
-            kMaxValuesSize);
+    ForEachValue(program.instructions[i], [&](int& value) {
+      if (offsets[value] == kNone) {
+        offsets[value] = arena.Reserve(sizes[value]);
+        offsets_free_after[last_phase[value]].push_back(offsets[value]);
       }
-      offsets[value] = static_cast<int>(offset);
-      offsets_free_after[last_phase[value]].push_back(offsets[value]);
-      value = offsets[value];
+      value = static_cast<int>(offsets[value]);
+    });
+    if (arena.peak() > kMaxOperandSize) {
+      return Invalid(
+          "one row needs more than %d values of working memory on a GPU; use "
+          "the device 'cpu'",
+          kMaxOperandSize);
     }
   }
   program.values_size = arena.peak();

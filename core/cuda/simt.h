@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #define REFLEXD_DEVICE __device__ __forceinline__
+#define REFLEXD_DEVICE_CALL __device__ __noinline__
 // Asking for one block at a time lets ptxas take registers rather than spill.
 #define REFLEXD_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
 #define REFLEXD_KERNEL_ARGS const __grid_constant__
@@ -19,6 +20,7 @@ namespace reflexd::cuda {
 REFLEXD_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
 REFLEXD_DEVICE int ThreadCount() { return static_cast<int>(blockDim.x); }
 REFLEXD_DEVICE int BlockIndex() { return static_cast<int>(blockIdx.x); }
+REFLEXD_DEVICE int BlockCount() { return static_cast<int>(gridDim.x); }
 
 REFLEXD_DEVICE void* SharedMemory() {
   extern __shared__ __align__(16) unsigned char memory[];
@@ -43,6 +45,17 @@ REFLEXD_DEVICE float LoadConstant(const float* address) {
   return __ldg(address);
 }
 
+// The same, for a struct of which only a few fields are needed.
+template <typename T>
+REFLEXD_DEVICE const T& ViewConstant(const T* address) {
+  __builtin_assume(__isGlobal(address));
+  return *address;
+}
+
+REFLEXD_DEVICE void Prefetch(const char* address) {
+  asm volatile("prefetch.L1 [%0];" : : "l"(address));
+}
+
 template <typename T>
 REFLEXD_DEVICE void Store(T* address, T value) {
   *address = value;
@@ -50,6 +63,10 @@ REFLEXD_DEVICE void Store(T* address, T value) {
 
 REFLEXD_DEVICE void AtomicOr(int* address, int bits) {
   atomicOr(address, bits);
+}
+
+REFLEXD_DEVICE float FloatOfBits(uint32_t bits) {
+  return __uint_as_float(bits);
 }
 
 REFLEXD_DEVICE uint16_t Bfloat16Bits(float x) {

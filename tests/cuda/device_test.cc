@@ -10,34 +10,11 @@
 #include "core/formats/checkpoint.h"
 #include "core/layers/registry.h"
 #include "core/plan/sequence.h"
-#include "tests/core/backends/backend_suite.h"
-#include "tests/cuda/support.h"
+#include "tests/cuda/devices.h"
 #include "tests/support/corpus.h"
 
 namespace reflexd {
 namespace {
-
-BackendUnderTest Emulated(const char* name, CudaPath path,
-                          int multiprocessors = 4,
-                          int max_launch_rows = EmulatedGpu::kMaxLaunchRows) {
-  return {
-      name, [=] {
-        return EmulatedGpu(path, {multiprocessors}, max_launch_rows).backend;
-      }};
-}
-
-BackendUnderTest Gpu(const char* name, CudaPath path) {
-  return {name, [=] { return OpenCudaModule(RealModule(), {path}); }};
-}
-
-auto BothEmulatedPaths() {
-  return testing::Values(Emulated("fused", CudaPath::kFused, 1, 4096),
-                         Emulated("graph", CudaPath::kGraph));
-}
-auto BothGpuPaths() {
-  return testing::Values(Gpu("fused", CudaPath::kFused),
-                         Gpu("graph", CudaPath::kGraph));
-}
 
 INSTANTIATE_TEST_SUITE_P(Emulated, BackendTest, BothEmulatedPaths(),
                          BackendTest::Name);
@@ -62,9 +39,10 @@ std::vector<float> OnCpu(const Graph& graph, const Tensor& input) {
   return RunOn(*Must(NewCpuBackend()), graph, {input})[0].values;
 }
 
-// One step of a tensor [T, B, F], with its rows repeated up to `rows`.
+// One step of a tensor [T, B, ...], with its rows repeated up to `rows`.
 std::vector<float> StepOf(const Tensor& tensor, int64_t step, int64_t rows) {
-  const int64_t width = tensor.shape[2];
+  const int64_t width =
+      std::ssize(tensor.values) / tensor.shape[0] / tensor.shape[1];
   std::vector<float> values;
   for (int64_t row = 0; row < rows; ++row) {
     const float* from =
@@ -220,6 +198,23 @@ TEST_P(PathTest, AnOverflowIsNotHiddenByRelu) {
   EXPECT_THAT(fleet.finite, testing::ElementsAre(1, 0, 1));
 }
 
+TEST_P(PathTest, AGuardFailsItsRowThoughTheOutputIsFinite) {
+  // The larger one is checked by the whole grid.
+  for (const int64_t size : {3, GetParam().name == "fused" ? 300 : 9000}) {
+    Plan plan = *Must(MakePlan(
+        Chain({size}, {ActivationLayer("log"), ActivationLayer("sigmoid")})));
+    plan.program.guards = plan.program.ops[0].outputs;
+    const auto executable =
+        Must(backend_->Compile(std::make_shared<Plan>(plan), {}));
+    Fleet fleet(*executable, 3);
+    std::vector<float> input(3 * size, 1);
+    input[size] = input[2 * size - 1] = 0;
+    ASSERT_OK(fleet.Step(input.data()));
+    EXPECT_EQ(FindNonFinite(fleet.output), std::nullopt);
+    EXPECT_THAT(fleet.finite, testing::ElementsAre(1, 0, 1));
+  }
+}
+
 TEST_P(ServingTest, MediumAndLargePoliciesMatchTheCpuAtEveryKindOfBatch) {
   const LayerSpec elu = ActivationLayer("elu");
   const Graph graphs[] = {
@@ -259,8 +254,9 @@ TEST_P(ServingTest, EachPrecisionIsAsNearAsItsBitsAllow) {
         {Precision::kBf16, 2e-4, 4e-2}}) {
     for (const Graph& model : {graph, recurrent}) {
       SCOPED_TRACE(PrecisionName(precision));
-      const double error = Must(
-          SelfCheck(*MustCompile(*backend_, model, precision), precision, 1));
+      const double error =
+          Must(SelfCheck(*MustCompile(*backend_, model, precision),
+                         *Must(NewCpuBackend()), precision, 1));
       EXPECT_GT(error, least);
       EXPECT_LT(error, most);
     }

@@ -6,6 +6,7 @@
 #include <future>
 #include <thread>
 
+#include "core/cpu/cpu_backend.h"
 #include "core/devices/self_check.h"
 #include "core/plan/sequence.h"
 #include "tests/cuda/support.h"
@@ -52,10 +53,9 @@ TEST_P(EmulatedPath, AStepIsOneLaunchAndMovesOnlyItsOwnRows) {
   EXPECT_EQ(after.kernels_run - before.kernels_run, fused() ? 1 : 3);
   EXPECT_EQ(after.products_run - before.products_run, fused() ? 0 : 4);
   // Observations and two slots go out, and actions and a flag come back. Each
-  // of the 16 blocks of a graph's first and last kernel also reads the row
-  // count.
+  // of the 16 blocks of a graph's first kernel also reads the row count.
   EXPECT_EQ(after.bytes_to_device - before.bytes_to_device,
-            33 * (22 + 2) * 4 + (fused() ? 0 : 2 * 16 * 4));
+            33 * (22 + 2) * 4 + (fused() ? 0 : 16 * 4));
   EXPECT_EQ(after.bytes_to_host - before.bytes_to_host, 33 * (4 * 4 + 1));
 }
 
@@ -209,7 +209,9 @@ TEST_P(EmulatedPath, AnOffByOneRowIsCaught) {
   EXPECT_TRUE(IsError(
       RunWith(emulator::KernelsOffByOneInTheRows, GetParam(), graph_, input_)
           .status(),
-      StatusCode::kUnavailable, {"read before it is written"}));
+      StatusCode::kUnavailable,
+      // In a graph, a row's unset state address is followed.
+      {fused() ? "read before it is written" : "to a host address"}));
 }
 
 TEST_P(EmulatedPath, AnOffByOneIndexThatStaysInBoundsIsCaught) {
@@ -219,10 +221,10 @@ TEST_P(EmulatedPath, AnOffByOneIndexThatStaysInBoundsIsCaught) {
 
   const EmulatedGpu gpu(GetParam(),
                         {.kernels = emulator::KernelsOffByOneInAGate});
-  EXPECT_TRUE(
-      IsError(SelfCheck(*MustCompile(*gpu.backend, graph_), Precision::kFp32, 1)
-                  .status(),
-              StatusCode::kFailedPrecondition, {"self-check failed"}));
+  EXPECT_TRUE(IsError(SelfCheck(*MustCompile(*gpu.backend, graph_),
+                                *Must(NewCpuBackend()), Precision::kFp32, 1)
+                          .status(),
+                      StatusCode::kFailedPrecondition, {"self-check failed"}));
 }
 
 TEST(EmulatedBackend, ChoosesThePathByModelAndBatch) {

@@ -5,7 +5,7 @@
 
 #include "tests/cuda/emulator/address_space.h"
 #include "tests/cuda/emulator/grid.h"
-#include "tests/cuda/emulator/matmul.h"
+#include "tests/cuda/emulator/operands.h"
 #include "tests/cuda/emulator/simt.h"
 #include "tests/cuda/support.h"
 
@@ -161,6 +161,12 @@ TEST_F(EmulatorRuntime, ProductsRefuseWhatCublasLtDoes) {
   EXPECT_TRUE(
       refuses("bias", [](auto& c) { c.epilogue = cuda::Epilogue::kBias; }));
   EXPECT_TRUE(refuses("overlaps", [](auto& c) { c.d.data = c.b.data; }));
+  EXPECT_TRUE(refuses("shapes", [](auto& c) { c.transpose_b = true; }));
+  EXPECT_TRUE(refuses("another result", [](auto& c) { c.batch = 2; }));
+  EXPECT_TRUE(refuses("aligned", [](auto& c) {
+    c.batch = 2;
+    c.a.batch_stride = 8;
+  }));
   EXPECT_TRUE(refuses("aligned", [&](auto& c) { c.a.data = Put({0, 0}) + 1; }));
 }
 

@@ -2,11 +2,12 @@
 add_compile_options(-O2)
 
 reflexd_folder(emulator
-  SOURCES address_space.cc emulator.cc fiber.cc grid.cc host_kernels.cc matmul.cc
+  SOURCES address_space.cc dnn.cc dnn_attention.cc dnn_convolution.cc
+          dnn_norm.cc dnn_pool.cc dnn_rnn.cc emulator.cc fiber.cc grid.cc
+          host_kernels.cc matmul.cc operands.cc
   PUBLIC reflexd::cuda)
 target_compile_definitions(reflexd_emulator PRIVATE
-  REFLEXD_KERNELS_NAME=RealKernels
-  REFLEXD_KERNELS_SOURCE="core/cuda/kernels-inl.h")
+  REFLEXD_KERNELS_NAME=RealKernels)
 # Fibers switch stacks behind the back of a hardware shadow stack.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(fiber.cc PROPERTIES
@@ -21,9 +22,10 @@ set_target_properties(reflexd_cuda_emulated PROPERTIES
 # reflexd::mutants holds the real kernels, each time with one mistake put in.
 add_library(reflexd_mutants INTERFACE)
 add_library(reflexd::mutants ALIAS reflexd_mutants)
-function(reflexd_mutant name right wrong)
-  set(source "${PROJECT_SOURCE_DIR}/core/cuda/kernels-inl.h")
-  set(output "${CMAKE_CURRENT_BINARY_DIR}/${name}.inc")
+function(reflexd_mutant name file right wrong)
+  set(source "${PROJECT_SOURCE_DIR}/core/cuda/${file}")
+  set(overlay "${CMAKE_CURRENT_BINARY_DIR}/${name}.include")
+  set(output "${overlay}/core/cuda/${file}")
   add_custom_command(OUTPUT "${output}"
     COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${source}" "-DOUTPUT=${output}"
             "-DRIGHT=${right}" "-DWRONG=${wrong}"
@@ -31,16 +33,16 @@ function(reflexd_mutant name right wrong)
     DEPENDS "${source}" mutate.cmake VERBATIM)
   add_library(${name} STATIC host_kernels.cc "${output}")
   target_compile_options(${name} PRIVATE -O0)
-  target_compile_definitions(${name} PRIVATE
-    REFLEXD_KERNELS_NAME=${name} REFLEXD_KERNELS_SOURCE="${output}")
+  target_compile_definitions(${name} PRIVATE REFLEXD_KERNELS_NAME=${name})
+  target_include_directories(${name} BEFORE PRIVATE "${overlay}")
   target_link_libraries(${name} PRIVATE reflexd::emulator)
   set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_link_libraries(reflexd_mutants INTERFACE ${name})
 endfunction()
 
-reflexd_mutant(KernelsWithoutABarrier
-  "op.barrier != 0" "op.barrier != 0 && op.code != Code::kOutput")
-reflexd_mutant(KernelsOffByOneInTheRows
+reflexd_mutant(KernelsWithoutABarrier kernels-inl.h
+  "if (op.barrier)" "if (op.barrier && op.code != Code::kOutput)")
+reflexd_mutant(KernelsOffByOneInTheRows kernels-inl.h
   "row >= tile.rows" "row >= tile.rows - 1")
-reflexd_mutant(KernelsOffByOneInAGate
-  "gate(at + op.width)" "gate(at + op.width + 1)")
+reflexd_mutant(KernelsOffByOneInAGate gates-inl.h
+  "Load(a + gate * width)" "Load(a + gate * width + 1)")

@@ -7,6 +7,7 @@
 
 #include "core/base/status.h"
 #include "tests/cuda/emulator/address_space.h"
+#include "tests/cuda/emulator/dnn.h"
 #include "tests/cuda/emulator/grid.h"
 #include "tests/cuda/emulator/matmul.h"
 
@@ -190,6 +191,20 @@ absl::Status Emulator::CopyToHost(StreamHandle stream, void* to,
   return Copy(stream, from, to, bytes, false);
 }
 
+absl::Status Emulator::CopyOnDevice(StreamHandle stream, void* to,
+                                    const void* from, int64_t bytes) {
+  const std::vector<Use> uses = {{to, bytes, true}, {from, bytes}};
+  if (bytes < 1 || AnyOverlap(uses)) {
+    return Fail(absl::InternalError("a copy has an invalid argument"));
+  }
+  return Enqueue(stream, [=] {
+    if (!AllInDeviceMemory(uses))
+      return absl::InternalError("a copy is out of bounds");
+    std::memcpy(OnHost(to), OnHost(from), bytes);
+    return absl::OkStatus();
+  });
+}
+
 absl::Status Emulator::Zero(StreamHandle stream, void* address, int64_t bytes) {
   return Enqueue(stream, [=] {
     const Place place = Locate(address, bytes);
@@ -228,7 +243,7 @@ absl::Status Emulator::RunKernel(const cuda::KernelLaunch& launch,
   }
   const GridResult result =
       RunGrid({launch.blocks, launch.threads, launch.shared_bytes, backwards},
-              [&] { options_.kernels(launch.kernel, launch.args); });
+              [&] { options_.kernels(launch); });
   Count(&Counters::kernels_run);
   Count(&Counters::bytes_to_device, result.mapped_bytes_read);
   Count(&Counters::bytes_to_host, result.mapped_bytes_written);
@@ -243,8 +258,8 @@ absl::Status Emulator::Matmul(StreamHandle stream,
   const bool first = [&] {
     const MutexLock lock(mutex_);
     return loaded_products_
-        .emplace(call.d.rows, call.d.columns, call.b.rows, call.a.type,
-                 call.tf32, call.epilogue)
+        .emplace(call.d.rows, call.d.columns, call.b.rows, call.batch,
+                 call.a.type, call.tf32, call.epilogue)
         .second;
   }();
   if (first) {
@@ -255,6 +270,14 @@ absl::Status Emulator::Matmul(StreamHandle stream,
     Count(&Counters::products_run);
     return RunMatmul(call);
   });
+}
+
+absl::StatusOr<std::unique_ptr<cuda::Dnn>> Emulator::OpenDnn(
+    StreamHandle stream) {
+  RETURN_IF_ERROR(AliveAndNotCapturing());
+  if (options_.dnn_refusal)
+    RETURN_IF_ERROR(options_.dnn_refusal("cudnnCreate", 0));
+  return std::make_unique<EmulatedDnn>(*this, stream);
 }
 
 absl::Status Emulator::BeginCapture(StreamHandle handle) {

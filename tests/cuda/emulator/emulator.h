@@ -17,6 +17,9 @@ struct EmulatorOptions {
   // Asked before each allocation and each launch, from any thread.
   std::function<bool(int64_t bytes)> out_of_memory;
   std::function<bool()> hardware_fault;
+  // Asked before each cuDNN call, with its name and its batch size.
+  std::function<absl::Status(absl::string_view call, int batch)> dnn_refusal;
+  bool attention_ignores_scale = false;
 };
 
 struct Counters {
@@ -29,6 +32,12 @@ struct Counters {
   int64_t graph_launches = 0;
   int64_t kernels_run = 0;
   int64_t products_run = 0;
+  // By cuDNN, in either direction.
+  int64_t convolutions_run = 0;
+  int64_t pools_run = 0;
+  int64_t norms_run = 0;
+  int64_t attentions_run = 0;
+  int64_t recurrences_run = 0;
   int64_t bytes_to_device = 0;
   int64_t bytes_to_host = 0;
   bool error_pending = false;  // Until ClearError.
@@ -57,12 +66,16 @@ class Emulator final : public cuda::Runtime {
                             const void* from, int64_t bytes) override;
   absl::Status CopyToHost(cuda::StreamHandle stream, void* to, const void* from,
                           int64_t bytes) override;
+  absl::Status CopyOnDevice(cuda::StreamHandle stream, void* to,
+                            const void* from, int64_t bytes) override;
   absl::Status Zero(cuda::StreamHandle stream, void* address,
                     int64_t bytes) override;
   absl::Status Launch(cuda::StreamHandle stream,
                       const cuda::KernelLaunch& launch) override;
   absl::Status Matmul(cuda::StreamHandle stream,
                       const cuda::MatmulCall& call) override;
+  absl::StatusOr<std::unique_ptr<cuda::Dnn>> OpenDnn(
+      cuda::StreamHandle stream) override;
   absl::Status BeginCapture(cuda::StreamHandle stream) override;
   absl::StatusOr<cuda::GraphHandle> EndCapture(
       cuda::StreamHandle stream) override;
@@ -71,9 +84,11 @@ class Emulator final : public cuda::Runtime {
   void DestroyGraph(cuda::GraphHandle graph) override;
 
  private:
+  friend class EmulatedDnn;
+
   using Work = std::function<absl::Status()>;
-  using ProductKind = std::tuple<int64_t, int64_t, int64_t, cuda::DataType,
-                                 bool, cuda::Epilogue>;
+  using ProductKind = std::tuple<int64_t, int64_t, int64_t, int64_t,
+                                 cuda::DataType, bool, cuda::Epilogue>;
   struct Stream;
   struct Graph;
 

@@ -59,7 +59,7 @@ class Grid {
   }
 
   const Stamp& now() const { return now_; }
-  int thread_count() const { return shape_.threads; }
+  const GridShape& shape() const { return shape_; }
   void* shared() const { return shared_; }
 
   float Wait(State state, int line, int mask = 0, float offered = 0) {
@@ -97,7 +97,8 @@ class Grid {
         return Fault("shared memory is read before it is written");
       }
     } else if (last.block != now_.block) {
-      return Fault("a race with another block");
+      if (self != kAtomicWriter || last.thread != kAtomicWriter)
+        return Fault("a race with another block");
     } else if (last.interval == now_.interval && last.thread != self) {
       return Fault("a race with another thread; a barrier is missing");
     }
@@ -193,7 +194,8 @@ namespace reflexd::cuda {
 using emulator::running;
 
 int ThreadIndex() { return running->now().thread; }
-int ThreadCount() { return running->thread_count(); }
+int ThreadCount() { return running->shape().threads; }
+int BlockCount() { return running->shape().blocks; }
 int BlockIndex() { return static_cast<int>(running->now().block); }
 void* SharedMemory() { return running->shared(); }
 void Barrier(int line) { running->Wait(emulator::State::kAtBarrier, line); }

@@ -4,16 +4,15 @@
 
 #include "tests/cuda/emulator/simt.h"
 // After simt.h, which it is written in terms of.
-#include REFLEXD_KERNELS_SOURCE
+#include "core/cuda/kernels-inl.h"
 
 namespace reflexd::emulator {
 
-void REFLEXD_KERNELS_NAME(cuda::Kernel kernel, const cuda::KernelArgs& args) {
-  if (kernel == cuda::Kernel::kFused) {
-    cuda::RunTile<cuda::Kernel::kFused>(args);
-  } else {
-    cuda::RunTile<cuda::Kernel::kSegment>(args);
-  }
+void REFLEXD_KERNELS_NAME(const cuda::KernelLaunch& launch) {
+  using enum cuda::Kernel;
+  if (launch.kernel == kFused) return cuda::RunTile<kFused>(launch.args);
+  if (launch.kernel == kSegment) return cuda::RunTile<kSegment>(launch.args);
+  cuda::RunSpread(launch.args, launch.op);
 }
 
 }  // namespace reflexd::emulator

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "core/cuda/kernel_args.h"
+#include "core/cuda/runtime.h"
 
 namespace reflexd::emulator {
 
 // One thread's run of a kernel.
-using HostKernels = void(cuda::Kernel kernel, const cuda::KernelArgs& args);
+using HostKernels = void(const cuda::KernelLaunch& launch);
 
 // core/cuda/kernels-inl.h, compiled for the host.
 HostKernels RealKernels;

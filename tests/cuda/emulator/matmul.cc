@@ -1,13 +1,11 @@
 #include "tests/cuda/emulator/matmul.h"
 
 #include <bit>
-#include <cmath>
-#include <cstring>
 #include <tuple>
 #include <vector>
 
 #include "core/base/status.h"
-#include "tests/cuda/emulator/address_space.h"
+#include "tests/cuda/emulator/operands.h"
 
 namespace reflexd::emulator {
 namespace {
@@ -17,52 +15,47 @@ using cuda::Epilogue;
 using cuda::MatmulCall;
 using cuda::Matrix;
 
+// Not in the documentation, but a grid's third axis is no longer.
+constexpr int64_t kMostMatrices = 65535;
+
 int64_t ElementBytes(const Matrix& m) {
   return m.type == DataType::kFloat ? 4 : 2;
 }
 
-int64_t Extent(const Matrix& m) {
-  return ((m.columns - 1) * m.leading + m.rows) * ElementBytes(m);
-}
-
-uintptr_t Number(const void* address) {
-  return reinterpret_cast<uintptr_t>(address);
-}
-
-bool Overlap(const Matrix& a, const Matrix& b) {
-  return Number(a.data) < Number(b.data) + Extent(b) &&
-         Number(b.data) < Number(a.data) + Extent(a);
-}
+// The elements from the first of one matrix to its last.
+int64_t Extent(const Matrix& m) { return (m.columns - 1) * m.leading + m.rows; }
 
 bool HasBias(const MatmulCall& call) {
   return call.epilogue == Epilogue::kBias ||
          call.epilogue == Epilogue::kReluBias;
 }
 
-absl::StatusOr<char*> InDeviceMemory(const void* address, int64_t bytes) {
-  const Place place = Locate(address, bytes);
-  if (place.region != nullptr && place.region->space == Space::kDevice) {
-    return place.data();
-  }
-  return absl::InternalError("an operand of a product is out of bounds");
+std::vector<Use> UsesOf(const MatmulCall& call) {
+  const auto use = [&](const Matrix& m, bool written) {
+    const int64_t elements = (call.batch - 1) * m.batch_stride + Extent(m);
+    return Use{m.data, elements * ElementBytes(m), written};
+  };
+  return {use(call.a, false),
+          use(call.b, false),
+          use(call.d, true),
+          Reads(call.bias, HasBias(call) ? call.d.rows : 0),
+          {call.workspace.address, call.workspace.bytes, true}};
 }
 
-// As floats, with each line along the sum in one piece.
-absl::StatusOr<std::vector<float>> Unpack(const Matrix& m, bool sum_over_rows,
-                                          bool tf32) {
-  ASSIGN_OR_RETURN(const char* data, InDeviceMemory(m.data, Extent(m)));
+// Matrix number `index` as floats, with each line along the sum in one piece.
+std::vector<float> Unpack(const Matrix& m, int64_t index, bool sum_over_rows,
+                          bool tf32) {
+  const void* data = OnHost(m.data);
   std::vector<float> values(m.rows * m.columns);
   for (int64_t j = 0; j < m.columns; ++j) {
     for (int64_t i = 0; i < m.rows; ++i) {
-      const char* element = data + (i + j * m.leading) * ElementBytes(m);
+      const int64_t at = index * m.batch_stride + i + j * m.leading;
       float& value = values[sum_over_rows ? j * m.rows + i : i * m.columns + j];
       if (m.type == DataType::kFloat) {
-        uint32_t bits = 0;
-        std::memcpy(&bits, element, sizeof(bits));
-        value = std::bit_cast<float>(tf32 ? bits & ~uint32_t{0x1fff} : bits);
+        value = static_cast<const float*>(data)[at];
+        if (tf32) value = ToTf32(value);
       } else {
-        uint16_t bits = 0;
-        std::memcpy(&bits, element, sizeof(bits));
+        const uint16_t bits = static_cast<const uint16_t*>(data)[at];
         value = m.type == DataType::kHalf ? FromHalf(bits) : FromBfloat16(bits);
       }
     }
@@ -70,19 +63,11 @@ absl::StatusOr<std::vector<float>> Unpack(const Matrix& m, bool sum_over_rows,
   return values;
 }
 
-// Its operands are whole vectors of Unpack's, so there is nothing to check.
-__attribute__((no_sanitize("address", "thread", "undefined"))) float Dot(
-    const float* a, const float* b, int64_t size) {
-  constexpr int kParts = 8;
-  float parts[kParts] = {};
-  int64_t k = 0;
-  for (; k + kParts <= size; k += kParts) {
-    for (int i = 0; i < kParts; ++i) parts[i] += a[k + i] * b[k + i];
-  }
-  float sum = 0;
-  for (; k < size; ++k) sum += a[k] * b[k];
-  for (const float part : parts) sum += part;
-  return sum;
+// Whether every matrix of the batch is as aligned as the heuristics were told.
+bool IsAsAligned(const Matrix& m, int64_t batch) {
+  return std::has_single_bit(static_cast<unsigned>(m.alignment)) &&
+         m.alignment >= ElementBytes(m) && IsAligned(m.data, m.alignment) &&
+         (batch == 1 || m.batch_stride * ElementBytes(m) % m.alignment == 0);
 }
 
 }  // namespace
@@ -96,11 +81,18 @@ absl::Status CheckMatmul(const MatmulCall& call) {
     if (m.rows < 1 || m.columns < 1 || m.leading < m.rows) {
       return refuse("a leading dimension is below its matrix's rows");
     }
+    if (!IsAsAligned(m, call.batch)) {
+      return refuse("an operand is not aligned as the heuristics assume");
+    }
   }
   if ((call.transpose_a ? a.columns : a.rows) != d.rows ||
-      (call.transpose_a ? a.rows : a.columns) != b.rows ||
-      b.columns != d.columns) {
+      (call.transpose_a ? a.rows : a.columns) !=
+          (call.transpose_b ? b.columns : b.rows) ||
+      (call.transpose_b ? b.rows : b.columns) != d.columns) {
     return refuse("the shapes do not agree");
+  }
+  if (call.batch < 1 || call.batch > kMostMatrices) {
+    return refuse("the batch count is out of range");
   }
   if (a.type != b.type || d.type != DataType::kFloat ||
       (call.tf32 && a.type != DataType::kFloat)) {
@@ -109,56 +101,42 @@ absl::Status CheckMatmul(const MatmulCall& call) {
   if (HasBias(call) != (call.bias != nullptr)) {
     return refuse("the bias does not go with the epilogue");
   }
-  for (const void* address : std::initializer_list<const void*>{
-           a.data, b.data, d.data, call.bias, call.workspace}) {
-    if (Number(address) % cuda::kDeviceAlignment != 0) {
-      return refuse("an operand is not aligned as the heuristics assume");
-    }
+  if (!IsAligned(call.bias, d.alignment) ||
+      !IsAligned(call.workspace.address, cuda::kDeviceAlignment)) {
+    return refuse("the bias or the workspace is not aligned");
   }
-  if (Overlap(a, d) || Overlap(b, d)) {
-    return refuse("the result overlaps an operand");
+  if (AnyOverlap(UsesOf(call)) ||
+      (call.batch > 1 && d.batch_stride < Extent(d))) {
+    return refuse("a result overlaps an operand or another result");
   }
   return absl::OkStatus();
 }
 
 absl::Status RunMatmul(const MatmulCall& call) {
+  if (!AllInDeviceMemory(UsesOf(call))) {
+    return absl::InternalError("an operand of a product is out of bounds");
+  }
   const Matrix& d = call.d;
-  ASSIGN_OR_RETURN(const auto a, Unpack(call.a, call.transpose_a, call.tf32));
-  ASSIGN_OR_RETURN(const auto b, Unpack(call.b, true, call.tf32));
-  ASSIGN_OR_RETURN(char* result, InDeviceMemory(d.data, Extent(d)));
-  if (call.workspace_bytes > 0) {
-    RETURN_IF_ERROR(
-        InDeviceMemory(call.workspace, call.workspace_bytes).status());
-  }
-  std::vector<float> bias(d.rows);
-  if (HasBias(call)) {
-    ASSIGN_OR_RETURN(bias, Unpack({call.bias, d.type, d.rows, 1, d.rows}, true,
-                                  /*tf32=*/false));
-  }
+  const float* bias = FloatsOnHost(call.bias);
   const bool relu =
       call.epilogue == Epilogue::kRelu || call.epilogue == Epilogue::kReluBias;
-  const int64_t depth = call.b.rows;
-  for (int64_t j = 0; j < d.columns; ++j) {
-    for (int64_t i = 0; i < d.rows; ++i) {
-      const float sum = Dot(&a[i * depth], &b[j * depth], depth) + bias[i];
-      reinterpret_cast<float*>(result)[i + j * d.leading] =
-          !relu || sum > 0 ? sum : 0;
+  const int64_t depth = call.transpose_b ? call.b.columns : call.b.rows;
+  for (int64_t index = 0; index < call.batch; ++index) {
+    const auto a = Unpack(call.a, index, call.transpose_a, call.tf32);
+    const auto b = Unpack(call.b, index, !call.transpose_b, call.tf32);
+    float* result =
+        static_cast<float*>(OnHost(d.data)) + index * d.batch_stride;
+    for (int64_t j = 0; j < d.columns; ++j) {
+      for (int64_t i = 0; i < d.rows; ++i) {
+        float& y = result[i + j * d.leading];
+        float sum = Dot(&a[i * depth], &b[j * depth], depth);
+        if (call.accumulate) sum += y;
+        if (bias != nullptr) sum += bias[i];
+        y = !relu || sum > 0 ? sum : 0;
+      }
     }
   }
   return absl::OkStatus();
-}
-
-float FromBfloat16(uint16_t bits) {
-  return std::bit_cast<float>(uint32_t{bits} << 16);
-}
-
-float FromHalf(uint16_t bits) {
-  const int exponent = (bits >> 10) & 0x1f;
-  const auto fraction = static_cast<float>(bits & 0x3ff);
-  float size = std::ldexp(1024 + fraction, exponent - 25);
-  if (exponent == 0) size = std::ldexp(fraction, -24);
-  if (exponent == 0x1f) size = fraction == 0 ? INFINITY : NAN;
-  return (bits & 0x8000) != 0 ? -size : size;
 }
 
 }  // namespace reflexd::emulator

@@ -13,7 +13,4 @@ absl::Status CheckMatmul(const cuda::MatmulCall& call);
 // does the worse thing: ReLU turns NaN into 0, and TF32 truncates.
 absl::Status RunMatmul(const cuda::MatmulCall& call);
 
-float FromBfloat16(uint16_t bits);
-float FromHalf(uint16_t bits);
-
 }  // namespace reflexd::emulator

@@ -7,6 +7,7 @@
 #include "core/cuda/narrow.h"
 
 #define REFLEXD_DEVICE inline
+#define REFLEXD_DEVICE_CALL inline
 #define REFLEXD_KERNEL(max_threads)
 #define REFLEXD_KERNEL_ARGS const
 #define REFLEXD_UNROLL
@@ -32,6 +33,7 @@ namespace reflexd::cuda {
 int ThreadIndex();
 int ThreadCount();
 int BlockIndex();
+int BlockCount();
 void* SharedMemory();
 void Barrier(int line = __builtin_LINE());
 float ShuffleXor(float value, int mask, int line = __builtin_LINE());
@@ -46,6 +48,13 @@ inline float LoadConstant(const float* address) {
 }
 
 template <typename T>
+const T& ViewConstant(const T* address) {
+  return *static_cast<T*>(Touch(address, emulator::Access::kLoadConstant));
+}
+
+inline void Prefetch(const char* address) { ViewConstant(address); }
+
+template <typename T>
 void Store(T* address, T value) {
   *static_cast<T*>(Touch(address, emulator::Access::kStore)) = value;
 }
@@ -54,6 +63,7 @@ inline void AtomicOr(int* address, int bits) {
   *static_cast<int*>(Touch(address, emulator::Access::kAtomic)) |= bits;
 }
 
+inline float FloatOfBits(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint16_t Bfloat16Bits(float x) { return RoundToBfloat16(x); }
 inline uint16_t HalfBits(float x) { return RoundToHalf(x); }
 

@@ -1,0 +1,112 @@
+#include "core/cuda/lower.h"
+
+#include <cfloat>
+#include <map>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/cuda/assembler.h"
+
+namespace reflexd::cuda {
+namespace {
+
+using Kind = ops::Buffer::Kind;
+
+class Lowering {
+ public:
+  Lowering(const ops::Program& source, const Target& target)
+      : source_(source), assembler_(target) {
+    for (const ops::Buffer& buffer : source.buffers) {
+      operands_.push_back(OperandOf(buffer));
+    }
+  }
+
+  absl::StatusOr<Program> Run(absl::Span<const AttentionMatch> fused) && {
+    int64_t port = 0;
+    int64_t state = 0;
+    for (const ops::BufferId id : source_.inputs) Fetch(Code::kInput, id, port);
+    for (const ops::Carry& carry : source_.states) {
+      Fetch(Code::kGather, carry.current, state);
+    }
+    RETURN_IF_ERROR(AddOps(fused));
+    for (const ops::BufferId id : source_.guards) {
+      assembler_.RequireWithin(operands_[id], FLT_MAX);
+    }
+    state = 0;
+    for (const ops::Carry& carry : source_.states) {
+      Keep(Code::kScatter, carry.next, state);
+    }
+    for (const ops::BufferId id : source_.outputs)
+      Keep(Code::kOutput, id, port);
+    return std::move(assembler_).Finish();
+  }
+
+ private:
+  Operand OperandOf(const ops::Buffer& buffer) {
+    if (!buffer.shared()) return assembler_.NewValue(buffer.size);
+    if (buffer.kind == Kind::kNormalizers) {
+      return {Home::kNormalizers, 0, static_cast<int>(buffer.offset)};
+    }
+    // The plan may have let go of one that it no longer uses.
+    if (buffer.data == nullptr) return {};
+    return assembler_.NewConstant({buffer.data->values});
+  }
+
+  std::vector<Operand> OperandsOf(absl::Span<const ops::BufferId> ids) const {
+    std::vector<Operand> operands;
+    for (const ops::BufferId id : ids) operands.push_back(operands_[id]);
+    return operands;
+  }
+
+  absl::Status AddOps(absl::Span<const AttentionMatch> fused) {
+    std::map<size_t, const AttentionMatch*> match_of;
+    for (const AttentionMatch& match : fused) {
+      for (const size_t index : match.ops) match_of[index] = &match;
+    }
+    for (size_t i = 0; i < source_.ops.size(); ++i) {
+      const ops::Op& op = source_.ops[i];
+      if (const auto found = match_of.find(i); found != match_of.end()) {
+        const AttentionMatch& match = *found->second;
+        if (i != match.ops.back()) continue;
+        assembler_.AddAttention(match.shape, OperandsOf(match.inputs),
+                                operands_[op.outputs[0]]);
+        continue;
+      }
+      const absl::Status status = assembler_.Add(
+          op.primitive, OperandsOf(op.inputs), OperandsOf(op.outputs));
+      if (status.ok()) continue;
+      return op.node == nullptr
+                 ? status
+                 : Within("layer " + Quote(op.node->name), status);
+    }
+    return absl::OkStatus();
+  }
+
+  void Fetch(Code code, ops::BufferId id, int64_t& external) {
+    const Operand& y = operands_[id];
+    assembler_.Append(
+        {.code = code, .items = y.stride, .external = external, .out = {y}});
+    external += y.stride;
+  }
+
+  void Keep(Code code, ops::BufferId id, int64_t& external) {
+    const Operand& x = operands_[id];
+    assembler_.Append(
+        {.code = code, .items = x.stride, .external = external, .in = {x}});
+    external += x.stride;
+  }
+
+  const ops::Program& source_;
+  Assembler assembler_;
+  std::vector<Operand> operands_;  // For each buffer.
+};
+
+}  // namespace
+
+absl::StatusOr<Program> Lower(const Plan& plan, const Target& target,
+                              absl::Span<const AttentionMatch> fused) {
+  return Lowering(plan.program, target).Run(fused);
+}
+
+}  // namespace reflexd::cuda
