@@ -9,8 +9,8 @@ RUN /src/dev build && strip /src/build/bin/reflexd /src/build/bin/reflexctl
 FROM debian:12-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-       libarchive13 libgrpc++1.51 libhdf5-103-1 libhwy1 libprometheus-cpp-pull1.0 \
-       libspdlog1.10 libsqlite3-0 libxxhash0 \
+       libarchive13 libgrpc++1.51 libhdf5-103-1 libhwy1 libonnx1 \
+       libprometheus-cpp-pull1.0 libspdlog1.10 libsqlite3-0 libxxhash0 \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 10001 -g 10001 /var/lib/reflexd
 COPY --from=build /src/build/bin/reflexd /src/build/bin/reflexctl /usr/local/bin/

@@ -4,13 +4,23 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(Protobuf REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(hdf5 REQUIRED IMPORTED_TARGET hdf5-serial)
 pkg_check_modules(archive REQUIRED IMPORTED_TARGET libarchive)
 
+# ONNX's Protobuf messages alone. Its checker and shape inference are older than
+# the files that people bring.
+find_path(ONNX_INCLUDE_DIR onnx/onnx_pb.h REQUIRED)
+find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
+add_library(onnx_schema INTERFACE IMPORTED)
+target_include_directories(onnx_schema INTERFACE "${ONNX_INCLUDE_DIR}")
+target_compile_definitions(onnx_schema INTERFACE ONNX_NAMESPACE=onnx ONNX_ML=1)
+target_link_libraries(onnx_schema
+  INTERFACE "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf)
+
 if(NOT REFLEXD_CORE_ONLY)
-  find_package(Protobuf REQUIRED)
   find_package(SQLite3 REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(CLI11 CONFIG REQUIRED)

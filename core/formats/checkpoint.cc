@@ -8,6 +8,7 @@
 #include "core/formats/detect.h"
 #include "core/formats/json.h"
 #include "core/formats/native.h"
+#include "core/formats/onnx/import.h"
 #include "core/formats/replay.h"
 #include "core/formats/rltools.h"
 #include "core/formats/tree.h"
@@ -15,9 +16,9 @@
 namespace reflexd {
 namespace {
 
-absl::StatusOr<Checkpoint> Parse(absl::string_view bytes,
-                                 const ImportOptions& options) {
-  ASSIGN_OR_RETURN(const Format format, DetectFormat(bytes));
+absl::StatusOr<Checkpoint> Read(absl::string_view bytes, Format format,
+                                const ImportOptions& options) {
+  if (format == Format::kOnnx) return ReadOnnx(bytes, options.onnx);
   if (format == Format::kRltoolsHdf5 || format == Format::kRltoolsTar) {
     ASSIGN_OR_RETURN(
         const std::unique_ptr<Tree> tree,
@@ -27,14 +28,29 @@ absl::StatusOr<Checkpoint> Parse(absl::string_view bytes,
   ASSIGN_OR_RETURN(Checkpoint checkpoint, format == Format::kJson
                                               ? ReadJson(bytes)
                                               : ReadNative(bytes));
-  if (options.gru_fast_tanh) {
-    checkpoint.notices.emplace_back(
-        "The FAST_TANH import option was ignored: this format records it.");
-  }
   if (checkpoint.example) {
     ASSIGN_OR_RETURN(const Replay replay,
                      ReplayExample(checkpoint.graph, *checkpoint.example));
     RETURN_IF_ERROR(replay.Accept(checkpoint.notices));
+  }
+  return checkpoint;
+}
+
+absl::StatusOr<Checkpoint> Parse(absl::string_view bytes,
+                                 const ImportOptions& options) {
+  ASSIGN_OR_RETURN(Format format, DetectFormat(bytes));
+  if (format == Format::kRltoolsTar && TarHoldsOnnx(bytes)) {
+    format = Format::kOnnx;
+  }
+  ASSIGN_OR_RETURN(Checkpoint checkpoint, Read(bytes, format, options));
+  if (options.gru_fast_tanh && format != Format::kRltoolsHdf5 &&
+      format != Format::kRltoolsTar) {
+    checkpoint.notices.emplace_back(
+        "The FAST_TANH import option was ignored: this format records it.");
+  }
+  if (!options.onnx.Settings().empty() && format != Format::kOnnx) {
+    checkpoint.notices.emplace_back(
+        "The ONNX import options were ignored: this is another format.");
   }
   return checkpoint;
 }
@@ -51,6 +67,8 @@ absl::string_view FormatName(Format format) {
       return "rltools-hdf5";
     case Format::kRltoolsTar:
       return "rltools-tar";
+    case Format::kOnnx:
+      return "onnx";
   }
   return "unknown";
 }
@@ -64,10 +82,16 @@ absl::StatusOr<Checkpoint> ParseCheckpoint(absl::string_view bytes,
   }
 }
 
+absl::StatusOr<std::string> ReadCheckpointFile(const std::string& path) {
+  ASSIGN_OR_RETURN(std::string bytes, ReadFile(path, kMaxCheckpointBytes));
+  ASSIGN_OR_RETURN(std::optional<std::string> bundle,
+                   Within(Quote(path), BundleExternalData(path, bytes)));
+  return bundle ? *std::move(bundle) : std::move(bytes);
+}
+
 absl::StatusOr<Checkpoint> LoadCheckpoint(const std::string& path,
                                           const ImportOptions& options) {
-  ASSIGN_OR_RETURN(const std::string bytes,
-                   ReadFile(path, kMaxCheckpointBytes));
+  ASSIGN_OR_RETURN(const std::string bytes, ReadCheckpointFile(path));
   return Within(Quote(path), ParseCheckpoint(bytes, options));
 }
 

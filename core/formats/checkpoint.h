@@ -7,15 +7,16 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "core/formats/onnx/options.h"
 #include "core/graph/graph.h"
 
 namespace reflexd {
 
 inline constexpr int64_t kMaxCheckpointBytes = int64_t{2} << 30;
 
-enum class Format { kNative, kJson, kRltoolsHdf5, kRltoolsTar };
+enum class Format { kNative, kJson, kRltoolsHdf5, kRltoolsTar, kOnnx };
 
-// "native", "json", "rltools-hdf5" or "rltools-tar".
+// "native", "json", "rltools-hdf5", "rltools-tar" or "onnx".
 absl::string_view FormatName(Format format);
 
 // Inputs with the outputs that the model's author got for them, from the
@@ -37,6 +38,7 @@ struct ImportOptions {
   // Whether an RLtools GRU uses FAST_TANH, which its file does not record.
   // Unset, the example decides; without an example, gates are exact.
   std::optional<bool> gru_fast_tanh;
+  OnnxOptions onnx;
 };
 
 // Detects the format from the bytes, and replays the example if there is one.
@@ -44,7 +46,11 @@ struct ImportOptions {
 absl::StatusOr<Checkpoint> ParseCheckpoint(absl::string_view bytes,
                                            const ImportOptions& options = {});
 
-// The same for a file. Errors name it.
+// The bytes to import for a file: its own, or for an ONNX model with external
+// data a tar that also holds the files beside it. Errors name it.
+absl::StatusOr<std::string> ReadCheckpointFile(const std::string& path);
+
+// ParseCheckpoint of those.
 absl::StatusOr<Checkpoint> LoadCheckpoint(const std::string& path,
                                           const ImportOptions& options = {});
 

@@ -5,6 +5,7 @@
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/formats/onnx/import.h"
 
 namespace reflexd {
 namespace {
@@ -12,8 +13,8 @@ namespace {
 constexpr size_t kInspectedBytes = 4096;
 constexpr absl::string_view kHdf5Signature = "\x89HDF\r\n\x1a\n";
 constexpr char kFormats[] =
-    "Reflexd reads its native file, a JSON model description, and RLtools "
-    "checkpoints as HDF5 or tar";
+    "Reflexd reads its native file, a JSON model description, ONNX, and "
+    "RLtools checkpoints as HDF5 or tar";
 
 bool HasAt(absl::string_view bytes, size_t offset, absl::string_view mark) {
   return offset <= bytes.size() && absl::StartsWith(bytes.substr(offset), mark);
@@ -29,11 +30,16 @@ bool IsWideText(absl::string_view bytes) {
          HasAt(bytes, 0, {"{\0", 2}) || HasAt(bytes, 0, {"\0{", 2});
 }
 
-// A ModelProto starts with its small ir_version and then another low field.
-bool IsOnnx(absl::string_view bytes) {
-  return bytes.size() > 3 && bytes[0] == '\x08' && bytes[1] > 0 &&
-         bytes[1] < 32 &&
-         absl::StrContains("\x12\x1a\x22\x28\x32\x3a\x42", bytes[2]);
+bool IsZip(absl::string_view bytes) { return HasAt(bytes, 0, "PK\x03\x04"); }
+
+// Stable-Baselines3's zip has such files further on.
+bool IsPyTorchZip(absl::string_view bytes) {
+  const absl::string_view head = bytes.substr(0, kInspectedBytes);
+  const absl::string_view tail = bytes.substr(bytes.size() - head.size());
+  const auto names = [&](const char* ending) {
+    return absl::StrContains(head, ending) || absl::StrContains(tail, ending);
+  };
+  return IsZip(bytes) && (names(".pkl") || names(".pth")) && !names(".onnx");
 }
 
 bool IsPickle(absl::string_view bytes) {
@@ -57,21 +63,14 @@ absl::Status RefuseBinary(absl::string_view head) {
   if (IsPickle(head)) {
     return Foreign("a Python pickle, which can run code and is never loaded");
   }
-  if (HasAt(head, 0, "PK\x03\x04")) {
-    return Foreign(absl::StrContains(head, ".pkl") ||
-                           absl::StrContains(head, ".pth")
-                       ? "a PyTorch zip file, whose pickles are never loaded"
-                       : "a zip archive, as PyTorch, Keras and NumPy write");
-  }
-  if (HasAt(head, 0, "\x1f\x8b")) {
-    return Invalid("it is compressed with gzip; run gunzip on it first");
+  if (IsZip(head)) {
+    return Foreign("a PyTorch zip file, whose pickles are never loaded");
   }
   if (HasAt(head, 0, "\x28\xb5\x2f\xfd") || HasAt(head, 0, "\xfd\x37zXZ") ||
       HasAt(head, 0, "BZh")) {
     return Invalid("it is compressed with zstd, xz or bzip2; unpack it first");
   }
   if (HasAt(head, 0, "\x93NUMPY")) return Foreign("a NumPy array, not a model");
-  if (IsOnnx(head)) return Foreign("an ONNX model, which is not supported yet");
   if (IsWideText(head)) {
     return Invalid("it is text in UTF-16 or UTF-32; save it as UTF-8");
   }
@@ -89,9 +88,13 @@ absl::StatusOr<Format> DetectFormat(absl::string_view bytes) {
   }
   if (HasAt(bytes, 0, kHdf5Signature)) return Format::kRltoolsHdf5;
   if (IsSafetensors(bytes)) return Format::kNative;
+  if (IsOnnxModel(bytes)) return Format::kOnnx;
   // The name field before the mark is padded with zeros, which no text has.
   if (HasAt(bytes, 257, "ustar") && bytes.find('\0') < 257) {
     return Format::kRltoolsTar;
+  }
+  if (HasAt(bytes, 0, "\x1f\x8b") || (IsZip(bytes) && !IsPyTorchZip(bytes))) {
+    return Format::kOnnx;
   }
 
   const absl::string_view text = absl::StripLeadingAsciiWhitespace(

@@ -5,7 +5,8 @@
 namespace reflexd {
 
 // From the first bytes. For a file that is none of ours, says what it seems to
-// be and what to bring instead.
+// be and what to bring instead. An archive is not opened: any tar is
+// kRltoolsTar, and any other may be kOnnx.
 absl::StatusOr<Format> DetectFormat(absl::string_view bytes);
 
 }  // namespace reflexd

@@ -24,15 +24,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "core/base/file.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/detect.h"
 #include "core/formats/native.h"
 
-// The child is run as `PROGRAM --import-child FAST_TANH MEMORY SECONDS`. It
-// reads the file from one descriptor and writes three fields to another, each
-// after its length: an error, the notices (a line each) and a native file.
+// The child is run as `PROGRAM --import-child FAST_TANH MEMORY SECONDS`, and
+// then a key and a value for each ONNX option. It reads the file from one
+// descriptor and writes four fields to another, each after its length: an
+// error, the format, the notices (a line each) and a native file.
 
 namespace reflexd {
 namespace {
@@ -57,6 +57,7 @@ std::atomic<bool> main_runs_child = false;
 
 struct Reply {
   std::string error;
+  std::string format;
   std::string notices;
   std::string native;
 };
@@ -197,15 +198,19 @@ absl::StatusOr<Reply> ConvertInChild(absl::string_view bytes,
       limits.base_memory_bytes + kMemoryPerFileByte * std::ssize(bytes);
   const auto seconds = std::chrono::ceil<std::chrono::seconds>(limits.time);
   const Clock::time_point deadline = Clock::now() + limits.time;
+  std::vector<std::string> arguments = {
+      program_invocation_name, std::string(kChildFlag), absl::StrCat(fast_tanh),
+      absl::StrCat(memory), absl::StrCat(seconds.count() + 1)};
+  for (const auto& [key, value] : options.onnx.Settings()) {
+    arguments.insert(arguments.end(), {key, value});
+  }
   ASSIGN_OR_RETURN(const pid_t child,
-                   Spawn({program_invocation_name, std::string(kChildFlag),
-                          absl::StrCat(fast_tanh), absl::StrCat(memory),
-                          absl::StrCat(seconds.count() + 1)},
-                         file.get(), to_parent.get()));
+                   Spawn(std::move(arguments), file.get(), to_parent.get()));
   to_parent.Close();
 
   Reply reply;
   const bool complete = ReadField(from_child.get(), reply.error, deadline) &&
+                        ReadField(from_child.get(), reply.format, deadline) &&
                         ReadField(from_child.get(), reply.notices, deadline) &&
                         ReadField(from_child.get(), reply.native, deadline);
   const bool late = Clock::now() >= deadline;
@@ -247,9 +252,9 @@ bool ConvertAndReply(const ImportOptions& options) {
       options);
   if (!checkpoint.ok()) {
     return WriteField(checkpoint.status().message()) && WriteField("") &&
-           WriteField("");
+           WriteField("") && WriteField("");
   }
-  return WriteField("") &&
+  return WriteField("") && WriteField(FormatName(checkpoint->format)) &&
          WriteField(absl::StrJoin(checkpoint->notices, "\n")) &&
          WriteField(WriteNative(checkpoint->graph, checkpoint->example));
 }
@@ -259,6 +264,7 @@ bool ConvertAndReply(const ImportOptions& options) {
 absl::StatusOr<Checkpoint> ParseCheckpointIsolated(absl::string_view bytes,
                                                    const ImportOptions& options,
                                                    const ImportLimits& limits) {
+  RETURN_IF_ERROR(options.onnx.Check());
   ASSIGN_OR_RETURN(const Format format, DetectFormat(bytes));
   if (format == Format::kNative || format == Format::kJson) {
     return ParseCheckpoint(bytes, options);
@@ -271,21 +277,22 @@ absl::StatusOr<Checkpoint> ParseCheckpointIsolated(absl::string_view bytes,
   ASSIGN_OR_RETURN(const Reply reply, ConvertInChild(bytes, options, limits));
   if (!reply.error.empty()) return Invalid("%s", Printable(reply.error));
   ASSIGN_OR_RETURN(Checkpoint checkpoint, ReadNative(reply.native));
-  checkpoint.format = format;
+  // Only the child opens a tar.
+  checkpoint.format =
+      reply.format == FormatName(Format::kOnnx) ? Format::kOnnx : format;
   checkpoint.notices = absl::StrSplit(reply.notices, '\n', absl::SkipEmpty());
   return checkpoint;
 }
 
 absl::StatusOr<Checkpoint> LoadCheckpointIsolated(
     const std::string& path, const ImportOptions& options) {
-  ASSIGN_OR_RETURN(const std::string bytes,
-                   ReadFile(path, kMaxCheckpointBytes));
+  ASSIGN_OR_RETURN(const std::string bytes, ReadCheckpointFile(path));
   return Within(Quote(path), ParseCheckpointIsolated(bytes, options));
 }
 
 std::optional<int> RunImportChild(int argc, char** argv) {
   main_runs_child = true;
-  if (argc != kChildArguments || argv[1] != kChildFlag) return std::nullopt;
+  if (argc < kChildArguments || argv[1] != kChildFlag) return std::nullopt;
   int fast_tanh = 0;
   uint64_t memory = 0;
   uint64_t seconds = 0;
@@ -302,6 +309,9 @@ std::optional<int> RunImportChild(int argc, char** argv) {
   if (kCanLimitAddressSpace) Limit(RLIMIT_AS, memory);
   ImportOptions options;
   if (fast_tanh >= 0) options.gru_fast_tanh = fast_tanh != 0;
+  for (int i = kChildArguments; i + 1 < argc; i += 2) {
+    if (!options.onnx.Set(argv[i], argv[i + 1]).ok()) return 2;
+  }
   return ConvertAndReply(options) ? 0 : 1;
 }
 

@@ -1,0 +1,183 @@
+#include "core/formats/onnx/call.h"
+
+#include <cmath>
+
+#include "core/base/text.h"
+
+namespace reflexd::onnx_import {
+namespace {
+
+// Such a list holds axes, lengths or the sizes of a Split.
+constexpr int64_t kMaxListSize = 1 << 16;
+
+}  // namespace
+
+Call::Call(const OnnxNode& node, int64_t opset, Refs inputs,
+           Attributes attributes, GraphRunner run_graph)
+    : node_(node),
+      opset_(opset),
+      inputs_(std::move(inputs)),
+      input_read_(inputs_.size()),
+      attributes_(std::move(attributes)),
+      run_graph_(std::move(run_graph)) {}
+
+Ref Call::OptionalInput(size_t index) {
+  if (index >= inputs_.size() || inputs_[index] == nullptr) return nullptr;
+  if (inputs_[index]->op == Op::kSequence) {
+    Refuse("input %d is a sequence, where a tensor is needed", index);
+  }
+  input_read_[index] = true;
+  return inputs_[index];
+}
+
+Ref Call::Input(size_t index) {
+  const Ref input = OptionalInput(index);
+  if (input == nullptr) Refuse("input %d is missing", index);
+  return input;
+}
+
+Refs Call::AllInputs() {
+  Refs all = {Input(0)};
+  while (all.size() < inputs_.size()) all.push_back(Input(all.size()));
+  return all;
+}
+
+Ref Call::Known(size_t index) {
+  const Ref input = Input(index);
+  if (!input->constant()) {
+    Refuse("input %s must be constant, and it depends on the model's inputs",
+           Quote(node_.inputs[index]));
+  }
+  return input;
+}
+
+Ints Call::KnownInts(size_t index) {
+  const Ref input = Known(index);
+  if (input->type == Type::kFloat || input->size() > kMaxListSize) {
+    Refuse("input %s must be at most %d integers", Quote(node_.inputs[index]),
+           kMaxListSize);
+  }
+  return input->values->ints;
+}
+
+int64_t Call::KnownInt(size_t index) {
+  const Ints list = KnownInts(index);
+  if (list.size() != 1) {
+    Refuse("input %s must be one integer", Quote(node_.inputs[index]));
+  }
+  return list[0];
+}
+
+const Refs& Call::Sequence(size_t index) {
+  if (index >= inputs_.size() || inputs_[index] == nullptr ||
+      inputs_[index]->op != Op::kSequence) {
+    Refuse("input %d must be a sequence", index);
+  }
+  input_read_[index] = true;
+  return inputs_[index]->inputs;
+}
+
+Ref Call::TensorOrSequence(size_t index) {
+  if (index >= inputs_.size() || inputs_[index] == nullptr) {
+    Refuse("input %d is missing", index);
+  }
+  input_read_[index] = true;
+  return inputs_[index];
+}
+
+const Attribute* Call::Find(const std::string& name) {
+  attributes_read_.insert(name);
+  const auto found = attributes_.find(name);
+  return found == attributes_.end() ? nullptr : found->second;
+}
+
+int64_t Call::Int(const std::string& name, std::optional<int64_t> fallback) {
+  const Attribute* attribute = Find(name);
+  if (attribute == nullptr && fallback) return *fallback;
+  if (attribute == nullptr || attribute->ints.size() != 1) {
+    Refuse("attribute '%s' must be an integer", name);
+  }
+  return attribute->ints[0];
+}
+
+float Call::Float(const std::string& name, float fallback) {
+  const Attribute* attribute = Find(name);
+  if (attribute == nullptr) return fallback;
+  if (attribute->floats.size() != 1 || std::isnan(attribute->floats[0])) {
+    Refuse("attribute '%s' must be a number", name);
+  }
+  return attribute->floats[0];
+}
+
+std::string Call::Text(const std::string& name, const std::string& fallback) {
+  const Attribute* attribute = Find(name);
+  if (attribute == nullptr) return fallback;
+  if (attribute->texts.size() != 1) Refuse("attribute '%s' must be text", name);
+  return attribute->texts[0];
+}
+
+Ints Call::List(const std::string& name, Ints fallback) {
+  const Attribute* attribute = Find(name);
+  if (attribute == nullptr) return fallback;
+  if (std::ssize(attribute->ints) > kMaxListSize ||
+      !attribute->floats.empty() || !attribute->texts.empty()) {
+    Refuse("attribute '%s' must be at most %d integers", name, kMaxListSize);
+  }
+  return attribute->ints;
+}
+
+Type Call::TypeNamed(const std::string& name, std::optional<Type> fallback) {
+  if (Find(name) == nullptr && fallback) return *fallback;
+  const std::optional<Type> type = TypeOfCode(Int(name));
+  if (!type) Refuse("ONNX data type %d is not supported", Int(name));
+  return *type;
+}
+
+std::optional<Ints> Call::ListOrInput(const std::string& name, size_t index) {
+  if (Find(name) != nullptr) return List(name, {});
+  if (OptionalInput(index) != nullptr) return KnownInts(index);
+  return std::nullopt;
+}
+
+Refs Call::RunGraph(const std::string& name, const Refs& inputs) {
+  const Attribute* attribute = Find(name);
+  if (attribute == nullptr || !attribute->graph ||
+      attribute->graph->inputs.size() != inputs.size()) {
+    Refuse("attribute '%s' must be a graph of %d inputs", name, inputs.size());
+  }
+  return run_graph_(*attribute->graph, inputs);
+}
+
+void Call::Ignore(std::initializer_list<const char*> names) {
+  attributes_read_.insert(names.begin(), names.end());
+}
+
+void Call::Finish() const {
+  for (const auto& [name, attribute] : attributes_) {
+    if (!attributes_read_.contains(name)) {
+      Refuse("attribute %s is not supported", Quote(name));
+    }
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (inputs_[i] != nullptr && !input_read_[i]) {
+      Refuse("input %d, %s, is not supported", i, Quote(node_.inputs[i]));
+    }
+  }
+}
+
+int64_t Axis(int64_t axis, int64_t rank) {
+  if (axis < -rank || axis >= rank) {
+    Refuse("axis %d is outside a tensor of %d axes", axis, rank);
+  }
+  return axis < 0 ? axis + rank : axis;
+}
+
+Ints Axes(Ints axes, int64_t rank) {
+  for (int64_t& axis : axes) axis = Axis(axis, rank);
+  if (std::set(axes.begin(), axes.end()).size() != axes.size()) {
+    Refuse("an axis is named twice");
+  }
+  return axes;
+}
+
+}  // namespace reflexd::onnx_import

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "core/formats/onnx/model.h"
+#include "core/formats/onnx/program.h"
+
+namespace reflexd::onnx_import {
+
+// Of a loop, or of a recurrent node's sequence.
+inline constexpr int64_t kMaxUnrolledSteps = 512;
+
+using Attributes = std::map<std::string, const Attribute*>;
+
+// One node of the file, as its operator's lowering sees it. It notes what was
+// read, so that an attribute or an input that nobody knows is never ignored.
+class Call {
+ public:
+  // Traces a graph within the node, on those inputs.
+  using GraphRunner = std::function<Refs(const Body&, const Refs&)>;
+
+  Call(const OnnxNode& node, int64_t opset, Refs inputs, Attributes attributes,
+       GraphRunner run_graph);
+
+  const std::string& op() const { return node_.op; }
+  int64_t opset() const { return opset_; }
+  size_t input_count() const { return inputs_.size(); }
+  int64_t output_count() const { return std::ssize(node_.outputs); }
+
+  Ref Input(size_t index);
+  Ref OptionalInput(size_t index);  // Null when absent.
+  Refs AllInputs();
+  // An input that must not depend on the model's inputs.
+  Ref Known(size_t index);
+  Ints KnownInts(size_t index);
+  int64_t KnownInt(size_t index);
+  const Refs& Sequence(size_t index);
+  Ref TensorOrSequence(size_t index);
+
+  // An attribute without a fallback is required.
+  const Attribute* Find(const std::string& name);
+  int64_t Int(const std::string& name, std::optional<int64_t> fallback = {});
+  float Float(const std::string& name, float fallback);
+  std::string Text(const std::string& name, const std::string& fallback);
+  Ints List(const std::string& name, Ints fallback);
+  Type TypeNamed(const std::string& name, std::optional<Type> fallback = {});
+  // What was an attribute in early opsets and is an input in later ones.
+  std::optional<Ints> ListOrInput(const std::string& name, size_t index);
+  Refs RunGraph(const std::string& name, const Refs& inputs);
+  // For attributes that do not affect a result in float32.
+  void Ignore(std::initializer_list<const char*> names);
+
+  // Refuses what was not read.
+  void Finish() const;
+
+  // A lowering returns its first output, and puts any others here.
+  Refs further_outputs;
+
+ private:
+  const OnnxNode& node_;
+  int64_t opset_;
+  Refs inputs_;
+  std::vector<bool> input_read_;
+  Attributes attributes_;
+  std::set<std::string> attributes_read_;
+  GraphRunner run_graph_;
+};
+
+// An axis of `rank`, which may count from the end, as an index.
+int64_t Axis(int64_t axis, int64_t rank);
+Ints Axes(Ints axes, int64_t rank);
+
+// `x` in parts of those sizes along `axis`.
+Refs Cut(Program& p, Ref x, int64_t axis, const Ints& sizes);
+// Parts of `size` entries, and then the rest.
+Ints EvenSizes(int64_t length, int64_t size);
+
+using Lowering = Ref (*)(Program&, Call&);
+using Operators = std::map<std::string, Lowering>;
+
+// Each is in a file of its own.
+void AddElementwiseOperators(Operators& operators);
+void AddShapeOperators(Operators& operators);
+void AddIndexOperators(Operators& operators);
+void AddReductionOperators(Operators& operators);
+void AddProductOperators(Operators& operators);
+void AddImageOperators(Operators& operators);
+void AddRecurrentOperators(Operators& operators);
+void AddLoopOperators(Operators& operators);
+
+}  // namespace reflexd::onnx_import

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "core/formats/onnx/rewriter.h"
+
+namespace reflexd::onnx_import {
+
+// The same outputs from fewer terms: layers that an exporter spelled out are
+// put together again, and constant scales and offsets go into weights. What
+// matches nothing stays as it is.
+Refs Fuse(Program& program, const Refs& outputs);
+
+// Its parts, each in a file of its own. The first two return null or a
+// replacement for `term`.
+Ref FuseWeights(Rewriter& rewriter, Ref term);
+Ref FuseAttention(Rewriter& rewriter, Ref term);
+Refs FuseCells(Program& program, const Refs& outputs);
+
+// A constant as one number for each entry of `axes` of `shape`, if it varies
+// along no others. Otherwise null.
+Ref Along(Program& program, Ref constant, const Shape& shape, const Ints& axes);
+bool AllFinite(Program& program, Ref constant);
+
+}  // namespace reflexd::onnx_import

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "core/formats/onnx/term.h"
+
+namespace reflexd::onnx_import {
+
+// Makes and owns terms. Each method checks its operands and infers the shape.
+// What has only constant inputs becomes a constant, what changes nothing is its
+// input, and the same recipe gives the same term. Axes are never negative.
+class Program {
+ public:
+  explicit Program(Budget& budget) : budget_(budget) {}
+
+  Budget& budget() { return budget_; }
+  // The `origin` of the terms that follow.
+  void set_origin(std::string origin) { origin_ = std::move(origin); }
+
+  // For a recipe whose shapes are known to agree.
+  Ref Make(Recipe recipe);
+
+  Ref Constant(Type type, Shape shape, std::shared_ptr<const Values> values);
+  Ref Scalar(double value, Type type = Type::kFloat);
+  Ref List(Ints values);
+  // Constants whose values are a function of the flat index.
+  Ref Floats(const Shape& shape, const std::function<float(int64_t)>& value);
+  Ref Integers(const Shape& shape, const std::function<int64_t(int64_t)>& value,
+               Type type = Type::kInt64);
+
+  // Converts as ONNX does: it truncates, wraps, or compares with zero.
+  Ref Cast(Ref x, Type type);
+  Ref Reshape(Ref x, Shape shape);
+  Ref Transpose(Ref x, const Ints& axes);
+  Ref SwapLastAxes(Ref x);
+  Ref Slice(Ref x, int64_t axis, int64_t start, int64_t count,
+            int64_t step = 1);
+  Ref Concat(const Refs& parts, int64_t axis);
+  // Broadcasts both ways, as ONNX does.
+  Ref Expand(Ref x, const Shape& shape);
+  // A negative count crops.
+  Ref Pad(Ref x, Ints before, Ints after, Ref value);
+  Ref Gather(Ref x, Ref indices, int64_t axis);
+
+  Ref Unary(const std::string& function, Ref x, float alpha = 0);
+  Ref Binary(const std::string& function, Ref a, Ref b);
+  Ref Binary(const std::string& function, Ref a, double b) {
+    return Binary(function, a, Scalar(b, a->type));
+  }
+  template <typename B>
+  Ref Add(Ref a, B b) {
+    return Binary("add", a, b);
+  }
+  template <typename B>
+  Ref Sub(Ref a, B b) {
+    return Binary("subtract", a, b);
+  }
+  template <typename B>
+  Ref Mul(Ref a, B b) {
+    return Binary("multiply", a, b);
+  }
+  template <typename B>
+  Ref Div(Ref a, B b) {
+    return Binary("divide", a, b);
+  }
+  Ref Not(Ref x) { return Sub(Scalar(1, Type::kBool), x); }
+  Ref Select(Ref condition, Ref a, Ref b);
+
+  Ref Reduce(const std::string& method, Ref x, Ints axes);
+  Ref Softmax(const std::string& function, Ref x, int64_t axis);
+  // `weights` [out, in] and `bias` [out], which may be null, are constants.
+  Ref Dense(Ref x, Ref weights, Ref bias = nullptr);
+  // NumPy's.
+  Ref MatMul(Ref a, Ref b);
+
+ private:
+  Term& NewTerm(Recipe recipe);
+  // Changes the type alone.
+  Ref Relabel(Ref x, Type type);
+  // Brings a whole number into the range of an 8- or 16-bit type.
+  Ref Wrap(Ref x, Type type);
+  Ref GatherKnown(Ref x, Ref indices, int64_t axis);
+  Ref KnownPower(Ref x, float exponent);
+
+  Budget& budget_;
+  std::string origin_;
+  std::deque<Term> terms_;
+  std::map<Recipe, Ref> made_;
+};
+
+}  // namespace reflexd::onnx_import

@@ -1,0 +1,167 @@
+#pragma once
+
+// What the importer works on between the file and the layers: an expression
+// over a few primitives, with static shapes in the file's own layout.
+
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "core/graph/tensor.h"
+
+namespace reflexd::onnx_import {
+
+// Operators are written as nested expressions, any step of which may find that
+// the file is wrong. So within this folder an error is thrown, and the
+// functions of import.h return it as a status.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <typename... Args>
+[[noreturn]] void Refuse(const absl::FormatSpec<Args...>& format,
+                         const Args&... args) {
+  throw Refusal(absl::StrFormat(format, args...));
+}
+
+// Bounds the memory and the time that a file can ask for. Spend comes before
+// the allocation or the loop, and nothing is given back.
+class Budget {
+ public:
+  explicit Budget(int64_t file_bytes);
+  void SpendBytes(int64_t bytes);
+  void SpendWork(int64_t operations);
+
+ private:
+  int64_t byte_limit_;
+  int64_t work_limit_;
+  int64_t bytes_ = 0;
+  int64_t work_ = 0;
+};
+
+using Ints = std::vector<int64_t>;
+
+// kFloat stands for every width, and kInt64 also for uint32 and uint64.
+enum class Type {
+  kFloat,
+  kBool,
+  kUint8,
+  kInt8,
+  kUint16,
+  kInt16,
+  kInt32,
+  kInt64
+};
+
+// A constant's numbers: `floats` for kFloat, and otherwise `ints`.
+struct Values {
+  std::vector<float> floats;
+  Ints ints;
+};
+
+// The comments list a term's inputs, and which fields of its Recipe it uses.
+enum class Op {
+  kInput,        // numbers: the port's index.
+  kConstant,     //
+  kRandom,       // function: the operator that drew it.
+  kSequence,     // The items of an ONNX sequence.
+  kCast,         // x. Relabels the type and leaves the numbers.
+  kCarry,        // next, previous. Is `next`, and marks it as a new state.
+  kReshape,      // x.
+  kTranspose,    // x; axes.
+  kSlice,        // x; axes: one; numbers: start, step.
+  kConcat,       // The parts; axes: one.
+  kExpand,       // x, of the same rank.
+  kPad,          // x, value; numbers: the count before each axis.
+  kGather,       // x, indices [n]; axes: one.
+  kUnary,        // x; function and alpha, as the activation layer has them.
+  kBinary,       // a, b; function, as the arithmetic layer has it.
+  kSelect,       // condition, a, b.
+  kReduce,       // x; function; axes, which stay as ones.
+  kSoftmax,      // x; function; axes: one.
+  kDense,        // x, weights [out, in], and perhaps a bias.
+  kMatMul,       // a, b, of one rank.
+  kConvolution,  // x [N, C, ...], weights, and perhaps a bias; window.
+  kPool,         // x [N, C, ...]; function; window.
+  kBatchNorm,    // x [N, C, ...], gamma, beta, mean, variance; alpha: epsilon.
+  // Only fusion makes the rest.
+  kStandardize,  // x, mean, precision; axes.
+  kBound,        // x, lower, upper: each one number, or one for each feature.
+  kLayerNorm,    // x, and perhaps gamma and beta; axes; alpha: epsilon.
+  kAttention,    // q, k, v [H, T, D]; alpha: scale; numbers: whether causal.
+  kGru,          // x, h, and the layer's four parameters.
+  kLstm,         // x, h, c, the four parameters; numbers: whether x could be h.
+  kLstmCell,     // A kLstm, whose second result this is.
+};
+
+// Each list has an entry for each spatial axis.
+struct Window {
+  Ints kernel, stride, dilation, before, after;
+  bool ceil_mode = false;
+  bool count_padding = false;
+  auto operator<=>(const Window&) const = default;
+};
+
+struct Term;
+using Ref = const Term*;
+using Refs = std::vector<Ref>;
+
+// All that decides a term's value.
+struct Recipe {
+  Op op = Op::kConstant;
+  Type type = Type::kFloat;
+  Shape shape;
+  Refs inputs;
+  std::string function;
+  Ints axes;
+  Ints numbers;
+  float alpha = 0;  // Never NaN.
+  Window window;
+  auto operator<=>(const Recipe&) const = default;
+};
+
+struct Term : Recipe {
+  int id = 0;                            // Higher than its inputs'.
+  std::shared_ptr<const Values> values;  // Of a constant.
+  Ref random = nullptr;                  // A kRandom that it depends on.
+  bool learned = false;  // Whether it comes after a layer with weights.
+  std::string origin;    // The file's node, for messages.
+
+  bool constant() const { return op == Op::kConstant; }
+  bool is(Op kind, const char* name) const {
+    return op == kind && function == name;
+  }
+  int64_t rank() const { return std::ssize(shape); }
+  int64_t size() const { return ElementCount(shape); }
+  // Of a constant.
+  float at(int64_t index) const {
+    return type == Type::kFloat ? values->floats[index]
+                                : static_cast<float>(values->ints[index]);
+  }
+};
+
+// The number of elements, which may be 0. Refuses a negative dimension, too
+// many axes and more than `limit` elements, without overflowing.
+int64_t CheckedSize(const Shape& shape, int64_t limit);
+
+// 0, 1, ... count - 1.
+Ints Iota(int64_t count);
+// Entry i is `list[indices[i]]`.
+Ints Take(const Ints& list, const Ints& indices);
+// The product of the dimensions from `begin` up to `end`.
+int64_t Product(const Shape& shape, int64_t begin, int64_t end);
+Ints Strides(const Shape& shape);
+// With ones in front, up to `rank` axes.
+Shape WithRank(Shape shape, int64_t rank);
+Shape Broadcast(const Shape& a, const Shape& b);
+bool Contains(const Ints& list, int64_t value);
+
+// The terms that `roots` need, inputs first.
+Refs Reachable(const Refs& roots);
+
+}  // namespace reflexd::onnx_import
