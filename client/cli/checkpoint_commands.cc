@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "client/cli/connection.h"
@@ -14,6 +15,7 @@
 #include "core/base/text.h"
 #include "core/formats/json.h"
 #include "core/formats/native.h"
+#include "core/formats/onnx/import.h"
 
 namespace reflexd::cli {
 namespace {
@@ -22,6 +24,31 @@ namespace api = ::reflex::v1;
 using Resend = Connection::Resend;
 
 constexpr size_t kChunkBytes = 1 << 20;
+
+void WriteImportOptions(const ImportOptions& options,
+                        api::UploadCheckpointRequest& request) {
+  if (options.gru_fast_tanh) request.set_gru_fast_tanh(*options.gru_fast_tanh);
+  if (options.onnx.Settings().empty()) return;
+  api::OnnxOptions& onnx = *request.mutable_onnx();
+  for (const auto& [input, output] : options.onnx.states) {
+    api::OnnxOptions::State& state = *onnx.add_states();
+    state.set_input(input);
+    state.set_output(output);
+  }
+  for (const std::string& port : options.onnx.not_state)
+    onnx.add_not_state(port);
+  if (options.onnx.batch_axis) onnx.set_batch_axis(*options.onnx.batch_axis);
+  for (const auto& [name, length] : options.onnx.dimensions) {
+    api::OnnxOptions::Dimension& dimension = *onnx.add_dimensions();
+    dimension.set_name(name);
+    dimension.set_length(length);
+  }
+}
+
+bool StartsAsOnnx(FILE* file) {
+  char head[16];
+  return IsOnnxModel({head, std::fread(head, 1, sizeof(head), file)});
+}
 
 class UploadCommand : public Command {
  public:
@@ -35,7 +62,7 @@ class UploadCommand : public Command {
     arguments.Switch("--allow-port-change",
                      "Activate it even if its inputs or outputs differ",
                      [this](bool on) { first_.set_allow_port_change(on); });
-    arguments.GruFastTanh(gru_fast_tanh_);
+    arguments.Import(import_);
     arguments.Value("--set", "KEY=VALUE",
                     "Also change a setting, as `set` does",
                     Arguments::Count::kAny, [this](const std::string& text) {
@@ -47,13 +74,21 @@ class UploadCommand : public Command {
   absl::Status Run(const Settings& settings) override {
     FILE* file = std::fopen(path_ == "-" ? "/dev/stdin" : path_.c_str(), "rbe");
     if (file == nullptr) return ReadError();
-    const absl::Cleanup closer = [file] { std::fclose(file); };
+    const absl::Cleanup closer = [&file] { std::fclose(file); };
     struct stat info {};
     if (fstat(fileno(file), &info) != 0) return ReadError();
     // A pipe has no size, and cannot be read twice.
     const bool regular = S_ISREG(info.st_mode);
     if (regular) first_.set_size(info.st_size);
-    if (gru_fast_tanh_) first_.set_gru_fast_tanh(*gru_fast_tanh_);
+    WriteImportOptions(import_, first_);
+    if (regular && path_ != "-" && StartsAsOnnx(file)) {
+      // It may have external data, which has to go with it.
+      ASSIGN_OR_RETURN(whole_, ReadCheckpointFile(path_));
+      FILE* memory = fmemopen(whole_.data(), whole_.size(), "rb");
+      if (memory == nullptr) return ReadError();
+      std::fclose(std::exchange(file, memory));
+      first_.set_size(whole_.size());
+    }
 
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     api::UploadCheckpointResponse response;
@@ -117,7 +152,8 @@ class UploadCommand : public Command {
 
   api::UploadCheckpointRequest first_;
   std::string path_;
-  std::optional<bool> gru_fast_tanh_;
+  ImportOptions import_;
+  std::string whole_;  // What is sent, if that is not read piece by piece.
 };
 
 class DownloadCommand : public Command {

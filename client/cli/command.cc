@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/formats/checkpoint.h"
 
 namespace reflexd::cli {
 
@@ -77,11 +78,25 @@ void Arguments::RequestId(std::string& target) {
       target);
 }
 
-void Arguments::GruFastTanh(std::optional<bool>& target) {
+void Arguments::Import(ImportOptions& target) {
   Switch("--gru-fast-tanh",
          "An RLtools GRU uses FAST_TANH; =false if it does not "
          "(default: the file's example decides)",
-         [&target](bool value) { target = value; });
+         [&target](bool value) { target.gru_fast_tanh = value; });
+  const auto onnx = [&](const std::string& key, const char* placeholder,
+                        const char* help) {
+    Value("--" + key, placeholder, help, Count::kAny,
+          [&target, key](const std::string& text) {
+            return target.onnx.Set(key, text);
+          });
+  };
+  onnx("state", "INPUT=OUTPUT", "Keep these ONNX ports as session state");
+  onnx("not-state", "PORT", "Keep this ONNX port as a port");
+  onnx("dim", "NAME=LENGTH", "The length of a symbolic ONNX axis");
+  Switch("--batch-axis",
+         "The ONNX ports have a batch axis; =false if they do not "
+         "(default: their shapes decide)",
+         [&target](bool value) { target.onnx.batch_axis = value; });
 }
 
 void Arguments::Text(const std::string& names, const std::string& placeholder,

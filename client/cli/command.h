@@ -10,6 +10,10 @@
 
 #include "absl/status/status.h"
 
+namespace reflexd {
+struct ImportOptions;
+}  // namespace reflexd
+
 namespace reflexd::cli {
 
 // The options that every command takes.
@@ -49,7 +53,8 @@ class Arguments {
   void Version(Count count, uint64_t& target);
   // Starts `target` as a random id.
   void RequestId(std::string& target);
-  void GruFastTanh(std::optional<bool>& target);
+  // What a model's file does not record.
+  void Import(ImportOptions& target);
   void Text(const std::string& names, const std::string& placeholder,
             const std::string& help, std::string& target);
   // One of `choices`. It is required if `target` starts empty.

@@ -21,7 +21,7 @@ struct Source {
 
   void Declare(Arguments& arguments) {
     arguments.Path("FILE", "A model in any format that Reflexd reads", path);
-    arguments.GruFastTanh(options.gru_fast_tanh);
+    arguments.Import(options);
   }
 
   absl::StatusOr<Checkpoint> Load() const {

@@ -82,8 +82,10 @@ absl::Status AddModel(Text text, ServerOptions& options) {
 }
 
 absl::Status SetModelOption(Text key, Text value, ModelFlags& model) {
-  return key == "gru-fast-tanh" ? Assign(model.gru_fast_tanh, ParseBool(value))
-                                : SetSetting(key, value, model.settings);
+  if (OnnxOptions::Has(key)) return model.import.onnx.Set(key, value);
+  return key == "gru-fast-tanh"
+             ? Assign(model.import.gru_fast_tanh, ParseBool(value))
+             : SetSetting(key, value, model.settings);
 }
 
 absl::Status AddModelOptions(Text text, ServerOptions& options) {
@@ -132,7 +134,8 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
       {"model", "NAME=FILE", nullptr, "A model to serve",
        [&](Text t) { return AddModel(t, o); }},
       {"model-option", "NAME:KEY=VALUE,...", nullptr,
-       "A model's settings, such as device, precision or keep-versions",
+       "A model's settings, such as device or keep-versions, or an import "
+       "option",
        [&](Text t) { return AddModelOptions(t, o); }},
       {"device", "auto|cpu|cuda", "auto", "Where models run",
        [&](Text t) { return Assign(o.device, ParseDeviceChoice(t)); }},

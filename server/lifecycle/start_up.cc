@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/base/file.h"
+#include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/native.h"
@@ -103,14 +103,15 @@ absl::Status ApplyFlags(Catalog& catalog, const std::string& name,
     RETURN_IF_ERROR(Within("--model-option", state.status()));
     return Remember(catalog, **state, flags, "");
   }
-  ASSIGN_OR_RETURN(const std::string file,
-                   ReadFile(flags.file, kMaxCheckpointBytes));
+  ASSIGN_OR_RETURN(const std::string file, ReadCheckpointFile(flags.file));
   api::UploadCheckpointRequest header;
   header.set_sha256(Sha256Hex(file));
   std::string source = header.sha256();
-  if (flags.gru_fast_tanh) {
-    header.set_gru_fast_tanh(*flags.gru_fast_tanh);
-    source += *flags.gru_fast_tanh ? "+fast" : "+exact";
+  if (flags.import.gru_fast_tanh) {
+    source += *flags.import.gru_fast_tanh ? "+fast" : "+exact";
+  }
+  for (const auto& [key, value] : flags.import.onnx.Settings()) {
+    absl::StrAppend(&source, "+", key, "=", value);
   }
   if (state.ok() && IsKnown(**state, source))
     return Remember(catalog, **state, flags, source);
@@ -120,12 +121,13 @@ absl::Status ApplyFlags(Catalog& catalog, const std::string& name,
       true);  // Whoever changed the flag wants this file.
   *header.mutable_settings() = flags.settings;
   api::UploadCheckpointResponse response;
-  RETURN_IF_ERROR(
-      Within(Quote(flags.file),
-             AddVersion(catalog, header, file, response, [&](Edit& edit) {
-               edit.state.record.set_startup_source(source);
-               return absl::OkStatus();
-             })));
+  RETURN_IF_ERROR(Within(Quote(flags.file),
+                         AddVersion(catalog, header, file, flags.import,
+                                    response, [&](Edit& edit) {
+                                      edit.state.record.set_startup_source(
+                                          source);
+                                      return absl::OkStatus();
+                                    })));
   for (const std::string& notice : response.notices()) {
     Log(LogLevel::kInfo, "import_notice",
         {{"model", name}, {"notice", notice}});

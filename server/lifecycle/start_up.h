@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 
+#include "core/formats/checkpoint.h"
 #include "server/lifecycle/catalog.h"
 
 namespace reflexd {
@@ -12,7 +12,7 @@ namespace reflexd {
 struct ModelFlags {
   std::string file;  // May be empty for a model that the store holds.
   api::ModelSettings settings;
-  std::optional<bool> gru_fast_tanh;
+  ImportOptions import;
 };
 
 // Loads every stored model, and then makes a version of each file that is not

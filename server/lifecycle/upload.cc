@@ -28,8 +28,27 @@ bool ChangesOptions(const api::UploadCheckpointRequest& later,
                     const api::UploadCheckpointRequest& header) {
   api::UploadCheckpointRequest merged = header;
   merged.MergeFrom(later);
+  // Merging would double its lists.
+  if (later.has_onnx()) *merged.mutable_onnx() = later.onnx();
   merged.set_sha256(header.sha256());
   return merged.SerializeAsString() != header.SerializeAsString();
+}
+
+ImportOptions ImportOptionsOf(const api::UploadCheckpointRequest& header) {
+  ImportOptions options;
+  if (header.has_gru_fast_tanh())
+    options.gru_fast_tanh = header.gru_fast_tanh();
+  const api::OnnxOptions& onnx = header.onnx();
+  for (const api::OnnxOptions::State& state : onnx.states()) {
+    options.onnx.states.emplace_back(state.input(), state.output());
+  }
+  options.onnx.not_state.assign(onnx.not_state().begin(),
+                                onnx.not_state().end());
+  if (onnx.has_batch_axis()) options.onnx.batch_axis = onnx.batch_axis();
+  for (const api::OnnxOptions::Dimension& dimension : onnx.dimensions()) {
+    options.onnx.dimensions[dimension.name()] = dimension.length();
+  }
+  return options;
 }
 
 int64_t WeightBytes(const Graph& graph) {
@@ -139,13 +158,13 @@ absl::Status Upload::Finish(api::UploadCheckpointResponse& response,
                        : absl::OkStatus();
   };
   RETURN_IF_ERROR(check_wanted());
-  return AddVersion(catalog_, *header_, file, response,
-                    [&](Edit&) { return check_wanted(); });
+  return AddVersion(catalog_, *header_, file, ImportOptionsOf(*header_),
+                    response, [&](Edit&) { return check_wanted(); });
 }
 
 absl::Status AddVersion(Catalog& catalog,
                         const api::UploadCheckpointRequest& header,
-                        absl::string_view file,
+                        absl::string_view file, const ImportOptions& import,
                         api::UploadCheckpointResponse& response,
                         const Catalog::Editor& also) {
   const RequestKey key = RequestKey::Of(header);
@@ -154,8 +173,6 @@ absl::Status AddVersion(Catalog& catalog,
   ASSIGN_OR_RETURN(const PlacementOptions placement,
                    PlacementFor(catalog, header));
 
-  ImportOptions import;
-  if (header.has_gru_fast_tanh()) import.gru_fast_tanh = header.gru_fast_tanh();
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    ParseCheckpointIsolated(file, import));
   RETURN_IF_ERROR(CheckRoom(catalog, checkpoint.graph));

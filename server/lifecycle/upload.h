@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/base/sha256.h"
+#include "core/formats/checkpoint.h"
 #include "server/lifecycle/catalog.h"
 
 namespace reflexd {
@@ -36,7 +37,7 @@ class Upload {
 // `also` runs last within the same change.
 absl::Status AddVersion(Catalog& catalog,
                         const api::UploadCheckpointRequest& header,
-                        absl::string_view file,
+                        absl::string_view file, const ImportOptions& import,
                         api::UploadCheckpointResponse& response,
                         const Catalog::Editor& also);
 
