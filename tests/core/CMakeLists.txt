@@ -5,6 +5,13 @@ reflexd_folder(rltools_file
   PUBLIC reflexd::formats reflexd::test_support PkgConfig::hdf5
   PRIVATE PkgConfig::archive)
 
+# libonnx has the parser of ONNX's text syntax.
+find_library(ONNX_LIBRARY onnx REQUIRED)
+reflexd_folder(onnx_file
+  SOURCES formats/onnx_file.cc
+  PUBLIC reflexd::test_support
+  PRIVATE PkgConfig::archive "${ONNX_LIBRARY}" onnx_schema)
+
 reflexd_test(core_test
   SOURCES base/base_test.cc cpu/cpu_backend_test.cc formats/isolated_test.cc
           formats/own_formats_test.cc formats/rltools_images_test.cc
@@ -12,4 +19,6 @@ reflexd_test(core_test
           graph/builder_test.cc layers/layers_test.cc
           layers/torch_test.cc main.cc plan/plan_test.cc
           train/backprop_test.cc
-  DEPS reflexd::backend_suite reflexd::cpu reflexd::rltools_file)
+          formats/onnx_cases_test.cc formats/onnx_test.cc
+  DEPS reflexd::backend_suite reflexd::cpu reflexd::onnx_file
+       reflexd::rltools_file)

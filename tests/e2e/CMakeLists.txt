@@ -20,8 +20,10 @@ reflexd_test(cli_test
 add_dependencies(cli_test reflexctl)
 
 reflexd_test(lifecycle_test
-  SOURCES durability_test.cc lifecycle.cc normalization_test.cc versions_test.cc
-  DEPS reflexd::e2e_harness reflexd::e2e_client reflexd::rltools_file)
+  SOURCES durability_test.cc lifecycle.cc normalization_test.cc onnx_test.cc
+          versions_test.cc
+  DEPS reflexd::e2e_harness reflexd::e2e_client reflexd::onnx_file
+       reflexd::rltools_file)
 target_compile_definitions(lifecycle_test
   PRIVATE REFLEXD_EMULATED_MODULE="$<TARGET_FILE:reflexd_cuda_emulated>")
-add_dependencies(lifecycle_test reflexd_cuda_emulated)
+add_dependencies(lifecycle_test reflexctl reflexd_cuda_emulated)

@@ -1,0 +1,17 @@
+"""Writes the models in recorded/, and ONNX Runtime's results for them.
+
+It needs torch, onnx, onnxscript and onnxruntime: python tests/data/onnx/record.py
+"""
+
+from itertools import chain
+from pathlib import Path
+
+from cases import record
+from exports import policies
+from operators import operators
+
+if __name__ == "__main__":
+    for case in chain(operators(), policies()):
+        # Constants do not differ from row to row.
+        rows = 1 if "folded" in case.name else 2
+        record(case, Path(__file__).parent / "recorded", rows)
