@@ -66,6 +66,8 @@ class Devices {
   absl::StatusOr<Placement> Place(std::shared_ptr<const Plan> plan,
                                   const PlacementOptions& options);
 
+  int cpu_concurrency() const { return parts_.cpu->concurrency(); }
+
   // An error once a device has failed in a way that only a restart mends.
   absl::Status health() const;
 

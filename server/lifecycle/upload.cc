@@ -56,7 +56,9 @@ int64_t WeightBytes(const Graph& graph) {
 }
 
 // A loaded version holds its weights twice: as the graph has them, and packed.
-absl::Status CheckRoom(const Catalog& catalog, const Graph& graph) {
+// It also holds a row's working memory for each batch of steps that can run at
+// once, and for one Evaluate, which a small file can make large.
+absl::Status CheckRoom(Catalog& catalog, const Plan& plan) {
   int64_t used = 0;
   for (const auto& state : catalog.List()) {
     for (const auto& [number, kept] : state->versions) {
@@ -65,7 +67,9 @@ absl::Status CheckRoom(const Catalog& catalog, const Graph& graph) {
               kept->loaded->executable().slab().bytes();
     }
   }
-  const int64_t needed = 2 * WeightBytes(graph);
+  const int64_t lanes = catalog.devices().cpu_concurrency() + 1;
+  const int64_t needed = 2 * WeightBytes(*plan.graph) +
+                         lanes * plan.arena_size * int64_t{sizeof(float)};
   const int64_t limit = catalog.options().max_model_bytes;
   if (used + needed <= limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -175,15 +179,16 @@ absl::Status AddVersion(Catalog& catalog,
 
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    ParseCheckpointIsolated(file, import));
-  RETURN_IF_ERROR(CheckRoom(catalog, checkpoint.graph));
+  ASSIGN_OR_RETURN(const auto plan, MakePlan(checkpoint.graph));
+  RETURN_IF_ERROR(CheckRoom(catalog, *plan));
   const bool was_native = checkpoint.format == Format::kNative;
   const std::string converted =
       was_native ? "" : WriteNative(checkpoint.graph, checkpoint.example);
   const absl::string_view native = was_native ? file : converted;
 
   KeptVersion version;
-  ASSIGN_OR_RETURN(version.loaded, Version::Load(std::move(checkpoint.graph),
-                                                 catalog.devices(), placement));
+  ASSIGN_OR_RETURN(version.loaded,
+                   Version::Load(plan, catalog.devices(), placement));
   version.revision = version.loaded->revision();
   version.record.set_format(std::string(FormatName(checkpoint.format)));
   for (const std::string& notice : checkpoint.notices) {

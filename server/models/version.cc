@@ -17,6 +17,12 @@ Revision::Revision(uint64_t number, Graph graph)
 absl::StatusOr<VersionPtr> Version::Load(Graph graph, Devices& devices,
                                          const PlacementOptions& options) {
   ASSIGN_OR_RETURN(auto plan, MakePlan(std::move(graph)));
+  return Load(std::move(plan), devices, options);
+}
+
+absl::StatusOr<VersionPtr> Version::Load(std::shared_ptr<const Plan> plan,
+                                         Devices& devices,
+                                         const PlacementOptions& options) {
   ASSIGN_OR_RETURN(Placement placement,
                    devices.Place(std::move(plan), options));
   VersionPtr version(new Version(std::move(placement)));

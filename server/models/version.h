@@ -31,6 +31,9 @@ class Version {
   // Plans, places and warms `graph`. Slow: keep it off the serving threads.
   static absl::StatusOr<std::shared_ptr<Version>> Load(
       Graph graph, Devices& devices, const PlacementOptions& options);
+  static absl::StatusOr<std::shared_ptr<Version>> Load(
+      std::shared_ptr<const Plan> plan, Devices& devices,
+      const PlacementOptions& options);
 
   uint64_t number() const { return number_; }
   // Once, before it is shared: only a version that loaded takes a number.

@@ -258,6 +258,19 @@ TEST_F(OnnxTest, OptionsArriveByFlagByReflexctlAndByRpc) {
   EXPECT_THAT(StateNames("rpc"), ElementsAre("a", "h_in"));
 }
 
+TEST_F(OnnxTest, WorkingMemoryCountsTowardTheLimit) {
+  Start({"--max-model-bytes", "64MiB"});
+  const auto spread = [&](const std::string& count) {
+    return model().Upload(
+        OnnxFile("(float[N,1] x) => (float y) <int64[2] s = {1, " + count +
+                 "}> { e = Expand(x, s) v = Sin(e) y = ReduceSum(v) }"));
+  };
+  EXPECT_TRUE(IsError(spread("60000000").status(),
+                      absl::StatusCode::kResourceExhausted,
+                      {"--max-model-bytes"}));
+  EXPECT_OK(spread("1000"));
+}
+
 TEST_F(OnnxTest, ARefusedUploadChangesNothing) {
   StartWithVersions(1);
   const std::string before = Snapshot();
