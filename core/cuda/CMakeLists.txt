@@ -2,8 +2,8 @@
 reflexd_folder(cuda
   SOURCES assemble_sums.cc assemble_windows.cc assembler.cc attention.cc
           cuda_backend.cc device.cc device_slab.cc engine.cc lane.cc launches.cc
-          lower.cc queue.cc resident_program.cc runner.cc schedule.cc
-          shared_library.cc
+          lower.cc queue.cc recurrence.cc resident_program.cc runner.cc
+          schedule.cc shared_library.cc
   PUBLIC reflexd::devices absl::function_ref
   PRIVATE ${CMAKE_DL_LIBS})
 

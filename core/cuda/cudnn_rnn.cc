@@ -60,12 +60,9 @@ absl::StatusOr<RnnSizes> CudnnHandle::SizesOf(const RnnProblem& problem) {
   RETURN_IF_ERROR(
       CUDNN_CALL(GetRNNWeightSpaceSize, handle_, rnn.cell, &weights));
   size_t reserve = 0;
-  for (const auto mode : {CUDNN_FWD_MODE_INFERENCE, CUDNN_FWD_MODE_TRAINING}) {
-    size_t needed = 0;
-    RETURN_IF_ERROR(CUDNN_CALL(GetRNNTempSpaceSizes, handle_, rnn.cell, mode,
-                               rnn.x, &needed, &reserve));
-    workspace = std::max(workspace, needed);
-  }
+  RETURN_IF_ERROR(CUDNN_CALL(GetRNNTempSpaceSizes, handle_, rnn.cell,
+                             CUDNN_FWD_MODE_TRAINING, rnn.x, &workspace,
+                             &reserve));
   return RnnSizes{static_cast<int64_t>(weights),
                   static_cast<int64_t>(workspace),
                   static_cast<int64_t>(reserve)};
@@ -95,9 +92,7 @@ absl::Status CudnnHandle::RnnForward(const RnnProblem& problem,
   Rnn rnn(api_);
   RETURN_IF_ERROR(rnn.Describe(handle_, problem));
   const auto& [x, y, weights, workspace, reserve] = data;
-  return CUDNN_CALL(RNNForward, handle_, rnn.cell,
-                    reserve.address == nullptr ? CUDNN_FWD_MODE_INFERENCE
-                                               : CUDNN_FWD_MODE_TRAINING,
+  return CUDNN_CALL(RNNForward, handle_, rnn.cell, CUDNN_FWD_MODE_TRAINING,
                     kNoDeviceLengths, rnn.x, x.sequence, rnn.y, y.sequence,
                     rnn.state, x.h, y.h, rnn.state, x.c, y.c, weights.bytes,
                     weights.address, workspace.bytes, workspace.address,

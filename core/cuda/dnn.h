@@ -135,7 +135,7 @@ struct RnnProblem {
   auto operator<=>(const RnnProblem&) const = default;
 };
 
-// In bytes, and enough for training.
+// In bytes.
 struct RnnSizes {
   int64_t weights = 0;
   int64_t workspace = 0;
@@ -161,7 +161,7 @@ struct RnnData {
   RnnSide y;
   Workspace weights;
   Workspace workspace;
-  Workspace reserve;  // None for CUDNN_FWD_MODE_INFERENCE.
+  Workspace reserve;
 };
 
 // A cuDNN handle, bound to one stream. Used by one thread at a time.
@@ -205,7 +205,7 @@ class Dnn {
   // the state's, each as r, z, n or i, f, g, o.
   virtual absl::StatusOr<std::vector<RnnGate>> GatesOf(
       const RnnProblem& problem, Workspace weights) = 0;
-  // cudnnRNNForward.
+  // cudnnRNNForward, in CUDNN_FWD_MODE_TRAINING.
   virtual absl::Status RnnForward(const RnnProblem& problem,
                                   const RnnData& data) = 0;
   // cudnnRNNBackwardData_v8 and cudnnRNNBackwardWeights_v8, which adds to

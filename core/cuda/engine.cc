@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/base/status.h"
-#include "core/cuda/runner.h"
+#include "core/cuda/recurrence.h"
 
 namespace reflexd::cuda {
 namespace {
@@ -45,6 +45,10 @@ class CudaEngine final : public Engine {
   absl::Status Run(const ops::Primitive& primitive,
                    const ops::Call& call) override {
     return runner_->Run(primitive, call);
+  }
+
+  std::unique_ptr<Recurrence> NewRecurrence(const ops::Cell& cell) override {
+    return NewCudnnRecurrence(cell, *runner_, notices_);
   }
 
   std::string notices() const override { return notices_.Text(); }

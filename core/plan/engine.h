@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "core/ops/primitives.h"
+#include "core/plan/recurrence.h"
 
 namespace reflexd {
 
@@ -31,6 +33,11 @@ class Engine {
   // long as the engine, so its address can be the key of a cache.
   virtual absl::Status Run(const ops::Primitive& primitive,
                            const ops::Call& call) = 0;
+
+  // Null unless the device has a quicker way than one step after another.
+  virtual std::unique_ptr<Recurrence> NewRecurrence(const ops::Cell& /*cell*/) {
+    return nullptr;
+  }
 
   // For people: where it has taken a slower way than usual, and why.
   virtual std::string notices() const { return {}; }

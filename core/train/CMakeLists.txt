@@ -1,3 +1,4 @@
 reflexd_folder(train
-  SOURCES backprop.cc function_gradients.cc gradients.cc schedule.cc
+  SOURCES backprop.cc backprop_cells.cc cell_loops.cc function_gradients.cc
+          gradients.cc schedule.cc
   PUBLIC reflexd::plan)

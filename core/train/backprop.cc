@@ -118,6 +118,7 @@ absl::Status Backprop::Allocate(const BackpropOptions& options) {
   }
   for (const ops::Carry& state : program_.states)
     kept.insert(kept.end(), {state.current, state.next});
+  FindWholeCells(kept);
   std::vector<const train::Stage*> stages;
   for (const auto* list : {&forward_stages_, &backward_stages_}) {
     for (const train::Stage& stage : *list) stages.push_back(&stage);
@@ -231,6 +232,8 @@ absl::Status Backprop::Load(const Window& window) {
 
   std::vector<float> resets(window.resets.begin(), window.resets.end());
   resets.resize(steps_ * rows_);
+  resets_midway_ = std::any_of(resets.begin() + rows_, resets.end(),
+                               [](float reset) { return reset != 0; });
   if (window.starts.empty()) std::fill_n(resets.begin(), rows_, 1.0F);
   for (size_t i = 0; i < window.starts.size(); ++i) {
     const ValueId state = graph_.states()[i].current;
@@ -264,6 +267,9 @@ absl::Status Backprop::Run(const std::vector<train::Stage>& stages,
                          At(carry.current, step));
   };
   for (const train::Stage& stage : stages) {
+    ASSIGN_OR_RETURN(const bool whole,
+                     against_time ? BackwardWhole(stage) : ForwardWhole(stage));
+    if (whole) continue;
     for (const ops::Carry& carry : stage.carries) {
       if (against_time) {
         RETURN_IF_ERROR(

@@ -10,6 +10,7 @@
 
 #include "core/ops/emitter.h"
 #include "core/plan/backend.h"
+#include "core/train/cell_loops.h"
 #include "core/train/gradients.h"
 #include "core/train/schedule.h"
 
@@ -69,6 +70,9 @@ class Backprop {
   // The graph with the present weights and batch-norm statistics.
   absl::StatusOr<Graph> CurrentGraph() const;
 
+  // For people: where the device has taken a slower way than usual, and why.
+  std::string notices() const { return engine_->notices(); }
+
  private:
   // A tensor that gets a gradient.
   struct Trained {
@@ -76,6 +80,12 @@ class Backprop {
     Shape shape;
     ops::BufferId buffer;
     int64_t offset;  // Among all weights, and among all gradients.
+  };
+
+  struct WholeCell {
+    train::CellLoop loop;
+    std::unique_ptr<Recurrence> recurrence;
+    bool ran = false;  // Whether that took the last window.
   };
 
   explicit Backprop(Graph graph) : graph_(std::move(graph)) {}
@@ -92,6 +102,14 @@ class Backprop {
   absl::StatusOr<Tensor> Get(const float* data, Shape leading,
                              const Shape& shape) const;
 
+  // In backprop_cells.cc. The two that return a bool say whether they have
+  // dealt with the stage.
+  void FindWholeCells(std::vector<ops::BufferId>& kept);
+  absl::StatusOr<bool> ForwardWhole(const train::Stage& stage);
+  absl::StatusOr<bool> BackwardWhole(const train::Stage& stage);
+  absl::Status BackwardCell(const WholeCell& cell);
+  absl::Status ZeroSteps(ops::BufferId id);
+
   const Graph graph_;
   ops::Program program_;
   std::vector<std::vector<ops::BufferId>> parameters_;  // For each node.
@@ -107,6 +125,7 @@ class Backprop {
   int64_t trained_size_ = 0;
 
   std::unique_ptr<Engine> engine_;
+  std::vector<WholeCell> whole_cells_;
   std::vector<float*> addresses_;  // For each buffer.
   float* weights_ = nullptr;
   float* gradients_ = nullptr;
@@ -115,6 +134,7 @@ class Backprop {
   int64_t steps_ = 0;
   int64_t rows_ = 0;
   uint64_t key_ = 0;
+  bool resets_midway_ = false;
   enum class Phase { kNothing, kForward, kBackward } phase_ = Phase::kNothing;
   std::vector<ops::Argument> arguments_;
 };

@@ -205,13 +205,13 @@ void AddSide(const RnnLayout& s, const RnnSide& side, int64_t width,
 }
 
 const char* SpaceFault(const RnnProblem& p, const RnnData& data,
-                       bool training) {
+                       bool with_reserve) {
   if (RnnFault(p) != nullptr) return RnnFault(p);
   const RnnLayout s(p);
   if (data.weights.bytes < s.weights() * 4) {
     return "the weight space is too small";
   }
-  if (training && data.reserve.bytes < s.reserve() * 4) {
+  if (with_reserve && data.reserve.bytes < s.reserve() * 4) {
     return "the reserve is too small";
   }
   return nullptr;
@@ -246,9 +246,7 @@ absl::StatusOr<std::vector<RnnGate>> EmulatedDnn::GatesOf(
 absl::Status EmulatedDnn::RnnForward(const RnnProblem& problem,
                                      const RnnData& data) {
   constexpr const char* kName = "cudnnRNNForward";
-  RETURN_IF_ERROR(
-      Admit(kName, problem.batch,
-            SpaceFault(problem, data, data.reserve.address != nullptr)));
+  RETURN_IF_ERROR(Admit(kName, problem.batch, SpaceFault(problem, data, true)));
   const RnnLayout s(problem);
   Job job{problem, &Counters::recurrences_run, SpacesOf(data), data.workspace,
           kRnnWorkspaceBytes};
