@@ -17,8 +17,12 @@ inline BackendUnderTest Emulated(
       }};
 }
 
-inline BackendUnderTest Gpu(const char* name, CudaPath path) {
-  return {name, [=] { return OpenCudaModule(RealModule(), {path}); }};
+inline BackendUnderTest Gpu(
+    const char* name, CudaPath path,
+    int max_launch_rows = CudaOptions().max_launch_rows) {
+  return {name, [=] {
+            return OpenCudaModule(RealModule(), {path, max_launch_rows});
+          }};
 }
 
 inline auto BothEmulatedPaths() {

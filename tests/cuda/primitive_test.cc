@@ -170,7 +170,9 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(Emulated("fused", CudaPath::kFused, 1, 4),
                     Emulated("graph", CudaPath::kGraph, 1, 4)),
     BackendTest::Name);
-INSTANTIATE_TEST_SUITE_P(Gpu, ServedPrimitiveTest, BothGpuPaths(),
+INSTANTIATE_TEST_SUITE_P(Gpu, ServedPrimitiveTest,
+                         testing::Values(Gpu("fused", CudaPath::kFused, 4),
+                                         Gpu("graph", CudaPath::kGraph, 4)),
                          BackendTest::Name);
 
 TEST_P(ServedPrimitiveTest, ElementwisePrimitivesMatch) {
