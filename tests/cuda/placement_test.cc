@@ -236,7 +236,7 @@ TEST_F(PlacementTest, TheSelfCheckOfALargeModelIsAgainstTheCpu) {
   ASSERT_OK(Open(DeviceChoice::kCuda));
   ASSERT_OK(Place());
   EXPECT_EQ(cpu_.most_rows, 0);
-  const Graph large = Chain({10, 500}, {DenseLayer(500)});
+  const Graph large = Chain({200'000}, {ActivationLayer("relu")});
   ASSERT_OK(Place({}, large));
   EXPECT_EQ(cpu_.most_rows, 7);
   gpu_.sabotage = [](const Batch& batch) { batch.outputs[0][0] += 0.01F; };

@@ -32,7 +32,8 @@ function(reflexd_mutant name file right wrong)
             -P "${CMAKE_CURRENT_SOURCE_DIR}/mutate.cmake"
     DEPENDS "${source}" mutate.cmake VERBATIM)
   add_library(${name} STATIC host_kernels.cc "${output}")
-  target_compile_options(${name} PRIVATE -O0)
+  # A wild address is for the emulator to catch.
+  target_compile_options(${name} PRIVATE -O0 -fno-sanitize=pointer-overflow)
   target_compile_definitions(${name} PRIVATE REFLEXD_KERNELS_NAME=${name})
   target_include_directories(${name} BEFORE PRIVATE "${overlay}")
   target_link_libraries(${name} PRIVATE reflexd::emulator)
