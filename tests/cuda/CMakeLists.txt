@@ -2,7 +2,7 @@ add_subdirectory(emulator)
 
 reflexd_test(cuda_test
   SOURCES device_test.cc dnn_test.cc emulated_test.cc emulator_test.cc
-          placement_test.cc primitive_cases.cc primitive_test.cc
+          onnx_test.cc placement_test.cc primitive_cases.cc primitive_test.cc
           recurrence_test.cc
   DEPS reflexd::backend_suite reflexd::cpu reflexd::emulator reflexd::formats
        reflexd::mutants)
