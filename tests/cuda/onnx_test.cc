@@ -47,6 +47,16 @@ TEST_P(OnnxOnCudaTest, TheCorpusMatches) {
   }
 }
 
+TEST_P(OnnxOnCudaTest, ACorpusModelWithMasksAndArgmaxPassesInBf16) {
+  SKIP_WITHOUT_CORPUS();
+  const std::string path = ReadOnnxCase("mlagents_sorter_attention").model_path;
+  const auto executable = MustCompile(
+      *backend_, Must(LoadCheckpoint(path)).graph, Precision::kBf16);
+  EXPECT_THAT(executable->notices(), testing::HasSubstr("masked or causal"));
+  EXPECT_OK(
+      SelfCheck(*executable, *Must(NewCpuBackend()), Precision::kBf16, 1));
+}
+
 // These have every operator between them. The GPU bundle lacks their files.
 TEST(EmulatedOnnx, TheFixturesMatchOnBothPaths) {
   for (const CudaPath path : {CudaPath::kAuto, CudaPath::kGraph}) {
