@@ -1,6 +1,7 @@
 #include "core/base/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -22,6 +23,9 @@ ThreadPool::ThreadPool(const std::string& name, int threads,
 
 void ThreadPool::SetPriority(Priority priority) {
   if (priority == Priority::kNormal) return;
+  if (const sched_param none{}; priority == Priority::kIdle) {
+    sched_setscheduler(0, SCHED_IDLE, &none);
+  }
   // On Linux a thread has a niceness of its own.
   setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) + 10);
 }

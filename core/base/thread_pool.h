@@ -13,8 +13,9 @@ namespace reflexd {
 // A fixed set of threads that run tasks in the order given. Thread-safe.
 class ThreadPool {
  public:
-  // A background pool yields the processor to the others.
-  enum class Priority { kNormal, kBackground };
+  // A background thread gets a smaller share of the processor. An idle one gets
+  // only what is left over, so it must hold no lock that steps need.
+  enum class Priority { kNormal, kBackground, kIdle };
 
   // `name` shows in top and in debuggers; Linux keeps 15 characters.
   ThreadPool(const std::string& name, int threads,

@@ -115,10 +115,11 @@ absl::Status CublasLt::Matmul(cudaStream_t stream,
     if (operation != nullptr) api.MatmulDescDestroy(operation);
   };
 
-  RETURN_IF_ERROR(
-      LT_CALL(api, MatmulDescCreate, &operation,
-              call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-              CUDA_R_32F));
+  RETURN_IF_ERROR(LT_CALL(api, MatmulDescCreate, &operation,
+                          call.bf16   ? CUBLAS_COMPUTE_32F_FAST_16BF
+                          : call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                      : CUBLAS_COMPUTE_32F,
+                          CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
     return LT_CALL(api, MatmulDescSetAttribute, operation, name, &value,
                    sizeof(value));

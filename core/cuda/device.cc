@@ -55,8 +55,8 @@ absl::StatusOr<MappedMemory> Device::AllocateMapped(int64_t bytes) {
   return MappedMemory{{mapping->host, free}, mapping->device};
 }
 
-absl::StatusOr<Stream> Device::NewStream() {
-  const absl::StatusOr<StreamHandle> stream = runtime_->CreateStream();
+absl::StatusOr<Stream> Device::NewStream(Urgency urgency) {
+  const absl::StatusOr<StreamHandle> stream = runtime_->CreateStream(urgency);
   RETURN_IF_ERROR(Check(stream.status()));
   return Stream(*stream,
                 [this](StreamHandle done) { runtime_->DestroyStream(done); });

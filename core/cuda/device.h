@@ -44,7 +44,7 @@ class Device {
 
   absl::StatusOr<Memory> Allocate(int64_t bytes, ByteCount& held);
   absl::StatusOr<MappedMemory> AllocateMapped(int64_t bytes);
-  absl::StatusOr<Stream> NewStream();
+  absl::StatusOr<Stream> NewStream(Urgency urgency = Urgency::kServing);
 
   // Call it under Exclusively or Capture, and let go of the result outside.
   absl::StatusOr<Owned<Dnn>> OpenDnn(const Stream& stream);

@@ -21,6 +21,13 @@ class CudaEngine final : public Engine {
     return absl::OkStatus();
   }
 
+  absl::Status SetPrecision(Precision precision) override {
+    if (precision == Precision::kFp16)
+      return Invalid("gradients are too small for fp16; use bf16");
+    runner_->set_precision(precision);
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<float*> Allocate(int64_t floats) override {
     ASSIGN_OR_RETURN(Memory memory, runner_->Allocate(floats));
     auto* address =

@@ -136,10 +136,14 @@ class NvidiaRuntime final : public Runtime {
     Ignore(cudaFreeHost(mapping.host));
   }
 
-  absl::StatusOr<StreamHandle> CreateStream() override {
+  absl::StatusOr<StreamHandle> CreateStream(Urgency urgency) override {
+    int least = 0;
+    int greatest = 0;
+    RETURN_IF_ERROR(CALL(cudaDeviceGetStreamPriorityRange, &least, &greatest));
     cudaStream_t stream = nullptr;
-    RETURN_IF_ERROR(
-        CALL(cudaStreamCreateWithFlags, &stream, cudaStreamNonBlocking));
+    RETURN_IF_ERROR(CALL(cudaStreamCreateWithPriority, &stream,
+                         cudaStreamNonBlocking,
+                         urgency == Urgency::kServing ? greatest : least));
     return reinterpret_cast<StreamHandle>(stream);
   }
 

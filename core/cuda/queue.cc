@@ -128,9 +128,10 @@ TensorDescriptor Nhwc(int64_t n, int64_t h, int64_t w, int64_t c) {
 
 absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(Device& device,
                                                      ByteCount& held,
-                                                     Notices& notices) {
+                                                     Notices& notices,
+                                                     Urgency urgency) {
   std::unique_ptr<Queue> queue(new Queue(device, held, notices));
-  ASSIGN_OR_RETURN(queue->stream_, device.NewStream());
+  ASSIGN_OR_RETURN(queue->stream_, device.NewStream(urgency));
   return queue;
 }
 
@@ -149,7 +150,10 @@ absl::Status Queue::Enqueue(const Instruction& op, Precision precision,
   const bool tf32 = precision != Precision::kFp32;
   switch (op.code) {
     case Code::kMatMul:
-      return Multiply(op, tf32 && op.product.type == DataType::kFloat, args);
+      return Multiply(
+          op,
+          op.product.type == DataType::kFloat ? precision : Precision::kFp32,
+          args);
     case Code::kPool:
     case Code::kPoolGradient:
       return Pool(op, args);
@@ -170,10 +174,11 @@ absl::Status Queue::Spread(const Instruction& op, const KernelArgs& args) {
       stream_.get(), {Kernel::kSpread, blocks, kSpreadThreads, 0, args, op});
 }
 
-absl::Status Queue::Multiply(const Instruction& op, bool tf32,
+absl::Status Queue::Multiply(const Instruction& op, Precision rounding,
                              const KernelArgs& args) {
   MatmulCall call = ProductCall(op, args);
-  call.tf32 = tf32;
+  call.bf16 = rounding == Precision::kBf16;
+  call.tf32 = rounding != Precision::kFp32 && !call.bf16;
   call.a.alignment = AlignmentOf(call.a);
   call.b.alignment = AlignmentOf(call.b);
   call.d.alignment = AlignmentOf(call.d, call.bias);

@@ -18,9 +18,9 @@ namespace reflexd::cuda {
 class Queue {
  public:
   // All three must outlive it.
-  static absl::StatusOr<std::unique_ptr<Queue>> Create(Device& device,
-                                                       ByteCount& held,
-                                                       Notices& notices);
+  static absl::StatusOr<std::unique_ptr<Queue>> Create(
+      Device& device, ByteCount& held, Notices& notices,
+      Urgency urgency = Urgency::kServing);
 
   Runtime& runtime() const { return device_.runtime(); }
   const Stream& stream() const { return stream_; }
@@ -43,7 +43,7 @@ class Queue {
       : device_(device), notices_(notices), workspace_(device, held) {}
 
   absl::Status Spread(const Instruction& op, const KernelArgs& args);
-  absl::Status Multiply(const Instruction& op, bool tf32,
+  absl::Status Multiply(const Instruction& op, Precision rounding,
                         const KernelArgs& args);
   absl::Status Convolve(const Instruction& op, bool tf32,
                         const KernelArgs& args);

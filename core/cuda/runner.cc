@@ -105,8 +105,8 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(Device& device,
                                                        Notices& notices) {
   RETURN_IF_ERROR(device.health());
   std::unique_ptr<Runner> runner(new Runner(device));
-  ASSIGN_OR_RETURN(runner->queue_,
-                   Queue::Create(device, runner->held_, notices));
+  ASSIGN_OR_RETURN(runner->queue_, Queue::Create(device, runner->held_, notices,
+                                                 Urgency::kYielding));
   return runner;
 }
 
@@ -243,9 +243,7 @@ absl::Status Runner::RunInstructions(const ops::Call& call, Assemble assemble) {
                         .arena = static_cast<float*>(values.address)};
   for (Instruction& op : program.instructions) {
     op.key = call.key;
-    const auto enqueue = [&] {
-      return queue_->Enqueue(op, Precision::kFp32, args);
-    };
+    const auto enqueue = [&] { return queue_->Enqueue(op, precision_, args); };
     RETURN_IF_ERROR(op.site == Site::kLibrary ? device_.Exclusively(enqueue)
                                               : device_.Check(enqueue()));
   }

@@ -26,6 +26,9 @@ class Runner {
   absl::Status Zero(float* to, int64_t floats);
   absl::Status Wait();
 
+  // Of products and convolutions. Their operands stay fp32 in memory.
+  void set_precision(Precision precision) { precision_ = precision; }
+
   absl::Status Run(const ops::Primitive& primitive, const ops::Call& call);
   // By cuDNN's fused kernel, from q, k and v.
   absl::Status Attend(const AttentionShape& shape, const ops::Call& call);
@@ -46,6 +49,7 @@ class Runner {
                           const ops::Call& call);
 
   Device& device_;
+  Precision precision_ = Precision::kFp32;
   ByteCount held_ = 0;
   std::unique_ptr<Queue> queue_;
   Scratch values_;   // Between a primitive's instructions.

@@ -21,6 +21,10 @@ using GraphHandle = struct OpaqueGraph*;
 // Of every allocation, and of what cuBLASLt's heuristics assume of a matrix.
 inline constexpr int64_t kDeviceAlignment = 256;
 
+// A stream's priority: the device's highest for serving, its lowest for
+// training.
+enum class Urgency { kServing, kYielding };
+
 struct DeviceInfo {
   std::string description;
   int multiprocessors = 1;
@@ -66,6 +70,7 @@ struct MatmulCall {
   bool transpose_b = false;
   bool accumulate = false;  // beta is 1, and C is d.
   bool tf32 = false;
+  bool bf16 = false;  // Lets fp32 factors be rounded so. Not with `tf32`.
   Epilogue epilogue = Epilogue::kNone;
   const float* bias = nullptr;  // One for each row of d.
   Workspace workspace;
@@ -92,8 +97,8 @@ class Runtime {
   virtual absl::StatusOr<Mapping> AllocateMapped(int64_t bytes) = 0;
   virtual void FreeMapped(Mapping mapping) = 0;
 
-  // cudaStreamCreateWithFlags(cudaStreamNonBlocking), and its companions.
-  virtual absl::StatusOr<StreamHandle> CreateStream() = 0;
+  // cudaStreamCreateWithPriority(cudaStreamNonBlocking), and its companions.
+  virtual absl::StatusOr<StreamHandle> CreateStream(Urgency urgency) = 0;
   virtual void DestroyStream(StreamHandle stream) = 0;
   virtual absl::Status Synchronize(StreamHandle stream) = 0;
 

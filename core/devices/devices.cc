@@ -102,6 +102,19 @@ absl::StatusOr<Placement> Devices::Place(std::shared_ptr<const Plan> plan,
   return PlaceOnFaster(std::move(plan), options);
 }
 
+absl::StatusOr<Backend*> Devices::ForTraining(
+    std::optional<DeviceChoice> device, double work_per_batch) {
+  // Some milliseconds on a CPU, which outweigh a GPU's many launches.
+  constexpr double kWorthAGpu = 1 << 28;
+  const DeviceChoice choice = device.value_or(choice_);
+  if (choice == DeviceChoice::kCuda) return Gpu();
+  if (choice == DeviceChoice::kAuto && parts_.gpu_seems_present &&
+      work_per_batch >= kWorthAGpu) {
+    return Gpu().value_or(parts_.cpu.get());
+  }
+  return parts_.cpu.get();
+}
+
 absl::Status Devices::health() const {
   if (const Backend* gpu = opened_gpu_) RETURN_IF_ERROR(gpu->health());
   return parts_.cpu->health();

@@ -68,6 +68,10 @@ class Devices {
 
   int cpu_concurrency() const { return parts_.cpu->concurrency(); }
 
+  // Where to train. kAuto takes a GPU only for batches of many multiply-adds.
+  absl::StatusOr<Backend*> ForTraining(std::optional<DeviceChoice> device,
+                                       double work_per_batch);
+
   // An error once a device has failed in a way that only a restart mends.
   absl::Status health() const;
 

@@ -56,24 +56,25 @@ struct BatchNormLayer : Layer {
     const Term& x = in.inputs[0];
     const Terms& p = in.parameters;
     if (in.training) return {ByTheBatch(in)};
+    if (in.differentiable) {  // All four may change between two windows.
+      const Term gain =
+          p[kGamma] / ops::Apply(Function::kSqrt, {p[kVariance] + epsilon});
+      return {
+          ops::Apply(Function::kMultiplyAdd, {x - p[kMean], gain, p[kBeta]})};
+    }
     Tensor scale = Tensor::Filled({x.width()}, 0);
     Tensor shift = scale;
     for (int64_t i = 0; i < x.width(); ++i) {
-      const double gain = (in.differentiable ? 1 : p[kGamma].values()[i]) /
+      const double gain = p[kGamma].values()[i] /
                           std::sqrt(double{p[kVariance].values()[i]} + epsilon);
       scale.values[i] = static_cast<float>(gain);
       shift.values[i] = static_cast<float>(p[kBeta].values()[i] -
                                            p[kMean].values()[i] * gain);
     }
+    // In the form that the planner folds.
     const Term gain = in.emitter.Constant(std::move(scale));
-    if (!in.differentiable) {  // In the form that the planner folds.
-      return {ops::Apply(Function::kMultiplyAdd,
-                         {x, gain, in.emitter.Constant(std::move(shift))})};
-    }
-    const Term standard =
-        ops::Apply(Function::kStandardize, {x, p[kMean], gain});
-    return {
-        ops::Apply(Function::kMultiplyAdd, {standard, p[kGamma], p[kBeta]})};
+    return {ops::Apply(Function::kMultiplyAdd,
+                       {x, gain, in.emitter.Constant(std::move(shift))})};
   }
 
   Term ByTheBatch(const ops::Operands& in) const {

@@ -63,9 +63,6 @@ class Executable {
   virtual std::string notices() const { return {}; }
 };
 
-// The arithmetic of matrix products. Sums and stored state are always fp32.
-enum class Precision { kFp32, kTf32, kBf16, kFp16 };
-
 struct CompileOptions {
   Precision precision = Precision::kFp32;
 };

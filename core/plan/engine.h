@@ -10,6 +10,9 @@
 
 namespace reflexd {
 
+// The arithmetic of matrix products. Sums and stored state are always fp32.
+enum class Precision { kFp32, kTf32, kBf16, kFp16 };
+
 // Runs any primitive on one device, in the order of the calls. Training uses
 // it; serving uses a Lane. Addresses are the device's own. Used by one thread
 // at a time, and it must not outlive its Backend.
@@ -19,6 +22,13 @@ namespace reflexd {
 class Engine {
  public:
   virtual ~Engine() = default;
+
+  // Before any work.
+  virtual absl::Status SetPrecision(Precision precision) {
+    if (precision == Precision::kFp32) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        "the CPU computes in fp32 only; use that, or a GPU");
+  }
 
   // Zeroed, and held until the engine is destroyed.
   virtual absl::StatusOr<float*> Allocate(int64_t floats) = 0;

@@ -1,4 +1,5 @@
 reflexd_folder(train
-  SOURCES backprop.cc backprop_cells.cc cell_loops.cc function_gradients.cc
-          gradients.cc schedule.cc
+  SOURCES backprop.cc backprop_cells.cc backprop_setup.cc cell_loops.cc
+          dataset.cc epochs.cc function_gradients.cc gradients.cc loss.cc
+          optimizer.cc schedule.cc trainer.cc
   PUBLIC reflexd::plan)

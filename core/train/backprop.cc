@@ -5,21 +5,10 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/plan/fusion.h"
-#include "core/plan/lower.h"
+#include "core/layers/standardize.h"
 
 namespace reflexd {
 namespace {
-
-int64_t Aligned(int64_t floats) {
-  return (floats + kArenaAlignment - 1) / kArenaAlignment * kArenaAlignment;
-}
-
-absl::Status CheckFrozenNames(const Graph& graph, std::set<std::string> names) {
-  for (const Node& node : graph.nodes()) names.erase(node.name);
-  if (names.empty()) return absl::OkStatus();
-  return Invalid("there is no layer %s to freeze", Quote(*names.begin()));
-}
 
 absl::Status CheckCount(const char* what, size_t given, size_t wanted) {
   if (given == wanted) return absl::OkStatus();
@@ -28,164 +17,22 @@ absl::Status CheckCount(const char* what, size_t given, size_t wanted) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backprop>> Backprop::Create(
-    Backend& backend, Graph graph, const BackpropOptions& options) {
-  if (options.capacity < 1) return Invalid("the capacity must be at least 1");
-  RETURN_IF_ERROR(CheckFrozenNames(graph, options.frozen));
-  std::unique_ptr<Backprop> pass(new Backprop(std::move(graph)));
-  RETURN_IF_ERROR(pass->Derive(options));
-  ASSIGN_OR_RETURN(pass->engine_, backend.NewEngine());
-  RETURN_IF_ERROR(pass->Allocate(options));
-  return pass;
-}
-
-absl::Status Backprop::Derive(const BackpropOptions& options) {
-  const auto learns = [&](const Node& node) {
-    return !options.frozen.contains(node.name);
-  };
-  ASSIGN_OR_RETURN(Lowered lowered,
-                   LowerGraph(graph_, {.differentiable = true,
-                                       .training =
-                                           [&](const Node& node) {
-                                             return options.training &&
-                                                    learns(node);
-                                           },
-                                       .resets = !graph_.states().empty()}));
-  program_ = std::move(lowered.program);
-  parameters_ = std::move(lowered.parameters);
-  initial_states_ = std::move(lowered.initial_states);
-  program_.guards.clear();
-  DropUnusedOps(program_);
-  Fuse(program_, Fusion::kRelu);
-
-  std::vector<ops::BufferId> wanted;
-  const auto train = [&](std::string name, const Shape& shape,
-                         ops::BufferId id) {
-    trained_.push_back({std::move(name), shape, id, trained_size_});
-    trained_size_ += Aligned(ElementCount(shape));
-    wanted.push_back(id);
-  };
-  for (size_t n = 0; n < graph_.nodes().size(); ++n) {
-    const Node& node = graph_.nodes()[n];
-    for (size_t p = 0; learns(node) && p < node.parameters.size(); ++p) {
-      const Parameter& parameter = node.parameters[p];
-      if (!parameter.trained) continue;
-      train(node.name + "." + parameter.name, parameter.tensor->shape,
-            parameters_[n][p]);
-    }
-  }
-  const size_t states = options.state_gradients ? graph_.states().size() : 0;
-  const size_t inputs = options.input_gradients ? graph_.inputs().size() : 0;
-  for (size_t i = 0; i < states; ++i) {
-    const Value& state = graph_.values()[graph_.states()[i].current];
-    train(state.name, state.shape, initial_states_[i]);
-  }
-  for (size_t i = 0; i < states; ++i)
-    wanted.push_back(program_.states[i].current);
-  for (size_t i = 0; i < inputs; ++i) wanted.push_back(program_.inputs[i]);
-
-  const size_t forward_ops = program_.ops.size();
-  backward_ = train::AppendBackward(program_, wanted);
-  const auto rest = backward_.gradients.begin() + std::ssize(trained_);
-  start_gradients_.assign(rest, rest + static_cast<int64_t>(states));
-  input_gradients_.assign(rest + static_cast<int64_t>(states),
-                          backward_.gradients.end());
-
-  const absl::Span<const ops::Op> all = program_.ops;
-  forward_stages_ = train::Schedule(all.first(forward_ops), program_.states);
-  backward_stages_ =
-      train::Schedule(all.subspan(forward_ops), backward_.carries);
-  for (const train::Stage& stage : forward_stages_) {
-    for (const ops::Op* op : stage.ops) {
-      const auto* norm = op->As<ops::BatchNorm>();
-      if (norm != nullptr && norm->lines == 1) fewest_rows_ = 2;
-      if (norm == nullptr || !stage.loop) continue;
-      return Invalid(
-          "batch norm %s feeds back into itself through a state, so it has no "
-          "batch to take statistics of; freeze it",
-          Quote(op->node->name));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Backprop::Allocate(const BackpropOptions& options) {
-  capacity_ = options.capacity;
-  std::vector<ops::BufferId> kept = backward_.gradients;
-  for (const auto* list :
-       {&program_.inputs, &program_.outputs, &backward_.seeds}) {
-    kept.insert(kept.end(), list->begin(), list->end());
-  }
-  for (const ops::Carry& state : program_.states)
-    kept.insert(kept.end(), {state.current, state.next});
-  FindWholeCells(kept);
-  std::vector<const train::Stage*> stages;
-  for (const auto* list : {&forward_stages_, &backward_stages_}) {
-    for (const train::Stage& stage : *list) stages.push_back(&stage);
-  }
-  const int64_t row_size = train::PlaceBuffers(program_, stages, kept);
-
-  // Shared memory holds the weights, their gradients, the normalizers, and then
-  // all that is left.
-  const Normalizers normalizers = Normalizers::Of(graph_);
-  std::vector<int64_t> offsets(program_.buffers.size(), -1);
-  for (size_t i = 0; i < trained_.size(); ++i) {
-    offsets[trained_[i].buffer] = trained_[i].offset;
-    offsets[backward_.gradients[i]] = trained_size_ + trained_[i].offset;
-  }
-  int64_t shared_size =
-      2 * trained_size_ + Aligned(std::ssize(normalizers.values));
-  for (size_t id = 0; id < offsets.size(); ++id) {
-    const ops::Buffer& buffer = program_.buffers[id];
-    if (buffer.kind == ops::Buffer::Kind::kNormalizers) {
-      offsets[id] = 2 * trained_size_ + buffer.offset;
-    } else if (buffer.shared() && offsets[id] < 0) {
-      offsets[id] =
-          std::exchange(shared_size, shared_size + Aligned(buffer.size));
-    }
-  }
-  const double bytes = sizeof(float) * (static_cast<double>(shared_size) +
-                                        static_cast<double>(row_size) *
-                                            static_cast<double>(capacity_));
-  if (bytes > static_cast<double>(options.max_bytes)) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "%d rows at once need %s, and the limit is %s; use a smaller batch or "
-        "window",
-        capacity_, FormatBytes(static_cast<int64_t>(std::min(bytes, 9e18))),
-        FormatBytes(options.max_bytes)));
-  }
-
-  ASSIGN_OR_RETURN(weights_, engine_->Allocate(shared_size + 1));
-  ASSIGN_OR_RETURN(float* arena, engine_->Allocate(row_size * capacity_));
-  gradients_ = weights_ + trained_size_;
-  for (size_t id = 0; id < offsets.size(); ++id) {
-    const ops::Buffer& buffer = program_.buffers[id];
-    addresses_.push_back(buffer.shared() ? weights_ + offsets[id]
-                                         : arena + buffer.offset * capacity_);
-    if (buffer.data == nullptr) continue;
-    RETURN_IF_ERROR(engine_->Write(buffer.data->values, addresses_.back()));
-  }
-  if (normalizers.values.empty()) return absl::OkStatus();
-  return engine_->Write(normalizers.values, gradients_ + trained_size_);
-}
-
 float* Backprop::At(ops::BufferId id, int64_t step) const {
   const ops::Buffer& buffer = program_.buffers[id];
   return addresses_[id] + (buffer.shared() ? 0 : step * rows_ * buffer.size);
 }
 
-absl::Status Backprop::Put(const char* what, const std::string& name,
-                           ValueId value, const Shape& leading,
-                           const Tensor& tensor, ops::BufferId id) {
-  Shape shape = graph_.shape(value);
+absl::Status Backprop::Put(const char* what, const Terminal& terminal,
+                           const Shape& leading, const Tensor& tensor) {
+  Shape shape = terminal.shape;
   shape.insert(shape.begin(), leading.begin(), leading.end());
   if (tensor.shape != shape ||
       std::ssize(tensor.values) != ElementCount(shape)) {
     return Invalid("%s %s must have shape %s but has %s and %d values", what,
-                   Quote(name), ShapeText(shape), ShapeText(tensor.shape),
-                   tensor.values.size());
+                   Quote(terminal.name), ShapeText(shape),
+                   ShapeText(tensor.shape), tensor.values.size());
   }
-  return engine_->Write(tensor.values, At(id));
+  return engine_->Write(tensor.values, At(terminal.buffer));
 }
 
 absl::StatusOr<Tensor> Backprop::Get(const float* data, Shape leading,
@@ -197,8 +44,7 @@ absl::StatusOr<Tensor> Backprop::Get(const float* data, Shape leading,
 }
 
 absl::Status Backprop::Load(const Window& window) {
-  RETURN_IF_ERROR(
-      CheckCount("inputs", window.inputs.size(), graph_.inputs().size()));
+  RETURN_IF_ERROR(CheckCount("inputs", window.inputs.size(), inputs_.size()));
   const Shape& first = window.inputs[0].shape;
   if (first.size() < 2 || first[0] < 1 || first[1] < 1 ||
       first[0] > capacity_ / first[1]) {
@@ -216,9 +62,8 @@ absl::Status Backprop::Load(const Window& window) {
         "rows, or freeze it");
   }
   for (size_t i = 0; i < window.inputs.size(); ++i) {
-    const Port& port = graph_.inputs()[i];
-    RETURN_IF_ERROR(Put("input", port.name, port.value, {steps_, rows_},
-                        window.inputs[i], program_.inputs[i]));
+    RETURN_IF_ERROR(
+        Put("input", inputs_[i], {steps_, rows_}, window.inputs[i]));
   }
   if (!window.resets.empty() && std::ssize(window.resets) != steps_ * rows_) {
     return Invalid("%d steps of %d rows got %d resets", steps_, rows_,
@@ -236,14 +81,26 @@ absl::Status Backprop::Load(const Window& window) {
                                [](float reset) { return reset != 0; });
   if (window.starts.empty()) std::fill_n(resets.begin(), rows_, 1.0F);
   for (size_t i = 0; i < window.starts.size(); ++i) {
-    const ValueId state = graph_.states()[i].current;
-    RETURN_IF_ERROR(Put("state", graph_.values()[state].name, state, {rows_},
-                        window.starts[i], program_.states[i].current));
+    const Value& state = graph_.values()[graph_.states()[i].current];
+    RETURN_IF_ERROR(Put("state",
+                        {state.name, state.shape, program_.states[i].current},
+                        {rows_}, window.starts[i]));
   }
-  return engine_->Write(resets, At(program_.inputs.back()));
+  return engine_->Write(resets, At(resets_));
+}
+
+absl::Status Backprop::Observe(const ops::Op& op) {
+  const ops::Buffer& x = program_.buffers[op.inputs[0]];
+  ASSIGN_OR_RETURN(
+      const Tensor values,
+      Get(At(op.inputs[0]), {x.shared() ? 1 : steps_ * rows_}, {x.size}));
+  ASSIGN_OR_RETURN(const std::vector<float> statistics,
+                   observer_(op.node - graph_.nodes().data(), values.values));
+  return engine_->Write(statistics, At(op.inputs[1]));  // The scales follow.
 }
 
 absl::Status Backprop::RunOp(const ops::Op& op, int64_t step, int64_t steps) {
+  if (observed_.contains(&op)) RETURN_IF_ERROR(Observe(op));
   arguments_.clear();
   for (const auto* list : {&op.inputs, &op.outputs}) {
     for (const ops::BufferId id : *list) {
@@ -300,10 +157,9 @@ absl::StatusOr<std::vector<Tensor>> Backprop::Forward(const Window& window) {
   RETURN_IF_ERROR(Load(window));
   RETURN_IF_ERROR(Run(forward_stages_, /*against_time=*/false));
   std::vector<Tensor> outputs;
-  for (size_t i = 0; i < program_.outputs.size(); ++i) {
+  for (const Terminal& output : outputs_) {
     ASSIGN_OR_RETURN(outputs.emplace_back(),
-                     Get(At(program_.outputs[i]), {steps_, rows_},
-                         graph_.shape(graph_.outputs()[i].value)));
+                     Get(At(output.buffer), {steps_, rows_}, output.shape));
   }
   phase_ = Phase::kForward;
   return outputs;
@@ -317,10 +173,10 @@ absl::Status Backprop::Backward(absl::Span<const Tensor> output_gradients) {
   RETURN_IF_ERROR(
       CheckCount("outputs", output_gradients.size(), backward_.seeds.size()));
   for (size_t i = 0; i < output_gradients.size(); ++i) {
-    const Port& port = graph_.outputs()[i];
-    RETURN_IF_ERROR(Put("the gradient of", port.name, port.value,
-                        {steps_, rows_}, output_gradients[i],
-                        backward_.seeds[i]));
+    RETURN_IF_ERROR(
+        Put("the gradient of",
+            {outputs_[i].name, outputs_[i].shape, backward_.seeds[i]},
+            {steps_, rows_}, output_gradients[i]));
   }
   phase_ = Phase::kBackward;
   return Run(backward_stages_, /*against_time=*/true);
@@ -392,6 +248,24 @@ absl::Status Backprop::SetWeights(const std::string& name,
                    ShapeText(tensor->shape), ShapeText(values.shape));
   }
   return engine_->Write(values.values, weights_ + tensor->offset);
+}
+
+absl::Status Backprop::SetValues(const Graph& graph) {
+  for (size_t n = 0; n < parameters_.size(); ++n) {
+    const Node& node = graph.nodes()[n];
+    if (node.layer->type() == Standardize::kType) continue;
+    for (size_t p = 0; p < parameters_[n].size(); ++p) {
+      RETURN_IF_ERROR(engine_->Write(node.parameters[p].tensor->values,
+                                     At(parameters_[n][p])));
+    }
+  }
+  for (size_t i = 0; i < initial_states_.size(); ++i) {
+    RETURN_IF_ERROR(engine_->Write(graph.states()[i].initial->values,
+                                   At(initial_states_[i])));
+  }
+  const Normalizers normalizers = Normalizers::Of(graph);
+  if (normalizers.values.empty()) return absl::OkStatus();
+  return engine_->Write(normalizers.values, gradients_ + trained_size_);
 }
 
 absl::StatusOr<Graph> Backprop::CurrentGraph() const {

@@ -16,6 +16,17 @@
 
 namespace reflexd {
 
+// Computes one number for each row from the model's outputs, such as a loss. It
+// may ask for further inputs, by name and shape.
+using Objective = std::function<ops::Term(
+    const std::vector<ops::Term>& outputs,
+    const std::function<ops::Term(std::string, Shape)>& new_input)>;
+
+// Sees a window's values before Standardize node number `node` does, and
+// returns the means and then the scales to apply to them.
+using StatisticsObserver = std::function<absl::StatusOr<std::vector<float>>(
+    size_t node, absl::Span<const float> values)>;
+
 struct BackpropOptions {
   // The most steps times rows in a window.
   int64_t capacity = 1;
@@ -29,6 +40,11 @@ struct BackpropOptions {
   bool input_gradients = false;
   bool state_gradients = false;
   int64_t max_bytes = int64_t{1} << 34;  // On the device.
+  Precision precision = Precision::kFp32;
+  // If set, its result is the only output, and its inputs follow the model's.
+  Objective objective;
+  // For the Standardize layers that are not frozen.
+  StatisticsObserver observer;
 };
 
 // Some steps of some rows. All of it is time-major.
@@ -70,10 +86,32 @@ class Backprop {
   // The graph with the present weights and batch-norm statistics.
   absl::StatusOr<Graph> CurrentGraph() const;
 
+  // The reverse, for such a graph from another Backprop of the same model.
+  absl::Status SetValues(const Graph& graph);
+
+  // For an optimizer: all that Gradients names, in two blocks of device memory
+  // with one layout. `size` is a multiple of kArenaAlignment.
+  struct Flat {
+    Engine& engine;
+    float* weights;
+    float* gradients;
+    int64_t size;
+  };
+  Flat flat() const { return {*engine_, weights_, gradients_, trained_size_}; }
+  int64_t bytes() const { return bytes_; }
+  // The fewest steps times rows that a window may have.
+  int64_t fewest_rows() const { return fewest_rows_; }
+
   // For people: where the device has taken a slower way than usual, and why.
   std::string notices() const { return engine_->notices(); }
 
  private:
+  struct Terminal {
+    std::string name;
+    Shape shape;
+    ops::BufferId buffer;
+  };
+
   // A tensor that gets a gradient.
   struct Trained {
     std::string name;
@@ -90,15 +128,16 @@ class Backprop {
 
   explicit Backprop(Graph graph) : graph_(std::move(graph)) {}
 
+  void Connect(const Objective& objective);
   absl::Status Derive(const BackpropOptions& options);
   absl::Status Allocate(const BackpropOptions& options);
   absl::Status Load(const Window& window);
   absl::Status Run(const std::vector<train::Stage>& stages, bool against_time);
   absl::Status RunOp(const ops::Op& op, int64_t step, int64_t steps);
   float* At(ops::BufferId id, int64_t step = 0) const;
-  absl::Status Put(const char* what, const std::string& name, ValueId value,
-                   const Shape& leading, const Tensor& tensor,
-                   ops::BufferId id);
+  absl::Status Observe(const ops::Op& op);
+  absl::Status Put(const char* what, const Terminal& terminal,
+                   const Shape& leading, const Tensor& tensor);
   absl::StatusOr<Tensor> Get(const float* data, Shape leading,
                              const Shape& shape) const;
 
@@ -112,6 +151,11 @@ class Backprop {
 
   const Graph graph_;
   ops::Program program_;
+  std::vector<Terminal> inputs_;
+  std::vector<Terminal> outputs_;
+  ops::BufferId resets_ = 0;
+  StatisticsObserver observer_;
+  std::set<const ops::Op*> observed_;
   std::vector<std::vector<ops::BufferId>> parameters_;  // For each node.
   std::vector<ops::BufferId> initial_states_;
   train::Backward backward_;
@@ -123,6 +167,7 @@ class Backprop {
   int64_t capacity_ = 0;
   int64_t fewest_rows_ = 1;
   int64_t trained_size_ = 0;
+  int64_t bytes_ = 0;
 
   std::unique_ptr<Engine> engine_;
   std::vector<WholeCell> whole_cells_;

@@ -233,7 +233,7 @@ class EmulatorDnn : public testing::Test {
   }
 
   emulator::Emulator gpu_;
-  const cuda::StreamHandle stream_ = Must(gpu_.CreateStream());
+  const cuda::StreamHandle stream_ = Must(gpu_.CreateStream({}));
   std::unique_ptr<cuda::Dnn> dnn_ = Must(gpu_.OpenDnn(stream_));
   float* const memory_ = static_cast<float*>(Must(gpu_.Allocate(48 * 4)));
 };

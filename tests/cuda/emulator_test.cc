@@ -123,7 +123,7 @@ class EmulatorRuntime : public testing::Test {
   }
 
   Emulator gpu_;
-  const cuda::StreamHandle stream_ = Must(gpu_.CreateStream());
+  const cuda::StreamHandle stream_ = Must(gpu_.CreateStream({}));
   std::vector<void*> memory_;
 };
 

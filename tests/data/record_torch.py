@@ -384,7 +384,7 @@ def attention() -> Iterator[Json]:
         {"type": "merge", "name": "merged", "inputs": ["mixed"]},
         {"type": "combination", "name": "o", "out": 4, "inputs": ["merged"]},
     ]
-    parameters = {}
+    parameters: dict[str, Tensor] = {}
     for name in "qkvo":
         parameters |= {f"{name}.weights": draw(4, 4), f"{name}.bias": draw(4)}
     inputs = [rows(2, 4)[None], rows(3, 4)[None]]

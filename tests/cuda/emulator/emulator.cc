@@ -127,7 +127,7 @@ void Emulator::FreeMapped(cuda::Mapping mapping) {
   DeleteRegion(mapping.device);
 }
 
-absl::StatusOr<StreamHandle> Emulator::CreateStream() {
+absl::StatusOr<StreamHandle> Emulator::CreateStream(cuda::Urgency /*urgency*/) {
   RETURN_IF_ERROR(AliveAndNotCapturing());
   Count(&Counters::allocations);
   Count(&Counters::live_objects);

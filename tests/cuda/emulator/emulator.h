@@ -59,7 +59,8 @@ class Emulator final : public cuda::Runtime {
   void Free(void* address) override;
   absl::StatusOr<cuda::Mapping> AllocateMapped(int64_t bytes) override;
   void FreeMapped(cuda::Mapping mapping) override;
-  absl::StatusOr<cuda::StreamHandle> CreateStream() override;
+  absl::StatusOr<cuda::StreamHandle> CreateStream(
+      cuda::Urgency urgency) override;
   void DestroyStream(cuda::StreamHandle stream) override;
   absl::Status Synchronize(cuda::StreamHandle stream) override;
   absl::Status CopyToDevice(cuda::StreamHandle stream, void* to,

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/base/status.h"
+#include "core/cuda/narrow.h"
 #include "tests/cuda/emulator/operands.h"
 
 namespace reflexd::emulator {
@@ -44,7 +45,7 @@ std::vector<Use> UsesOf(const MatmulCall& call) {
 
 // Matrix number `index` as floats, with each line along the sum in one piece.
 std::vector<float> Unpack(const Matrix& m, int64_t index, bool sum_over_rows,
-                          bool tf32) {
+                          const MatmulCall& call) {
   const void* data = OnHost(m.data);
   std::vector<float> values(m.rows * m.columns);
   for (int64_t j = 0; j < m.columns; ++j) {
@@ -53,7 +54,8 @@ std::vector<float> Unpack(const Matrix& m, int64_t index, bool sum_over_rows,
       float& value = values[sum_over_rows ? j * m.rows + i : i * m.columns + j];
       if (m.type == DataType::kFloat) {
         value = static_cast<const float*>(data)[at];
-        if (tf32) value = ToTf32(value);
+        if (call.tf32) value = ToTf32(value);
+        if (call.bf16) value = FromBfloat16(cuda::RoundToBfloat16(value));
       } else {
         const uint16_t bits = static_cast<const uint16_t*>(data)[at];
         value = m.type == DataType::kHalf ? FromHalf(bits) : FromBfloat16(bits);
@@ -95,7 +97,8 @@ absl::Status CheckMatmul(const MatmulCall& call) {
     return refuse("the batch count is out of range");
   }
   if (a.type != b.type || d.type != DataType::kFloat ||
-      (call.tf32 && a.type != DataType::kFloat)) {
+      (call.tf32 && call.bf16) ||
+      ((call.tf32 || call.bf16) && a.type != DataType::kFloat)) {
     return refuse("the types are not supported together");
   }
   if (HasBias(call) != (call.bias != nullptr)) {
@@ -122,8 +125,8 @@ absl::Status RunMatmul(const MatmulCall& call) {
       call.epilogue == Epilogue::kRelu || call.epilogue == Epilogue::kReluBias;
   const int64_t depth = call.transpose_b ? call.b.columns : call.b.rows;
   for (int64_t index = 0; index < call.batch; ++index) {
-    const auto a = Unpack(call.a, index, call.transpose_a, call.tf32);
-    const auto b = Unpack(call.b, index, !call.transpose_b, call.tf32);
+    const auto a = Unpack(call.a, index, call.transpose_a, call);
+    const auto b = Unpack(call.b, index, !call.transpose_b, call);
     float* result =
         static_cast<float*>(OnHost(d.data)) + index * d.batch_stride;
     for (int64_t j = 0; j < d.columns; ++j) {
