@@ -29,7 +29,8 @@ endfunction()
 reflexd_protos(proto
   MESSAGES reflex/v1/normalization.proto reflex/v1/sessions.proto
            reflex/v1/tensor.proto
-  SERVICES reflex/v1/inference.proto reflex/v1/models.proto)
+  SERVICES reflex/v1/inference.proto reflex/v1/models.proto
+           reflex/v1/training.proto)
 
 # Kept out of reflexd::proto: a client program may link its own copies.
 reflexd_protos(standard_proto

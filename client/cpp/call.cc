@@ -92,7 +92,8 @@ class ChannelLink final : public Link {
   absl::StatusOr<std::unique_ptr<Call>> Start(
       const Descriptor& request, const Descriptor& reply,
       std::chrono::nanoseconds patience) const override {
-    for (const char* name : {"reflex.v1.Inference", "reflex.v1.Models"}) {
+    for (const char* name :
+         {"reflex.v1.Inference", "reflex.v1.Models", "reflex.v1.Training"}) {
       const auto* service = request.file()->pool()->FindServiceByName(name);
       for (int i = 0; service != nullptr && i < service->method_count(); ++i) {
         const auto& method = *service->method(i);

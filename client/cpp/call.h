@@ -37,7 +37,7 @@ class Link {
       const std::string& address, std::chrono::nanoseconds timeout);
   virtual ~Link() = default;
 
-  // Starts the first method of Inference or Models that takes `request` and
+  // Starts the first method of our services that takes `request` and
   // gives `reply`. `patience` holds for each message, not for the whole call.
   virtual absl::StatusOr<std::unique_ptr<Call>> Start(
       const google::protobuf::Descriptor& request,

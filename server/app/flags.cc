@@ -165,6 +165,12 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        [&](Text t) {
          return Assign(o.max_model_bytes, ParseBytes(t, int64_t{1} << 50));
        }},
+      {"max-training-bytes", "SIZE", "0",
+       "The most memory for training jobs and their data; 0 for a quarter of "
+       "all",
+       [&](Text t) {
+         return Assign(o.max_training_bytes, ParseBytes(t, int64_t{1} << 50));
+       }},
       {"log-level", "LEVEL", "info", "debug, info, warning or error",
        SetLogLevel},
   };
@@ -230,6 +236,8 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
   if (options.threads == 0) options.threads = AvailableCores();
   if (options.max_model_bytes == 0)
     options.max_model_bytes = AvailableMemoryBytes() / 2;
+  if (options.max_training_bytes == 0)
+    options.max_training_bytes = AvailableMemoryBytes() / 4;
   if (options.session_limit.bytes == 0)
     options.session_limit.bytes = AvailableMemoryBytes() / 4;
   return options;

@@ -23,6 +23,7 @@ struct ServerOptions {
   Duration drain{};
   int64_t max_upload_bytes = 0;
   int64_t max_model_bytes = 0;
+  int64_t max_training_bytes = 0;
 };
 
 // What --help or --version asks to have printed.

@@ -14,6 +14,7 @@
 #include "server/rpc/router.h"
 #include "server/rpc/rpc_server.h"
 #include "server/rpc/services.h"
+#include "server/training/jobs.h"
 
 namespace reflexd {
 namespace {
@@ -66,10 +67,14 @@ absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
 absl::Status Listen(Catalog& catalog, const ServerOptions& options,
                     std::optional<Address> metrics_address,
                     const StopSignals& signals) {
+  Jobs jobs(catalog, options.max_training_bytes);
+  RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
   Router router;
   ModelsThreads models_threads;
+  TrainingThreads training_threads;
   AddInferenceService(router, catalog.dispatcher());
   AddModelsService(router, catalog, models_threads);
+  AddTrainingService(router, jobs, training_threads);
   AddReflectionService(router);
   HealthService health(router);
 
@@ -80,6 +85,7 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
         MetricsServer::Start(metrics_address->Text(), [&](MetricSink& sink) {
           router.Collect(sink);
           catalog.dispatcher().Collect(sink);
+          jobs.Collect(sink);
         }));
     metrics_address->port = metrics->port();
   }

@@ -16,7 +16,8 @@ Lineup LineupOf(const ModelState& state) {
   Lineup lineup{.name = state.name,
                 .canary_share = record.canary_share(),
                 .require_steps = record.settings().require_steps(),
-                .gather_statistics = record.settings().gather_statistics()};
+                .gather_statistics = record.settings().gather_statistics(),
+                .record_rows = record.settings().record_rows()};
   for (const auto& [number, kept] : state.versions) {
     lineup.versions[number] = kept->loaded;
     if (kept->record.revoked()) lineup.revoked.insert(number);

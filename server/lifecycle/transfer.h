@@ -1,9 +1,11 @@
 #pragma once
 
-// The memory of uploads, downloads and imports in progress.
+// The memory of transfers in progress, and of training.
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
@@ -17,11 +19,14 @@ class TransferBudget {
   class Share {
    public:
     explicit Share(TransferBudget& budget) : budget_(budget) {}
-    ~Share() { budget_.left_ += bytes_; }
+    ~Share() { Release(); }
     Share(const Share&) = delete;
 
     absl::Status Grow(int64_t bytes);
+    void Release() { budget_.left_ += std::exchange(bytes_, 0); }
     int64_t bytes() const { return bytes_; }
+    // What it could grow by now.
+    int64_t room() const { return std::max<int64_t>(budget_.left_, 0); }
 
    private:
     TransferBudget& budget_;

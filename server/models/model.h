@@ -22,6 +22,7 @@ struct Lineup {
   std::set<uint64_t> revoked;
   bool require_steps = false;
   bool gather_statistics = false;
+  uint64_t record_rows = 0;
 
   // A version that may run. 0 means the active one.
   absl::StatusOr<VersionPtr> Find(uint64_t number) const;

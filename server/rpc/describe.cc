@@ -86,6 +86,8 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
   }
   info.set_parameter_count(graph.ParameterCount());
   *info.mutable_notices() = kept.record.notices();
+  if (kept.record.has_provenance())
+    *info.mutable_provenance() = kept.record.provenance();
   WritePlacement(version.placement(), *info.mutable_placement());
 }
 

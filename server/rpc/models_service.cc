@@ -10,34 +10,12 @@
 #include "server/observe/log.h"
 #include "server/rpc/convert.h"
 #include "server/rpc/describe.h"
+#include "server/rpc/pooled_handlers.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
 
 namespace reflexd {
 namespace {
-
-// Does its work on queues, so that a flood of calls is refused, not stored.
-class PooledHandler : public Handler {
- protected:
-  PooledHandler(Catalog& catalog, WorkQueue& queue)
-      : catalog_(catalog), queue_(queue) {}
-
-  static void Post(WorkQueue& queue, Call& call, std::function<void()> task) {
-    constexpr int64_t kBytesPerCall = 16 * 1024;
-    auto share = std::make_shared<TransferBudget::Share>(queue.room);
-    if (!share
-             ->Grow(kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()))
-             .ok()) {
-      return call.Finish(absl::ResourceExhaustedError(
-          "too many such calls are waiting; send fewer at once"));
-    }
-    queue.threads.Post(
-        [share = std::move(share), task = std::move(task)] { task(); });
-  }
-
-  Catalog& catalog_;
-  WorkQueue& queue_;
-};
 
 void LogChange(const Message& request, const std::string& model,
                const Message& response) {
@@ -54,15 +32,15 @@ void LogChange(const Message& request, const std::string& model,
 }
 
 template <typename Request, typename Response>
-class UnaryHandler final : public PooledHandler {
+class UnaryHandler final : public Handler {
  public:
   using Function = absl::Status (*)(Catalog&, const Request&, Response&);
   UnaryHandler(Catalog& catalog, WorkQueue& queue, Function function)
-      : PooledHandler(catalog, queue), function_(function) {}
+      : catalog_(catalog), queue_(queue), function_(function) {}
 
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
-    Post(queue_, call, [this, &call] {
+    PostCall(queue_, call, [this, &call] {
       const absl::Status status = function_(catalog_, request_, response_);
       if constexpr (requires { request_.request_id(); }) {
         if (status.ok()) LogChange(request_, request_.model(), response_);
@@ -72,6 +50,8 @@ class UnaryHandler final : public PooledHandler {
   }
 
  private:
+  Catalog& catalog_;
+  WorkQueue& queue_;
   Function function_;
   Request request_;
   Response response_;
@@ -79,23 +59,23 @@ class UnaryHandler final : public PooledHandler {
 
 // Feeds a client's stream to a Sink, such as Upload.
 template <typename Sink, typename Request, typename Response>
-class SinkHandler final : public PooledHandler {
+class SinkHandler final : public Handler {
  public:
   SinkHandler(Catalog& catalog, WorkQueue& queue, WorkQueue& finishing)
-      : PooledHandler(catalog, queue), finishing_(finishing) {}
+      : queue_(queue), finishing_(finishing), sink_(std::in_place, catalog) {}
 
   Message& request() override { return request_; }
 
   void OnRequest(Call& call) override {
     if (model_.empty()) model_ = request_.model();
-    Post(queue_, call, [this, &call] {
+    PostCall(queue_, call, [this, &call] {
       absl::Status status = sink_->Add(request_);
       status.ok() ? call.Read() : call.Finish(std::move(status));
     });
   }
 
   void OnRequestsEnd(Call& call) override {
-    Post(finishing_, call, [this, &call] {
+    PostCall(finishing_, call, [this, &call] {
       const absl::Status status =
           sink_->Finish(response_, [&call] { return call.cancelled(); });
       sink_.reset();  // Freeing a large one takes a while too.
@@ -105,35 +85,10 @@ class SinkHandler final : public PooledHandler {
   }
 
  private:
+  WorkQueue& queue_;
   WorkQueue& finishing_;
-  std::optional<Sink> sink_{std::in_place, catalog_};
+  std::optional<Sink> sink_;
   std::string model_;
-  Request request_;
-  Response response_;
-};
-
-// Streams what a Source, such as Download, produces, as fast as it is read.
-template <typename Source, typename Request, typename Response>
-class SourceHandler final : public PooledHandler {
- public:
-  SourceHandler(Catalog& catalog, WorkQueue& queue)
-      : PooledHandler(catalog, queue) {}
-
-  Message& request() override { return request_; }
-  void OnRequest(Call& call) override { OnSent(call); }
-
-  void OnSent(Call& call) override {
-    Post(queue_, call, [this, &call] {
-      response_.Clear();
-      const absl::StatusOr<bool> more = source_->Next(request_, response_);
-      if (more.value_or(false)) return call.Reply(response_);
-      source_.reset();
-      call.Finish(more.status());
-    });
-  }
-
- private:
-  std::optional<Source> source_{std::in_place, catalog_};
   Request request_;
   Response response_;
 };

@@ -10,6 +10,7 @@ namespace reflexd {
 
 class Catalog;
 class Dispatcher;
+class Jobs;
 class Router;
 
 // Threads, with a limit on the calls that wait for them.
@@ -30,8 +31,16 @@ struct ModelsThreads {
   WorkQueue importing{"reflexd-import", 2};
 };
 
+// Apart, so that starting one job delays no look at another.
+struct TrainingThreads {
+  WorkQueue quick{"reflexd-jobs", 1};
+  WorkQueue slow{"reflexd-start", 2};
+  WorkQueue transferring{"reflexd-data", 1};
+};
+
 void AddInferenceService(Router& router, Dispatcher& dispatcher);
 void AddModelsService(Router& router, Catalog& catalog, ModelsThreads& threads);
+void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
 void AddReflectionService(Router& router);
 

@@ -65,6 +65,7 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
 
 void Dispatcher::Publish(Lineup lineup) {
   if (const auto stepper = Find(lineup.name); stepper.ok()) {
+    (*stepper)->recorder().SetLimit(lineup.record_rows);
     return (*stepper)->model().Publish(std::move(lineup));
   }
   const auto stepper = std::make_shared<Stepper>(

@@ -40,7 +40,9 @@ Stepper::Stepper(Lineup lineup, const StepperContext& context)
     : context_(context),
       model_(std::move(lineup)),
       table_(context.quota),
-      oldest_use_(context.clock.Now()) {}
+      oldest_use_(context.clock.Now()) {
+  recorder_.SetLimit(model_.lineup()->record_rows);
+}
 
 void Stepper::Submit(StepJob& job) {
   job.Prepare();
@@ -113,6 +115,10 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
 
 void Stepper::RunBatch(Shift* shift) {
   shift->runner.Run(shift->jobs, metrics_.batch_rows);
+  // While the sessions are claimed, which keeps each one's rows in order.
+  if (recorder_.on()) {
+    for (const StepJob* job : shift->jobs) recorder_.Add(*job);
+  }
   {
     const MutexLock lock(mutex_);
     const Admission admission = AdmissionNow();

@@ -9,6 +9,7 @@
 #include "core/base/mutex.h"
 #include "server/sessions/admission.h"
 #include "server/sessions/batch_runner.h"
+#include "server/sessions/recorder.h"
 #include "server/sessions/session_image.h"
 #include "server/sessions/step_workers.h"
 
@@ -34,6 +35,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   Stepper(Lineup lineup, const StepperContext& context);
 
   Model& model() { return model_; }
+  Recorder& recorder() { return recorder_; }
   const StepMetrics& metrics() const { return metrics_; }
 
   // Calls job.done once, perhaps before it returns.
@@ -71,6 +73,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
 
   const StepperContext context_;
   Model model_;
+  Recorder recorder_;
   StepMetrics metrics_;
 
   mutable Mutex mutex_;

@@ -38,6 +38,11 @@ constexpr const char* kMigrations[] = {R"(
     record BLOB NOT NULL);
   CREATE INDEX receipts_by_time ON receipts (unix_time);
   CREATE TABLE sessions (model TEXT NOT NULL, record BLOB NOT NULL);
+  CREATE TABLE objects (
+    kind TEXT, id TEXT, record BLOB NOT NULL, PRIMARY KEY (kind, id));
+  CREATE TABLE object_chunks (
+    kind TEXT, id TEXT, position INTEGER, data BLOB NOT NULL,
+    PRIMARY KEY (kind, id, position));
 )"};
 
 absl::Status Migrate(Sqlite& database) {
@@ -128,28 +133,67 @@ class SqliteStore final : public Store {
 
   absl::Status Apply(const StoreChange& change) override {
     const MutexLock lock(mutex_);
-    Sqlite& database = database_;
-    // A write that fails leaves the log as long as it got. Emptying that takes
-    // no space only if no earlier commit is still in it.
-    const bool large =
-        change.checkpoint && std::ssize(change.checkpoint->bytes) > kChunkBytes;
-    if (large) EmptyLog(database);
-    if (change.checkpoint && !directory_.empty()) {
-      RETURN_IF_ERROR(
-          CheckRoom(directory_, std::ssize(change.checkpoint->bytes)));
-    }
-    const absl::Status status =
-        database.Transaction([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-          RETURN_IF_ERROR(Remove(database, change));
-          return Write(database, change);
-        });
-    if (large && !status.ok()) EmptyLog(database);
-    RETURN_IF_ERROR(status);
-    if (!change.removed_versions.empty()) {
-      database.Run("PRAGMA incremental_vacuum").IgnoreError();
-      EmptyLog(database);  // Only then does the file shrink.
-    }
+    RETURN_IF_ERROR(
+        Commit(change.checkpoint ? std::ssize(change.checkpoint->bytes) : 0,
+               [&](Sqlite& database) {
+                 RETURN_IF_ERROR(Remove(database, change));
+                 return Write(database, change);
+               }));
+    if (!change.removed_versions.empty()) Shrink(database_);
     return absl::OkStatus();
+  }
+
+  absl::Status PutObject(const ObjectKey& key, const std::string& record,
+                         absl::Span<const absl::string_view> parts) override {
+    int64_t bytes = 0;
+    for (const absl::string_view part : parts) bytes += std::ssize(part);
+    const MutexLock lock(mutex_);
+    return Commit(bytes, [&](Sqlite& database) {
+      if (!parts.empty()) RETURN_IF_ERROR(RemoveObjectData(database, key));
+      int64_t position = 0;
+      for (absl::string_view part : parts) {
+        for (; !part.empty(); part = absl::ClippedSubstr(part, kChunkBytes)) {
+          RETURN_IF_ERROR(
+              database.Run("INSERT INTO object_chunks VALUES (?, ?, ?, ?)",
+                           {key.kind, key.id, position++,
+                            Blob{part.substr(0, kChunkBytes)}}));
+        }
+      }
+      return database.Run("REPLACE INTO objects VALUES (?, ?, ?)",
+                          {key.kind, key.id, Blob{record}});
+    });
+  }
+
+  absl::Status RemoveObject(const ObjectKey& key) override {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(Commit(0, [&](Sqlite& database) {
+      RETURN_IF_ERROR(RemoveObjectData(database, key));
+      return database.Run("DELETE FROM objects WHERE (kind, id) = (?, ?)",
+                          {key.kind, key.id});
+    }));
+    Shrink(database_);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::map<std::string, std::string>> ReadObjects(
+      absl::string_view kind) override {
+    const MutexLock lock(mutex_);
+    std::map<std::string, std::string> records;
+    RETURN_IF_ERROR(
+        database_.Run("SELECT id, record FROM objects WHERE kind = ?", {kind},
+                      [&](const Row& row) {
+                        records[row.Bytes(0)] = row.Bytes(1);
+                        return absl::OkStatus();
+                      }));
+    return records;
+  }
+
+  absl::StatusOr<std::string> ReadObjectChunk(const ObjectKey& key,
+                                              int64_t index) override {
+    const MutexLock lock(mutex_);
+    return database_.Value(
+        "SELECT data FROM object_chunks WHERE (kind, id, position) = (?, ?, ?)",
+        {key.kind, key.id, index});
   }
 
   absl::StatusOr<std::map<std::string, StoredModel>> ReadModels() override {
@@ -225,6 +269,34 @@ class SqliteStore final : public Store {
  private:
   static void EmptyLog(Sqlite& database) {
     database.Run("PRAGMA wal_checkpoint(TRUNCATE)").IgnoreError();
+  }
+
+  static void Shrink(Sqlite& database) {
+    database.Run("PRAGMA incremental_vacuum").IgnoreError();
+    EmptyLog(database);  // Only then does the file shrink.
+  }
+
+  // Runs a transaction that adds `bytes` of data, besides records.
+  absl::Status Commit(int64_t bytes,
+                      const std::function<absl::Status(Sqlite&)>& write)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // A write that fails leaves the log as long as it got. Emptying that takes
+    // no space only if no earlier commit is still in it.
+    const bool large = bytes > kChunkBytes;
+    if (large) EmptyLog(database_);
+    if (bytes > 0 && !directory_.empty())
+      RETURN_IF_ERROR(CheckRoom(directory_, bytes));
+    absl::Status status =
+        database_.Transaction([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+          return write(database_);
+        });
+    if (large && !status.ok()) EmptyLog(database_);
+    return status;
+  }
+
+  static absl::Status RemoveObjectData(Sqlite& database, const ObjectKey& key) {
+    return database.Run("DELETE FROM object_chunks WHERE (kind, id) = (?, ?)",
+                        {key.kind, key.id});
   }
 
   static absl::Status Remove(Sqlite& database, const StoreChange& change) {

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 
 namespace reflexd {
 
@@ -55,6 +56,12 @@ struct SessionChunk {
   std::string record;
 };
 
+// Names a record with some data, such as a dataset or a training job.
+struct ObjectKey {
+  absl::string_view kind;
+  std::string id;
+};
+
 // What outlives the server. Thread-safe, and slow: keep it off the serving
 // threads. A write that returns OK survives a crash; any other is whole or
 // absent. A full disk is RESOURCE_EXHAUSTED.
@@ -74,6 +81,18 @@ class Store {
                                                    uint64_t revision) = 0;
   virtual absl::StatusOr<std::string> ReadReceipt(
       const std::string& request_id) = 0;
+
+  // The data is all of `parts` in turn. With none, what it has stays.
+  virtual absl::Status PutObject(const ObjectKey& key,
+                                 const std::string& record,
+                                 absl::Span<const absl::string_view> parts) = 0;
+  virtual absl::Status RemoveObject(const ObjectKey& key) = 0;
+  // The records, by id.
+  virtual absl::StatusOr<std::map<std::string, std::string>> ReadObjects(
+      absl::string_view kind) = 0;
+  // Up to kChunkBytes of the data. NOT_FOUND after the last.
+  virtual absl::StatusOr<std::string> ReadObjectChunk(const ObjectKey& key,
+                                                      int64_t index) = 0;
 
   // Replaces all saved sessions with the chunks that `next` gives until it
   // gives none.

@@ -1,0 +1,56 @@
+#pragma once
+
+// Handlers for methods that may wait, and so cannot run on the thread that
+// carries robots' steps.
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "server/rpc/call.h"
+#include "server/rpc/services.h"
+
+namespace reflexd {
+
+// Runs `task` on the queue. A flood of calls is refused, not stored.
+inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task) {
+  constexpr int64_t kBytesPerCall = 16 * 1024;
+  auto share = std::make_shared<TransferBudget::Share>(queue.room);
+  if (!share->Grow(kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()))
+           .ok()) {
+    return call.Finish(absl::ResourceExhaustedError(
+        "too many such calls are waiting; send fewer at once"));
+  }
+  queue.threads.Post(
+      [share = std::move(share), task = std::move(task)] { task(); });
+}
+
+// Streams what a Source, such as Download, produces, as fast as it is read.
+template <typename Source, typename Request, typename Response>
+class SourceHandler final : public Handler {
+ public:
+  SourceHandler(Catalog& catalog, WorkQueue& queue)
+      : queue_(queue), source_(std::in_place, catalog) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override { OnSent(call); }
+
+  void OnSent(Call& call) override {
+    PostCall(queue_, call, [this, &call] {
+      response_.Clear();
+      const absl::StatusOr<bool> more = source_->Next(request_, response_);
+      if (more.value_or(false)) return call.Reply(response_);
+      source_.reset();
+      call.Finish(more.status());
+    });
+  }
+
+ private:
+  WorkQueue& queue_;
+  std::optional<Source> source_;
+  Request request_;
+  Response response_;
+};
+
+}  // namespace reflexd

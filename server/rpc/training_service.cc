@@ -1,0 +1,288 @@
+#include <atomic>
+
+#include "core/base/status.h"
+#include "server/rpc/convert.h"
+#include "server/rpc/pooled_handlers.h"
+#include "server/rpc/router.h"
+#include "server/training/gradient_check.h"
+#include "server/training/jobs.h"
+#include "server/training/recording_download.h"
+
+namespace reflexd {
+namespace {
+
+// A method with one request and one response. `Function` calls its last
+// argument once, at once or later.
+template <typename Request, typename Response>
+class TrainingCall final : public Handler {
+ public:
+  using Function = std::function<void(const Request&, Response&, Job::Done)>;
+  TrainingCall(WorkQueue& queue, Function function)
+      : queue_(queue), function_(std::move(function)) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    PostCall(queue_, call, [this, &call, function = function_] {
+      function(request_, response_, [this, &call](const absl::Status& status) {
+        call.ReplyOrFinish(status, response_);
+      });
+    });
+  }
+
+ private:
+  WorkQueue& queue_;
+  Function function_;
+  Request request_;
+  Response response_;
+};
+
+class DatasetUploadHandler final : public Handler {
+ public:
+  DatasetUploadHandler(Jobs& jobs, WorkQueue& queue)
+      : jobs_(jobs), queue_(queue), share_(jobs.context().memory) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    PostCall(queue_, call, [this, &call] {
+      absl::Status status = AddPieces();
+      status.ok() ? call.Read() : call.Finish(std::move(status));
+    });
+  }
+  void OnRequestsEnd(Call& call) override {
+    PostCall(queue_, call, [this, &call] {
+      const absl::Status status = Save(call);
+      share_.Release();  // For the job that the client starts next.
+      call.ReplyOrFinish(status, response_);
+    });
+  }
+
+ private:
+  absl::Status AddPieces() {
+    std::vector<InputTensor> pieces;
+    RETURN_IF_ERROR(reader_.Read(request_.arrays(), pieces));
+    for (const InputTensor& piece : pieces)
+      RETURN_IF_ERROR(collector_.Add(piece));
+    return absl::OkStatus();
+  }
+
+  absl::Status Save(const Call& call) {
+    ASSIGN_OR_RETURN(const Arrays arrays, std::move(collector_).Finish());
+    if (call.cancelled())
+      return absl::CancelledError("the upload was cancelled");
+    ASSIGN_OR_RETURN(response_, jobs_.context().datasets.Add(arrays));
+    return absl::OkStatus();
+  }
+
+  Jobs& jobs_;
+  WorkQueue& queue_;
+  TransferBudget::Share share_;
+  ArrayCollector collector_{share_};
+  TensorReader reader_;
+  api::UploadDatasetRequest request_;
+  api::Dataset response_;
+};
+
+class JobWatchHandler final : public Handler {
+ public:
+  explicit JobWatchHandler(Jobs& jobs) : jobs_(jobs) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    auto job = jobs_.Find(request_.job());
+    if (!job.ok()) return call.Finish(job.status());
+    job_ = *std::move(job);
+    Send(call);
+  }
+  void OnSent(Call& call) override {
+    if (sent_->state() != api::JOB_STATE_RUNNING || cancelled_)
+      return call.Finish(absl::OkStatus());
+    job_->AwaitChange(sent_, this, [this, &call] {
+      cancelled_ ? call.Finish(absl::CancelledError()) : Send(call);
+    });
+  }
+  void OnCancel() override {
+    cancelled_ = true;
+    if (job_ != nullptr) job_->Interrupt(this);
+  }
+
+ private:
+  void Send(Call& call) {
+    sent_ = job_->report();
+    call.Reply(*sent_);
+  }
+
+  Jobs& jobs_;
+  std::shared_ptr<Job> job_;
+  std::shared_ptr<const api::Job> sent_;
+  std::atomic<bool> cancelled_ = false;
+  api::WatchJobRequest request_;
+};
+
+class JobFeedHandler final : public Handler {
+ public:
+  JobFeedHandler(Jobs& jobs, WorkQueue& queue) : jobs_(jobs), queue_(queue) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    PostCall(queue_, call, [this, &call] {
+      if (!request_.job().empty()) id_ = request_.job();
+      const auto job = jobs_.Find(id_);
+      absl::Status status = job.status();
+      if (status.ok()) status = reader_.Read(request_.arrays(), batch_);
+      if (!status.ok()) return call.Finish(std::move(status));
+      (*job)->Feed(batch_, response_, [this, &call](const absl::Status& fed) {
+        call.ReplyOrFinish(fed, response_);
+      });
+    });
+  }
+
+ private:
+  Jobs& jobs_;
+  WorkQueue& queue_;
+  std::string id_;
+  TensorReader reader_;
+  std::vector<InputTensor> batch_;
+  api::FeedJobRequest request_;
+  api::FeedJobResponse response_;
+};
+
+struct TrainingRegistrar {
+  Router& router;
+  Jobs& jobs;
+  TrainingThreads& threads;
+
+  void Add(const std::string& method, HandlerFactory make) const {
+    router.Add("reflex.v1.Training." + method, std::move(make));
+  }
+
+  template <typename Request, typename Response>
+  void Later(
+      const std::string& method, WorkQueue& queue,
+      typename TrainingCall<Request, Response>::Function function) const {
+    Add(method, [&queue, function] {
+      return std::make_unique<TrainingCall<Request, Response>>(queue, function);
+    });
+  }
+
+  template <typename Request, typename Response>
+  void Now(const std::string& method, WorkQueue& queue,
+           absl::Status (*function)(Jobs&, const Request&, Response&)) const {
+    Later<Request, Response>(
+        method, queue,
+        [&jobs = jobs, function](const Request& request, Response& response,
+                                 const Job::Done& done) {
+          done(function(jobs, request, response));
+        });
+  }
+
+  // For an errand that is answered with the job.
+  template <typename Request>
+  void Errand(const std::string& method, void (Job::*errand)(Job::Done)) const {
+    Later<Request, api::Job>(
+        method, threads.quick,
+        [&jobs = jobs, errand](const Request& request, api::Job& response,
+                               const Job::Done& done) {
+          const auto job = jobs.Find(request.job());
+          if (!job.ok()) return done(job.status());
+          ((**job).*errand)(
+              [job = job->get(), &response, done](const absl::Status& status) {
+                response = *job->report();
+                done(status);
+              });
+        });
+  }
+};
+
+absl::Status ListDatasets(Jobs& jobs,
+                          const api::ListDatasetsRequest& /*request*/,
+                          api::ListDatasetsResponse& response) {
+  for (const api::Dataset& dataset : jobs.context().datasets.List())
+    *response.add_datasets() = dataset;
+  return absl::OkStatus();
+}
+
+absl::Status DeleteDataset(Jobs& jobs, const api::DeleteDatasetRequest& request,
+                           api::DeleteDatasetResponse& /*response*/) {
+  return jobs.DeleteDataset(request.dataset());
+}
+
+absl::Status StartJob(Jobs& jobs, const api::StartJobRequest& request,
+                      api::Job& response) {
+  return jobs.Start(request, response);
+}
+
+absl::Status ResumeJob(Jobs& jobs, const api::ResumeJobRequest& request,
+                       api::Job& response) {
+  return jobs.Resume(request.job(), response);
+}
+
+absl::Status DeleteJob(Jobs& jobs, const api::DeleteJobRequest& request,
+                       api::DeleteJobResponse& /*response*/) {
+  return jobs.Delete(request.job());
+}
+
+absl::Status GetJob(Jobs& jobs, const api::GetJobRequest& request,
+                    api::Job& response) {
+  ASSIGN_OR_RETURN(const auto job, jobs.Find(request.job()));
+  response = *job->report();
+  return absl::OkStatus();
+}
+
+absl::Status ListJobs(Jobs& jobs, const api::ListJobsRequest& request,
+                      api::ListJobsResponse& response) {
+  for (const auto& job : jobs.List()) {
+    if (!request.model().empty() && job->model() != request.model()) continue;
+    api::Job& listed = *response.add_jobs() = *job;
+    listed.clear_history();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ComputeGradientsRpc(Jobs& jobs,
+                                 const api::ComputeGradientsRequest& request,
+                                 api::ComputeGradientsResponse& response) {
+  TensorReader reader;
+  std::vector<InputTensor> arrays;
+  RETURN_IF_ERROR(reader.Read(request.arrays(), arrays));
+  return ComputeGradients(jobs.context(), request, arrays, response);
+}
+
+}  // namespace
+
+void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
+  const TrainingRegistrar add{router, jobs, threads};
+  add.Add("UploadDataset", [&] {
+    return std::make_unique<DatasetUploadHandler>(jobs, threads.transferring);
+  });
+  add.Add("DownloadRecording", [&] {
+    return std::make_unique<
+        SourceHandler<RecordingDownload, api::DownloadRecordingRequest,
+                      api::DownloadRecordingResponse>>(jobs.context().catalog,
+                                                       threads.transferring);
+  });
+  add.Add("WatchJob", [&] { return std::make_unique<JobWatchHandler>(jobs); });
+  add.Add("FeedJob", [&] {
+    return std::make_unique<JobFeedHandler>(jobs, threads.quick);
+  });
+
+  add.Now("ListDatasets", threads.quick, ListDatasets);
+  add.Now("GetJob", threads.quick, GetJob);
+  add.Now("ListJobs", threads.quick, ListJobs);
+  add.Now("DeleteDataset", threads.slow, DeleteDataset);
+  add.Now("StartJob", threads.slow, StartJob);
+  add.Now("ResumeJob", threads.slow, ResumeJob);
+  add.Now("DeleteJob", threads.slow, DeleteJob);
+  add.Now("ComputeGradients", threads.slow, ComputeGradientsRpc);
+
+  add.Errand<api::CancelJobRequest>("CancelJob", &Job::Cancel);
+  add.Errand<api::FinishJobRequest>("FinishJob", &Job::Finish);
+  add.Later<api::PublishJobRequest, api::PublishJobResponse>(
+      "PublishJob", threads.quick,
+      [&jobs](const auto& request, auto& response, const Job::Done& done) {
+        const auto job = jobs.Find(request.job());
+        job.ok() ? (*job)->Publish(request, response, done)
+                 : done(job.status());
+      });
+}
+
+}  // namespace reflexd

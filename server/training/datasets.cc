@@ -1,0 +1,233 @@
+#include "server/training/datasets.h"
+
+#include <algorithm>
+#include <ctime>
+#include <random>
+#include <utility>
+
+#include "core/base/sha256.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/graph/builder.h"
+#include "server/training/training_settings.h"
+
+namespace reflexd {
+namespace {
+
+constexpr char kDatasetKind[] = "dataset";
+constexpr int64_t kMaxArrayValues = int64_t{1} << 40;
+
+absl::Status NoSuchDataset(const std::string& id) {
+  return absl::NotFoundError(
+      absl::StrFormat("there is no dataset %s; upload it again", Quote(id)));
+}
+
+// The shape of a port's array for one row, if `name` is a port's.
+Shape RowShapeOf(absl::string_view name, const Graph& graph,
+                 const std::vector<Loss::Target>& targets) {
+  for (const Port& port : graph.inputs()) {
+    if (port.name == name) return graph.shape(port.value);
+  }
+  for (const Loss::Target& target : targets) {
+    if (target.name == name) return target.shape;
+  }
+  return {};
+}
+
+}  // namespace
+
+absl::Status ArrayCollector::Add(const InputTensor& piece) {
+  const std::string name(piece.name);
+  auto found = arrays_.find(name);
+  if (found == arrays_.end()) {
+    if (name.empty() || std::ssize(name) > kMaxNameBytes) {
+      return Invalid("each array needs its port's name, of up to %d bytes",
+                     kMaxNameBytes);
+    }
+    if (arrays_.size() == kMaxArrays)
+      return Invalid("there are more than %d arrays", kMaxArrays);
+    if (piece.shape.empty())
+      return Invalid("array %s needs a shape", Quote(name));
+    if (std::ranges::count(piece.shape, 0) > 0) {
+      return Invalid("array %s has no rows: its shape is %s", Quote(name),
+                     ShapeText(piece.shape));
+    }
+    // A row may have all the axes that a value can.
+    const auto leading = piece.shape.subspan(0, 2);
+    ASSIGN_OR_RETURN(const int64_t rows,
+                     Within("array " + Quote(name),
+                            CheckedElementCount(leading, kMaxArrayValues)));
+    ASSIGN_OR_RETURN(
+        const int64_t size,
+        Within("array " + Quote(name),
+               CheckedElementCount(piece.shape.subspan(leading.size()),
+                                   kMaxArrayValues / rows)));
+    RETURN_IF_ERROR(
+        TakeTrainingMemory(share_, rows * size * int64_t{sizeof(float)}));
+    found =
+        arrays_.emplace(name, Tensor{{piece.shape.begin(), piece.shape.end()}})
+            .first;
+    found->second.values.reserve(rows * size);
+  } else if (!piece.shape.empty()) {
+    return Invalid("array %s is given twice; only its first piece has a shape",
+                   Quote(name));
+  }
+  Tensor& array = found->second;
+  if (std::ssize(array.values) + std::ssize(piece.values) >
+      ElementCount(array.shape)) {
+    return Invalid("array %s has more values than its shape %s holds",
+                   Quote(name), ShapeText(array.shape));
+  }
+  array.values.insert(array.values.end(), piece.values.begin(),
+                      piece.values.end());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Arrays> ArrayCollector::Finish() && {
+  if (arrays_.empty())
+    return Invalid("the data has no arrays; send one for each port");
+  for (const auto& [name, array] : arrays_) {
+    if (std::ssize(array.values) == ElementCount(array.shape)) continue;
+    return Invalid("array %s has %d values, too few for its shape %s",
+                   Quote(name), array.values.size(), ShapeText(array.shape));
+  }
+  return std::move(arrays_);
+}
+
+absl::StatusOr<Arrays> ArraysOfBatch(absl::Span<const InputTensor> tensors,
+                                     const Graph& graph, const Loss& loss,
+                                     TransferBudget::Share& share) {
+  ASSIGN_OR_RETURN(const auto targets, loss.TargetsOf(graph));
+  const Port& first = graph.inputs()[0];
+  const auto leader = std::ranges::find(tensors, absl::string_view(first.name),
+                                        &InputTensor::name);
+  const int64_t rows = leader == tensors.end() ? 0
+                                               : std::ssize(leader->values) /
+                                                     graph.size(first.value);
+  ArrayCollector collector(share);
+  for (InputTensor tensor : tensors) {
+    Shape shape = RowShapeOf(tensor.name, graph, targets);
+    if (tensor.shape.empty() && graph.states().empty()) {
+      const int64_t count = std::ssize(tensor.values);
+      shape.insert(shape.begin(), rows);
+      // Class numbers have no last axis, and what fits nothing is told so
+      // later.
+      if (ElementCount(shape) != count) shape.pop_back();
+      if (shape.empty() || ElementCount(shape) != count) shape = {count};
+      tensor.shape = shape;
+    }
+    RETURN_IF_ERROR(collector.Add(tensor));
+  }
+  return std::move(collector).Finish();
+}
+
+std::string DigestOf(const Arrays& arrays) {
+  Sha256 hash;
+  for (const auto& [name, array] : arrays) {
+    hash.Update(
+        absl::StrFormat("%d:%s%s", name.size(), name, ShapeText(array.shape)));
+    hash.Update(ViewOfBytes(array.values));
+  }
+  return hash.FinishHex();
+}
+
+std::string RandomId(const char* prefix) {
+  std::random_device random;
+  return absl::StrFormat("%s-%06x%06x", prefix, random() & 0xffffff,
+                         random() & 0xffffff);
+}
+
+absl::Status Datasets::Load() {
+  ASSIGN_OR_RETURN(const auto records, store_.ReadObjects(kDatasetKind));
+  const MutexLock lock(mutex_);
+  for (const auto& [id, record] : records)
+    RETURN_IF_ERROR(ParseRecord(record, datasets_[id]));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays) {
+  if (const MutexLock lock(mutex_); datasets_.size() >= kMaxDatasets) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the server holds %d datasets, which is the limit; delete some",
+        kMaxDatasets));
+  }
+  api::Dataset dataset;
+  dataset.set_id(RandomId("data"));
+  dataset.set_sha256(DigestOf(arrays));
+  dataset.mutable_created()->set_seconds(std::time(nullptr));
+  std::vector<absl::string_view> data;
+  for (const auto& [name, array] : arrays) {
+    api::Tensor& listed = *dataset.add_arrays();
+    listed.set_name(name);
+    listed.mutable_shape()->Assign(array.shape.begin(), array.shape.end());
+    data.push_back(ViewOfBytes(array.values));
+    dataset.set_bytes(dataset.bytes() + data.back().size());
+  }
+  RETURN_IF_ERROR(store_.PutObject({kDatasetKind, dataset.id()},
+                                   dataset.SerializeAsString(), data));
+  const MutexLock lock(mutex_);
+  return datasets_[dataset.id()] = dataset;
+}
+
+absl::StatusOr<api::Dataset> Datasets::Find(const std::string& id) const {
+  const MutexLock lock(mutex_);
+  const auto found = datasets_.find(id);
+  if (found == datasets_.end()) return NoSuchDataset(id);
+  return found->second;
+}
+
+std::vector<api::Dataset> Datasets::List() const {
+  std::vector<api::Dataset> list;
+  const MutexLock lock(mutex_);
+  for (const auto& [id, dataset] : datasets_) list.push_back(dataset);
+  std::ranges::stable_sort(
+      list, {}, [](const api::Dataset& d) { return d.created().seconds(); });
+  return list;
+}
+
+absl::StatusOr<Arrays> Datasets::Read(const std::string& id,
+                                      TransferBudget::Share& share) const {
+  ASSIGN_OR_RETURN(const api::Dataset dataset, Find(id));
+  RETURN_IF_ERROR(
+      TakeTrainingMemory(share, static_cast<int64_t>(dataset.bytes())));
+  Arrays arrays;
+  std::vector<absl::Span<char>> parts;
+  for (const api::Tensor& listed : dataset.arrays()) {
+    Tensor& array = arrays[listed.name()] =
+        Tensor::Filled({listed.shape().begin(), listed.shape().end()}, 0);
+    parts.push_back(BytesOf(array.values));
+  }
+  RETURN_IF_ERROR(ReadObjectData(store_, {kDatasetKind, id}, parts));
+  return arrays;
+}
+
+absl::Status Datasets::Remove(const std::string& id) {
+  RETURN_IF_ERROR(Find(id).status());
+  RETURN_IF_ERROR(store_.RemoveObject({kDatasetKind, id}));
+  const MutexLock lock(mutex_);
+  datasets_.erase(id);
+  return absl::OkStatus();
+}
+
+absl::Status ReadObjectData(Store& store, const ObjectKey& key,
+                            absl::Span<const absl::Span<char>> parts) {
+  std::string chunk;
+  absl::string_view unread;
+  int64_t index = 0;
+  for (absl::Span<char> part : parts) {
+    while (!part.empty()) {
+      if (unread.empty()) {
+        ASSIGN_OR_RETURN(
+            chunk, Within(absl::StrFormat("%s %s", key.kind, Quote(key.id)),
+                          store.ReadObjectChunk(key, index++)));
+        unread = chunk;
+      }
+      const size_t count = unread.copy(part.data(), part.size());
+      unread.remove_prefix(count);
+      part.remove_prefix(count);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace reflexd

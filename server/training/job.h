@@ -1,0 +1,88 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <thread>
+
+#include "server/training/job_run.h"
+
+namespace reflexd {
+
+// One training job, running or not. Thread-safe.
+//
+// Whatever changes it is an errand. Errands run in order on the job's own
+// thread, between steps; the thread exists only while there is something to do.
+// An errand's callback is called once, on that thread.
+class Job {
+ public:
+  using Done = std::function<void(absl::Status)>;
+  using Watcher = std::function<void()>;
+
+  Job(const TrainingContext& context, stored::Job record);
+  // Saves a running job, to go on after a restart. Errands that have not begun
+  // get UNAVAILABLE.
+  ~Job();
+
+  // The latest report.
+  std::shared_ptr<const api::Job> report() const;
+  // Calls `wake` once, when the report is no longer `seen`; perhaps at once.
+  void AwaitChange(const std::shared_ptr<const api::Job>& seen,
+                   const void* watcher, Watcher wake);
+  // Calls that watcher's `wake` now, if it is still waiting.
+  void Interrupt(const void* watcher);
+
+  void Start(Graph graph, Done done);
+  void Resume(Done done);
+  void Cancel(Done done);
+  void Finish(Done done);
+  void Delete(Done done);
+  // These two borrow their other arguments until `done`.
+  void Publish(const api::PublishJobRequest& request,
+               api::PublishJobResponse& response, Done done);
+  void Feed(absl::Span<const InputTensor> batch, api::FeedJobResponse& response,
+            Done done);
+
+ private:
+  struct Errand {
+    std::function<absl::Status()> work;
+    Done done;
+  };
+
+  void Post(Errand errand);
+  void Work();
+  void Announce();
+
+  // The rest runs on the job's thread.
+  absl::Status Begin(std::optional<Graph> graph);
+  absl::Status TrainAWhile();
+  absl::Status AfterSteps();
+  absl::Status Checkpoint();
+  absl::Status PublishIfDue();
+  absl::Status Succeed();
+  absl::Status Stop(api::JobState state, absl::string_view error = "");
+  // An error of the run itself ends the job. Returns `status`.
+  absl::Status EndOnError(absl::Status status);
+  void DropOwnedDatasets();
+  absl::Status NotRunning(const char* wish) const;
+
+  const TrainingContext context_;
+  stored::Job record_;
+  std::unique_ptr<JobRun> run_;
+  TimePoint saved_at_;
+  TimePoint announced_at_;
+  bool deleted_ = false;
+
+  mutable Mutex mutex_;
+  CondVar posted_;
+  std::deque<Errand> errands_ ABSL_GUARDED_BY(mutex_);
+  bool working_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const api::Job> report_ ABSL_GUARDED_BY(mutex_);
+  std::map<const void*, Watcher> watchers_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace reflexd

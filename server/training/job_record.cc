@@ -1,0 +1,146 @@
+#include "server/training/job_record.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/sha256.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/formats/native.h"
+#include "server/lifecycle/upload.h"
+#include "server/observe/log.h"
+#include "server/training/datasets.h"
+
+namespace reflexd {
+namespace {
+
+constexpr int kPublicationsKept = 100;
+constexpr int kNoticesKept = 20;
+
+absl::StatusOr<std::string> ReadNativeFile(Store& store,
+                                           const stored::Job& record) {
+  std::string native(record.native_size(), '\0');
+  RETURN_IF_ERROR(
+      ReadObjectData(store, {kJobKind, record.job().id()}, {BytesOf(native)}));
+  return native;
+}
+
+api::Provenance ProvenanceOf(const stored::Job& record) {
+  const api::Job& job = record.job();
+  api::Provenance provenance;
+  provenance.set_job(job.id());
+  provenance.set_parent_version(job.parent_version());
+  provenance.set_data_sha256(record.checkpoint_data_sha256());
+  *provenance.mutable_settings() = job.settings();
+  *provenance.mutable_progress() = record.checkpoint_progress();
+  return provenance;
+}
+
+}  // namespace
+
+absl::Status SaveJob(Store& store, stored::Job& record,
+                     const TrainerState* state) {
+  const ObjectKey key{kJobKind, record.job().id()};
+  if (state == nullptr)
+    return store.PutObject(key, record.SerializeAsString(), {});
+  const std::string native = WriteNative(state->graph);
+  stored::Job next = record;
+  next.mutable_job()->set_checkpoint_step(state->steps);
+  *next.mutable_checkpoint_progress() = record.job().progress();
+  next.set_checkpoint_data_sha256(record.job().data_sha256());
+  next.set_native_size(native.size());
+  next.set_number_count(state->numbers.size());
+  next.set_updates(state->updates);
+  next.set_first_loss(state->first_loss);
+  RETURN_IF_ERROR(store.PutObject(key, next.SerializeAsString(),
+                                  {native, ViewOfBytes(state->numbers)}));
+  record.CopyFrom(next);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TrainerState> ReadJobState(Store& store,
+                                          const stored::Job& record) {
+  std::string native(record.native_size(), '\0');
+  std::vector<float> numbers(record.number_count());
+  RETURN_IF_ERROR(ReadObjectData(store, {kJobKind, record.job().id()},
+                                 {BytesOf(native), BytesOf(numbers)}));
+  ASSIGN_OR_RETURN(Checkpoint checkpoint, ReadNative(native));
+  return TrainerState{std::move(checkpoint.graph), std::move(numbers),
+                      static_cast<int64_t>(record.job().checkpoint_step()),
+                      static_cast<int64_t>(record.updates()),
+                      record.first_loss()};
+}
+
+absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
+                               bool only_if_improved,
+                               api::PublishJobResponse& response) {
+  api::Job& job = *record.mutable_job();
+  const api::Progress& progress = record.checkpoint_progress();
+  if (job.state() == api::JOB_STATE_DIVERGED) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "job %s cannot be published: %s", Quote(job.id()), job.error()));
+  }
+  if (!job.published().empty() &&
+      job.published().rbegin()->step() == job.checkpoint_step()) {
+    *response.mutable_publication() = *job.published().rbegin();
+    return absl::OkStatus();
+  }
+  if (only_if_improved && !progress.has_validation_loss()) {
+    return absl::FailedPreconditionError(
+        "the job has no validation data to tell an improvement by");
+  }
+  if (only_if_improved &&
+      !(progress.validation_loss() < record.loss_to_beat())) {
+    response.add_notices(
+        absl::StrFormat("Step %d was not published: its validation loss of "
+                        "%.6g is not below %.6g.",
+                        job.checkpoint_step(), progress.validation_loss(),
+                        record.loss_to_beat()));
+    return absl::OkStatus();
+  }
+  // A job does not bring a deleted model back.
+  if (job.parent_version() != 0 || !job.published().empty())
+    RETURN_IF_ERROR(catalog.Find(job.model()).status());
+
+  ASSIGN_OR_RETURN(const std::string native,
+                   ReadNativeFile(catalog.store(), record));
+  api::UploadCheckpointRequest header;
+  header.set_model(job.model());
+  header.set_hold(hold);
+  header.set_sha256(Sha256Hex(native));
+  // So that a crash before the save below makes no second version.
+  header.set_request_id(absl::StrFormat(
+      "%s/%d/%d/%s", job.id(), job.checkpoint_step(), hold, header.sha256()));
+  api::UploadCheckpointResponse uploaded;
+  RETURN_IF_ERROR(AddVersion(
+      catalog, header, native, {}, uploaded, [&](Edit& edit) -> absl::Status {
+        ASSIGN_OR_RETURN(KeptVersion * version,
+                         edit.Change(uploaded.version()));
+        *version->record.mutable_provenance() = ProvenanceOf(record);
+        return absl::OkStatus();
+      }));
+  Log(LogLevel::kInfo, "model_changed",
+      {{"model", job.model()},
+       {"job", job.id()},
+       {"result", uploaded.ShortDebugString()}});
+
+  api::Publication& publication = *response.mutable_publication();
+  publication.set_version(uploaded.version());
+  publication.set_step(job.checkpoint_step());
+  publication.set_active(uploaded.active());
+  *response.mutable_notices() = uploaded.notices();
+  if (job.published_size() == kPublicationsKept)
+    job.mutable_published()->DeleteSubrange(0, 1);
+  *job.add_published() = publication;
+  record.set_loss_to_beat(progress.validation_loss());
+  return SaveJob(catalog.store(), record, nullptr);
+}
+
+void AddNotice(api::Job& job, const std::string& notice) {
+  if (std::ranges::count(job.notices(), notice) > 0) return;
+  if (job.notices_size() == kNoticesKept)
+    job.mutable_notices()->DeleteSubrange(0, 1);
+  job.add_notices(notice);
+}
+
+}  // namespace reflexd

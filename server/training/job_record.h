@@ -1,0 +1,30 @@
+#pragma once
+
+// A job as the store has it: its record, and its checkpoint as the data.
+
+#include <optional>
+#include <string>
+
+#include "core/train/trainer.h"
+#include "server/lifecycle/catalog.h"
+
+namespace reflexd {
+
+inline constexpr char kJobKind[] = "job";
+
+// Without a state, the stored checkpoint stays.
+absl::Status SaveJob(Store& store, stored::Job& record,
+                     const TrainerState* state);
+absl::StatusOr<TrainerState> ReadJobState(Store& store,
+                                          const stored::Job& record);
+
+// Makes a version of the stored checkpoint, unless it has one, and saves that
+// it has.
+absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
+                               bool only_if_improved,
+                               api::PublishJobResponse& response);
+
+// Keeps the latest few.
+void AddNotice(api::Job& job, const std::string& notice);
+
+}  // namespace reflexd

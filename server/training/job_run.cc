@@ -1,0 +1,291 @@
+#include "server/training/job_run.h"
+
+#include <algorithm>
+#include <future>
+#include <numeric>
+#include <utility>
+
+#include "core/base/sha256.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "server/training/job_record.h"
+#include "server/training/training_settings.h"
+
+namespace reflexd {
+namespace {
+
+constexpr std::chrono::milliseconds kTrainingSlice(50);
+constexpr int kHistoryPoints = 256;
+
+std::vector<int64_t> AllSequences(const Dataset& data) {
+  std::vector<int64_t> all(data.sequences());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+// The points are `history_stride` steps apart, and that doubles when they are
+// too many.
+void AddToHistory(stored::Job& record, const api::Progress& point) {
+  auto& history = *record.mutable_job()->mutable_history();
+  if (!history.empty() &&
+      point.step() < history.rbegin()->step() + record.history_stride())
+    return;
+  if (history.size() == kHistoryPoints) {
+    for (int i = 1; i < kHistoryPoints / 2; ++i) history[i] = history[2 * i];
+    history.DeleteSubrange(kHistoryPoints / 2, kHistoryPoints / 2);
+    record.set_history_stride(2 * record.history_stride());
+  }
+  *history.Add() = point;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Create(
+    const TrainingContext& context, stored::Job& record,
+    std::optional<Graph> graph) {
+  std::unique_ptr<JobRun> run(new JobRun(context, record));
+  RETURN_IF_ERROR(run->Initialize(std::move(graph)));
+  return run;
+}
+
+absl::Status JobRun::Compute(const std::function<absl::Status()>& work) {
+  const auto task = std::make_shared<std::packaged_task<absl::Status()>>(work);
+  std::future<absl::Status> result = task->get_future();
+  worker_.Post([task] { (*task)(); });
+  return result.get();
+}
+
+absl::StatusOr<Dataset> JobRun::ReadDataset(const std::string& id,
+                                            const Loss& loss) {
+  ASSIGN_OR_RETURN(Arrays arrays, context_.datasets.Read(id, share_));
+  std::vector<std::string> notices;
+  ASSIGN_OR_RETURN(Dataset data,
+                   Dataset::From(std::move(arrays), *plan_, loss, notices));
+  for (const std::string& notice : notices) AddNotice(job(), notice);
+  // Resets and weights for each row, and three lists of the sequences.
+  RETURN_IF_ERROR(
+      TakeTrainingMemory(share_, data.sequences() * (8 * data.steps() + 24)));
+  return data;
+}
+
+absl::Status JobRun::SizeBatches(TrainerSettings& settings) {
+  const int64_t window = job().settings().window();
+  const bool recurrent = plan_->state_size() > 0;
+  if (!data_) {
+    if (recurrent && window == 0) {
+      return Invalid(
+          "a live job on a model with state needs a window: the most steps in "
+          "a batch");
+    }
+    settings.window = recurrent ? window : 1;
+    return absl::OkStatus();
+  }
+  settings.batch_size = std::min(settings.batch_size, data_->sequences());
+  settings.window =
+      window == 0 ? data_->steps() : std::min(window, data_->steps());
+  return absl::OkStatus();
+}
+
+absl::Status JobRun::PlanSteps(TrainerSettings& settings) {
+  const api::TrainingSettings& given = job().settings();
+  uint64_t total = given.max_steps();
+  if (given.validation_share() != 0 && (validation_data_ || !data_)) {
+    return Invalid(
+        "a validation share needs a dataset to split, and no validation "
+        "dataset beside it");
+  }
+  if (data_) {
+    const bool has_norm = std::ranges::any_of(
+        plan_->graph->nodes(),
+        [](const Node& node) { return node.layer->type() == "batch_norm"; });
+    ASSIGN_OR_RETURN(
+        epochs_,
+        Epochs::Create(*data_,
+                       {.batch_size = settings.batch_size,
+                        .window = settings.window,
+                        .accumulate = std::max(given.accumulate(), 1U),
+                        .validation_share = given.validation_share(),
+                        .shuffle = !given.has_shuffle() || given.shuffle(),
+                        .seed = given.seed(),
+                        .drop_lone_row = has_norm && settings.batch_size > 1}));
+    job().set_steps_per_epoch(epochs_->steps_per_epoch());
+    const uint64_t by_epochs =
+        job().steps_per_epoch() * std::max(given.epochs(), 1U);
+    if (total == 0 || (given.epochs() != 0 && by_epochs < total))
+      total = by_epochs;
+    validation_sequences_ = epochs_->held_out();
+  } else if (given.epochs() != 0) {
+    return Invalid("a live job has no epochs; give it max_steps, or a dataset");
+  }
+  if (validation_data_) validation_sequences_ = AllSequences(*validation_data_);
+  if (given.publish().only_if_improved() && validation_sequences_.empty()) {
+    return Invalid(
+        "publishing only improvements needs a validation share or a validation "
+        "dataset");
+  }
+  if (given.cosine() && total == 0)
+    return Invalid("a live job needs max_steps for a cosine schedule");
+  job().set_total_steps(total);
+  if (given.cosine()) settings.cosine_steps = static_cast<int64_t>(total);
+  return absl::OkStatus();
+}
+
+absl::Status JobRun::Initialize(std::optional<Graph> graph) {
+  ASSIGN_OR_RETURN(TrainerSettings settings,
+                   TrainerSettingsOf(job().settings()));
+  std::optional<TrainerState> saved;
+  if (!graph) {
+    ASSIGN_OR_RETURN(saved, ReadJobState(context_.catalog.store(), record_));
+    graph = saved->graph;
+    *job().mutable_progress() = record_.checkpoint_progress();
+    job().set_data_sha256(record_.checkpoint_data_sha256());
+    while (!job().history().empty() &&
+           job().history().rbegin()->step() > job().checkpoint_step()) {
+      job().mutable_history()->RemoveLast();
+    }
+  }
+  ASSIGN_OR_RETURN(plan_, MakePlan(*graph));
+  if (!job().dataset().empty()) {
+    ASSIGN_OR_RETURN(data_, ReadDataset(job().dataset(), settings.loss));
+  }
+  if (!job().validation_dataset().empty()) {
+    ASSIGN_OR_RETURN(
+        validation_data_,
+        Within("the validation data",
+               ReadDataset(job().validation_dataset(), settings.loss)));
+  }
+  RETURN_IF_ERROR(SizeBatches(settings));
+  RETURN_IF_ERROR(PlanSteps(settings));
+  ASSIGN_OR_RETURN(
+      Backend * backend,
+      TrainingBackend(
+          context_.catalog.devices(), job().settings(), *plan_,
+          std::min(settings.batch_size, int64_t{1} << 30) * settings.window));
+  job().set_device(backend->description());
+  if (!saved)
+    record_.set_history_stride(
+        std::max<uint64_t>(job().total_steps() / (kHistoryPoints / 2), 1));
+  reported_at_ = Clock().Now();
+  // The engine's own threads take their priority from the one that makes it.
+  return Compute([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(
+        trainer_, TrainerWithin(share_, *backend, *std::move(graph), settings));
+    if (data_ &&
+        settings.batch_size * settings.window < trainer_->fewest_rows()) {
+      return Invalid(
+          "batch norm cannot train on batches of one row; use larger ones, or "
+          "freeze it");
+    }
+    return saved ? trainer_->Resume(*saved) : absl::OkStatus();
+  });
+}
+
+void JobRun::Note(const Trainer::Report& report) {
+  unreported_.learning_rate = report.learning_rate;
+  if (report.rows > 0) {
+    unreported_.loss += report.loss;
+    unreported_.gradient_norm += report.gradient_norm;
+    unreported_.rows += report.rows;
+    ++unreported_steps_;
+  }
+  if (steps() % record_.history_stride() == 0) Report();
+}
+
+void JobRun::Report() {
+  api::Progress& progress = *job().mutable_progress();
+  progress.set_step(steps());
+  if (unreported_steps_ == 0) return;
+  const TimePoint now = Clock().Now();
+  const auto count = static_cast<double>(std::exchange(unreported_steps_, 0));
+  const std::chrono::duration<double> time =
+      now - std::exchange(reported_at_, now);
+  progress.set_loss(unreported_.loss / count);
+  progress.set_gradient_norm(unreported_.gradient_norm / count);
+  progress.set_learning_rate(unreported_.learning_rate);
+  progress.set_rows_per_second(static_cast<double>(unreported_.rows) /
+                               std::max(time.count(), 1e-9));
+  unreported_ = {};
+  AddToHistory(record_, progress);
+}
+
+absl::Status JobRun::Train(uint64_t last) {
+  return Compute([&]() -> absl::Status {
+    const TimePoint end = Clock().Now() + kTrainingSlice;
+    do {
+      ASSIGN_OR_RETURN(const Trainer::Report report, epochs_->Step(*trainer_));
+      Note(report);
+    } while (steps() < last && Clock().Now() < end);
+    Report();
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Dataset> JobRun::CheckBatch(
+    absl::Span<const InputTensor> tensors, std::string& digest) {
+  const TrainerSettings& settings = trainer_->settings();
+  TransferBudget::Share share(context_.memory);
+  ASSIGN_OR_RETURN(Arrays arrays,
+                   ArraysOfBatch(tensors, *plan_->graph, settings.loss, share));
+  digest = DigestOf(arrays);
+  std::vector<std::string> notices;
+  ASSIGN_OR_RETURN(const Dataset data, Dataset::From(std::move(arrays), *plan_,
+                                                     settings.loss, notices));
+  if (data.sequences() > settings.batch_size ||
+      data.steps() > settings.window ||
+      data.sequences() * data.steps() < trainer_->fewest_rows()) {
+    return Invalid(
+        "the batch has %d sequences of %d steps; the job takes up to %d of %d, "
+        "and at least %d rows",
+        data.sequences(), data.steps(), settings.batch_size, settings.window,
+        trainer_->fewest_rows());
+  }
+  for (const std::string& notice : notices) AddNotice(job(), notice);
+  return data.Take(AllSequences(data), 0, data.steps());
+}
+
+absl::StatusOr<double> JobRun::Feed(Dataset batch, const std::string& digest) {
+  job().set_data_sha256(Sha256Hex(job().data_sha256() + digest));
+  double loss = -trainer_->summed_loss();
+  RETURN_IF_ERROR(Compute([&]() -> absl::Status {
+    RETURN_IF_ERROR(
+        trainer_->Accumulate(std::move(batch), /*continues=*/false));
+    loss += trainer_->summed_loss();
+    if (++fed_batches_ < job().settings().accumulate()) return absl::OkStatus();
+    fed_batches_ = 0;
+    ASSIGN_OR_RETURN(const Trainer::Report report, trainer_->Step());
+    Note(report);
+    Report();
+    return absl::OkStatus();
+  }));
+  return loss;
+}
+
+absl::Status JobRun::Validate() {
+  if (validation_sequences_.empty() || validated_step_ == steps())
+    return absl::OkStatus();
+  validated_step_ = steps();
+  return Compute([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(
+        const double loss,
+        trainer_->Evaluate(validation_data_ ? *validation_data_ : *data_,
+                           validation_sequences_));
+    job().mutable_progress()->set_validation_loss(loss);
+    if (!job().history().empty() &&
+        job().history().rbegin()->step() == steps()) {
+      job().mutable_history()->rbegin()->set_validation_loss(loss);
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<TrainerState> JobRun::Snapshot() {
+  RETURN_IF_ERROR(Validate());
+  std::optional<TrainerState> state;
+  RETURN_IF_ERROR(Compute([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(state, trainer_->Snapshot());
+    return absl::OkStatus();
+  }));
+  return *std::move(state);
+}
+
+}  // namespace reflexd

@@ -1,0 +1,217 @@
+#include "server/training/jobs.h"
+
+#include <google/protobuf/util/time_util.h>
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/formats/json.h"
+#include "server/training/job_record.h"
+
+namespace reflexd {
+namespace {
+
+using google::protobuf::util::TimeUtil;
+
+constexpr size_t kMaxSettingsBytes = 64 << 10;
+
+// Gives `errand` a callback, and waits for it.
+template <typename Errand>
+absl::Status Await(Errand errand) {
+  const auto result = std::make_shared<std::promise<absl::Status>>();
+  errand(
+      [result](absl::Status status) { result->set_value(std::move(status)); });
+  return result->get_future().get();
+}
+
+bool IsRunning(const std::shared_ptr<const api::Job>& job) {
+  return job->state() == api::JOB_STATE_RUNNING;
+}
+
+}  // namespace
+
+absl::Status Jobs::Load() {
+  RETURN_IF_ERROR(datasets_.Load());
+  ASSIGN_OR_RETURN(const auto records,
+                   context_.catalog.store().ReadObjects(kJobKind));
+  const MutexLock lock(mutex_);
+  for (const auto& [id, bytes] : records) {
+    stored::Job record;
+    RETURN_IF_ERROR(ParseRecord(bytes, record));
+    const Entry& entry =
+        jobs_[id] = {std::make_shared<Job>(context_, record),
+                     {record.request_id(), record.request_sha256()}};
+    // One that cannot go on is marked as failed, and logged.
+    if (IsRunning(entry.job->report()))
+      entry.job->Resume([](const absl::Status&) {});
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Job>> Jobs::Find(const std::string& id) const {
+  const MutexLock lock(mutex_);
+  const auto found = jobs_.find(id);
+  if (found != jobs_.end()) return found->second.job;
+  return absl::NotFoundError(absl::StrFormat(
+      "there is no job %s; ListJobs or `reflexctl job list` names them",
+      Quote(id)));
+}
+
+std::vector<std::shared_ptr<const api::Job>> Jobs::List() const {
+  std::vector<std::shared_ptr<const api::Job>> reports;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [id, entry] : jobs_)
+      reports.push_back(entry.job->report());
+  }
+  std::ranges::sort(reports, {}, [](const auto& job) {
+    return TimeUtil::TimestampToMicroseconds(job->created());
+  });
+  return reports;
+}
+
+absl::Status Jobs::CheckRoomToRun() const {
+  if (std::ranges::count_if(List(), IsRunning) < kMaxRunningJobs)
+    return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "%d jobs are running, which is the limit; finish or cancel one",
+      kMaxRunningJobs));
+}
+
+absl::Status Jobs::MakeRoomForAJob() {
+  const auto reports = List();
+  if (reports.size() < kMaxJobs) return absl::OkStatus();
+  for (const auto& job : reports) {
+    if (job->state() == api::JOB_STATE_SUCCEEDED ||
+        job->state() == api::JOB_STATE_DIVERGED)
+      return Delete(job->id());
+  }
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the server keeps %d jobs that could be resumed; delete some", kMaxJobs));
+}
+
+absl::StatusOr<Graph> Jobs::StartingPoint(const api::StartJobRequest& request,
+                                          api::Job& job) const {
+  RETURN_IF_ERROR(CheckModelName(request.model()));
+  if (!request.description().empty()) {
+    if (request.version() != 0)
+      return Invalid("start from a version or from a description, not both");
+    ASSIGN_OR_RETURN(Checkpoint read, Within("the description",
+                                             ReadJson(request.description())));
+    return std::move(read.graph);
+  }
+  ASSIGN_OR_RETURN(const auto state, context_.catalog.Find(request.model()));
+  ASSIGN_OR_RETURN(const KeptVersion* kept, state->Find(request.version()));
+  job.set_parent_version(kept->loaded->number());
+  return kept->revision->graph;
+}
+
+absl::Status Jobs::Start(const api::StartJobRequest& request,
+                         api::Job& response) {
+  if (request.request_id().size() > 256 ||
+      request.settings().ByteSizeLong() > kMaxSettingsBytes) {
+    return Invalid("a request id may have 256 bytes, and the settings 64 KiB");
+  }
+  const RequestKey key = RequestKey::Of(request);
+  const MutexLock admitting(admitting_);
+  if (const MutexLock lock(mutex_); !key.id.empty()) {
+    for (const auto& [id, entry] : jobs_) {
+      if (entry.request.id != key.id) continue;
+      response = *entry.job->report();
+      if (entry.request.sha256 == key.sha256) return absl::OkStatus();
+      return absl::AlreadyExistsError(absl::StrFormat(
+          "request id %s was used for a different request; give each its own",
+          Quote(key.id)));
+    }
+  }
+  RETURN_IF_ERROR(CheckRoomToRun());
+
+  stored::Job record;
+  record.set_owns_datasets(request.owns_datasets());
+  record.set_request_id(key.id);
+  record.set_request_sha256(key.sha256);
+  api::Job& described = *record.mutable_job();
+  ASSIGN_OR_RETURN(Graph graph, StartingPoint(request, described));
+  described.set_id(RandomId("job"));
+  described.set_model(request.model());
+  described.set_dataset(request.dataset());
+  described.set_validation_dataset(request.validation_dataset());
+  *described.mutable_settings() = request.settings();
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  *described.mutable_created() =
+      TimeUtil::NanosecondsToTimestamp(std::chrono::nanoseconds(now).count());
+  if (!request.dataset().empty()) {
+    ASSIGN_OR_RETURN(const api::Dataset dataset,
+                     datasets_.Find(request.dataset()));
+    described.set_data_sha256(dataset.sha256());
+  }
+  RETURN_IF_ERROR(MakeRoomForAJob());
+  const auto job = std::make_shared<Job>(context_, std::move(record));
+  RETURN_IF_ERROR(Await(
+      [&](Job::Done done) { job->Start(std::move(graph), std::move(done)); }));
+  response = *job->report();
+  const MutexLock lock(mutex_);
+  jobs_[response.id()] = {job, key};
+  return absl::OkStatus();
+}
+
+absl::Status Jobs::Resume(const std::string& id, api::Job& response) {
+  ASSIGN_OR_RETURN(const auto job, Find(id));
+  const MutexLock admitting(admitting_);
+  if (!IsRunning(job->report())) RETURN_IF_ERROR(CheckRoomToRun());
+  RETURN_IF_ERROR(Await([&](Job::Done done) { job->Resume(std::move(done)); }));
+  response = *job->report();
+  return absl::OkStatus();
+}
+
+absl::Status Jobs::Delete(const std::string& id) {
+  ASSIGN_OR_RETURN(const auto job, Find(id));
+  RETURN_IF_ERROR(Await([&](Job::Done done) { job->Delete(std::move(done)); }));
+  const MutexLock lock(mutex_);
+  jobs_.erase(id);
+  return absl::OkStatus();
+}
+
+absl::Status Jobs::DeleteDataset(const std::string& id) {
+  const MutexLock admitting(admitting_);
+  RETURN_IF_ERROR(datasets_.Find(id).status());
+  for (const auto& job : List()) {
+    if (!IsRunning(job) ||
+        (job->dataset() != id && job->validation_dataset() != id))
+      continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "job %s is using it; wait for that, or cancel it", Quote(job->id())));
+  }
+  return datasets_.Remove(id);
+}
+
+void Jobs::Collect(MetricSink& sink) const {
+  std::map<api::JobState, int> counts;
+  for (const auto& job : List()) {
+    ++counts[job->state()];
+    if (!IsRunning(job)) continue;
+    const MetricSink::Labels labels = {{"model", job->model()},
+                                       {"job_id", job->id()}};
+    const api::Progress& progress = job->progress();
+    sink.AddGauge("reflexd_training_step", "A running job's optimizer steps.",
+                  labels, static_cast<double>(progress.step()));
+    sink.AddGauge("reflexd_training_loss", "A running job's latest loss.",
+                  labels, progress.loss());
+    sink.AddGauge("reflexd_training_rows_per_second", "A running job's rate.",
+                  labels, progress.rows_per_second());
+  }
+  for (const auto& [state, name] :
+       {std::pair{api::JOB_STATE_RUNNING, "running"},
+        {api::JOB_STATE_SUCCEEDED, "succeeded"},
+        {api::JOB_STATE_CANCELLED, "cancelled"},
+        {api::JOB_STATE_FAILED, "failed"},
+        {api::JOB_STATE_DIVERGED, "diverged"}}) {
+    sink.AddGauge("reflexd_training_jobs", "The jobs that are kept.",
+                  {{"state", name}}, counts[state]);
+  }
+}
+
+}  // namespace reflexd

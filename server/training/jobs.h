@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/observe/metrics.h"
+#include "server/training/job.h"
+
+namespace reflexd {
+
+inline constexpr int kMaxRunningJobs = 16;
+// Beyond this, the oldest one that has succeeded or diverged is forgotten.
+inline constexpr size_t kMaxJobs = 1000;
+
+// A server's datasets and training jobs. Thread-safe. The methods that return a
+// status may wait for a job or for the disk.
+class Jobs {
+ public:
+  Jobs(Catalog& catalog, int64_t max_bytes)
+      : memory_(max_bytes),
+        datasets_(catalog.store()),
+        context_{catalog, datasets_, memory_} {}
+
+  // Reads the store, and sets the jobs that were running going again.
+  absl::Status Load();
+
+  const TrainingContext& context() const { return context_; }
+  absl::StatusOr<std::shared_ptr<Job>> Find(const std::string& id) const;
+  // Oldest first.
+  std::vector<std::shared_ptr<const api::Job>> List() const;
+
+  absl::Status Start(const api::StartJobRequest& request, api::Job& response);
+  absl::Status Resume(const std::string& id, api::Job& response);
+  absl::Status Delete(const std::string& id);
+  absl::Status DeleteDataset(const std::string& id);
+
+  void Collect(MetricSink& sink) const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<Job> job;
+    RequestKey request;
+  };
+
+  absl::Status CheckRoomToRun() const;
+  absl::Status MakeRoomForAJob();
+  absl::StatusOr<Graph> StartingPoint(const api::StartJobRequest& request,
+                                      api::Job& job) const;
+
+  TransferBudget memory_;
+  Datasets datasets_;
+  const TrainingContext context_;
+
+  Mutex admitting_;  // Held while a job starts, or a dataset is deleted.
+  mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(admitting_);
+  std::map<std::string, Entry> jobs_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace reflexd
