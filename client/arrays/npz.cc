@@ -3,10 +3,8 @@
 
 #include <algorithm>
 #include <array>
-#include <clocale>
 #include <memory>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "client/arrays/readers.h"
@@ -45,13 +43,7 @@ absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget) {
 
 absl::StatusOr<File> ReadNpz(absl::string_view bytes,
                              const std::vector<std::string>& names) {
-  // libarchive converts names to the thread's locale, and drops what won't fit.
-  const locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  const locale_t before = uselocale(utf8);
-  const absl::Cleanup restore = [&] {
-    uselocale(before);
-    if (utf8 != nullptr) freelocale(utf8);
-  };
+  const Utf8Names utf8;
   const std::unique_ptr<archive, int (*)(archive*)> zip(archive_read_new(),
                                                         archive_read_free);
   archive_read_support_format_zip_seekable(zip.get());

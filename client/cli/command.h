@@ -110,5 +110,17 @@ std::unique_ptr<Command> NewFreezeNormalizationCommand();
 std::unique_ptr<Command> NewUnfreezeNormalizationCommand();
 std::unique_ptr<Command> NewExportCommand();
 std::unique_ptr<Command> NewImportCommand();
+std::unique_ptr<Command> NewTrainCommand();
+std::unique_ptr<Command> NewListJobsCommand();
+std::unique_ptr<Command> NewShowJobCommand();
+std::unique_ptr<Command> NewWatchJobCommand();
+std::unique_ptr<Command> NewPublishJobCommand();
+std::unique_ptr<Command> NewFinishJobCommand();
+std::unique_ptr<Command> NewCancelJobCommand();
+std::unique_ptr<Command> NewResumeJobCommand();
+std::unique_ptr<Command> NewDeleteJobCommand();
+std::unique_ptr<Command> NewListDatasetsCommand();
+std::unique_ptr<Command> NewDeleteDatasetCommand();
+std::unique_ptr<Command> NewRecordingCommand();
 
 }  // namespace reflexd::cli

@@ -128,6 +128,17 @@ std::string PortsText(
 
 void PrintModel(Table facts, const ModelInfo& model) {
   facts.push_back({"Format", model.format()});
+  if (model.has_provenance()) {
+    const reflex::v1::Provenance& trained = model.provenance();
+    facts.push_back(
+        {"Trained",
+         absl::StrFormat(
+             "by %s from %s, for %d steps on data %.12s", trained.job(),
+             trained.parent_version() == 0
+                 ? "a description"
+                 : absl::StrCat("version ", trained.parent_version()),
+             trained.progress().step(), trained.data_sha256())});
+  }
   facts.push_back({"Inputs", PortsText(model.inputs())});
   facts.push_back({"Outputs", PortsText(model.outputs())});
   facts.push_back({"State", PortsText(model.states())});

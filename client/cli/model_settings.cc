@@ -29,9 +29,9 @@ std::string Key(const Field& field) {
   return absl::StrReplaceAll(field.name(), {{"_", "-"}});
 }
 
-absl::Status SetField(const Field& field, const std::string& text,
-                      ModelSettings& settings) {
-  const auto& reflection = *ModelSettings::GetReflection();
+absl::Status SetParsed(const Field& field, const std::string& text,
+                       google::protobuf::Message& settings) {
+  const auto& reflection = *settings.GetReflection();
   bool flag = false;
   uint32_t small = 0;
   uint64_t large = 0;
@@ -79,6 +79,12 @@ std::string ValueText(const ModelSettings& settings, const Field& field) {
 
 }  // namespace
 
+absl::Status SetField(const std::string& name, const std::string& text,
+                      google::protobuf::Message& message) {
+  return SetParsed(*message.GetDescriptor()->FindFieldByName(name), text,
+                   message);
+}
+
 std::string SettingKeys() {
   return absl::StrJoin(
       Fields(), ", ",
@@ -94,7 +100,7 @@ absl::Status ParseSetting(const std::string& word, ModelSettings& settings) {
                    SettingKeys());
   }
   return Within(Key(*field),
-                SetField(*field, word.substr(equals + 1), settings));
+                SetParsed(*field, word.substr(equals + 1), settings));
 }
 
 std::string SettingsText(const ModelSettings& settings) {

@@ -18,4 +18,8 @@ absl::Status ParseSetting(const std::string& word,
 // Those that differ from their default, or "defaults".
 std::string SettingsText(const reflex::v1::ModelSettings& settings);
 
+// Parses `text` into a number, flag or text that `message` has by that name.
+absl::Status SetField(const std::string& name, const std::string& text,
+                      google::protobuf::Message& message);
+
 }  // namespace reflexd::cli

@@ -7,6 +7,7 @@
 #include "client/arrays/arrays.h"
 #include "client/arrays/moments.h"
 #include "client/cli/connection.h"
+#include "client/cli/csv_arguments.h"
 #include "client/cli/output.h"
 #include "core/base/text.h"
 
@@ -95,9 +96,7 @@ absl::Status ParseList(const std::string& text, std::vector<double>& values) {
 struct SampleFile {
   std::string path;
   std::string array;
-  std::string columns;
-  std::string decimal;
-  std::optional<bool> header;
+  CsvArguments csv;
 
   void Declare(Arguments& arguments) {
     arguments.Value(
@@ -108,26 +107,13 @@ struct SampleFile {
           return absl::OkStatus();
         });
     arguments.Text("--array", "NAME", "Which array of an .npz", array);
-    arguments.Text(
-        "--columns", "LIST",
-        "Which columns of a CSV: names, or numbers from 1, as in x,y or 2-23",
-        columns);
-    arguments.Switch("--header",
-                     "A CSV's first row is a header; =false if it is not "
-                     "(default: detected)",
-                     [this](bool on) { header = on; });
-    decimal = "auto";
-    arguments.Choice("--decimal", {"auto", "point", "comma"},
-                     "A CSV's decimal mark", decimal);
+    csv.Declare(arguments);
   }
 
   absl::StatusOr<arrays::Moments> Summarize(int64_t features) const {
     arrays::Options options;
     if (!array.empty()) options.names = {array};
-    options.csv.header = header;
-    options.csv.columns = absl::StrSplit(columns, ',', absl::SkipEmpty());
-    if (decimal != "auto")
-      options.csv.decimal_mark = decimal == "comma" ? ',' : '.';
+    options.csv = csv.options();
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
     for (const std::string& notice : file.notices) PrintNotice(notice);
     ASSIGN_OR_RETURN(const arrays::Array* samples,

@@ -21,9 +21,9 @@ add_dependencies(cli_test reflexctl)
 
 reflexd_test(lifecycle_test
   SOURCES durability_test.cc lifecycle.cc normalization_test.cc onnx_test.cc
-          versions_test.cc
+          training_test.cc versions_test.cc
   DEPS reflexd::e2e_harness reflexd::e2e_client reflexd::onnx_file
-       reflexd::rltools_file)
+       reflexd::rltools_file reflexd::arrays)
 target_compile_definitions(lifecycle_test
   PRIVATE REFLEXD_EMULATED_MODULE="$<TARGET_FILE:reflexd_cuda_emulated>")
 add_dependencies(lifecycle_test reflexctl reflexd_cuda_emulated)

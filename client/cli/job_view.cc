@@ -1,0 +1,230 @@
+#include "client/cli/job_view.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "client/cli/output.h"
+#include "core/base/text.h"
+
+namespace reflexd::cli {
+namespace {
+
+namespace api = ::reflex::v1;
+using SteadyClock = std::chrono::steady_clock;
+
+constexpr int kCurveWidth = 60;
+constexpr int kCurveHeight = 8;
+constexpr std::chrono::seconds kPlainLinePeriod(2);
+constexpr std::chrono::seconds kRestartPatience(120);
+
+std::atomic<bool> interrupted = false;
+
+// The training loss as '*' and the validation loss as 'o', on a logarithmic
+// scale unless a loss is not above 0.
+std::vector<std::string> LossCurve(const api::Job& job) {
+  struct Point {
+    uint64_t step;
+    double loss;
+    char mark;
+  };
+  std::vector<Point> points;
+  for (const api::Progress& past : job.history()) {
+    if (past.has_validation_loss())
+      points.push_back({past.step(), past.validation_loss(), 'o'});
+  }
+  for (const api::Progress& past : job.history())
+    points.push_back({past.step(), past.loss(), '*'});
+  if (job.history_size() < 2) return {};
+  const double lowest = std::ranges::min(points, {}, &Point::loss).loss;
+  const double highest = std::ranges::max(points, {}, &Point::loss).loss;
+  const auto scaled = [&](double loss) {
+    return lowest > 0 ? std::log(loss) : loss;
+  };
+  const double span = std::max(scaled(highest) - scaled(lowest), 1e-12);
+  const uint64_t steps =
+      std::max({job.total_steps(), job.progress().step(), points.back().step});
+
+  std::vector<std::string> lines(kCurveHeight, std::string(kCurveWidth, ' '));
+  for (const Point& point : points) {
+    const int64_t line = std::lround((scaled(highest) - scaled(point.loss)) /
+                                     span * (kCurveHeight - 1));
+    lines[std::clamp<int64_t>(line, 0, kCurveHeight - 1)]
+         [point.step * (kCurveWidth - 1) / steps] = point.mark;
+  }
+  for (int i = 0; i < kCurveHeight; ++i) {
+    const bool edge = i == 0 || i == kCurveHeight - 1;
+    lines[i] = absl::StrFormat(
+        "%10s |%s",
+        edge ? absl::StrFormat("%.3g", i == 0 ? highest : lowest) : "",
+        absl::StripTrailingAsciiWhitespace(lines[i]));
+  }
+  lines.push_back(absl::StrFormat(
+      "%10s +%s", job.progress().has_validation_loss() ? "o: valid." : "loss",
+      std::string(kCurveWidth, '-')));
+  return lines;
+}
+
+std::string LossText(const api::Progress& progress) {
+  std::string text = absl::StrFormat("loss %.6g", progress.loss());
+  if (progress.has_validation_loss())
+    absl::StrAppendFormat(&text, ", validation %.6g",
+                          progress.validation_loss());
+  return text;
+}
+
+std::string StepText(const api::Job& job) {
+  std::string text = absl::StrCat("step ", job.progress().step());
+  if (job.total_steps() > 0) absl::StrAppend(&text, " of ", job.total_steps());
+  return text;
+}
+
+std::string RateText(const api::Progress& progress) {
+  return absl::StrFormat("gradient norm %.3g, %.0f rows/s",
+                         progress.gradient_norm(), progress.rows_per_second());
+}
+
+// Redraws a picture on standard error if that is a terminal, and otherwise
+// prints a line now and then.
+class JobDisplay {
+ public:
+  ~JobDisplay() { Draw({}); }
+
+  void Show(const api::Job& job) {
+    const api::Progress& progress = job.progress();
+    if (progress.step() == 0) return;
+    if (!terminal_) {
+      if (SteadyClock::now() < next_line_) return;
+      next_line_ = SteadyClock::now() + kPlainLinePeriod;
+      absl::FPrintF(stderr, "%s: %s, %s\n", StepText(job), LossText(progress),
+                    RateText(progress));
+      return;
+    }
+    constexpr uint64_t kBar = 30;
+    std::vector<std::string> lines = LossCurve(job);
+    const uint64_t filled =
+        job.total_steps() == 0 ? 0 : progress.step() * kBar / job.total_steps();
+    lines.push_back(absl::StrFormat("training [%-*s] %s", kBar,
+                                    std::string(std::min(filled, kBar), '#'),
+                                    StepText(job)));
+    lines.push_back(LossText(progress) + ", " + RateText(progress));
+    Draw(lines);
+  }
+
+ private:
+  void Draw(const std::vector<std::string>& lines) {
+    if (!terminal_) return;
+    // Long lines are cut instead of wrapped, so that their number is known.
+    std::string text = drawn_ > 0
+                           ? absl::StrFormat("\r\x1b[%dA\x1b[J\x1b[?7l", drawn_)
+                           : "\x1b[?7l";
+    for (const std::string& line : lines) absl::StrAppend(&text, line, "\n");
+    absl::FPrintF(stderr, "%s\x1b[?7h", text);
+    drawn_ = lines.size();
+  }
+
+  const bool terminal_ = isatty(STDERR_FILENO) != 0;
+  size_t drawn_ = 0;
+  SteadyClock::time_point next_line_ = SteadyClock::now() + kPlainLinePeriod;
+};
+
+// Returns when the job has stopped, or at an interrupt.
+absl::StatusOr<api::Job> Watch(Settings settings, const std::string& id) {
+  settings.patience =
+      std::chrono::hours(24 * 365);  // A live job may be silent.
+  JobDisplay display;
+  api::WatchJobRequest request;
+  request.set_job(id);
+  api::Job job;
+  SteadyClock::time_point heard;
+  while (true) {
+    bool connected = false;
+    const auto server = Connection::Open(settings);
+    const absl::Status status =
+        !server.ok()
+            ? server.status()
+            : server->Stream<api::WatchJobRequest, api::Job>(
+                  Connection::Resend::kNo, [&](client::Call& call) {
+                    call.Write(request);
+                    for (api::Job next; !interrupted && call.Read(next);) {
+                      display.Show(job = next);
+                      connected = true;
+                    }
+                    return interrupted ? absl::CancelledError()
+                                       : absl::OkStatus();
+                  });
+    if (connected) heard = SteadyClock::now();
+    if (interrupted ||
+        (!job.id().empty() && job.state() != api::JOB_STATE_RUNNING))
+      return job;
+    const bool may_be_restarting =
+        status.ok() || absl::IsUnavailable(status) || absl::IsCancelled(status);
+    if (job.id().empty() || !may_be_restarting ||
+        SteadyClock::now() - heard > kRestartPatience) {
+      return Within("job " + Quote(id), status);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  }
+}
+
+}  // namespace
+
+std::string StateText(const api::Job& job) {
+  return absl::AsciiStrToLower(
+      absl::StripPrefix(api::JobState_Name(job.state()), "JOB_STATE_"));
+}
+
+void PrintJob(const Settings& settings, const api::Job& job) {
+  if (settings.json) return PrintJson(job);
+  for (const std::string& line : LossCurve(job)) absl::PrintF("%s\n", line);
+  absl::PrintF("%s of %s on %s: %s at %s, %s\n", Printable(job.id()),
+               Quote(job.model()), Printable(job.device()), StateText(job),
+               StepText(job), LossText(job.progress()));
+  for (const api::Publication& made : job.published()) {
+    absl::PrintF("published step %d as version %d (%s)\n", made.step(),
+                 made.version(), made.active() ? "active" : "held, not active");
+  }
+  if (job.published().empty() && job.state() == api::JOB_STATE_SUCCEEDED) {
+    absl::PrintF(
+        "nothing that is served has changed; to publish it, run `reflexctl job "
+        "publish %s`\n",
+        Printable(job.id()));
+  }
+  std::fflush(stdout);
+  for (const std::string& notice : job.notices()) PrintNotice(notice);
+}
+
+absl::Status FollowJob(const Settings& settings, const std::string& id,
+                       OnInterrupt on_interrupt) {
+  if (on_interrupt == OnInterrupt::kCancel) {
+    std::signal(SIGINT, [](int) {
+      interrupted = true;
+      std::signal(SIGINT, SIG_DFL);
+    });
+  }
+  ASSIGN_OR_RETURN(api::Job job, Watch(settings, id));
+  if (interrupted &&
+      (job.id().empty() || job.state() == api::JOB_STATE_RUNNING)) {
+    api::CancelJobRequest request;
+    request.set_job(id);
+    ASSIGN_OR_RETURN(job, MakeChange<api::Job>(settings, request));
+  }
+  PrintJob(settings, job);
+  if (job.state() == api::JOB_STATE_SUCCEEDED) return absl::OkStatus();
+  if (job.state() == api::JOB_STATE_DIVERGED)
+    return absl::OutOfRangeError(job.error());
+  return absl::AbortedError(absl::StrFormat(
+      "%s; to go on from step %d, run `reflexctl job resume %s`",
+      job.error().empty() ? "the job was cancelled" : job.error(),
+      job.checkpoint_step(), id));
+}
+
+}  // namespace reflexd::cli

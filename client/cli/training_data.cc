@@ -1,0 +1,211 @@
+#include "client/cli/training_data.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "client/cli/output.h"
+#include "client/cli/progress.h"
+#include "core/base/text.h"
+#include "core/graph/tensor.h"
+
+namespace reflexd::cli {
+namespace {
+
+namespace api = ::reflex::v1;
+
+constexpr int64_t kValuesInAPiece = 1 << 18;
+
+// Some columns of an array that is seen as [rows, stride].
+struct ArrayPart {
+  const arrays::Array* array;
+  Shape shape;
+  int64_t first;
+  int64_t width;
+  int64_t stride;
+};
+using ArrayParts = std::map<std::string, ArrayPart>;
+
+struct NeededArray {
+  std::string name;
+  Shape row;
+  bool target;
+};
+
+std::vector<NeededArray> NeededArrays(const api::ModelInfo& model,
+                                      const api::TrainingSettings& settings) {
+  std::vector<NeededArray> needed;
+  for (const api::PortInfo& port : model.inputs()) {
+    needed.push_back(
+        {port.name(), {port.shape().begin(), port.shape().end()}, false});
+  }
+  for (const api::PortInfo& port : model.outputs()) {
+    if (!settings.outputs().empty() &&
+        std::ranges::count(settings.outputs(), port.name()) == 0)
+      continue;
+    Shape& row =
+        needed
+            .emplace_back(NeededArray{
+                port.name(), {port.shape().begin(), port.shape().end()}, true})
+            .row;
+    if (settings.loss() == api::LOSS_GAUSSIAN_NLL && !row.empty())
+      row.back() = (row.back() + 1) / 2;
+  }
+  return needed;
+}
+
+absl::StatusOr<ArrayParts> PartsOfArchive(
+    const arrays::File& file, const std::vector<NeededArray>& needed) {
+  for (const NeededArray& wanted : needed) {
+    if (file.arrays.contains(wanted.name)) continue;
+    return Invalid(
+        "it has no array %s for the model's %s of that name; it has %s%s",
+        Quote(wanted.name), wanted.target ? "output" : "input",
+        absl::StrJoin(file.arrays, ", ",
+                      [](std::string* out, const auto& entry) {
+                        *out += Quote(entry.first);
+                      }),
+        wanted.target ? "; with --output, only some outputs need targets" : "");
+  }
+  ArrayParts parts;
+  for (const auto& [name, unpacked] : file.arrays) {
+    const auto among = [&name =
+                            name](std::initializer_list<const char*> names) {
+      return std::ranges::count(names, name) > 0;
+    };
+    if (std::ranges::count(needed, name, &NeededArray::name) == 0 &&
+        !among({"resets", "mask", "weights"})) {
+      if (!among({"session", "session_names", "step", "version", "started"})) {
+        PrintNotice(absl::StrFormat("Array %s is not needed, and is ignored.",
+                                    Quote(name)));
+      }
+      continue;
+    }
+    ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(name));
+    if (array->shape.empty())
+      return Invalid("array %s is one number; it needs a row for each example",
+                     Quote(name));
+    parts[name] = {array, array->shape, 0, array->size(), array->size()};
+  }
+  return parts;
+}
+
+absl::StatusOr<ArrayParts> PartsOfTable(const arrays::Array& table,
+                                        std::vector<NeededArray> needed,
+                                        bool classes) {
+  const auto columns = [&] {
+    int64_t count = 0;
+    for (const NeededArray& wanted : needed) count += ElementCount(wanted.row);
+    return count;
+  };
+  const int64_t given = table.shape.size() == 2 ? table.shape[1] : 0;
+  if (classes && columns() != given) {
+    for (NeededArray& wanted : needed) {
+      if (wanted.target && !wanted.row.empty()) wanted.row.back() = 1;
+    }
+  }
+  if (columns() != given) {
+    return Invalid(
+        "it has shape %s, but the model needs %d columns: %s; choose them with "
+        "--columns",
+        ShapeText(table.shape), columns(),
+        absl::StrJoin(needed, " and then ",
+                      [](std::string* out, const NeededArray& wanted) {
+                        absl::StrAppendFormat(out, "%d for %s",
+                                              ElementCount(wanted.row),
+                                              Quote(wanted.name));
+                      }));
+  }
+  ArrayParts parts;
+  int64_t first = 0;
+  for (auto& [name, row, target] : needed) {
+    const int64_t width = ElementCount(row);
+    row.insert(row.begin(), table.shape[0]);
+    parts[name] = {&table, row, first, width, given};
+    first += width;
+  }
+  return parts;
+}
+
+// Values [start, start + count) of a part, as float32.
+std::string RawPiece(const ArrayPart& part, int64_t start, int64_t count) {
+  std::vector<double> wide(count);
+  for (int64_t done = 0; done < count;) {
+    const int64_t column = (start + done) % part.width;
+    const int64_t run = std::min(count - done, part.width - column);
+    part.array->Read(
+        (start + done) / part.width * part.stride + part.first + column,
+        absl::MakeSpan(wide).subspan(done, run));
+    done += run;
+  }
+  const std::vector<float> narrow(wide.begin(), wide.end());
+  return {reinterpret_cast<const char*>(narrow.data()),
+          narrow.size() * sizeof(float)};
+}
+
+void SendParts(const ArrayParts& parts, client::Call& call) {
+  Progress progress("uploading", Progress::Unit::kBytes);
+  uint64_t total = 0;
+  uint64_t sent = 0;
+  for (const auto& [name, part] : parts)
+    total += ElementCount(part.shape) * sizeof(float);
+  for (const auto& [name, part] : parts) {
+    const int64_t size = ElementCount(part.shape);
+    for (int64_t start = 0; start == 0 || start < size;
+         start += kValuesInAPiece) {
+      api::UploadDatasetRequest request;
+      api::Tensor& piece = *request.add_arrays();
+      piece.set_name(name);
+      if (start == 0)
+        piece.mutable_shape()->Add(part.shape.begin(), part.shape.end());
+      piece.set_raw(
+          RawPiece(part, start, std::min(kValuesInAPiece, size - start)));
+      // The server has refused, and the call's status has its reason.
+      if (!call.Write(request)) return;
+      progress.Show(sent += piece.raw().size(), total);
+    }
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> UploadTrainingData(
+    const Connection& server, const std::string& path,
+    const arrays::CsvOptions& csv, const api::ModelInfo& model,
+    const api::TrainingSettings& settings) {
+  const std::vector<NeededArray> needed = NeededArrays(model, settings);
+  arrays::Options options{.names = {"resets", "mask", "weights"}, .csv = csv};
+  for (const NeededArray& wanted : needed) options.names.push_back(wanted.name);
+  ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
+  for (const std::string& notice : file.notices) PrintNotice(notice);
+
+  ArrayParts parts;
+  if (!file.arrays.contains("")) {
+    ASSIGN_OR_RETURN(parts, Within(Quote(path), PartsOfArchive(file, needed)));
+  } else if (!model.states().empty()) {
+    return Invalid(
+        "%s is a table, but the model has state and trains on sequences; save "
+        "an .npz of arrays [steps, sequences, ...]",
+        Quote(path));
+  } else {
+    ASSIGN_OR_RETURN(const arrays::Array* table, file.Find(""));
+    ASSIGN_OR_RETURN(
+        parts, Within(Quote(path), PartsOfTable(*table, needed,
+                                                settings.loss() ==
+                                                    api::LOSS_CROSS_ENTROPY)));
+  }
+  api::Dataset dataset;
+  RETURN_IF_ERROR(Within(Quote(path),
+                         server.Stream<api::UploadDatasetRequest, api::Dataset>(
+                             Connection::Resend::kYes, [&](client::Call& call) {
+                               SendParts(parts, call);
+                               while (call.Read(dataset)) {
+                               }
+                               return absl::OkStatus();
+                             })));
+  return dataset.id();
+}
+
+}  // namespace reflexd::cli

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "client/arrays/arrays.h"
+#include "client/cli/connection.h"
+
+namespace reflexd::cli {
+
+// Reads the arrays that training `model` needs from an .npz, or from a table
+// whose columns are its inputs and then its targets, and uploads them. Returns
+// the dataset's id.
+absl::StatusOr<std::string> UploadTrainingData(
+    const Connection& server, const std::string& path,
+    const arrays::CsvOptions& csv, const reflex::v1::ModelInfo& model,
+    const reflex::v1::TrainingSettings& settings);
+
+}  // namespace reflexd::cli
