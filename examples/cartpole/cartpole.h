@@ -4,7 +4,7 @@
 
 namespace cartpole {
 
-// These match train.py. Units are SI.
+// Units are SI.
 inline constexpr int kRateHz = 50;
 inline constexpr double kPeriod = 1.0 / kRateHz;
 inline constexpr double kGravity = 9.81;

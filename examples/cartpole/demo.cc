@@ -10,6 +10,7 @@
 #include "client/cpp/channel.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "examples/cartpole/lesson.h"
 #include "examples/cartpole/local_server.h"
 #include "examples/cartpole/policy_stream.h"
 #include "examples/cartpole/shell.h"
@@ -23,16 +24,22 @@ using Clock = std::chrono::steady_clock;
 constexpr char kModel[] = "cartpole";
 constexpr char kPolicyFile[] =
     REFLEXD_SOURCE_DIR "/examples/cartpole/policy.json";
+constexpr char kUntrainedFile[] =
+    REFLEXD_SOURCE_DIR "/examples/cartpole/untrained.json";
 constexpr char kToolsDirectory[] = REFLEXD_SOURCE_DIR "/.tools/bin";
 constexpr char kUsage[] =
-    R"(Usage: cartpole_demo [--seconds N] [--fast] [--forget]
+    R"(Usage: cartpole_demo [--seconds N] [--fast] [--forget] [--learn [--save FILE]]
 
 Starts a server and balances a cart-pole through it. Fails if the pole falls.
 
   --seconds N  Simulated time (default 15)
   --fast       Step as fast as the server answers, instead of at 50 Hz
   --forget     Reset the session at every step, so the policy has no memory
+  --learn      Start with an untrained policy, and train it on the server
+  --save FILE  Write what it has learned as a JSON description
 )";
+
+constexpr std::chrono::milliseconds kTick(1000 / kRateHz);
 
 // Every three seconds something shoves the cart for a fifth of a second.
 constexpr int kPushInterval = 3 * kRateHz;
@@ -45,6 +52,8 @@ struct Options {
   double seconds = 15;
   bool fast = false;
   bool forget = false;
+  bool learn = false;
+  std::string save;
   bool help = false;
 };
 
@@ -56,6 +65,11 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
       options.fast = true;
     } else if (word == "--forget") {
       options.forget = true;
+    } else if (word == "--learn") {
+      options.learn = true;
+    } else if (word == "--save" && i + 1 < argc) {
+      options.save = argv[++i];
+      options.learn = true;
     } else if (word == "--help" || word == "-h") {
       options.help = true;
     } else if (word == "--seconds" || word.find("--seconds=") == 0) {
@@ -82,18 +96,66 @@ double PushAt(int64_t step, int within) {
 }
 
 // Observe, ask the server, act.
-absl::Status ControlStep(PolicyStream& policy, Scene& scene) {
+absl::Status ControlStep(PolicyStream& policy, Scene& scene, bool reset) {
   const float observation[] = {static_cast<float>(scene.cart.position),
                                static_cast<float>(scene.cart.angle)};
   const auto sent = Clock::now();
-  ASSIGN_OR_RETURN(const auto action,
-                   policy.Step(observation, scene.forgetful));
+  ASSIGN_OR_RETURN(const auto action, policy.Step(observation, reset));
   scene.RecordLatency(Clock::now() - sent);
   scene.force = action[0];
   scene.cart.Advance(scene.force + PushAt(scene.steps, kPushSteps));
   scene.recent_push = PushAt(scene.steps, kPushShownSteps);
   ++scene.steps;
   return absl::OkStatus();
+}
+
+// The robot keeps trying, at 50 Hz, while the server trains its policy. Each
+// new try resets its session, and so gets the newest version.
+absl::Status Learn(const Options& options, Scene scene) {
+  ASSIGN_OR_RETURN(
+      const auto channel,
+      reflexd::client::Connect(scene.address, std::chrono::seconds(10)));
+  PolicyStream policy(channel, kModel, "learner");
+  std::optional<Screen> screen;
+  if (CanDraw()) screen.emplace();
+  std::optional<Lesson> lesson;
+  const CartPole start = scene.cart;
+  bool fallen = false;
+  int falls = 0;
+  while (StopSignal() == 0 &&
+         (!lesson || lesson->job().state() == reflex::v1::JOB_STATE_RUNNING)) {
+    const auto next_tick = Clock::now() + kTick;
+    RETURN_IF_ERROR(ControlStep(policy, scene, fallen));
+    fallen = !scene.cart.pole_is_up() || !scene.cart.on_track();
+    if (fallen) {
+      scene.cart = start;
+      // The untrained policy gets two tries first.
+      if (++falls == 2) {
+        ASSIGN_OR_RETURN(lesson, Lesson::Start(scene.address, kModel));
+      }
+    }
+    scene.news = absl::StrFormat("Falls: %d. ", falls);
+    if (lesson) {
+      if (scene.steps % 5 == 0) RETURN_IF_ERROR(lesson->Refresh());
+      const reflex::v1::Job& job = lesson->job();
+      absl::StrAppendFormat(
+          &scene.news,
+          "Training step %d of %d, loss %.3g, %d versions published.",
+          job.progress().step(), job.total_steps(),
+          job.progress().validation_loss(), job.published_size());
+    } else {
+      scene.news += "The policy is untrained.";
+    }
+    if (screen.has_value()) {
+      screen->Show(DrawScene(scene, Screen::size()));
+    } else if (fallen || scene.steps % kRateHz == 0) {
+      absl::PrintF("%s\n", StatusLine(scene));
+    }
+    std::fflush(stdout);
+    std::this_thread::sleep_until(next_tick);
+  }
+  return options.save.empty() || StopSignal() != 0 ? absl::OkStatus()
+                                                   : lesson->Save(options.save);
 }
 
 // Runs until the time is up, the pole falls or a signal arrives.
@@ -105,11 +167,10 @@ absl::Status Balance(const Options& options, Scene& scene) {
   std::optional<Screen> screen;
   if (CanDraw()) screen.emplace();
 
-  constexpr auto kTick = std::chrono::milliseconds(1000 / kRateHz);
   auto tick = Clock::now();
   while (scene.seconds() < options.seconds && scene.cart.pole_is_up() &&
          scene.cart.on_track() && StopSignal() == 0) {
-    RETURN_IF_ERROR(ControlStep(policy, scene));
+    RETURN_IF_ERROR(ControlStep(policy, scene, scene.forgetful));
     if (!screen.has_value()) {
       if (scene.steps % kRateHz == 0) absl::PrintF("%s\n", StatusLine(scene));
     } else if (Clock::now() >= tick) {
@@ -166,7 +227,9 @@ void InviteToStep(const LocalServer& server) {
 
 // Returns the exit code.
 absl::StatusOr<int> Run(const Options& options) {
-  ASSIGN_OR_RETURN(const auto server, LocalServer::Start(kModel, kPolicyFile));
+  ASSIGN_OR_RETURN(
+      const auto server,
+      LocalServer::Start(kModel, options.learn ? kUntrainedFile : kPolicyFile));
   Scene scene = {.address = server->address(),
                  .forgetful = options.forget,
                  .cart = {.position = -0.5, .angle = 0.1}};
@@ -174,10 +237,11 @@ absl::StatusOr<int> Run(const Options& options) {
     absl::PrintF("Balancing a cart-pole through reflexd at %s\n",
                  scene.address);
   }
+  if (options.learn) RETURN_IF_ERROR(Learn(options, scene));
   RETURN_IF_ERROR(Balance(options, scene));
   if (StopSignal() != 0) return absl::CancelledError("interrupted");
   const bool balanced = PrintOutcome(scene);
-  InviteToStep(*server);
+  if (!options.learn) InviteToStep(*server);
   return balanced ? 0 : 1;
 }
 

@@ -117,6 +117,7 @@ std::string LatencyText(const Scene& scene) {
 }
 
 std::string StatusLine(const Scene& scene) {
+  if (!scene.news.empty()) return scene.news;
   return absl::StrFormat(
       "%5.1f s  cart %+5.2f m  pole %+5.1f deg  force %+5.1f N  step %s",
       scene.seconds(), scene.cart.position, Degrees(scene.cart.angle),
@@ -129,7 +130,8 @@ std::vector<std::string> DrawScene(const Scene& scene, Screen::Size size) {
           " ", Paint(Color::kBold, "Reflexd"),
           absl::StrFormat("  a GRU policy at %s, stepped over gRPC at %d Hz",
                           scene.address, kRateHz)),
-      scene.forgetful
+      !scene.news.empty() ? Paint(Color::kYellow, " " + scene.news)
+      : scene.forgetful
           ? Paint(Color::kRed, " Its memory is wiped before every step.")
           : Paint(Color::kGrey,
                   " It sees no velocities: the server keeps its "

@@ -16,6 +16,7 @@ namespace cartpole {
 struct Scene {
   std::string address;
   bool forgetful = false;
+  std::string news;  // Of the training, while there is any.
   int64_t steps = 0;
   CartPole cart;
   double force = 0;

@@ -57,6 +57,17 @@ TEST_F(DemoTest, FallsWithoutItsMemory) {
   EXPECT_TRUE(CleanedUp());
 }
 
+TEST_F(DemoTest, LearnsToBalanceFromScratch) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "too much arithmetic for a sanitizer";
+#endif
+  const Outcome outcome =
+      RunCommand(Demo({"--learn", "--fast", "--seconds", "60"}));
+  EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("Falls: 1. The policy is untrained"),
+                                 HasSubstr("Balanced for 60.0 s")));
+}
+
 TEST_F(DemoTest, RefusesBadArguments) {
   for (const char* word :
        {"--seconds", "--seconds=nan", "--seconds=0", "--slow"}) {
