@@ -16,6 +16,8 @@ reflexd_benchmark(lifecycle_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::formats reflexd::load)
 reflexd_benchmark(neighbour_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::load)
+reflexd_benchmark(training_bench reflexd::e2e_client reflexd::e2e_harness
+                  reflexd::formats reflexd::load)
 add_subdirectory(gpu)
 
 set(prefix "${PROJECT_SOURCE_DIR}/.tools/onnxruntime")
