@@ -182,6 +182,16 @@ absl::Status Backprop::Backward(absl::Span<const Tensor> output_gradients) {
   return Run(backward_stages_, /*against_time=*/true);
 }
 
+bool Backprop::has_gradients() const {
+  const std::set<ops::BufferId> totals(
+      backward_.gradients.begin(),
+      backward_.gradients.begin() + std::ssize(trained_));
+  return std::ranges::any_of(program_.ops, [&](const ops::Op& op) {
+    return std::ranges::any_of(
+        op.outputs, [&](ops::BufferId id) { return totals.contains(id); });
+  });
+}
+
 absl::Status Backprop::ZeroGradients() {
   return trained_size_ == 0 ? absl::OkStatus()
                             : engine_->Zero(gradients_, trained_size_);

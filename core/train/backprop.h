@@ -99,6 +99,8 @@ class Backprop {
   };
   Flat flat() const { return {*engine_, weights_, gradients_, trained_size_}; }
   int64_t bytes() const { return bytes_; }
+  // False if every way from the weights to the outputs is cut, as by an argmax.
+  bool has_gradients() const;
   // The fewest steps times rows that a window may have.
   int64_t fewest_rows() const { return fewest_rows_; }
 

@@ -131,6 +131,11 @@ absl::Status Trainer::Initialize(Backend& backend, Graph graph) {
         "nothing is left to train: the model has no weights that are not "
         "frozen");
   }
+  if (!pass_->has_gradients()) {
+    return Invalid(
+        "no gradient reaches a weight from the trained outputs, as behind an "
+        "argmax or a rounding; export the model with its logits as an output");
+  }
   ASSIGN_OR_RETURN(optimizer_,
                    Optimizer::Create(pass_->flat(), settings_.optimizer));
 

@@ -10,7 +10,7 @@ namespace reflexd {
 using Words = std::vector<std::string>;
 
 inline std::string CartPolePath() {
-  return SourcePath("examples/cartpole/policy.json");
+  return SourcePath("tests/data/cartpole.json");
 }
 
 inline Outcome Reflexctl(Words words, const std::string& input = "",

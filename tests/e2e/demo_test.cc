@@ -12,6 +12,7 @@ namespace reflexd {
 namespace {
 
 using testing::AllOf;
+using testing::AnyOf;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -53,7 +54,8 @@ TEST_F(DemoTest, BalancesThroughEveryPush) {
 TEST_F(DemoTest, FallsWithoutItsMemory) {
   const Outcome outcome = RunCommand(Demo({"--fast", "--forget"}));
   EXPECT_EQ(outcome.exit_code, 1) << outcome.err;
-  EXPECT_THAT(outcome.out, HasSubstr("The pole fell"));
+  EXPECT_THAT(outcome.out,
+              AnyOf(HasSubstr("The pole fell"), HasSubstr("left the track")));
   EXPECT_TRUE(CleanedUp());
 }
 

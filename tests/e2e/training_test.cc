@@ -474,10 +474,15 @@ TEST_F(TrainingTest, EachCorpusModelGetsNearerToNewTargets) {
     }
     // Its running statistics would move far, since they are random.
     if (name == "conv_pool") settings += " frozen: 'layers/2.norm'";
-    const api::Job job = training().Await(Must(
+    const auto started =
         training().Start(data, settings,
                          absl::StrFormat("model: '%s' validation_dataset: '%s'",
-                                         name, training().Upload(data)))));
+                                         name, training().Upload(data)));
+    if (name == "mlagents_sorter_attention") {
+      EXPECT_TRUE(IsInvalid(started, {"argmax"}));
+      continue;
+    }
+    const api::Job job = training().Await(Must(started));
     EXPECT_EQ(job.published_size(), 1) << job.DebugString();
   }
 }
