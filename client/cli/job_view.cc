@@ -218,7 +218,16 @@ absl::Status FollowJob(const Settings& settings, const std::string& id,
     ASSIGN_OR_RETURN(job, MakeChange<api::Job>(settings, request));
   }
   PrintJob(settings, job);
-  if (job.state() == api::JOB_STATE_SUCCEEDED) return absl::OkStatus();
+  if (job.state() == api::JOB_STATE_SUCCEEDED) {
+    const bool unwanted =
+        !job.published().empty() && !job.published().rbegin()->active() &&
+        job.settings().has_publish() && !job.settings().publish().hold();
+    if (!unwanted) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        absl::StrFormat("version %1$d is stored but not active; to serve it, "
+                        "run `reflexctl activate %2$s %1$d`",
+                        job.published().rbegin()->version(), job.model()));
+  }
   if (job.state() == api::JOB_STATE_DIVERGED)
     return absl::OutOfRangeError(job.error());
   return absl::AbortedError(absl::StrFormat(

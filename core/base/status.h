@@ -6,11 +6,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
 
-#define RETURN_IF_ERROR(expression)                           \
-  do {                                                        \
-    if (absl::Status status_ = (expression); !status_.ok()) { \
-      return status_;                                         \
-    }                                                         \
+#define RETURN_IF_ERROR(expression)                                     \
+  do {                                                                  \
+    if (absl::Status macro_status = (expression); !macro_status.ok()) { \
+      return macro_status;                                              \
+    }                                                                   \
   } while (false)
 
 #define ASSIGN_OR_RETURN(target, expression)                          \

@@ -11,13 +11,8 @@ namespace {
 // The windows of this many pixels stay in the cache while all panels pass.
 constexpr int64_t kBlockPixels = 216;
 
-// The cells along an axis, from the start of its padding, that windows read.
-int64_t Reach(const ops::Window& w) {
-  return (w.out - 1) * w.stride + (w.kernel - 1) * w.dilation + 1;
-}
-
 bool ReadsPadding(const ops::Window& w) {
-  return w.before > 0 || Reach(w) > w.in;
+  return w.before > 0 || w.reach() > w.in;
 }
 
 }  // namespace
@@ -29,8 +24,8 @@ absl::StatusOr<PackedConvolution> PackedConvolution::Create(
   packed.depthwise_ =
       op.groups > 1 && op.groups == op.channels && op.groups == op.filters;
   packed.padded_ = ReadsPadding(op.height) || ReadsPadding(op.width);
-  packed.height_ = packed.padded_ ? Reach(op.height) : op.height.in;
-  packed.width_ = packed.padded_ ? Reach(op.width) : op.width.in;
+  packed.height_ = packed.padded_ ? op.height.reach() : op.height.in;
+  packed.width_ = packed.padded_ ? op.width.reach() : op.width.in;
   RETURN_IF_ERROR(
       Within("a convolution's input with its padding",
              CheckedElementCount({packed.height_, packed.width_, op.channels},

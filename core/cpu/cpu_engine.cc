@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "core/cpu/convolution.h"
@@ -18,41 +19,54 @@ constexpr int64_t kEngineSharedWork = int64_t{1} << 20;
 class CpuEngine final : public HostEngine {
  public:
   CpuEngine(const Kernels& kernels, int threads)
-      : team_(threads), context_{kernels, team_, kEngineSharedWork} {}
+      : kernels_(kernels), threads_(threads) {}
+
+  double ScratchBytes(const ops::Primitive& primitive,
+                      int64_t rows) const override {
+    const auto* op = std::get_if<ops::Convolution>(&primitive);
+    if (op == nullptr) return 0;
+    const auto padded = static_cast<double>(op->height.reach()) *
+                        static_cast<double>(op->width.reach());
+    return sizeof(float) * padded * static_cast<double>(op->channels) *
+           static_cast<double>(rows);
+  }
 
   absl::Status Run(const ops::Primitive& primitive,
                    const ops::Call& call) override {
+    if (!context_) {
+      context_.emplace(
+          Context{kernels_, team_.emplace(threads_), kEngineSharedWork});
+    }
     return std::visit([&](const auto& op) { return Do(op, call); }, primitive);
   }
 
  private:
   template <typename P>
   absl::Status Do(const P& op, const ops::Call& call) {
-    cpu::Run(op, call, context_);
+    cpu::Run(op, call, *context_);
     return absl::OkStatus();
   }
 
   absl::Status Do(const ops::Convolution& op, const ops::Call& call) {
     auto known = convolutions_.find(&op);
     if (known == convolutions_.end()) {
-      ASSIGN_OR_RETURN(auto packed,
-                       PackedConvolution::Create(op, context_.kernels));
+      ASSIGN_OR_RETURN(auto packed, PackedConvolution::Create(op, kernels_));
       known = convolutions_.emplace(&op, std::move(packed)).first;
     }
     PackedConvolution& packed = known->second;
-    packed.SetWeights(context_.kernels, call.inputs[1].data);
+    packed.SetWeights(kernels_, call.inputs[1].data);
     ASSIGN_OR_RETURN(float* scratch,
                      Scratch(call.rows * packed.scratch_per_row()));
-    packed.Run(call, context_, scratch);
+    packed.Run(call, *context_, scratch);
     return absl::OkStatus();
   }
 
   absl::Status Do(const ops::Gates& op, const ops::Call& call) {
-    return SplitRows(context_.kernels.gates, op, call);
+    return SplitRows(kernels_.gates, op, call);
   }
 
   absl::Status Do(const ops::GatesGradient& op, const ops::Call& call) {
-    return SplitRows(context_.kernels.gates_gradient, op.of, call);
+    return SplitRows(kernels_.gates_gradient, op.of, call);
   }
 
   absl::Status Do(const ops::Cell& op, const ops::Call& call) {
@@ -66,7 +80,7 @@ class CpuEngine final : public HostEngine {
       const ops::Argument inputs[] = {call.inputs[i], parameters[i],
                                       parameters[2 + i]};
       cpu::Run(ops::Dense{1, call.inputs[i].size, width},
-               {call.rows, inputs, {operands + i, 1}}, context_);
+               {call.rows, inputs, {operands + i, 1}}, *context_);
     }
     return Do(op.gates, {call.rows, operands, call.outputs});
   }
@@ -80,7 +94,7 @@ class CpuEngine final : public HostEngine {
   absl::Status SplitRows(void (*kernel)(const ops::Gates&, const ops::Call&),
                          const ops::Gates& op, const ops::Call& call) {
     const int64_t work = call.inputs[0].size * 2 * kWorkPerElement;
-    context_.Split(call.rows, work, [&](int64_t first, int64_t end) {
+    context_->Split(call.rows, work, [&](int64_t first, int64_t end) {
       ops::Argument arguments[8];
       ops::Argument* outputs = std::ranges::copy(call.inputs, arguments).out;
       ops::Argument* last = std::ranges::copy(call.outputs, outputs).out;
@@ -95,13 +109,16 @@ class CpuEngine final : public HostEngine {
 
   absl::StatusOr<float*> Scratch(int64_t floats) {
     if (floats * int64_t{sizeof(float)} > scratch_.bytes()) {
+      scratch_ = {};
       ASSIGN_OR_RETURN(scratch_, AlignedBuffer::Allocate(floats));
     }
     return scratch_.data();
   }
 
-  Team team_;
-  const Context context_;
+  const Kernels& kernels_;
+  const int threads_;
+  std::optional<Team> team_;
+  std::optional<Context> context_;
   std::map<const ops::Convolution*, PackedConvolution> convolutions_;
   AlignedBuffer scratch_;
 };

@@ -105,7 +105,10 @@ struct SliceLayer : Layer {
     RETURN_IF_ERROR(CheckInputCount(inputs, 1, 1));
     RETURN_IF_ERROR(CheckAxis(axis, inputs[0]));
     RETURN_IF_ERROR(CheckSizeOption("count", count));
-    RETURN_IF_ERROR(CheckSizeOption("step", std::abs(step)));
+    if (step == 0 || std::abs(step) > kMaxValueSize) {
+      return Invalid("'step' must be within +-%d and not 0, but is %d",
+                     kMaxValueSize, step);
+    }
     Shape shape = inputs[0];
     const int64_t first = First(shape);
     const int64_t last = first + (count - 1) * step;

@@ -38,6 +38,11 @@ struct Window {
             TapsWithin(in + after - start)};
   }
 
+  // The cells, from the start of the padding, that a fixed window passes over.
+  REFLEXD_HOST_DEVICE constexpr int64_t reach() const {
+    return (out - 1) * stride + (kernel - 1) * dilation + 1;
+  }
+
   // How many of the kernel's taps lie less than `cells` from its start.
   REFLEXD_HOST_DEVICE constexpr int64_t TapsWithin(int64_t cells) const {
     if (cells <= 0) return 0;

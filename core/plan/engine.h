@@ -44,6 +44,12 @@ class Engine {
   virtual absl::Status Run(const ops::Primitive& primitive,
                            const ops::Call& call) = 0;
 
+  // What Run takes for itself, where that can be far more than the operands.
+  virtual double ScratchBytes(const ops::Primitive& /*primitive*/,
+                              int64_t /*rows*/) const {
+    return 0;
+  }
+
   // Null unless the device has a quicker way than one step after another.
   virtual std::unique_ptr<Recurrence> NewRecurrence(const ops::Cell& /*cell*/) {
     return nullptr;

@@ -174,9 +174,14 @@ absl::Status Backprop::Allocate(const BackpropOptions& options) {
           std::exchange(shared_size, shared_size + Aligned(buffer.size));
     }
   }
-  const double bytes = sizeof(float) * (static_cast<double>(shared_size) +
-                                        static_cast<double>(row_size) *
-                                            static_cast<double>(capacity_));
+  double scratch = 0;
+  for (const ops::Op& op : program_.ops) {
+    scratch = std::max(scratch, engine_->ScratchBytes(op.primitive, capacity_));
+  }
+  const double bytes =
+      scratch + sizeof(float) * (static_cast<double>(shared_size) +
+                                 static_cast<double>(row_size) *
+                                     static_cast<double>(capacity_));
   if (bytes > static_cast<double>(options.max_bytes)) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%d rows at once need %s, and the limit is %s; use a smaller batch or "

@@ -171,6 +171,14 @@ class Dataset::Reader {
     RETURN_IF_ERROR(CheckEach(
         target.name, array, [](float p) { return p >= 0 && p <= 1; },
         "probabilities"));
+    for (int64_t at = 0; at < std::ssize(array.values); at += classes) {
+      const float* line = &array.values[at];
+      const double sum = std::accumulate(line, line + classes, 0.0);
+      if (sum == 0 || std::abs(sum - 1) < 0.02) continue;  // 0 is padding.
+      return Invalid(
+          "the probabilities in array %s from %s on add up to %g, not to 1",
+          Quote(target.name), ShapeText(PositionOf(at, array.shape)), sum);
+    }
     return Add(target.name, target.shape, 0);
   }
 

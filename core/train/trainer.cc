@@ -13,13 +13,14 @@
 namespace reflexd {
 namespace {
 
-// A loss this many times the first one, or times 1 if that is more, has
-// diverged, though it is finite.
-constexpr double kDivergedFactor = 1e6;
+// A loss this many times the first one, or times 1 if that is more, is huge. An
+// outlier makes one, so only this many in a row are a divergence.
+constexpr double kHugeFactor = 1e6;
+constexpr int kHugeBatches = 10;
 
 absl::Status CheckSettings(const TrainerSettings& s) {
   if (!(s.learning_rate >= 0 && s.learning_rate <= 1e30)) {
-    return Invalid("the learning rate must be 0 or more, not %g",
+    return Invalid("the learning rate must be from 0 to 1e30, not %g",
                    s.learning_rate);
   }
   if (!(s.clip_norm >= 0))
@@ -202,14 +203,18 @@ absl::Status Trainer::Diverged(const std::string& how) const {
       steps_, how));
 }
 
-absl::Status Trainer::CheckLoss(double loss) const {
-  if (!std::isfinite(loss))
-    return Diverged(absl::StrFormat("the loss is %g", loss));
-  if (updates_ == 0 ||
-      loss <= kDivergedFactor * std::max(std::abs(first_loss_), 1.0))
-    return absl::OkStatus();
+absl::Status Trainer::DivergedTo(double loss) const {
+  if (updates_ == 0) {
+    return absl::OutOfRangeError(absl::StrFormat(
+        "the loss is %g before any step; check the data's scale", loss));
+  }
   return Diverged(
       absl::StrFormat("the loss went from %.3g to %.3g", first_loss_, loss));
+}
+
+bool Trainer::IsHuge(double loss) const {
+  return updates_ > 0 &&
+         loss > kHugeFactor * std::max(std::abs(first_loss_), 1.0);
 }
 
 absl::Status Trainer::Accumulate(Dataset batch, bool continues) {
@@ -225,7 +230,10 @@ absl::Status Trainer::Accumulate(Dataset batch, bool continues) {
   const double total = data.TotalWeight();
   if (total == 0) return absl::OkStatus();
   const double loss = WeightedSum(data, losses[0]) / total;
-  RETURN_IF_ERROR(CheckLoss(loss));
+  huge_batches_ = IsHuge(loss) ? huge_batches_ + 1 : 0;
+  if (!std::isfinite(loss) || huge_batches_ >= kHugeBatches)
+    return DivergedTo(loss);
+  last_loss_ = loss;
   pending_.loss += loss;
   ++pending_batches_;
   // The loss's gradient for each row's is that row's share of the weight.
@@ -292,21 +300,26 @@ absl::StatusOr<double> Trainer::Evaluate(const Dataset& data,
       total += batch.TotalWeight();
     }
   }
-  const double loss = total > 0 ? sum / total : 0;
-  RETURN_IF_ERROR(CheckLoss(loss));
-  return loss;
+  if (total == 0)
+    return Invalid("'mask' and 'weights' leave no rows to validate on");
+  if (!std::isfinite(sum)) return DivergedTo(sum);
+  return sum / total;
 }
 
 absl::StatusOr<TrainerState> Trainer::Snapshot() {
-  if (last_batch_) {
+  double loss = first_loss_;
+  if (last_batch_ && last_batch_->TotalWeight() > 0) {
     std::vector<int64_t> all(last_batch_->sequences());
     std::iota(all.begin(), all.end(), 0);
-    RETURN_IF_ERROR(Evaluate(*last_batch_, all).status());
+    ASSIGN_OR_RETURN(loss, Evaluate(*last_batch_, all));
+    // A step on an outlier does not make that outlier's loss worse.
+    if (IsHuge(loss) && loss > 2 * last_loss_) return DivergedTo(loss);
   }
   ASSIGN_OR_RETURN(Graph graph, CurrentGraph());
-  TrainerState state{std::move(graph),
-                     std::vector<float>(optimizer_->state_size()), steps_,
-                     updates_, first_loss_};
+  TrainerState state{
+      std::move(graph), std::vector<float>(optimizer_->state_size()),
+      steps_,           updates_,
+      first_loss_,      loss};
   RETURN_IF_ERROR(optimizer_->ReadState(absl::MakeSpan(state.numbers)));
   for (const Tensor& tensor : carried_) {
     state.numbers.insert(state.numbers.end(), tensor.values.begin(),

@@ -51,6 +51,7 @@ struct TrainerState {
   int64_t steps = 0;
   int64_t updates = 0;  // Steps in which some row had weight.
   double first_loss = 0;
+  double loss = 0;  // Of these weights, on the last batch.
 };
 
 // Takes optimizer steps on its own copy of a model. OUT_OF_RANGE means that it
@@ -98,7 +99,8 @@ class Trainer {
   absl::StatusOr<std::vector<float>> Observe(size_t node,
                                              absl::Span<const float> values);
   absl::StatusOr<Graph> CurrentGraph() const;
-  absl::Status CheckLoss(double loss) const;
+  bool IsHuge(double loss) const;
+  absl::Status DivergedTo(double loss) const;
   absl::Status Diverged(const std::string& how) const;
 
   const TrainerSettings settings_;
@@ -112,6 +114,8 @@ class Trainer {
   int64_t steps_ = 0;
   int64_t updates_ = 0;
   double first_loss_ = 0;
+  double last_loss_ = 0;
+  int huge_batches_ = 0;  // In a row.
   std::vector<Tensor> carried_;
   std::optional<Dataset> last_batch_;
   Report pending_;  // Its loss is still a sum.

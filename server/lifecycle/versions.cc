@@ -140,6 +140,7 @@ absl::Status DeleteModel(Catalog& catalog,
         const uint64_t last_version = edit.state.record.last_version();
         edit.state = {.name = request.model()};
         edit.state.record.set_last_version(last_version);
+        edit.state.record.set_deleted_through(last_version);
         return absl::OkStatus();
       });
 }

@@ -36,6 +36,27 @@ class TrainingCall final : public Handler {
   Response response_;
 };
 
+class JobStartHandler final : public Handler {
+ public:
+  JobStartHandler(Jobs& jobs, WorkQueue& queue) : jobs_(jobs), queue_(queue) {}
+
+  Message& request() override { return request_; }
+  void OnRequest(Call& call) override {
+    PostCall(queue_, call, [this, &call] {
+      call.ReplyOrFinish(
+          jobs_.Start(
+              request_, [&call] { return call.cancelled(); }, response_),
+          response_);
+    });
+  }
+
+ private:
+  Jobs& jobs_;
+  WorkQueue& queue_;
+  api::StartJobRequest request_;
+  api::Job response_;
+};
+
 class DatasetUploadHandler final : public Handler {
  public:
   DatasetUploadHandler(Jobs& jobs, WorkQueue& queue)
@@ -206,11 +227,6 @@ absl::Status DeleteDataset(Jobs& jobs, const api::DeleteDatasetRequest& request,
   return jobs.DeleteDataset(request.dataset());
 }
 
-absl::Status StartJob(Jobs& jobs, const api::StartJobRequest& request,
-                      api::Job& response) {
-  return jobs.Start(request, response);
-}
-
 absl::Status ResumeJob(Jobs& jobs, const api::ResumeJobRequest& request,
                        api::Job& response) {
   return jobs.Resume(request.job(), response);
@@ -260,6 +276,9 @@ void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
                       api::DownloadRecordingResponse>>(jobs.context().catalog,
                                                        threads.transferring);
   });
+  add.Add("StartJob", [&] {
+    return std::make_unique<JobStartHandler>(jobs, threads.slow);
+  });
   add.Add("WatchJob", [&] { return std::make_unique<JobWatchHandler>(jobs); });
   add.Add("FeedJob", [&] {
     return std::make_unique<JobFeedHandler>(jobs, threads.quick);
@@ -269,7 +288,6 @@ void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
   add.Now("GetJob", threads.quick, GetJob);
   add.Now("ListJobs", threads.quick, ListJobs);
   add.Now("DeleteDataset", threads.slow, DeleteDataset);
-  add.Now("StartJob", threads.slow, StartJob);
   add.Now("ResumeJob", threads.slow, ResumeJob);
   add.Now("DeleteJob", threads.slow, DeleteJob);
   add.Now("ComputeGradients", threads.slow, ComputeGradientsRpc);

@@ -1,5 +1,6 @@
 #include "server/training/job.h"
 
+#include <malloc.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -129,7 +130,7 @@ void Job::Work() {
                    : deleted_ ? absl::NotFoundError("the job has been deleted")
                               : errand->work());
     } else if (closing) {
-      EndOnError(Checkpoint()).IgnoreError();
+      EndOnError(LastCheckpoint()).IgnoreError();
       run_ = nullptr;
     } else {
       EndOnError(TrainAWhile()).IgnoreError();
@@ -178,10 +179,18 @@ absl::Status Job::Checkpoint() {
 absl::Status Job::PublishIfDue() {
   if (!record_.publish_due()) return absl::OkStatus();
   const api::PublishPolicy& policy = record_.job().settings().publish();
+  const char* reason =
+      policy.hold() ? nullptr : ReasonToHold(context_.catalog, record_);
+  if (reason != nullptr) {
+    AddNotice(*record_.mutable_job(),
+              absl::StrFormat("A version was held, not activated, because %s.",
+                              reason));
+  }
   api::PublishJobResponse response;
   RETURN_IF_ERROR(
       Within("cannot publish",
-             PublishCheckpoint(context_.catalog, record_, policy.hold(),
+             PublishCheckpoint(context_.catalog, record_,
+                               policy.hold() || reason != nullptr,
                                policy.only_if_improved(), response)));
   for (const std::string& notice : response.notices())
     AddNotice(*record_.mutable_job(), notice);
@@ -189,7 +198,14 @@ absl::Status Job::PublishIfDue() {
   return absl::OkStatus();
 }
 
+absl::Status Job::LastCheckpoint() {
+  RETURN_IF_ERROR(run_->Flush());
+  return Checkpoint();
+}
+
 absl::Status Job::Succeed() {
+  record_.set_finishing(true);
+  RETURN_IF_ERROR(run_->Flush());
   record_.set_publish_due(record_.job().settings().has_publish() &&
                           run_->steps() > 0);
   RETURN_IF_ERROR(Checkpoint());
@@ -200,8 +216,16 @@ absl::Status Job::Succeed() {
 absl::Status Job::Stop(api::JobState state, absl::string_view error) {
   api::Job& job = *record_.mutable_job();
   run_ = nullptr;
+  malloc_trim(0);  // Its threads' arenas would keep the freed data.
   job.set_state(state);
   job.set_error(Printable(error));
+  if (state == api::JOB_STATE_DIVERGED &&
+      std::ranges::any_of(job.published(), &api::Publication::active)) {
+    AddNotice(job,
+              absl::StrFormat("Version %d, from before it diverged, was left "
+                              "active; `reflexctl activate` rolls back.",
+                              record_.expected_version()));
+  }
   const absl::Status saved =
       SaveJob(context_.catalog.store(), record_, nullptr);
   if (saved.ok() &&
@@ -210,7 +234,7 @@ absl::Status Job::Stop(api::JobState state, absl::string_view error) {
   Log(error.empty() ? LogLevel::kInfo : LogLevel::kError, "job_stopped",
       {{"job", job.id()},
        {"model", job.model()},
-       {"state", api::JobState_Name(state)},
+       {"state", JobStateName(state)},
        {"step", job.progress().step()},
        {"error", error}});
   Announce();
@@ -238,11 +262,12 @@ absl::Status Job::NotRunning(const char* wish) const {
   const api::Job& job = record_.job();
   return absl::FailedPreconditionError(
       absl::StrFormat("job %s is %s, so it cannot %s%s%s", Quote(job.id()),
-                      api::JobState_Name(job.state()), wish,
+                      JobStateName(job.state()), wish,
                       job.error().empty() ? "" : ": ", job.error()));
 }
 
-absl::Status Job::Begin(std::optional<Graph> graph) {
+absl::Status Job::Begin(std::optional<Graph> graph,
+                        const Cancelled& cancelled) {
   const bool fresh = graph.has_value();
   ASSIGN_OR_RETURN(std::unique_ptr<JobRun> run,
                    JobRun::Create(context_, record_, std::move(graph)));
@@ -250,6 +275,10 @@ absl::Status Job::Begin(std::optional<Graph> graph) {
   if (fresh) {
     ASSIGN_OR_RETURN(state, run->Snapshot());
     record_.set_loss_to_beat(record_.job().progress().validation_loss());
+  }
+  if (cancelled && cancelled()) {
+    DropOwnedDatasets();
+    return absl::CancelledError("the call was cancelled");
   }
   stored::Job running = record_;
   running.mutable_job()->set_state(api::JOB_STATE_RUNNING);
@@ -269,8 +298,10 @@ absl::Status Job::Begin(std::optional<Graph> graph) {
   return absl::OkStatus();
 }
 
-void Job::Start(Graph graph, Done done) {
-  Post({[this, graph = std::move(graph)] { return Begin(graph); },
+void Job::Start(Graph graph, Cancelled cancelled, Done done) {
+  Post({[this, graph = std::move(graph), cancelled = std::move(cancelled)] {
+          return Begin(graph, cancelled);
+        },
         std::move(done)});
 }
 
@@ -280,10 +311,11 @@ void Job::Resume(Done done) {
     if (run_ != nullptr) return absl::OkStatus();
     if (state == api::JOB_STATE_SUCCEEDED || state == api::JOB_STATE_DIVERGED)
       return NotRunning("be resumed");
-    RETURN_IF_ERROR(EndOnError(Begin(std::nullopt)));
+    RETURN_IF_ERROR(EndOnError(Begin(std::nullopt, nullptr)));
     // It may have stopped between a checkpoint and what was to follow it.
     const bool finished =
-        run_->steps() > 0 && run_->steps() == record_.job().total_steps();
+        record_.finishing() ||
+        (run_->steps() > 0 && run_->steps() == record_.job().total_steps());
     return EndOnError(finished ? Succeed() : PublishIfDue());
   };
   Post({resume, std::move(done)});
@@ -294,7 +326,7 @@ void Job::Cancel(Done done) {
     if (record_.job().state() == api::JOB_STATE_CANCELLED)
       return absl::OkStatus();
     if (run_ == nullptr) return NotRunning("be cancelled");
-    RETURN_IF_ERROR(EndOnError(Checkpoint()));
+    RETURN_IF_ERROR(EndOnError(LastCheckpoint()));
     return Stop(api::JOB_STATE_CANCELLED);
   };
   Post({cancel, std::move(done)});

@@ -19,6 +19,7 @@ namespace reflexd {
 class Job {
  public:
   using Done = std::function<void(absl::Status)>;
+  using Cancelled = std::function<bool()>;
   using Watcher = std::function<void()>;
 
   Job(const TrainingContext& context, stored::Job record);
@@ -34,7 +35,8 @@ class Job {
   // Calls that watcher's `wake` now, if it is still waiting.
   void Interrupt(const void* watcher);
 
-  void Start(Graph graph, Done done);
+  // It gives up if `cancelled` says so before the job is stored.
+  void Start(Graph graph, Cancelled cancelled, Done done);
   void Resume(Done done);
   void Cancel(Done done);
   void Finish(Done done);
@@ -56,10 +58,11 @@ class Job {
   void Announce();
 
   // The rest runs on the job's thread.
-  absl::Status Begin(std::optional<Graph> graph);
+  absl::Status Begin(std::optional<Graph> graph, const Cancelled& cancelled);
   absl::Status TrainAWhile();
   absl::Status AfterSteps();
   absl::Status Checkpoint();
+  absl::Status LastCheckpoint();
   absl::Status PublishIfDue();
   absl::Status Succeed();
   absl::Status Stop(api::JobState state, absl::string_view error = "");

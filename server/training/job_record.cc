@@ -1,13 +1,17 @@
 #include "server/training/job_record.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/native.h"
 #include "server/lifecycle/upload.h"
+#include "server/lifecycle/versions.h"
 #include "server/observe/log.h"
 #include "server/training/datasets.h"
 
@@ -36,7 +40,50 @@ api::Provenance ProvenanceOf(const stored::Job& record) {
   return provenance;
 }
 
+// For a checkpoint that has its version already.
+absl::Status RepeatPublication(Catalog& catalog, stored::Job& record, bool hold,
+                               api::PublishJobResponse& response) {
+  api::Publication& made = *record.mutable_job()->mutable_published()->rbegin();
+  if (!hold && !made.active()) {
+    api::ActivateVersionRequest request;
+    request.set_model(record.job().model());
+    request.set_version(made.version());
+    api::ActivateVersionResponse activated;
+    RETURN_IF_ERROR(ActivateVersion(catalog, request, activated));
+    made.set_active(true);
+    record.set_expected_version(made.version());
+    RETURN_IF_ERROR(SaveJob(catalog.store(), record, nullptr));
+  }
+  *response.mutable_publication() = made;
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+const char* ReasonToHold(const Catalog& catalog, const stored::Job& record) {
+  constexpr double kFarWorse = 100;
+  constexpr double kNegligibleLoss = 0.01;
+  const auto found = catalog.Find(record.job().model());
+  if (!found.ok()) return nullptr;
+  const ModelState& model = **found;
+  const uint64_t expected = record.expected_version();
+  if (expected != 0 && expected <= model.record.deleted_through()) {
+    return "the model has been deleted and replaced";
+  }
+  if (model.record.active_version() < expected)
+    return "the model has been rolled back";
+  const auto parent = model.versions.find(record.job().parent_version());
+  if (parent != model.versions.end() && parent->second->record.revoked()) {
+    return "the version that the job started from is revoked";
+  }
+  if (!record.finishing() &&
+      record.checkpoint_loss() >
+          kFarWorse *
+              std::max(std::abs(record.first_loss()), kNegligibleLoss)) {
+    return "the loss is a hundred times what it was at first";
+  }
+  return nullptr;
+}
 
 absl::Status SaveJob(Store& store, stored::Job& record,
                      const TrainerState* state) {
@@ -52,6 +99,7 @@ absl::Status SaveJob(Store& store, stored::Job& record,
   next.set_number_count(state->numbers.size());
   next.set_updates(state->updates);
   next.set_first_loss(state->first_loss);
+  next.set_checkpoint_loss(state->loss);
   RETURN_IF_ERROR(store.PutObject(key, next.SerializeAsString(),
                                   {native, ViewOfBytes(state->numbers)}));
   record.CopyFrom(next);
@@ -80,10 +128,13 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
     return absl::FailedPreconditionError(absl::StrFormat(
         "job %s cannot be published: %s", Quote(job.id()), job.error()));
   }
-  if (!job.published().empty() &&
-      job.published().rbegin()->step() == job.checkpoint_step()) {
-    *response.mutable_publication() = *job.published().rbegin();
-    return absl::OkStatus();
+  const uint64_t previous =
+      job.published().empty() ? 0 : job.published().rbegin()->version();
+  const auto model = catalog.Find(job.model());
+  if (previous != 0 &&
+      job.published().rbegin()->step() == job.checkpoint_step() && model.ok() &&
+      (*model)->Find(previous).ok()) {
+    return RepeatPublication(catalog, record, hold, response);
   }
   if (only_if_improved && !progress.has_validation_loss()) {
     return absl::FailedPreconditionError(
@@ -99,8 +150,7 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
     return absl::OkStatus();
   }
   // A job does not bring a deleted model back.
-  if (job.parent_version() != 0 || !job.published().empty())
-    RETURN_IF_ERROR(catalog.Find(job.model()).status());
+  if (record.expected_version() != 0) RETURN_IF_ERROR(model.status());
 
   ASSIGN_OR_RETURN(const std::string native,
                    ReadNativeFile(catalog.store(), record));
@@ -109,8 +159,9 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
   header.set_hold(hold);
   header.set_sha256(Sha256Hex(native));
   // So that a crash before the save below makes no second version.
-  header.set_request_id(absl::StrFormat(
-      "%s/%d/%d/%s", job.id(), job.checkpoint_step(), hold, header.sha256()));
+  header.set_request_id(absl::StrFormat("%s/%d/%d/%d/%s", job.id(), previous,
+                                        job.checkpoint_step(), hold,
+                                        header.sha256()));
   api::UploadCheckpointResponse uploaded;
   RETURN_IF_ERROR(AddVersion(
       catalog, header, native, {}, uploaded, [&](Edit& edit) -> absl::Status {
@@ -132,8 +183,14 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
   if (job.published_size() == kPublicationsKept)
     job.mutable_published()->DeleteSubrange(0, 1);
   *job.add_published() = publication;
+  if (uploaded.active()) record.set_expected_version(uploaded.version());
   record.set_loss_to_beat(progress.validation_loss());
   return SaveJob(catalog.store(), record, nullptr);
+}
+
+std::string JobStateName(api::JobState state) {
+  return absl::AsciiStrToLower(
+      absl::StripPrefix(api::JobState_Name(state), "JOB_STATE_"));
 }
 
 void AddNotice(api::Job& job, const std::string& notice) {

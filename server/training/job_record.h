@@ -24,6 +24,12 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
                                bool only_if_improved,
                                api::PublishJobResponse& response);
 
+// Why a job should not activate a version by itself now, or null.
+const char* ReasonToHold(const Catalog& catalog, const stored::Job& record);
+
+// "running", "succeeded" and so on.
+std::string JobStateName(api::JobState state);
+
 // Keeps the latest few.
 void AddNotice(api::Job& job, const std::string& notice);
 

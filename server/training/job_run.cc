@@ -166,18 +166,35 @@ absl::Status JobRun::Initialize(std::optional<Graph> graph) {
     record_.set_history_stride(
         std::max<uint64_t>(job().total_steps() / (kHistoryPoints / 2), 1));
   reported_at_ = Clock().Now();
-  // The engine's own threads take their priority from the one that makes it.
-  return Compute([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(
-        trainer_, TrainerWithin(share_, *backend, *std::move(graph), settings));
-    if (data_ &&
-        settings.batch_size * settings.window < trainer_->fewest_rows()) {
-      return Invalid(
-          "batch norm cannot train on batches of one row; use larger ones, or "
-          "freeze it");
-    }
-    return saved ? trainer_->Resume(*saved) : absl::OkStatus();
-  });
+  ASSIGN_OR_RETURN(
+      trainer_, TrainerWithin(share_, *backend, *std::move(graph), settings));
+  if (data_ &&
+      settings.batch_size * settings.window < trainer_->fewest_rows()) {
+    return Invalid(
+        "batch norm cannot train on batches of one row; use larger ones, or "
+        "freeze it");
+  }
+  NoteIdleSettings();
+  return saved ? trainer_->Resume(*saved) : absl::OkStatus();
+}
+
+void JobRun::NoteIdleSettings() {
+  const api::TrainingSettings& s = job().settings();
+  const bool sgd = s.optimizer() == api::OPTIMIZER_SGD;
+  const bool stateless = plan_->state_size() == 0;
+  const std::pair<bool, const char*> idle[] = {
+      {sgd && (s.has_beta1() || s.has_beta2() || s.has_epsilon()),
+       "SGD has no betas and no epsilon"},
+      {s.has_huber_delta() && s.loss() != api::LOSS_HUBER,
+       "only Huber's loss has a delta"},
+      {stateless && (s.window() != 0 || s.train_initial_state()),
+       "the model has no state"},
+      {s.validate_every() != 0 && validation_sequences_.empty(),
+       "there is no validation data"}};
+  for (const auto& [given, why] : idle) {
+    if (given)
+      AddNotice(job(), absl::StrFormat("A setting has no effect: %s.", why));
+  }
 }
 
 void JobRun::Note(const Trainer::Report& report) {
@@ -245,47 +262,43 @@ absl::StatusOr<Dataset> JobRun::CheckBatch(
 
 absl::StatusOr<double> JobRun::Feed(Dataset batch, const std::string& digest) {
   job().set_data_sha256(Sha256Hex(job().data_sha256() + digest));
-  double loss = -trainer_->summed_loss();
-  RETURN_IF_ERROR(Compute([&]() -> absl::Status {
-    RETURN_IF_ERROR(
-        trainer_->Accumulate(std::move(batch), /*continues=*/false));
-    loss += trainer_->summed_loss();
-    if (++fed_batches_ < job().settings().accumulate()) return absl::OkStatus();
-    fed_batches_ = 0;
+  const double before = trainer_->summed_loss();
+  RETURN_IF_ERROR(Compute([&] {
+    return trainer_->Accumulate(std::move(batch), /*continues=*/false);
+  }));
+  const double loss = trainer_->summed_loss() - before;
+  if (++fed_batches_ >= job().settings().accumulate()) RETURN_IF_ERROR(Flush());
+  return loss;
+}
+
+absl::Status JobRun::Flush() {
+  if (std::exchange(fed_batches_, 0) == 0) return absl::OkStatus();
+  return Compute([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const Trainer::Report report, trainer_->Step());
     Note(report);
     Report();
     return absl::OkStatus();
-  }));
-  return loss;
+  });
 }
 
 absl::Status JobRun::Validate() {
   if (validation_sequences_.empty() || validated_step_ == steps())
     return absl::OkStatus();
   validated_step_ = steps();
-  return Compute([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(
-        const double loss,
-        trainer_->Evaluate(validation_data_ ? *validation_data_ : *data_,
-                           validation_sequences_));
-    job().mutable_progress()->set_validation_loss(loss);
-    if (!job().history().empty() &&
-        job().history().rbegin()->step() == steps()) {
-      job().mutable_history()->rbegin()->set_validation_loss(loss);
-    }
-    return absl::OkStatus();
-  });
+  ASSIGN_OR_RETURN(
+      const double loss,
+      trainer_->Evaluate(validation_data_ ? *validation_data_ : *data_,
+                         validation_sequences_));
+  job().mutable_progress()->set_validation_loss(loss);
+  if (!job().history().empty() && job().history().rbegin()->step() == steps()) {
+    job().mutable_history()->rbegin()->set_validation_loss(loss);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TrainerState> JobRun::Snapshot() {
   RETURN_IF_ERROR(Validate());
-  std::optional<TrainerState> state;
-  RETURN_IF_ERROR(Compute([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(state, trainer_->Snapshot());
-    return absl::OkStatus();
-  }));
-  return *std::move(state);
+  return trainer_->Snapshot();
 }
 
 }  // namespace reflexd

@@ -16,9 +16,10 @@ struct TrainingContext {
   TransferBudget& memory;
 };
 
-// A running job's trainer and data. The arithmetic runs on a thread of idle
-// priority, which may be starved for long, so the store and its locks are left
-// to the caller's. It reports into the record. For one thread at a time.
+// A running job's trainer and data. Steps run on a thread of idle
+// priority, which may be starved for long, so whatever a lock or a caller waits
+// for stays on the caller's. It reports into the record. For one thread at a
+// time.
 class JobRun {
  public:
   // For a new job, `graph` is its start. Without one it goes on from the stored
@@ -40,6 +41,9 @@ class JobRun {
   // Returns the batch's loss.
   absl::StatusOr<double> Feed(Dataset batch, const std::string& digest);
 
+  // Takes a step with the batches that are waiting for more, if there are any.
+  absl::Status Flush();
+
   // Does nothing without validation data, or twice at one step.
   absl::Status Validate();
   absl::StatusOr<TrainerState> Snapshot();
@@ -53,6 +57,7 @@ class JobRun {
   absl::StatusOr<Dataset> ReadDataset(const std::string& id, const Loss& loss);
   absl::Status SizeBatches(TrainerSettings& settings);
   absl::Status PlanSteps(TrainerSettings& settings);
+  void NoteIdleSettings();
   void Note(const Trainer::Report& report);
   void Report();
   absl::Status Compute(const std::function<absl::Status()>& work);

@@ -81,13 +81,13 @@ absl::Status Jobs::CheckRoomToRun() const {
       kMaxRunningJobs));
 }
 
-absl::Status Jobs::MakeRoomForAJob() {
+absl::StatusOr<std::string> Jobs::JobToForget() const {
   const auto reports = List();
-  if (reports.size() < kMaxJobs) return absl::OkStatus();
+  if (reports.size() < kMaxJobs) return "";
   for (const auto& job : reports) {
     if (job->state() == api::JOB_STATE_SUCCEEDED ||
         job->state() == api::JOB_STATE_DIVERGED)
-      return Delete(job->id());
+      return job->id();
   }
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the server keeps %d jobs that could be resumed; delete some", kMaxJobs));
@@ -110,7 +110,7 @@ absl::StatusOr<Graph> Jobs::StartingPoint(const api::StartJobRequest& request,
 }
 
 absl::Status Jobs::Start(const api::StartJobRequest& request,
-                         api::Job& response) {
+                         const Job::Cancelled& cancelled, api::Job& response) {
   if (request.request_id().size() > 256 ||
       request.settings().ByteSizeLong() > kMaxSettingsBytes) {
     return Invalid("a request id may have 256 bytes, and the settings 64 KiB");
@@ -148,10 +148,21 @@ absl::Status Jobs::Start(const api::StartJobRequest& request,
                      datasets_.Find(request.dataset()));
     described.set_data_sha256(dataset.sha256());
   }
-  RETURN_IF_ERROR(MakeRoomForAJob());
+  if (const auto model = context_.catalog.Find(request.model()); model.ok()) {
+    record.set_expected_version((*model)->record.active_version());
+    if (request.settings().publish().every_steps() > 0 &&
+        (*model)->record.settings().keep_versions() == 0) {
+      AddNotice(described,
+                "The model keeps every version in memory; set its "
+                "keep-versions before a long job.");
+    }
+  }
+  ASSIGN_OR_RETURN(const std::string forgotten, JobToForget());
   const auto job = std::make_shared<Job>(context_, std::move(record));
-  RETURN_IF_ERROR(Await(
-      [&](Job::Done done) { job->Start(std::move(graph), std::move(done)); }));
+  RETURN_IF_ERROR(Await([&](Job::Done done) {
+    job->Start(std::move(graph), cancelled, std::move(done));
+  }));
+  if (!forgotten.empty()) Delete(forgotten).IgnoreError();
   response = *job->report();
   const MutexLock lock(mutex_);
   jobs_[response.id()] = {job, key};

@@ -31,7 +31,8 @@ class Jobs {
   // Oldest first.
   std::vector<std::shared_ptr<const api::Job>> List() const;
 
-  absl::Status Start(const api::StartJobRequest& request, api::Job& response);
+  absl::Status Start(const api::StartJobRequest& request,
+                     const Job::Cancelled& cancelled, api::Job& response);
   absl::Status Resume(const std::string& id, api::Job& response);
   absl::Status Delete(const std::string& id);
   absl::Status DeleteDataset(const std::string& id);
@@ -45,7 +46,8 @@ class Jobs {
   };
 
   absl::Status CheckRoomToRun() const;
-  absl::Status MakeRoomForAJob();
+  // To make room for another. Empty if there is room.
+  absl::StatusOr<std::string> JobToForget() const;
   absl::StatusOr<Graph> StartingPoint(const api::StartJobRequest& request,
                                       api::Job& job) const;
 

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <numeric>
 
-#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/arrays/arrays.h"
 #include "client/arrays/npz_writer.h"
@@ -183,7 +183,7 @@ TEST_F(TrainingTest, AJobThatDivergesSaysSoAndCannotBePublished) {
   EXPECT_TRUE(IsRefused(training().Publish(job), {"diverged"}));
   EXPECT_TRUE(IsRefused(
       training().Call<api::ResumeJobRequest>(TrainingClient::Naming(job)),
-      {"DIVERGED"}));
+      {"diverged"}));
   EXPECT_TRUE(IsNotFound(model().Info()));
   EXPECT_EQ(server_->Metric(R"(reflexd_training_jobs{state="diverged"})"), 1);
   ASSERT_OK((training().Call<api::DeleteJobRequest, api::DeleteJobResponse>(
@@ -232,7 +232,47 @@ TEST_F(TrainingTest, ALiveJobTrainsOnWhatItIsFedAsOnADataset) {
           .state(),
       api::JOB_STATE_SUCCEEDED);
   EXPECT_EQ(WeightsOf(job), expected);
-  EXPECT_TRUE(IsRefused(feed(batch, 1), {"SUCCEEDED"}));
+  EXPECT_TRUE(IsRefused(feed(batch, 1), {"succeeded"}));
+}
+
+TEST_F(TrainingTest, AJobDoesNotOverruleAnOperator) {
+  StartWithVersions(2);
+  const auto finish_after = [&](const std::function<void()>& interfere) {
+    const api::Job job =
+        Must(training().Start({}, "window: 5 accumulate: 4 publish {}"));
+    Must(training().Call<api::FeedJobRequest, api::FeedJobResponse>(
+        TrainingClient::Naming(job), Demonstrations()));
+    interfere();
+    const auto finished =
+        training().Call<api::FinishJobRequest>(TrainingClient::Naming(job));
+    return finished.ok() ? *finished : training().Get(job);
+  };
+  const auto is_held = [](const api::Job& job, const std::string& why) {
+    return job.published_size() == 1 && !job.published(0).active() &&
+           absl::StrContains(*job.notices().rbegin(), why);
+  };
+  // The batch that waited for three more has been trained on.
+  EXPECT_EQ(finish_after([] {}).published(0).step(), 1);
+  const api::Job held =
+      finish_after([&] { Must(model().Activate("version: 1")); });
+  EXPECT_TRUE(is_held(held, "rolled back"));
+  EXPECT_TRUE(is_held(finish_after([&] {
+                        Must(model().Activate("version: 2"));
+                        Must(model().Revoke("version: 1"));
+                      }),
+                      "revoked"));
+  EXPECT_EQ(Must(training().Publish(held)).publication().version(), 4);
+  EXPECT_EQ(Must(model().Info()).active_version(), 4);
+
+  const api::Job orphan = finish_after([&] { Must(model().Delete()); });
+  EXPECT_EQ(orphan.state(), api::JOB_STATE_FAILED);
+  ASSERT_OK(model().Upload(PolicyFile(1)));
+  const api::Job resumed = Must(
+      training().Call<api::ResumeJobRequest>(TrainingClient::Naming(orphan)));
+  EXPECT_EQ(resumed.state(), api::JOB_STATE_SUCCEEDED);
+  EXPECT_TRUE(is_held(resumed, "replaced"));
+  // Its version went with the model, so this makes another.
+  EXPECT_EQ(Must(training().Publish(held)).publication().version(), 8);
 }
 
 TEST_F(TrainingTest, BadRequestsStartNoJob) {

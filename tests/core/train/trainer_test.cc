@@ -214,6 +214,27 @@ TEST_F(TrainerTest, ALastStepThatRuinsTheWeightsIsCaughtBeforeTheyAreSaved) {
   }
 }
 
+TEST_F(TrainerTest, AnOutlierIsNoDivergence) {
+  const Graph graph = Chain({3}, {DenseLayer(2)});
+  Arrays arrays = Sequences(1, 2);
+  arrays["output"].values[3] = 1e5;
+  const Dataset data = Must(DatasetFor(graph, arrays));
+  const auto trainer =
+      Must(Trainer::Create(*backend_, graph, {.clip_norm = 1}));
+  for (int step = 0; step < 30; ++step) {
+    ASSERT_OK(trainer->Accumulate(data.Take({step % 2}, 0, 1), false));
+    ASSERT_OK(trainer->Step());
+    ASSERT_OK(trainer->Snapshot());
+  }
+}
+
+TEST_F(TrainerTest, APaddedImageCountsTowardTheMemoryLimit) {
+  const Graph graph = Described(R"("inputs": [{"shape": [4, 4, 2]}], "layers": [
+      {"type": "convolution", "filters": 2, "kernel": 3, "padding": "same", "dilation": 1500}])");
+  EXPECT_TRUE(absl::IsResourceExhausted(
+      Trainer::Create(*backend_, graph, {.max_bytes = 64 << 20}).status()));
+}
+
 TEST_F(TrainerTest, TheOptimizerReachesWeightsBeyondItsFirstChunk) {
   const Graph graph = Chain({600}, {DenseLayer(500)});
   const Dataset data =
