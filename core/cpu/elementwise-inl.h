@@ -99,6 +99,26 @@ HWY_NOINLINE void MapWith(const MapTile& tile, float alpha) {
   }
 }
 
+// For the activations that follow most products. Each vector is one long chain
+// of operations, so several are written side by side.
+template <Function kF>
+HWY_NOINLINE void ActivateLine(float* y, int64_t count, float alpha) {
+  constexpr int kWays = 4;
+  int64_t i = 0;
+  for (; i + kWays * kLanes <= count; i += kWays * kLanes) {
+    Vec v[kWays];
+#pragma GCC unroll 4
+    for (int way = 0; way < kWays; ++way)
+      v[way] = hn::LoadU(kTag, y + i + way * kLanes);
+#pragma GCC unroll 4
+    for (int way = 0; way < kWays; ++way) {
+      hn::StoreU(Apply<kF>(v[way], v[way], v[way], alpha), kTag,
+                 y + i + way * kLanes);
+    }
+  }
+  if (i < count) MapWith<kF>({y + i, 0, 1, count - i, {{y + i}}}, alpha);
+}
+
 template <typename Numbers>
 struct MapTable;
 template <int... kNumbers>
@@ -120,6 +140,10 @@ HWY_INLINE bool AppliedInRegisters(Nonlinearity f) {
 HWY_INLINE void MapInPlace(Nonlinearity f, float* y, int64_t stride,
                            int64_t lines, int64_t width) {
   if (stride == width) width *= std::exchange(lines, 1);
+  if (lines == 1 && f.function == Function::kElu)
+    return ActivateLine<Function::kElu>(y, width, f.alpha);
+  if (lines == 1 && f.function == Function::kSilu)
+    return ActivateLine<Function::kSilu>(y, width, f.alpha);
   Map(f, {y, stride, lines, width, {{y, stride}}});
 }
 

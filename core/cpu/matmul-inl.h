@@ -159,10 +159,9 @@ HWY_INLINE void Multiply(const Strips& w, int64_t first, int64_t width,
                     .width = std::min(count * kLanes, width - strip * kLanes),
                     .relu = f.function == Function::kRelu};
     w.count == 1 ? RunLoneStrip(p, rows) : RunPanel(p, count, rows);
-    // While the panel's results are still in the first-level cache.
-    if (!AppliedInRegisters(f)) MapInPlace(f, p.y, y_stride, rows, p.width);
     strip += count;
   }
+  if (!AppliedInRegisters(f)) MapInPlace(f, y, y_stride, rows, width);
 }
 
 inline void Dense(const Strips& weights, Nonlinearity f, const float* x,

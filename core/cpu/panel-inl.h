@@ -19,6 +19,23 @@ namespace reflexd::cpu::HWY_NAMESPACE {
 constexpr int kPanelLines = 6;
 constexpr int kPanelStrips = kAccumulators / kPanelLines;
 
+constexpr int kPanelUnroll = 4;
+
+template <int kLines, int kStrips>
+HWY_INLINE void AddProducts(const float* const (&x)[kLines], int64_t k,
+                            const float* w, Sums<kLines, kStrips>& sums) {
+  Vec weights[kStrips];
+#pragma GCC unroll 8
+  for (int s = 0; s < kStrips; ++s) weights[s] = hn::Load(kTag, w + s * kLanes);
+#pragma GCC unroll 8
+  for (int r = 0; r < kLines; ++r) {
+    const Vec input = Splat(x[r][k]);
+#pragma GCC unroll 8
+    for (int s = 0; s < kStrips; ++s)
+      sums.at[r][s] = hn::MulAdd(input, weights[s], sums.at[r][s]);
+  }
+}
+
 // Meanwhile it fetches from `ahead` on, `pace` bytes for each input.
 template <int kLines, int kStrips>
 HWY_NOINLINE void PanelTile(const PanelProduct& p, int64_t first,
@@ -41,23 +58,16 @@ HWY_NOINLINE void PanelTile(const PanelProduct& p, int64_t first,
   const float* w = p.panel;
   for (const int64_t segment : p.segments) {
     const int64_t end = segment + p.segment_length;
-    for (int64_t k = segment; k != end; ++k, w += kStrips * kLanes) {
+    int64_t k = segment;
+    for (; k + kPanelUnroll <= end;
+         k += kPanelUnroll, w += kPanelUnroll * kStrips * kLanes) {
       hwy::Prefetch(ahead);
-      ahead += pace;
-      Vec weights[kStrips];
-#pragma GCC unroll 8
-      for (int s = 0; s < kStrips; ++s) {
-        weights[s] = hn::Load(kTag, w + s * kLanes);
-      }
-#pragma GCC unroll 8
-      for (int r = 0; r < kLines; ++r) {
-        const Vec input = Splat(x[r][k]);
-#pragma GCC unroll 8
-        for (int s = 0; s < kStrips; ++s) {
-          sums.at[r][s] = hn::MulAdd(input, weights[s], sums.at[r][s]);
-        }
-      }
+      ahead += kPanelUnroll * pace;
+#pragma GCC unroll 4
+      for (int i = 0; i < kPanelUnroll; ++i)
+        AddProducts(x, k + i, w + i * kStrips * kLanes, sums);
     }
+    for (; k < end; ++k, w += kStrips * kLanes) AddProducts(x, k, w, sums);
   }
 
   // Copies that the stores cannot alias.
