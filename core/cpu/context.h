@@ -37,7 +37,7 @@ struct Context {
     const int64_t threads = ThreadsFor(count * work_each);
     if (threads == 1) return run(int64_t{0}, count);
     // Several for each thread, as one may be late or interrupted.
-    const int64_t pieces = std::min(count, 8 * threads);
+    const int64_t pieces = std::min(count, 16 * threads);
     team.For(pieces, [&](int64_t piece) {
       run(count * piece / pieces, count * (piece + 1) / pieces);
     });

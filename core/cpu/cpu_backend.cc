@@ -18,8 +18,11 @@ namespace {
 constexpr int64_t kMaxBlockRows = 64;
 constexpr int64_t kMaxBlockFloats = int64_t{1} << 22;
 
-// About 300 us. Below it, the threads are better spent on other requests.
-constexpr int64_t kServingSharedWork = int64_t{1} << 24;
+// Below about 300 us of work, threads are better spent on other requests. In a
+// model of milliseconds the helpers are awake anyway, and take smaller ops too.
+int64_t SharedWorkIn(const Plan& plan) {
+  return int64_t{1} << (plan.work_per_row >= int64_t{1} << 27 ? 20 : 24);
+}
 
 class CpuExecutable final : public Executable {
  public:
@@ -154,9 +157,9 @@ class CpuBackend final : public Backend {
     }
     ASSIGN_OR_RETURN(Steps steps, Steps::Bind(*plan, kernels_));
     ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
-    return std::make_unique<CpuExecutable>(
-        std::move(plan), Context{kernels_, team_, kServingSharedWork},
-        std::move(steps), std::move(slab));
+    const Context context{kernels_, team_, SharedWorkIn(*plan)};
+    return std::make_unique<CpuExecutable>(std::move(plan), context,
+                                           std::move(steps), std::move(slab));
   }
 
   absl::StatusOr<std::unique_ptr<Engine>> NewEngine() override {

@@ -76,6 +76,23 @@ HWY_INLINE Vec LoadSource(const MapTile::Source& x, int64_t at, int64_t left) {
   return x.step == 0 ? Splat(*x.data) : LoadUpTo(x.data + at, left);
 }
 
+// A source read in whole vectors, with no branch for one that repeats a value.
+struct WholeVectors {
+  // `room` is for one vector.
+  HWY_INLINE WholeVectors(const MapTile::Source& x, float* room)
+      : next(x.step == 0 ? room : x.data), stride(x.step == 0 ? 0 : kLanes) {
+    hn::Store(Splat(*x.data), kTag, room);
+  }
+  HWY_INLINE Vec Next() {
+    const Vec v = hn::LoadU(kTag, next);
+    next += stride;
+    return v;
+  }
+
+  const float* next;
+  int64_t stride;
+};
+
 template <Function kF>
 HWY_NOINLINE void MapWith(const MapTile& tile, float alpha) {
   constexpr int kArity = ArityOf(kF);
@@ -86,7 +103,22 @@ HWY_NOINLINE void MapWith(const MapTile& tile, float alpha) {
   MapTile::Source c = tile.x[kArity - 1];
   for (int64_t line = 0; line < tile.lines; ++line) {
     float* y = tile.y + line * tile.y_stride;
-    for (int64_t i = 0; i < width; i += kLanes) {
+    int64_t i = 0;
+    // For these the branches below would cost more than the function.
+    if constexpr (kArity > 1) {
+      HWY_ALIGN float room[3][kLanes];
+      WholeVectors as(a, room[0]);
+      WholeVectors bs(b, room[1]);
+      WholeVectors cs(c, room[2]);
+      for (; i + kLanes <= width; i += kLanes) {
+        hn::StoreU(Apply<kF>(as.Next(), bs.Next(), cs.Next(), alpha), kTag,
+                   y + i);
+      }
+    } else if (kF == Function::kIdentity && a.step != 0) {
+      for (; i + kLanes <= width; i += kLanes)
+        hn::StoreU(hn::LoadU(kTag, a.data + i), kTag, y + i);
+    }
+    for (; i < width; i += kLanes) {
       const int64_t left = width - i;
       const Vec first = LoadSource(a, i, left);
       StoreUpTo(Apply<kF>(first, kArity > 1 ? LoadSource(b, i, left) : first,

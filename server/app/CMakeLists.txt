@@ -3,8 +3,7 @@ reflexd_folder(app
   PUBLIC reflexd::lifecycle
   PRIVATE reflexd::rpc CLI11::CLI11 absl::time)
 set_source_files_properties(flags.cc PROPERTIES
-  COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}"
-  COMPILE_OPTIONS -O0)  # CLI11 is slow to optimize, and runs once.
+  COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}")
 
 add_executable(reflexd main.cc)
 target_link_libraries(reflexd PRIVATE reflexd::app)
