@@ -27,8 +27,8 @@ function(reflexd_protos name)
 endfunction()
 
 reflexd_protos(proto
-  MESSAGES reflex/v1/normalization.proto reflex/v1/sessions.proto
-           reflex/v1/tensor.proto
+  MESSAGES reflex/v1/analysis.proto reflex/v1/normalization.proto
+           reflex/v1/sessions.proto reflex/v1/tensor.proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto
            reflex/v1/training.proto)
 

@@ -26,7 +26,8 @@ absl::StatusOr<bool> Download::Next(
 
 absl::Status Download::Start(const api::DownloadCheckpointRequest& request,
                              api::DownloadCheckpointResponse& first) {
-  if (!api::CheckpointFormat_IsValid(request.format())) {
+  if (request.format() < 0 ||
+      request.format() > api::CHECKPOINT_FORMAT_NATIVE) {
     return absl::UnimplementedError(absl::StrFormat(
         "this server cannot write format %d; ask for the native one",
         request.format()));
