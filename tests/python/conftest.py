@@ -1,0 +1,45 @@
+"""Fixtures for the tests that drive the real programs."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+
+from harness import Server
+
+
+def pytest_configure():
+    # A developer's own settings must not reach the servers and clients under test.
+    kept = ("REFLEXD_BIN", "REFLEXD_CORPUS")
+    for name in list(os.environ):
+        if name.startswith(("REFLEXD_", "REFLEXCTL_")) and name not in kept:
+            del os.environ[name]
+
+
+def _starter(tmp_path_factory):
+    def finish(server):
+        # The exit status tells of a crash, or of what a sanitizer found.
+        if server.process is not None:
+            server.stop(signal.SIGINT)
+
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, env=None):
+            server = Server(tmp_path_factory.mktemp("reflexd"), flags, env)
+            stack.callback(finish, server)
+            return server.start()
+
+        yield start
+
+
+@pytest.fixture
+def serve(tmp_path_factory):
+    """serve(*flags, env=None) starts a harness.Server that ends with the test."""
+    yield from _starter(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def serve_module(tmp_path_factory):
+    """The same, for a server that a module's tests share."""
+    yield from _starter(tmp_path_factory)
