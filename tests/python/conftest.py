@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from client_support import clients
 from harness import Server
 
 
@@ -43,3 +44,10 @@ def serve(tmp_path_factory):
 def serve_module(tmp_path_factory):
     """The same, for a server that a module's tests share."""
     yield from _starter(tmp_path_factory)
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def connect(request):
+    """reflexd.Client, and then reflexd.AsyncClient behind the same interface."""
+    with clients(request.param) as make:
+        yield make

@@ -1,5 +1,58 @@
-"""The client for Reflexd, a gRPC server for robot policies."""
+"""The client for Reflexd, a gRPC server for robot policies.
+
+Start from `Client` or `AsyncClient`. The protocol's messages are in `reflexd.v1`.
+"""
 
 from reflexd import v1
+from reflexd._asyncio import (
+    AsyncClient,
+    AsyncModels,
+    AsyncSession,
+    AsyncTraining,
+    AsyncVectorSession,
+)
+from reflexd._blocking import Client, Models, Session, Training, VectorSession
+from reflexd._errors import (
+    AlreadyExistsError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    JobError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+from reflexd._steps import StepResult
+from reflexd._training import Recording
 
-__all__ = ["v1"]
+__all__ = [
+    "AlreadyExistsError",
+    "AsyncClient",
+    "AsyncModels",
+    "AsyncSession",
+    "AsyncTraining",
+    "AsyncVectorSession",
+    "Client",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "JobError",
+    "Models",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "Recording",
+    "ResourceExhaustedError",
+    "Session",
+    "StepResult",
+    "Training",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "VectorSession",
+    "v1",
+]

@@ -1,0 +1,336 @@
+"""The asyncio client: tasks and gRPC's asynchronous channel."""
+
+import asyncio
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import grpc
+
+from reflexd import _inference, _models, _training, v1
+from reflexd._base import (
+    STREAM_STEPS,
+    BaseClient,
+    BaseSession,
+    Group,
+    ManyRobots,
+    OneRobot,
+)
+from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
+from reflexd._endpoint import Metadata
+from reflexd._errors import Error, UnavailableError, from_rpc
+from reflexd._steps import Event
+from reflexd._tensors import Floats, Inputs
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Mailbox:
+    """A queue for one reader. Its timeout, unlike wait_for's, costs no task."""
+
+    def __init__(self) -> None:
+        self._events: deque[Event] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, event: Event) -> None:
+        self._events.append(event)
+        self._wake()
+
+    async def get(self, seconds: float) -> Event:
+        if not self._events:
+            loop = asyncio.get_running_loop()
+            self._waiter = loop.create_future()
+            timer = loop.call_later(seconds, self._wake)
+            try:
+                await self._waiter
+            finally:
+                timer.cancel()
+        return self._events.popleft() if self._events else None
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class _Stream:
+    """A call of StreamSteps. A task reads it, since cancelling a read ends it."""
+
+    def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
+        loop = asyncio.get_running_loop()
+        requests: asyncio.Queue[bytes | None] = asyncio.Queue()
+        events = _Mailbox()
+
+        async def outgoing() -> AsyncIterator[bytes]:
+            while (request := await requests.get()) is not None:
+                yield request
+
+        parse = v1.EvaluateStepResponse.FromString
+        method = channel.stream_stream(STREAM_STEPS, bytes, parse)
+        call = method(outgoing(), metadata=metadata)
+
+        async def read() -> None:
+            ending: Error = UnavailableError("the stream ended")
+            try:
+                async for reply in call:
+                    events.put(reply)
+            except grpc.RpcError as failure:
+                ending = from_rpc(failure)
+            finally:
+                requests.put_nowait(None)
+                events.put(ending)
+
+        # The loop holds tasks only weakly.
+        reader = loop.create_task(read())
+        _readers.add(reader)
+        reader.add_done_callback(_readers.discard)
+
+        def cancel() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(call.cancel)
+
+        self._requests = requests
+        self.receive = events.get
+        # Also when a session is dropped without being closed.
+        self._cancel = weakref.finalize(self, cancel)
+
+    def send(self, request: bytes) -> None:
+        self._requests.put_nowait(request)
+
+    def close(self) -> None:
+        self._cancel()
+
+
+_readers: set[asyncio.Task[None]] = set()
+
+
+async def _in_thread(requests: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Keeps reading and hashing files from holding up the loop's robots."""
+    while (request := await asyncio.to_thread(next, requests, None)) is not None:
+        yield request
+
+
+class _Runner:
+    def __init__(self, client: "AsyncClient") -> None:
+        self._client = client
+
+
+def _method(
+    plan: Callable[P, Plan[T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    async def method(
+        self: "_Runner | AsyncClient", /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        client = self if isinstance(self, AsyncClient) else self._client
+        return await client._run(plan(*args, **kwargs))
+
+    describe_as(method, plan)
+    return method
+
+
+class AsyncModels(_Runner):
+    """The service Models, as `AsyncClient.models`. Version 0 means the active one."""
+
+    get = _method(_models.get)
+    list = _method(_models.list_models)
+    update = _method(_models.update)
+    delete = _method(_models.delete)
+    upload = _method(_models.upload)
+    download = _method(_models.download)
+    download_to = _method(_models.download_to)
+    activate = _method(_models.activate)
+    set_canary = _method(_models.set_canary)
+    revoke = _method(_models.revoke)
+    get_normalization = _method(_models.get_normalization)
+    update_normalization = _method(_models.update_normalization)
+    rollback_normalization = _method(_models.rollback_normalization)
+    freeze_normalization = _method(_models.freeze_normalization)
+    list_sessions = _method(_models.list_sessions)
+    export_sessions = _method(_models.export_sessions)
+    import_sessions = _method(_models.import_sessions)
+
+
+class AsyncTraining(_Runner):
+    """The service Training, as `AsyncClient.training`."""
+
+    train = _method(_training.train)
+    upload_dataset = _method(_training.upload_dataset)
+    list_datasets = _method(_training.list_datasets)
+    delete_dataset = _method(_training.delete_dataset)
+    download_recording = _method(_training.download_recording)
+    start = _method(_training.start)
+    wait = _method(_training.wait)
+    get = _method(_training.get)
+    list = _method(_training.list_jobs)
+    feed = _method(_training.feed)
+    finish = _method(_training.finish)
+    cancel = _method(_training.cancel)
+    resume = _method(_training.resume)
+    publish = _method(_training.publish)
+    delete = _method(_training.delete)
+    compute_gradients = _method(_training.compute_gradients)
+
+
+SessionT = TypeVar("SessionT", bound="_Session")
+
+
+class _Session(BaseSession[_Stream]):
+    def __init__(self, client: "AsyncClient", group: Group) -> None:
+        super().__init__(group, client._open_stream)
+        self._client = client
+
+    async def step(
+        self, observation: Inputs, *, timeout: float | None = None
+    ) -> Floats:
+        """See `Session.step`. A step that is cancelled does not count either."""
+        with self._turn():
+            waits = self._stepper.step(
+                observation, self._group.timeout if timeout is None else timeout
+            )
+            try:
+                stream, seconds = next(waits)
+                while True:
+                    if stream is None:
+                        await asyncio.sleep(seconds)
+                    event = await stream.receive(seconds) if stream else None
+                    stream, seconds = waits.send(event)
+            except StopIteration as end:
+                action: Floats = end.value
+                return action
+
+    async def wait_ready(self, timeout: float = 30.0) -> None:
+        """Waits for the server, and checks that it has the model and allows steps."""
+        await self._client._run(self._wait_ready(timeout))
+
+    async def close(self) -> None:
+        """Frees the server's state, if the server can be reached."""
+        await self._client._run(self._close())
+
+    async def __aenter__(self: SessionT) -> SessionT:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncSession(_Session, OneRobot[_Stream]):
+    """One robot's run of a model. Its arrays have no batch axis."""
+
+
+class AsyncVectorSession(_Session, ManyRobots[_Stream]):
+    """Many robots that step together. Row i of each array belongs to `ids[i]`."""
+
+
+class AsyncClient(BaseClient):
+    """`Client` for asyncio. Make it within the event loop that will use it."""
+
+    evaluate = _method(_inference.evaluate)
+    evaluate_all = _method(_inference.evaluate_all)
+
+    @property
+    def models(self) -> AsyncModels:
+        return AsyncModels(self)
+
+    @property
+    def training(self) -> AsyncTraining:
+        return AsyncTraining(self)
+
+    def session(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        timeout: float = 5.0,
+        version: int = 0,
+        output: str | None = None,
+        state: bytes = b"",
+    ) -> AsyncSession:
+        """See `Client.session`."""
+        group = Group.of_one(model, id, state, timeout, version, output)
+        return AsyncSession(self, group)
+
+    def vector_session(
+        self,
+        model: str,
+        ids: Sequence[str] | int,
+        *,
+        timeout: float = 5.0,
+        version: int = 0,
+        output: str | None = None,
+        states: Sequence[bytes] | None = None,
+        partial: bool = False,
+        routing_key: str | None = None,
+    ) -> AsyncVectorSession:
+        """See `Client.vector_session`."""
+        group = Group.of_many(
+            model, ids, states, routing_key, timeout, version, output, partial
+        )
+        return AsyncVectorSession(self, group)
+
+    async def close(self) -> None:
+        """Ends all calls. Sessions that are still open expire on the server."""
+        self._closed = True
+        await self._channel.close(None)
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _open_channel(self) -> None:
+        asyncio.get_running_loop()  # Without one, gRPC would pick another loop.
+        to = self._endpoint
+        self._channel = (
+            grpc.aio.insecure_channel(to.server, to.options)
+            if to.credentials is None
+            else grpc.aio.secure_channel(to.server, to.credentials, to.options)
+        )
+
+    def _open_stream(self, routing_key: str) -> _Stream:
+        return _Stream(self._channel, self._metadata(routing_key))
+
+    async def _run(self, plan: Plan[T]) -> T:
+        try:
+            rpc = next(plan)
+            while True:
+                try:
+                    reply = await self._call(rpc)
+                except Exception as failure:
+                    rpc = plan.throw(failure)
+                else:
+                    rpc = plan.send(reply)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            plan.close()
+
+    async def _call(self, rpc: Rpc[Any]) -> object:
+        retries = self._retries(rpc)
+        while True:
+            try:
+                return await self._attempt(rpc, retries)
+            except grpc.RpcError as failure:
+                await asyncio.sleep(retries.pause_after(from_rpc(failure)))
+
+    async def _attempt(self, rpc: Rpc[Any], retries: Retries) -> object:
+        metadata, left = self._metadata(rpc.routing_key), retries.time_left()
+        parse = rpc.reply_type.FromString
+        if not callable(rpc.request):
+            unary = self._channel.unary_unary(rpc.path, bytes, parse)
+            request = rpc.request.SerializeToString()
+            return await unary(request, timeout=left, metadata=metadata)
+        attempt = Attempt(rpc, retries)
+        streaming = self._channel.stream_stream(rpc.path, bytes, parse)
+        call = streaming(
+            _in_thread(attempt.requests()), timeout=left, metadata=metadata
+        )
+        try:
+            async for reply in call:
+                attempt.receive(reply)
+        finally:
+            call.cancel()
+            attempt.raise_own_failure()
+        return attempt.result()

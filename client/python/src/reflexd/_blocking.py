@@ -1,0 +1,304 @@
+"""The blocking client: threads and gRPC's synchronous channel."""
+
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import grpc
+
+from reflexd import _inference, _models, _training, v1
+from reflexd._base import (
+    STREAM_STEPS,
+    BaseClient,
+    BaseSession,
+    Group,
+    ManyRobots,
+    OneRobot,
+)
+from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
+from reflexd._endpoint import Metadata
+from reflexd._errors import Error, UnavailableError, from_rpc
+from reflexd._steps import Event
+from reflexd._tensors import Floats, Inputs
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Stream:
+    """A call of StreamSteps. A thread reads it, since a read cannot time out."""
+
+    def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        method: grpc.StreamStreamMultiCallable[bytes, v1.EvaluateStepResponse]
+        method = channel.stream_stream(
+            STREAM_STEPS, None, v1.EvaluateStepResponse.FromString
+        )
+        call = method(iter(requests.get, None), metadata=metadata)
+
+        def read() -> None:
+            ending: Error = UnavailableError("the stream ended")
+            try:
+                for reply in call:
+                    events.put(reply)
+            except grpc.RpcError as failure:
+                ending = from_rpc(failure)
+            finally:
+                requests.put(None)
+                events.put(ending)
+
+        self._requests = requests
+        self._events = events
+        # Also when a session is dropped without being closed.
+        self._cancel = weakref.finalize(self, call.cancel)
+        threading.Thread(target=read, name="reflexd-steps", daemon=True).start()
+
+    def send(self, request: bytes) -> None:
+        self._requests.put(request)
+
+    def receive(self, seconds: float) -> Event:
+        try:
+            return self._events.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def close(self) -> None:
+        self._cancel()
+
+
+class _Runner:
+    def __init__(self, client: "Client") -> None:
+        self._client = client
+
+
+def _method(plan: Callable[P, Plan[T]]) -> Callable[Concatenate[Any, P], T]:
+    def method(self: "_Runner | Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        client = self if isinstance(self, Client) else self._client
+        return client._run(plan(*args, **kwargs))
+
+    describe_as(method, plan)
+    return method
+
+
+class Models(_Runner):
+    """The service Models, as `Client.models`. Version 0 means the active one."""
+
+    get = _method(_models.get)
+    list = _method(_models.list_models)
+    update = _method(_models.update)
+    delete = _method(_models.delete)
+    upload = _method(_models.upload)
+    download = _method(_models.download)
+    download_to = _method(_models.download_to)
+    activate = _method(_models.activate)
+    set_canary = _method(_models.set_canary)
+    revoke = _method(_models.revoke)
+    get_normalization = _method(_models.get_normalization)
+    update_normalization = _method(_models.update_normalization)
+    rollback_normalization = _method(_models.rollback_normalization)
+    freeze_normalization = _method(_models.freeze_normalization)
+    list_sessions = _method(_models.list_sessions)
+    export_sessions = _method(_models.export_sessions)
+    import_sessions = _method(_models.import_sessions)
+
+
+class Training(_Runner):
+    """The service Training, as `Client.training`."""
+
+    train = _method(_training.train)
+    upload_dataset = _method(_training.upload_dataset)
+    list_datasets = _method(_training.list_datasets)
+    delete_dataset = _method(_training.delete_dataset)
+    download_recording = _method(_training.download_recording)
+    start = _method(_training.start)
+    wait = _method(_training.wait)
+    get = _method(_training.get)
+    list = _method(_training.list_jobs)
+    feed = _method(_training.feed)
+    finish = _method(_training.finish)
+    cancel = _method(_training.cancel)
+    resume = _method(_training.resume)
+    publish = _method(_training.publish)
+    delete = _method(_training.delete)
+    compute_gradients = _method(_training.compute_gradients)
+
+
+SessionT = TypeVar("SessionT", bound="_Session")
+
+
+class _Session(BaseSession[_Stream]):
+    def __init__(self, client: "Client", group: Group) -> None:
+        super().__init__(group, client._open_stream)
+        self._client = client
+
+    def step(self, observation: Inputs, *, timeout: float | None = None) -> Floats:
+        """Returns the action for an array, or for a mapping from inputs to arrays.
+
+        It reconnects and resumes as needed, and raises DeadlineExceededError after
+        `timeout` seconds, or the session's. A step that raises does not count: the
+        next goes on from the last action that was returned.
+        """
+        with self._turn():
+            waits = self._stepper.step(
+                observation, self._group.timeout if timeout is None else timeout
+            )
+            try:
+                stream, seconds = next(waits)
+                while True:
+                    if stream is None:
+                        time.sleep(seconds)
+                    event = stream.receive(seconds) if stream else None
+                    stream, seconds = waits.send(event)
+            except StopIteration as end:
+                action: Floats = end.value
+                return action
+
+    def wait_ready(self, timeout: float = 30.0) -> None:
+        """Waits for the server, and checks that it has the model and allows steps."""
+        self._client._run(self._wait_ready(timeout))
+
+    def close(self) -> None:
+        """Frees the server's state, if the server can be reached."""
+        self._client._run(self._close())
+
+    def __enter__(self: SessionT) -> SessionT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Session(_Session, OneRobot[_Stream]):
+    """One robot's run of a model. Its arrays have no batch axis."""
+
+
+class VectorSession(_Session, ManyRobots[_Stream]):
+    """Many robots that step together. Row i of each array belongs to `ids[i]`."""
+
+
+class Client(BaseClient):
+    """A connection to a server. Threads may share it."""
+
+    evaluate = _method(_inference.evaluate)
+    evaluate_all = _method(_inference.evaluate_all)
+
+    @property
+    def models(self) -> Models:
+        return Models(self)
+
+    @property
+    def training(self) -> Training:
+        return Training(self)
+
+    def session(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        timeout: float = 5.0,
+        version: int = 0,
+        output: str | None = None,
+        state: bytes = b"",
+    ) -> Session:
+        """Makes a session for one robot. Its first step starts an episode.
+
+        Args:
+            model: The model's name.
+            id: The robot's name within the model. Default: a random one.
+            timeout: The seconds that a step may take, reconnecting included.
+            version: The version to use, instead of each episode's active one.
+            output: The output that is the action, if the model has several.
+            state: The `state` of an earlier session with this id, to go on from.
+        """
+        return Session(self, Group.of_one(model, id, state, timeout, version, output))
+
+    def vector_session(
+        self,
+        model: str,
+        ids: Sequence[str] | int,
+        *,
+        timeout: float = 5.0,
+        version: int = 0,
+        output: str | None = None,
+        states: Sequence[bytes] | None = None,
+        partial: bool = False,
+        routing_key: str | None = None,
+    ) -> VectorSession:
+        """Like `session`, for the robots with these ids, or for this many.
+
+        Args:
+            partial: A refused row gets NaN and an entry in `last.errors`, and the
+                others go on. Otherwise it makes the whole step raise.
+            routing_key: What a proxy chooses the replica by. Default: the first id.
+        """
+        group = Group.of_many(
+            model, ids, states, routing_key, timeout, version, output, partial
+        )
+        return VectorSession(self, group)
+
+    def close(self) -> None:
+        """Ends all calls. Sessions that are still open expire on the server."""
+        self._closed = True
+        self._channel.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_channel(self) -> None:
+        to = self._endpoint
+        self._channel = (
+            grpc.insecure_channel(to.server, to.options)
+            if to.credentials is None
+            else grpc.secure_channel(to.server, to.credentials, to.options)
+        )
+
+    def _open_stream(self, routing_key: str) -> _Stream:
+        return _Stream(self._channel, self._metadata(routing_key))
+
+    def _run(self, plan: Plan[T]) -> T:
+        try:
+            rpc = next(plan)
+            while True:
+                try:
+                    reply = self._call(rpc)
+                except Exception as failure:
+                    rpc = plan.throw(failure)
+                else:
+                    rpc = plan.send(reply)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            plan.close()
+
+    def _call(self, rpc: Rpc[Any]) -> object:
+        retries = self._retries(rpc)
+        while True:
+            try:
+                return self._attempt(rpc, retries)
+            except grpc.RpcError as failure:
+                time.sleep(retries.pause_after(from_rpc(failure)))
+
+    def _attempt(self, rpc: Rpc[Any], retries: Retries) -> object:
+        metadata, left = self._metadata(rpc.routing_key), retries.time_left()
+        parse = rpc.reply_type.FromString
+        if not callable(rpc.request):
+            unary = self._channel.unary_unary(rpc.path, bytes, parse)
+            return unary(rpc.request.SerializeToString(), left, metadata)
+        attempt = Attempt(rpc, retries)
+        streaming = self._channel.stream_stream(rpc.path, bytes, parse)
+        call = streaming(attempt.requests(), left, metadata)
+        try:
+            for reply in call:
+                attempt.receive(reply)
+        finally:
+            call.cancel()
+            attempt.raise_own_failure()
+        return attempt.result()

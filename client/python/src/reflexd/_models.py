@@ -1,0 +1,299 @@
+"""Plans for the service Models. In all of them, version 0 is the active one."""
+
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from grpc import StatusCode
+from numpy.typing import ArrayLike
+
+from reflexd import v1
+from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
+from reflexd._endpoint import FilePath
+from reflexd._errors import error_for
+from reflexd._tensors import to_tensor
+
+
+def get(model: str, *, version: int = 0) -> Plan[v1.ModelInfo]:
+    """Describes a model, and one of its versions in detail."""
+    request = v1.GetModelRequest(model=model, version=version)
+    return (yield from call(Rpc("Models/GetModel", v1.GetModelResponse, request))).model
+
+
+def list_models() -> Plan[list[v1.ModelInfo]]:
+    """Describes every model, sorted by name."""
+    rpc = Rpc("Models/ListModels", v1.ListModelsResponse, v1.ListModelsRequest())
+    return list((yield from call(rpc)).models)
+
+
+def update(
+    model: str, *, request_id: str | None = None, **settings: Any
+) -> Plan[v1.ModelSettings]:
+    """Changes the given fields of `v1.ModelSettings`, and returns them all."""
+    request = v1.UpdateModelRequest(
+        model=model,
+        settings=build(v1.ModelSettings, settings),
+        request_id=new_id(request_id),
+    )
+    rpc = Rpc("Models/UpdateModel", v1.UpdateModelResponse, request)
+    return (yield from call(rpc)).settings
+
+
+def delete(
+    model: str, *, force: bool = False, request_id: str | None = None
+) -> Plan[None]:
+    """Removes a model. With open sessions, that takes `force`."""
+    request = v1.DeleteModelRequest(
+        model=model, force=force, request_id=new_id(request_id)
+    )
+    yield Rpc("Models/DeleteModel", v1.DeleteModelResponse, request)
+
+
+def upload(
+    model: str,
+    checkpoint: FilePath | bytes,
+    *,
+    hold: bool = False,
+    allow_port_change: bool = False,
+    gru_fast_tanh: bool | None = None,
+    onnx: v1.OnnxOptions | None = None,
+    settings: v1.ModelSettings | None = None,
+    request_id: str | None = None,
+) -> Plan[v1.UploadCheckpointResponse]:
+    """Adds a version from a path or from a file's bytes. Unless held, it is active."""
+    first = v1.UploadCheckpointRequest(
+        model=model,
+        hold=hold,
+        allow_port_change=allow_port_change,
+        gru_fast_tanh=gru_fast_tanh,
+        onnx=onnx,
+        settings=settings,
+        request_id=new_id(request_id),
+    )
+    if not isinstance(checkpoint, bytes):
+        if Path(checkpoint).is_file():
+            first.size = os.path.getsize(checkpoint)
+        else:
+            # A pipe can be read only once, and a wrong path raises here.
+            checkpoint = Path(checkpoint).read_bytes()
+
+    def requests() -> Iterator[v1.UploadCheckpointRequest]:
+        digest = hashlib.sha256()
+        with (
+            io.BytesIO(checkpoint)
+            if isinstance(checkpoint, bytes)
+            else open(checkpoint, "rb")
+        ) as file:
+            yield first
+            while data := file.read(CHUNK_BYTES):
+                digest.update(data)
+                yield v1.UploadCheckpointRequest(data=data)
+        yield v1.UploadCheckpointRequest(sha256=digest.hexdigest())
+
+    return call(Rpc("Models/UploadCheckpoint", v1.UploadCheckpointResponse, requests))
+
+
+def _download(model: str, version: int, format: str, file: IO[bytes]) -> Plan[None]:
+    request = build(
+        v1.DownloadCheckpointRequest,
+        {"model": model, "version": version, "format": format},
+    )
+    expected, digest = "", hashlib.sha256()
+
+    def receive(piece: v1.DownloadCheckpointResponse) -> None:
+        nonlocal expected, digest
+        if piece.sha256:  # An attempt's first piece.
+            expected, digest = piece.sha256, hashlib.sha256()
+            file.seek(0)
+            file.truncate()
+        digest.update(piece.data)
+        file.write(piece.data)
+
+    yield Rpc(
+        "Models/DownloadCheckpoint",
+        v1.DownloadCheckpointResponse,
+        lambda: [request],
+        receive,
+    )
+    if digest.hexdigest() != expected:
+        raise error_for(StatusCode.DATA_LOSS, "the download is damaged; try again")
+
+
+def download(model: str, *, version: int = 0, format: str = "native") -> Plan[bytes]:
+    """Returns a version as a "native", "rltools", "onnx" or "cpp" file."""
+    file = io.BytesIO()
+    yield from _download(model, version, format, file)
+    return file.getvalue()
+
+
+def download_to(
+    model: str, path: FilePath, *, version: int = 0, format: str = "native"
+) -> Plan[None]:
+    """Like `download`, into a file. A failure leaves an existing file as it was."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # Such as a pipe or /dev/null.
+        target.write_bytes((yield from download(model, version=version, format=format)))
+        return
+    with tempfile.TemporaryDirectory(prefix=".reflexd-", dir=target.parent) as folder:
+        partial = Path(folder, target.name)
+        with partial.open("wb") as file:
+            yield from _download(model, version, format, file)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+
+
+def activate(
+    model: str,
+    version: int,
+    *,
+    allow_port_change: bool = False,
+    request_id: str | None = None,
+) -> Plan[v1.ActivateVersionResponse]:
+    """Chooses the version for sessions that start or reset from now on."""
+    request = v1.ActivateVersionRequest(
+        model=model,
+        version=version,
+        allow_port_change=allow_port_change,
+        request_id=new_id(request_id),
+    )
+    return call(Rpc("Models/ActivateVersion", v1.ActivateVersionResponse, request))
+
+
+def set_canary(
+    model: str, version: int, share: float, *, request_id: str | None = None
+) -> Plan[None]:
+    """Sends a share of new episodes, from 0 to 1, to a version. 0 ends the canary."""
+    request = v1.SetCanaryRequest(
+        model=model, version=version, share=share, request_id=new_id(request_id)
+    )
+    yield Rpc("Models/SetCanary", v1.SetCanaryResponse, request)
+
+
+def revoke(
+    model: str, version: int, *, undo: bool = False, request_id: str | None = None
+) -> Plan[v1.RevokeVersionResponse]:
+    """Stops a version from running. Its sessions are refused until they reset."""
+    request = v1.RevokeVersionRequest(
+        model=model, version=version, undo=undo, request_id=new_id(request_id)
+    )
+    return call(Rpc("Models/RevokeVersion", v1.RevokeVersionResponse, request))
+
+
+def get_normalization(
+    model: str, *, version: int = 0, layer: str = "", revision: int | None = None
+) -> Plan[v1.Normalization]:
+    """Returns a Standardize layer's statistics: those in force, or a revision's."""
+    request = v1.GetNormalizationRequest(
+        model=model, version=version, layer=layer, revision=revision
+    )
+    return call(Rpc("Models/GetNormalization", v1.Normalization, request))
+
+
+def update_normalization(
+    model: str,
+    samples: ArrayLike | None = None,
+    *,
+    moments: v1.Moments | None = None,
+    gathered: bool = False,
+    version: int = 0,
+    layer: str = "",
+    rule: Literal["pooled", "batch_average"] = "pooled",
+    prior_count: float | None = None,
+    request_id: str | None = None,
+) -> Plan[v1.Normalization]:
+    """Adds samples [..., features], their moments, or what the server has gathered."""
+    if (samples is not None) + (moments is not None) + gathered != 1:
+        raise ValueError("give exactly one of samples, moments and gathered=True")
+    fields = {
+        "model": model,
+        "version": version,
+        "layer": layer,
+        "samples": None if samples is None else to_tensor("", samples),
+        "moments": moments,
+        "gathered": gathered or None,
+        "rule": rule,
+        "prior_count": prior_count,
+        "request_id": new_id(request_id),
+    }
+    request = build(v1.UpdateNormalizationRequest, fields)
+    return call(Rpc("Models/UpdateNormalization", v1.Normalization, request))
+
+
+def rollback_normalization(
+    model: str, revision: int, *, version: int = 0, request_id: str | None = None
+) -> Plan[v1.RollbackNormalizationResponse]:
+    """Makes a new revision with the values of an earlier one."""
+    request = v1.RollbackNormalizationRequest(
+        model=model, version=version, revision=revision, request_id=new_id(request_id)
+    )
+    return call(
+        Rpc("Models/RollbackNormalization", v1.RollbackNormalizationResponse, request)
+    )
+
+
+def freeze_normalization(
+    model: str, *, version: int = 0, undo: bool = False, request_id: str | None = None
+) -> Plan[v1.FreezeNormalizationResponse]:
+    """Makes a version refuse updates to its statistics."""
+    request = v1.FreezeNormalizationRequest(
+        model=model, version=version, undo=undo, request_id=new_id(request_id)
+    )
+    return call(
+        Rpc("Models/FreezeNormalization", v1.FreezeNormalizationResponse, request)
+    )
+
+
+def list_sessions(model: str) -> Plan[list[v1.SessionInfo]]:
+    """Returns the model's open sessions, in no particular order."""
+    sessions: list[v1.SessionInfo] = []
+    request = v1.ListSessionsRequest(model=model, page_size=10_000)
+    while True:
+        page = yield from call(
+            Rpc("Models/ListSessions", v1.ListSessionsResponse, request)
+        )
+        sessions += page.sessions
+        if not page.next_page_token:
+            return sessions
+        request.page_token = page.next_page_token
+
+
+def export_sessions(model: str) -> Plan[list[v1.SavedSession]]:
+    """Returns all that the server holds for the model's sessions. They stay open."""
+    sessions: list[v1.SavedSession] = []
+
+    def requests() -> list[v1.ExportSessionsRequest]:
+        sessions.clear()  # Of an earlier attempt.
+        return [v1.ExportSessionsRequest(model=model)]
+
+    yield Rpc(
+        "Models/ExportSessions",
+        v1.ExportSessionsResponse,
+        requests,
+        lambda piece: sessions.extend(piece.sessions),
+    )
+    return sessions
+
+
+def import_sessions(
+    model: str, sessions: Iterable[v1.SavedSession]
+) -> Plan[v1.ImportSessionsResponse]:
+    """Opens exported sessions: all of them, or none."""
+    saved = list(sessions)
+
+    def requests() -> Iterator[v1.ImportSessionsRequest]:
+        request, size = v1.ImportSessionsRequest(model=model), 0
+        for session in saved:
+            request.sessions.append(session)
+            size += session.ByteSize()
+            if size >= CHUNK_BYTES:
+                yield request
+                request, size = v1.ImportSessionsRequest(), 0
+        yield request
+
+    return call(Rpc("Models/ImportSessions", v1.ImportSessionsResponse, requests))

@@ -1,0 +1,250 @@
+"""Plans for the service Training. Jobs and datasets are given as such or by id."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+from numpy.typing import NDArray
+
+from reflexd import v1
+from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
+from reflexd._errors import Error, JobError
+from reflexd._tensors import Arrays, elements, fill, numbers, to_tensors
+
+_OUTCOMES = {
+    v1.JOB_STATE_CANCELLED: "was cancelled",
+    v1.JOB_STATE_FAILED: "failed",
+    v1.JOB_STATE_DIVERGED: "diverged",
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The steps that a model has served."""
+
+    arrays: dict[str, NDArray[Any]]
+    """The ports, and what `v1.DownloadRecordingResponse` lists."""
+    session_names: list[str]
+    """What the array `session` numbers."""
+
+
+def _id(thing: v1.Job | v1.Dataset | str | None) -> str | None:
+    return thing if thing is None or isinstance(thing, str) else thing.id
+
+
+def _settings(fields: Mapping[str, Any]) -> v1.TrainingSettings:
+    if isinstance(publish := fields.get("publish"), bool):
+        fields = {**fields, "publish": v1.PublishPolicy() if publish else None}
+    return build(v1.TrainingSettings, fields)
+
+
+def upload_dataset(arrays: Arrays) -> Plan[v1.Dataset]:
+    """Stores an array for each port, and perhaps `resets`, `mask` and `weights`."""
+    checked = {name: numbers(name, value) for name, value in arrays.items()}
+
+    def requests() -> Iterator[v1.UploadDatasetRequest]:
+        count = CHUNK_BYTES // 4
+        for name, array in checked.items():
+            flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+            for start in range(0, max(array.size, 1), count):
+                piece = v1.Tensor(name=name, shape=() if start else array.shape)
+                fill(piece, flat[start : start + count])
+                yield v1.UploadDatasetRequest(arrays=[piece])
+
+    return call(Rpc("Training/UploadDataset", v1.Dataset, requests, repeatable=False))
+
+
+def list_datasets() -> Plan[list[v1.Dataset]]:
+    """Describes the stored datasets."""
+    request = v1.ListDatasetsRequest()
+    rpc = Rpc("Training/ListDatasets", v1.ListDatasetsResponse, request)
+    return list((yield from call(rpc)).datasets)
+
+
+def delete_dataset(dataset: v1.Dataset | str) -> Plan[None]:
+    """Removes a dataset that no running job uses."""
+    request = v1.DeleteDatasetRequest(dataset=_id(dataset))
+    yield Rpc(
+        "Training/DeleteDataset", v1.DeleteDatasetResponse, request, repeatable=False
+    )
+
+
+def download_recording(model: str) -> Plan[Recording]:
+    """Returns what a model with the setting `record_rows` has served."""
+    replies: list[v1.DownloadRecordingResponse] = []
+
+    def requests() -> list[v1.DownloadRecordingRequest]:
+        replies.clear()  # Of an earlier attempt.
+        return [v1.DownloadRecordingRequest(model=model)]
+
+    yield Rpc(
+        "Training/DownloadRecording",
+        v1.DownloadRecordingResponse,
+        requests,
+        replies.append,
+    )
+    pieces: dict[str, list[v1.Tensor]] = {}
+    for reply in replies:
+        for piece in reply.arrays:
+            pieces.setdefault(piece.name, []).append(piece)
+    return Recording(
+        {
+            name: np.concatenate([elements(p) for p in own]).reshape(own[0].shape[:])
+            for name, own in pieces.items()
+        },
+        [name for reply in replies for name in reply.session_names],
+    )
+
+
+def start(
+    model: str,
+    dataset: v1.Dataset | str | None = None,
+    *,
+    validation: v1.Dataset | str | None = None,
+    version: int = 0,
+    description: str = "",
+    owns_datasets: bool = False,
+    request_id: str | None = None,
+    **settings: Any,
+) -> Plan[v1.Job]:
+    """Starts a job from a version or a JSON description. With no dataset it is live.
+
+    `settings` are fields of `v1.TrainingSettings`, such as loss="mse", epochs=10 and
+    publish=True.
+    """
+    request = v1.StartJobRequest(
+        model=model,
+        version=version,
+        description=description,
+        dataset=_id(dataset),
+        validation_dataset=_id(validation),
+        settings=_settings(settings),
+        owns_datasets=owns_datasets,
+        request_id=new_id(request_id),
+    )
+    return call(Rpc("Training/StartJob", v1.Job, request))
+
+
+def wait(
+    job: v1.Job | str,
+    *,
+    on_progress: Callable[[v1.Job], object] | None = None,
+    timeout: float = math.inf,
+) -> Plan[v1.Job]:
+    """Follows a job until it stops. Raises JobError unless it succeeded."""
+    request = v1.WatchJobRequest(job=_id(job))
+    rpc = Rpc("Training/WatchJob", v1.Job, lambda: [request], on_progress)
+    rpc.timeout, rpc.follows = timeout, True
+    last = yield from call(rpc)
+    if last.state == v1.JOB_STATE_SUCCEEDED:
+        return last
+    outcome = _OUTCOMES.get(last.state, "stopped")
+    error = JobError(f"job {last.id} {outcome}: {last.error}".rstrip(": "))
+    error.job = last
+    raise error
+
+
+def train(
+    model: str,
+    arrays: Arrays,
+    *,
+    validation: Arrays | None = None,
+    version: int = 0,
+    description: str = "",
+    on_progress: Callable[[v1.Job], object] | None = None,
+    **settings: Any,
+) -> Plan[v1.Job]:
+    """Uploads the arrays for one job, starts it and waits. See `start` and `wait`."""
+    _settings(settings)  # A mistake shows before the upload.
+    datasets: list[v1.Dataset] = []
+    try:
+        for data in [arrays] if validation is None else [arrays, validation]:
+            datasets.append((yield from upload_dataset(data)))
+        job = yield from start(
+            model,
+            datasets[0],
+            validation=None if validation is None else datasets[1],
+            version=version,
+            description=description,
+            owns_datasets=True,
+            **settings,
+        )
+    except Exception:
+        for dataset in datasets:
+            with contextlib.suppress(Error):
+                yield from delete_dataset(dataset)
+        raise
+    return (yield from wait(job, on_progress=on_progress))
+
+
+def get(job: v1.Job | str) -> Plan[v1.Job]:
+    """Returns a job as it is now."""
+    return call(Rpc("Training/GetJob", v1.Job, v1.GetJobRequest(job=_id(job))))
+
+
+def list_jobs(model: str = "") -> Plan[list[v1.Job]]:
+    """Returns all jobs, or one model's, oldest first."""
+    rpc = Rpc("Training/ListJobs", v1.ListJobsResponse, v1.ListJobsRequest(model=model))
+    return list((yield from call(rpc)).jobs)
+
+
+def feed(job: v1.Job | str, batch: Arrays) -> Plan[v1.FeedJobResponse]:
+    """Trains a live job on one batch."""
+    request = v1.FeedJobRequest(job=_id(job), arrays=to_tensors(batch))
+    return call(
+        Rpc("Training/FeedJob", v1.FeedJobResponse, lambda: [request], repeatable=False)
+    )
+
+
+def _steer(method: str, request: Message) -> Plan[v1.Job]:
+    return call(Rpc(f"Training/{method}", v1.Job, request, repeatable=False))
+
+
+def finish(job: v1.Job | str) -> Plan[v1.Job]:
+    """Ends a job early, as a success. This is how a live job ends."""
+    return _steer("FinishJob", v1.FinishJobRequest(job=_id(job)))
+
+
+def cancel(job: v1.Job | str) -> Plan[v1.Job]:
+    """Stops a job at a checkpoint."""
+    return _steer("CancelJob", v1.CancelJobRequest(job=_id(job)))
+
+
+def resume(job: v1.Job | str) -> Plan[v1.Job]:
+    """Goes on with a job that was cancelled or failed."""
+    return _steer("ResumeJob", v1.ResumeJobRequest(job=_id(job)))
+
+
+def publish(
+    job: v1.Job | str, *, hold: bool = False, only_if_improved: bool = False
+) -> Plan[v1.PublishJobResponse]:
+    """Makes a version of a job's latest weights."""
+    request = v1.PublishJobRequest(
+        job=_id(job), hold=hold, only_if_improved=only_if_improved
+    )
+    return call(
+        Rpc("Training/PublishJob", v1.PublishJobResponse, request, repeatable=False)
+    )
+
+
+def delete(job: v1.Job | str) -> Plan[None]:
+    """Forgets a job that is not running. Its versions stay."""
+    request = v1.DeleteJobRequest(job=_id(job))
+    yield Rpc("Training/DeleteJob", v1.DeleteJobResponse, request, repeatable=False)
+
+
+def compute_gradients(
+    model: str, batch: Arrays, *, version: int = 0, **settings: Any
+) -> Plan[v1.ComputeGradientsResponse]:
+    """Returns the loss and the gradients' norms for one batch. It changes nothing."""
+    request = v1.ComputeGradientsRequest(
+        model=model,
+        version=version,
+        arrays=to_tensors(batch),
+        settings=_settings(settings),
+    )
+    return call(Rpc("Training/ComputeGradients", v1.ComputeGradientsResponse, request))
