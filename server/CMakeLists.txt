@@ -1,4 +1,5 @@
 add_subdirectory(observe)
+add_subdirectory(access)
 add_subdirectory(models)
 add_subdirectory(sessions)
 add_subdirectory(store)

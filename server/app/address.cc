@@ -1,7 +1,10 @@
 #include "server/app/address.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -27,6 +30,16 @@ int TryBind(const addrinfo& info) {
   const int error = bind(probe, info.ai_addr, info.ai_addrlen) == 0 ? 0 : errno;
   close(probe);
   return error;
+}
+
+bool IsLoopbackAddress(const addrinfo& info) {
+  if (info.ai_family == AF_INET6) {
+    return IN6_IS_ADDR_LOOPBACK(
+        &reinterpret_cast<const sockaddr_in6*>(info.ai_addr)->sin6_addr);
+  }
+  const in_addr ip =
+      reinterpret_cast<const sockaddr_in*>(info.ai_addr)->sin_addr;
+  return ntohl(ip.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 }  // namespace
@@ -83,6 +96,50 @@ absl::StatusOr<Address> CheckCanListen(const Address& address) {
   }
   if (!numeric) return failure(std::generic_category().message(error));
   return *numeric;
+}
+
+bool IsLoopback(const Address& address) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(address.host.c_str(), nullptr, &hints, &found) != 0)
+    return false;
+  bool all = true;
+  for (const addrinfo* info = found; info != nullptr; info = info->ai_next)
+    all = all && IsLoopbackAddress(*info);
+  freeaddrinfo(found);
+  return all;
+}
+
+absl::Status CheckCanListenOnSocket(const std::string& path) {
+  sockaddr_un name{.sun_family = AF_UNIX};
+  // gRPC reads it as part of a URI.
+  if (path.size() >= sizeof(name.sun_path) || absl::StartsWith(path, "//") ||
+      path.find_first_of("%?#") != std::string::npos) {
+    return Invalid("%s must be a path of under %d bytes, without %%, ? or #",
+                   Quote(path), sizeof(name.sun_path));
+  }
+  path.copy(name.sun_path, path.size());
+  addrinfo info{.ai_family = AF_UNIX,
+                .ai_addrlen = sizeof(name),
+                .ai_addr = reinterpret_cast<sockaddr*>(&name)};
+  const int error = TryBind(info);
+  if (error == 0) unlink(path.c_str());
+  if (error != EADDRINUSE)
+    return absl::ErrnoToStatus(error, "cannot listen on " + Quote(path));
+
+  struct stat file {};
+  if (lstat(path.c_str(), &file) != 0 || !S_ISSOCK(file.st_mode))
+    return Invalid("%s exists and is no socket; choose another path",
+                   Quote(path));
+  const int probe =
+      socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  const bool abandoned = connect(probe, info.ai_addr, info.ai_addrlen) != 0 &&
+                         errno == ECONNREFUSED;
+  close(probe);
+  if (abandoned) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrFormat(
+      "%s is in use; stop what listens there, or choose another path",
+      Quote(path)));
 }
 
 }  // namespace reflexd

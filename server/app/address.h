@@ -22,4 +22,10 @@ struct Address {
 // says why, and also notices a port that is taken on just one of them.
 absl::StatusOr<Address> CheckCanListen(const Address& address);
 
+// Whether the host stands for this machine's loopback addresses alone.
+bool IsLoopback(const Address& address);
+
+// gRPC would take the path from a server that is listening there.
+absl::Status CheckCanListenOnSocket(const std::string& path);
+
 }  // namespace reflexd

@@ -107,30 +107,60 @@ absl::Status AddModelOptions(Text text, ServerOptions& options) {
 
 struct Flag {
   std::string name;
-  const char* value_name;
-  const char* fallback;  // Null for a flag that may be repeated.
+  const char* value_name;  // Null for a switch.
+  const char* fallback;    // Null for a flag that may be repeated.
   const char* help;
   std::function<absl::Status(Text)> set;
   std::vector<std::string> given = {};
 };
+
+using Setter = std::function<absl::Status(Text)>;
+
+Setter KeepText(std::string& target) {
+  return [&target](Text text) {
+    target = std::string(text);
+    return absl::OkStatus();
+  };
+}
+
+Setter AddressOrOff(std::optional<Address>& target) {
+  return [&target](Text text) {
+    return text == "off" || text.empty() ? absl::OkStatus()
+                                         : Assign(target, Address::Parse(text));
+  };
+}
 
 std::vector<Flag> FlagsOf(ServerOptions& o) {
   return {
       {"listen", "HOST:PORT", "127.0.0.1:50051", "Where to serve gRPC",
        [&](Text t) { return Assign(o.listen, Address::Parse(t)); }},
       {"metrics-listen", "HOST:PORT", "127.0.0.1:9464",
-       "Where to serve /metrics, or 'off'",
+       "Where to serve /metrics, or 'off'", AddressOrOff(o.metrics_listen)},
+      {"health-listen", "HOST:PORT", "off",
+       "Where to serve gRPC health alone, in plaintext, for probes",
+       AddressOrOff(o.health_listen)},
+      {"unix-socket", "PATH", "", "A socket to serve on as well, without TLS",
+       KeepText(o.unix_socket)},
+      {"tls-cert", "FILE", "", "The server's certificate chain, in PEM",
+       KeepText(o.security.tls_cert)},
+      {"tls-key", "FILE", "", "Its private key", KeepText(o.security.tls_key)},
+      {"tls-client-ca", "FILE", "",
+       "Admit only clients with a certificate from these authorities",
+       KeepText(o.security.tls_client_ca)},
+      {"tokens", "FILE", "",
+       "Admit only these bearer tokens: lines of NAME robot|operator TOKEN",
+       KeepText(o.security.tokens)},
+      {"allow-anonymous", nullptr, "false",
+       "Listen beyond loopback without tokens or client certificates",
        [&](Text t) {
-         return t == "off" || t.empty()
-                    ? absl::OkStatus()
-                    : Assign(o.metrics_listen, Address::Parse(t));
+         return Assign(o.security.allow_anonymous, ParseBool(t));
        }},
       {"data-dir", "DIR", "",
        "Where models, statistics and drained sessions outlive the server",
-       [&](Text t) {
-         o.data_dir = std::string(t);
-         return absl::OkStatus();
-       }},
+       KeepText(o.data_dir)},
+      {"require-steps", nullptr, "false",
+       "Refuse steps without a number, for every model",
+       [&](Text t) { return Assign(o.require_steps, ParseBool(t)); }},
       {"model", "NAME=FILE", nullptr, "A model to serve",
        [&](Text t) { return AddModel(t, o); }},
       {"model-option", "NAME:KEY=VALUE,...", nullptr,
@@ -215,6 +245,15 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
       "There, "
       "';'\nseparates the values of a flag that may be repeated.");
   for (Flag& flag : flags) {
+    if (flag.value_name == nullptr) {
+      app.add_flag_function(
+          "--" + flag.name,
+          [&flag](int64_t count) {
+            flag.given = {count > 0 ? "true" : "false"};
+          },
+          flag.help);
+      continue;
+    }
     const std::string note = flag.fallback == nullptr ? " (repeatable)"
                              : *flag.fallback == '\0'
                                  ? ""

@@ -7,14 +7,20 @@
 #include <variant>
 
 #include "server/app/address.h"
+#include "server/app/security.h"
 #include "server/lifecycle/start_up.h"
 
 namespace reflexd {
 
 struct ServerOptions {
   Address listen;
+  std::string unix_socket;
+  std::optional<Address> health_listen;
   std::optional<Address> metrics_listen;
+  SecurityFlags security;
   std::string data_dir;
+  std::string store;  // A PostgreSQL URI, which may hold a password.
+  bool require_steps = false;
   std::map<std::string, ModelFlags> models;  // By name.
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 1;

@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "core/base/status.h"
+#include "server/app/repeat.h"
 #include "server/app/upkeep.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/observe/log.h"
@@ -64,9 +65,47 @@ absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
   return absl::OkStatus();
 }
 
+// What is set up before the models, which may take long to load: so a mistake
+// shows at once, and probes are answered meanwhile.
+struct FrontDoor {
+  Security security;
+  std::jthread reloading;
+  std::optional<Address> metrics_address;
+  HealthService health;
+  Router probes;
+  std::unique_ptr<RpcServer> probe_server;
+
+  absl::Status Open(const ServerOptions& options) {
+    RETURN_IF_ERROR(
+        Within("--listen", CheckCanListen(options.listen).status()));
+    RETURN_IF_ERROR(
+        security.Load(options.security, !IsLoopback(options.listen)));
+    reloading = Repeat(std::chrono::seconds(1), [this] { security.Reload(); });
+    if (!options.unix_socket.empty()) {
+      RETURN_IF_ERROR(
+          Within("--unix-socket", CheckCanListenOnSocket(options.unix_socket)));
+    }
+    if (options.metrics_listen) {
+      ASSIGN_OR_RETURN(
+          metrics_address,
+          Within("--metrics-listen", CheckCanListen(*options.metrics_listen)));
+    }
+    if (!options.health_listen) return absl::OkStatus();
+    RETURN_IF_ERROR(Within("--health-listen",
+                           CheckCanListen(*options.health_listen).status()));
+    health.AddTo(probes);
+    ASSIGN_OR_RETURN(probe_server,
+                     RpcServer::Start({.address = options.health_listen->Text(),
+                                       .max_request_bytes = 4096},
+                                      probes));
+    return absl::OkStatus();
+  }
+};
+
 absl::Status Listen(Catalog& catalog, const ServerOptions& options,
-                    std::optional<Address> metrics_address,
-                    const StopSignals& signals) {
+                    FrontDoor& door, const StopSignals& signals) {
+  HealthService& health = door.health;
+  std::optional<Address>& metrics_address = door.metrics_address;
   Jobs jobs(catalog, options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
   Router router;
@@ -76,7 +115,7 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   AddModelsService(router, catalog, models_threads);
   AddTrainingService(router, jobs, training_threads);
   AddReflectionService(router);
-  HealthService health(router);
+  health.AddTo(router);
 
   std::unique_ptr<MetricsServer> metrics;
   if (metrics_address) {
@@ -95,15 +134,27 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
       Within("cannot resume the saved sessions", ResumeSessions(catalog)));
   // gRPC lets one thread poll at a time, so more loops mean more hand-overs.
   const int loops = std::max(options.threads / 2, 1);
-  const auto server = RpcServer::Start(options.listen.Text(), loops, router);
+  const auto server =
+      RpcServer::Start({.address = options.listen.Text(),
+                        .unix_socket = options.unix_socket,
+                        .threads = loops,
+                        .certificates = door.security.certificates(),
+                        .tokens = door.security.tokens()},
+                       router);
   if (!server.ok()) {
     RETURN_IF_ERROR(Suspend(catalog, options));
     return server.status();
   }
   const Upkeep upkeep(catalog, health);
+  health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", Address{options.listen.host, (*server)->port()}.Text()},
        {"metrics_listen", metrics ? metrics_address->Text() : "off"},
+       {"health_listen",
+        door.probe_server
+            ? Address{options.health_listen->host, door.probe_server->port()}
+                  .Text()
+            : "off"},
        {"threads", options.threads},
        {"sessions_resumed", resumed}});
 
@@ -129,15 +180,9 @@ absl::Status Serve(const ServerOptions& options) {
           "give --data-dir to keep uploads, statistics and sessions across "
           "restarts"}});
   }
-  // These come before the models, which may take long to load.
   ASSIGN_OR_RETURN(const auto store, OpenSqliteStore(options.data_dir));
-  RETURN_IF_ERROR(Within("--listen", CheckCanListen(options.listen).status()));
-  std::optional<Address> metrics_address;
-  if (options.metrics_listen) {
-    ASSIGN_OR_RETURN(
-        metrics_address,
-        Within("--metrics-listen", CheckCanListen(*options.metrics_listen)));
-  }
+  FrontDoor door;
+  RETURN_IF_ERROR(door.Open(options));
 
   ASSIGN_OR_RETURN(const auto devices,
                    Devices::Open(options.device, options.threads));
@@ -151,10 +196,11 @@ absl::Status Serve(const ServerOptions& options) {
                               : options.session_ttl;
   Catalog catalog({.max_upload_bytes = options.max_upload_bytes,
                    .max_model_bytes = options.max_model_bytes,
-                   .recent = recent},
+                   .recent = recent,
+                   .require_steps = options.require_steps},
                   *store, *devices, dispatcher);
   RETURN_IF_ERROR(StartModels(catalog, options.models));
-  RETURN_IF_ERROR(Listen(catalog, options, metrics_address, signals));
+  RETURN_IF_ERROR(Listen(catalog, options, door, signals));
   Log(LogLevel::kInfo, "stopped");
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "server/app/repeat.h"
 #include "server/lifecycle/normalization.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/log.h"
@@ -12,25 +13,13 @@ namespace {
 
 constexpr std::chrono::milliseconds kPeriod(100);
 
-std::jthread Repeat(std::function<void()> task) {
-  return std::jthread([task = std::move(task)](const std::stop_token& stop) {
-    Mutex mutex;
-    CondVar stopped;
-    const MutexLock lock(mutex);
-    while (!stopped.wait_for(mutex, stop, kPeriod,
-                             [&] { return stop.stop_requested(); })) {
-      task();
-    }
-  });
-}
-
 }  // namespace
 
 Upkeep::Upkeep(Catalog& catalog, HealthService& health)
     : catalog_(catalog),
       health_(health),
-      watching_(Repeat([this] { WatchSessionsAndDevices(); })),
-      tending_(Repeat([this] { TendModels(); })) {}
+      watching_(Repeat(kPeriod, [this] { WatchSessionsAndDevices(); })),
+      tending_(Repeat(kPeriod, [this] { TendModels(); })) {}
 
 void Upkeep::WatchSessionsAndDevices() {
   catalog_.dispatcher().Sweep();

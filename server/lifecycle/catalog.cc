@@ -5,19 +5,21 @@
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/observe/audit.h"
 
 namespace reflexd {
 namespace {
 
 constexpr size_t kMaxRequestIdBytes = 256;
 
-Lineup LineupOf(const ModelState& state) {
+Lineup LineupOf(const ModelState& state, bool require_steps) {
   const stored::Model& record = state.record;
-  Lineup lineup{.name = state.name,
-                .canary_share = record.canary_share(),
-                .require_steps = record.settings().require_steps(),
-                .gather_statistics = record.settings().gather_statistics(),
-                .record_rows = record.settings().record_rows()};
+  Lineup lineup{
+      .name = state.name,
+      .canary_share = record.canary_share(),
+      .require_steps = require_steps || record.settings().require_steps(),
+      .gather_statistics = record.settings().gather_statistics(),
+      .record_rows = record.settings().record_rows()};
   for (const auto& [number, kept] : state.versions) {
     lineup.versions[number] = kept->loaded;
     if (kept->record.revoked()) lineup.revoked.insert(number);
@@ -45,6 +47,29 @@ StoreChange Difference(const ModelState& before, Edit& edit) {
       change.removed_versions.push_back(number);
   }
   return change;
+}
+
+// How the model stands after a change, with the versions that it touched.
+std::string Summary(const StoreChange& change, const ModelState& after) {
+  if (!after.exists()) return "deleted";
+  const stored::Model& record = after.record;
+  std::string text = absl::StrCat("active version ", record.active_version());
+  if (record.canary_version() != 0) {
+    absl::StrAppendFormat(&text, "; canary %d at %g", record.canary_version(),
+                          record.canary_share());
+  }
+  if (record.settings().ByteSizeLong() > 0)
+    absl::StrAppend(&text, "; ", record.settings().ShortDebugString());
+  for (const auto& [number, unused] : change.written.versions) {
+    const stored::Version& version = after.versions.at(number)->record;
+    absl::StrAppendFormat(&text, "; version %d (SHA-256 %s) at revision %d%s%s",
+                          number, version.uploaded_sha256(), version.revision(),
+                          version.frozen() ? ", frozen" : "",
+                          version.revoked() ? ", revoked" : "");
+  }
+  for (const uint64_t number : change.removed_versions)
+    absl::StrAppend(&text, "; removed version ", number);
+  return text;
 }
 
 }  // namespace
@@ -116,6 +141,7 @@ absl::Status Catalog::Change(const std::string& name, const RequestKey& key,
     change.receipt = {key.id, receipt.SerializeAsString()};
   }
   RETURN_IF_ERROR(store_.Apply(change));
+  LogChange("model_changed", "model", name, Summary(change, edit.state));
   Adopt(std::move(edit.state));
   return absl::OkStatus();
 }
@@ -145,7 +171,7 @@ void Catalog::Adopt(ModelState state) {
   for (const auto& [number, kept] : state.versions) {
     kept->loaded->set_revision(kept->revision);
   }
-  state.exists() ? dispatcher_.Publish(LineupOf(state))
+  state.exists() ? dispatcher_.Publish(LineupOf(state, options_.require_steps))
                  : dispatcher_.Remove(state.name);
   // The old state is freed after the lock.
   auto shared = std::make_shared<const ModelState>(std::move(state));

@@ -63,6 +63,7 @@ struct CatalogOptions {
   int64_t max_upload_bytes = 0;
   int64_t max_model_bytes = 0;
   Duration recent{};  // Retention spares a version that ran within this.
+  bool require_steps = false;  // Whatever a model's settings say.
 };
 
 // The server's models. Every change goes to the store first and to the robots
@@ -81,8 +82,9 @@ class Catalog {
   // Sorted by name.
   std::vector<std::shared_ptr<const ModelState>> List() const;
 
-  // Runs `editor`, which also fills in `response`, and commits its edit. For a
-  // request that was applied before, it only fills in that response. Slow.
+  // Runs `editor`, which also fills in `response`, and commits and logs its
+  // edit. For a request that was applied before, it only fills in that
+  // response. Slow.
   absl::Status Change(const std::string& name, const RequestKey& key,
                       google::protobuf::Message& response, const Editor& editor,
                       IfAbsent if_absent = IfAbsent::kRefuse);

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/observe/audit.h"
 
 namespace reflexd {
 namespace {
@@ -278,6 +279,7 @@ absl::Status ApplyGathered(Catalog& catalog, const ModelState& state) {
       request.set_gathered(true);
       if (settings.has_gather_prior_count())
         request.set_prior_count(settings.gather_prior_count());
+      const ActingAs author({.action = "apply-every-rows"});
       api::Normalization unused;
       status.Update(UpdateNormalization(catalog, request, {}, unused));
     }

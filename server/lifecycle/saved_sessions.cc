@@ -6,15 +6,18 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/observe/audit.h"
 #include "server/observe/log.h"
 
 namespace reflexd {
 namespace {
 
 // Of a session besides its floats, at most.
-constexpr int64_t kSessionBytes = 512;
+constexpr int64_t kSessionBytes = 640;
+constexpr size_t kMaxOwnerBytes = 128;
 
 void Write(const SessionImage& image, api::SavedSession& message) {
+  message.set_owner(image.owner);
   message.set_session(image.id);
   message.set_version(image.version->number());
   message.set_weights_digest(image.version->digest());
@@ -55,7 +58,10 @@ absl::StatusOr<SessionImage> Read(const Lineup& lineup,
   if (message.step() == std::numeric_limits<uint64_t>::max()) {
     return Invalid("its step leaves no next number");
   }
-  SessionImage image{.id = message.session(),
+  if (message.owner().size() > kMaxOwnerBytes)
+    return Invalid("its owner may have %d bytes", kMaxOwnerBytes);
+  SessionImage image{.owner = message.owner(),
+                     .id = message.session(),
                      .state = {message.state().begin(), message.state().end()},
                      .last = {message.step()}};
   ASSIGN_OR_RETURN(image.version, VersionFor(lineup, message));
@@ -137,6 +143,8 @@ absl::Status SessionImport::Finish(api::ImportSessionsResponse& response,
                    stepper_->Restore(images_, /*beyond_limit=*/false));
   response.set_imported(imported);
   response.set_skipped(images_.size() - imported);
+  LogChange("model_changed", "model", stepper_->model().name(),
+            response.ShortDebugString());
   return absl::OkStatus();
 }
 

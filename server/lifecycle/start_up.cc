@@ -9,6 +9,7 @@
 #include "server/lifecycle/normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/upload.h"
+#include "server/observe/audit.h"
 #include "server/observe/log.h"
 
 namespace reflexd {
@@ -98,6 +99,8 @@ absl::Status Remember(Catalog& catalog, const ModelState& state,
 
 absl::Status ApplyFlags(Catalog& catalog, const std::string& name,
                         const ModelFlags& flags) {
+  const ActingAs author(
+      {.action = flags.file.empty() ? "--model-option" : "--model"});
   const auto state = catalog.Find(name);
   if (flags.file.empty()) {
     RETURN_IF_ERROR(Within("--model-option", state.status()));

@@ -2,6 +2,7 @@
 
 #include "core/base/status.h"
 #include "server/lifecycle/settings.h"
+#include "server/observe/audit.h"
 
 namespace reflexd {
 namespace {
@@ -182,6 +183,7 @@ absl::Status EnforceRetention(Catalog& catalog, const ModelState& state) {
   if (ModelState trial = state; !ApplyRetention(catalog.options(), trial)) {
     return absl::OkStatus();
   }
+  const ActingAs author({.action = "keep-versions"});
   api::UpdateModelResponse unused;
   return catalog.Change(state.name, {}, unused, [&](Edit& edit) {
     ApplyRetention(catalog.options(), edit.state);

@@ -40,7 +40,10 @@ void Log(LogLevel level, const char* event,
          std::initializer_list<LogField> fields) {
   std::string line = absl::StrCat("\"event\":\"", event, "\"");
   for (const LogField& field : fields) line += field.json();
-  Logger().log(kLevels[static_cast<int>(level)], spdlog::string_view_t(line));
+  const spdlog::string_view_t text(line);
+  if (level != LogLevel::kAudit)
+    return Logger().log(kLevels[static_cast<int>(level)], text);
+  Logger().sinks().front()->log({Logger().name(), spdlog::level::info, text});
 }
 
 absl::Status SetLogLevel(absl::string_view name) {

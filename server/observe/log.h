@@ -10,7 +10,8 @@
 
 namespace reflexd {
 
-enum class LogLevel { kDebug, kInfo, kWarning, kError };
+// kAudit shows as "info", at every --log-level.
+enum class LogLevel { kDebug, kInfo, kWarning, kError, kAudit };
 
 // A named value of a log line. Text is escaped, so it may come from anyone.
 class LogField {

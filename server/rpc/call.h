@@ -14,6 +14,8 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "server/access/roles.h"
+#include "server/observe/audit.h"
 #include "server/observe/clock.h"
 
 namespace reflexd {
@@ -31,6 +33,12 @@ class Call {
                      absl::StatusCode outcome = absl::StatusCode::kOk) = 0;
   // Ends the call. `detail` joins an error's details.
   virtual void Finish(absl::Status status, const Message* detail = nullptr) = 0;
+
+  // It has the role that the method needs.
+  virtual const Caller& caller() const = 0;
+  virtual Author author() const = 0;
+  // The value of that request header, or empty. `name` is in lower case.
+  virtual absl::string_view Header(const char* name) const = 0;
 
   virtual TimePoint deadline() const = 0;
   virtual bool cancelled() const = 0;

@@ -161,6 +161,7 @@ absl::Status ListSessions(Catalog& catalog,
   for (const SessionImage& session : page.sessions) {
     api::SessionInfo& info = *response.add_sessions();
     info.set_session(session.id);
+    info.set_owner(session.owner);
     info.set_version(session.version->number());
     info.set_step(session.last.number);
     WriteDuration(session.idle, *info.mutable_idle());

@@ -47,7 +47,7 @@ class HealthService::Watch final : public Handler {
   Response response_;
 };
 
-HealthService::HealthService(Router& router) : router_(router) {
+void HealthService::AddTo(Router& router) {
   router.AddFunction(
       "grpc.health.v1.Health.Check",
       +[](HealthService& health, const Request& request, Response& response) {
@@ -76,7 +76,9 @@ int HealthService::StatusOf(const std::string& service) const {
   };
   if (service == "liveness")
     return serving_if(condition_ != Condition::kFailed);
-  if (service.empty() || std::ranges::count(router_.services(), service) > 0) {
+  if (service.empty() ||
+      google::protobuf::DescriptorPool::generated_pool()->FindServiceByName(
+          service) != nullptr) {
     return serving_if(condition_ == Condition::kReady);
   }
   return Response::SERVICE_UNKNOWN;

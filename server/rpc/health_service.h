@@ -13,15 +13,16 @@ class Router;
 class HealthService {
  public:
   enum class Condition {
+    kStarting,  // Alive, but not yet ready.
     kReady,
     kDraining,  // Alive, but no longer ready.
     kFailed,
   };
 
-  // Answers for each service that the router has when it starts serving.
-  explicit HealthService(Router& router);
+  // It must outlive the routers that it is added to.
+  void AddTo(Router& router);
 
-  // A condition never improves.
+  // A condition never gives way to one that is listed before it.
   void Set(Condition condition);
 
  private:
@@ -31,9 +32,8 @@ class HealthService {
   int StatusOf(const std::string& service) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const Router& router_;
   mutable Mutex mutex_;
-  Condition condition_ ABSL_GUARDED_BY(mutex_) = Condition::kReady;
+  Condition condition_ ABSL_GUARDED_BY(mutex_) = Condition::kStarting;
   // Those that keep their turn until there is news.
   std::set<Watch*> waiting_ ABSL_GUARDED_BY(mutex_);
 };

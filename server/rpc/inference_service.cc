@@ -79,6 +79,7 @@ class StepHandler final : public Handler {
     ASSIGN_OR_RETURN(request.deadline, DeadlineAfter(message.timeout()));
     request.deadline = std::min(request.deadline, call.deadline());
     request.version = message.version();
+    request.owner = call.caller().name;
     ViewStrings(message.sessions(), request.sessions);
     ViewStrings(message.states(), request.states);
     request.steps = message.steps();
@@ -154,16 +155,28 @@ class EvaluateHandler final : public Handler {
   Evaluation evaluation_;
 };
 
-absl::Status CloseSessions(Dispatcher& dispatcher,
-                           const api::CloseSessionsRequest& request,
-                           api::CloseSessionsResponse& response) {
-  ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
-  std::vector<absl::string_view> ids;
-  ViewStrings(request.sessions(), ids);
-  ASSIGN_OR_RETURN(const int64_t closed, stepper->Close(ids));
-  response.set_closed(closed);
-  return absl::OkStatus();
-}
+class CloseHandler final : public Handler {
+ public:
+  explicit CloseHandler(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+
+  Message& request() override { return request_; }
+
+  void OnRequest(Call& call) override {
+    const auto stepper = dispatcher_.Find(request_.model());
+    if (!stepper.ok()) return call.Finish(stepper.status());
+    ViewStrings(request_.sessions(), ids_);
+    const absl::StatusOr<int64_t> closed =
+        (*stepper)->Close(call.caller().name, ids_);
+    response_.set_closed(closed.value_or(0));
+    call.ReplyOrFinish(closed.status(), response_);
+  }
+
+ private:
+  Dispatcher& dispatcher_;
+  api::CloseSessionsRequest request_;
+  api::CloseSessionsResponse response_;
+  std::vector<absl::string_view> ids_;
+};
 
 }  // namespace
 
@@ -177,8 +190,9 @@ void AddInferenceService(Router& router, Dispatcher& dispatcher) {
   router.Add("reflex.v1.Inference.StreamSteps", [&dispatcher] {
     return std::make_unique<StepHandler>(dispatcher, /*streaming=*/true);
   });
-  router.AddFunction("reflex.v1.Inference.CloseSessions", CloseSessions,
-                     dispatcher);
+  router.Add("reflex.v1.Inference.CloseSessions", [&dispatcher] {
+    return std::make_unique<CloseHandler>(dispatcher);
+  });
 }
 
 }  // namespace reflexd

@@ -7,7 +7,6 @@
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
-#include "server/observe/log.h"
 #include "server/rpc/convert.h"
 #include "server/rpc/describe.h"
 #include "server/rpc/pooled_handlers.h"
@@ -16,20 +15,6 @@
 
 namespace reflexd {
 namespace {
-
-void LogChange(const Message& request, const std::string& model,
-               const Message& response) {
-  // Statistics are long, and the store has them.
-  const auto* statistics = dynamic_cast<const api::Normalization*>(&response);
-  Log(LogLevel::kInfo, "model_changed",
-      {{"model", model},
-       {"request", request.GetDescriptor()->name()},
-       {"result",
-        statistics == nullptr
-            ? response.ShortDebugString()
-            : absl::StrFormat("version: %d revision: %d", statistics->version(),
-                              statistics->revision())}});
-}
 
 template <typename Request, typename Response>
 class UnaryHandler final : public Handler {
@@ -41,11 +26,7 @@ class UnaryHandler final : public Handler {
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
     PostCall(queue_, call, [this, &call] {
-      const absl::Status status = function_(catalog_, request_, response_);
-      if constexpr (requires { request_.request_id(); }) {
-        if (status.ok()) LogChange(request_, request_.model(), response_);
-      }
-      call.ReplyOrFinish(status, response_);
+      call.ReplyOrFinish(function_(catalog_, request_, response_), response_);
     });
   }
 
@@ -67,7 +48,6 @@ class SinkHandler final : public Handler {
   Message& request() override { return request_; }
 
   void OnRequest(Call& call) override {
-    if (model_.empty()) model_ = request_.model();
     PostCall(queue_, call, [this, &call] {
       absl::Status status = sink_->Add(request_);
       status.ok() ? call.Read() : call.Finish(std::move(status));
@@ -79,7 +59,6 @@ class SinkHandler final : public Handler {
       const absl::Status status =
           sink_->Finish(response_, [&call] { return call.cancelled(); });
       sink_.reset();  // Freeing a large one takes a while too.
-      if (status.ok()) LogChange(request_, model_, response_);
       call.ReplyOrFinish(status, response_);
     });
   }
@@ -88,7 +67,6 @@ class SinkHandler final : public Handler {
   WorkQueue& queue_;
   WorkQueue& finishing_;
   std::optional<Sink> sink_;
-  std::string model_;
   Request request_;
   Response response_;
 };

@@ -13,7 +13,8 @@
 
 namespace reflexd {
 
-// Runs `task` on the queue. A flood of calls is refused, not stored.
+// Runs `task` on the queue, in the caller's name. A flood of calls is refused,
+// not stored.
 inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task) {
   constexpr int64_t kBytesPerCall = 16 * 1024;
   auto share = std::make_shared<TransferBudget::Share>(queue.room);
@@ -22,8 +23,11 @@ inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task) {
     return call.Finish(absl::ResourceExhaustedError(
         "too many such calls are waiting; send fewer at once"));
   }
-  queue.threads.Post(
-      [share = std::move(share), task = std::move(task)] { task(); });
+  queue.threads.Post([share = std::move(share), task = std::move(task),
+                      author = call.author()] {
+    const ActingAs acting(author);
+    task();
+  });
 }
 
 // Streams what a Source, such as Download, produces, as fast as it is read.

@@ -19,6 +19,8 @@ void Router::Add(const std::string& method, HandlerFactory make_handler) {
   Route& route = routes_[absl::StrCat("/", descriptor->service()->full_name(),
                                       "/", descriptor->name())];
   route.method = descriptor;
+  route.role =
+      RoleToCall(descriptor->service()->full_name(), descriptor->name());
   route.make_handler = std::move(make_handler);
 }
 

@@ -20,6 +20,7 @@ struct Route {
   static constexpr int kStatusCodes = 17;
 
   const google::protobuf::MethodDescriptor* method = nullptr;
+  Role role = Role::kOperator;
   HandlerFactory make_handler;
 
   std::array<Counter, kStatusCodes> outcomes;

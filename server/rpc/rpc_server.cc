@@ -6,6 +6,7 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/observe/log.h"
 #include "server/rpc/server_call.h"
+#include "server/rpc/tls_credentials.h"
 
 namespace reflexd {
 namespace {
@@ -50,8 +52,7 @@ void ConfigureTransport(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(
       GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 500);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  // gRPC 1.51 applies that limit before it inflates a message, not after.
+  // gRPC 1.51 applies the size limit before it inflates a message, not after.
   builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
@@ -59,14 +60,26 @@ void ConfigureTransport(grpc::ServerBuilder& builder) {
 
 class GrpcServer final : public RpcServer {
  public:
-  absl::Status Start(const std::string& address, int threads, Router& router) {
-    ConfigureLibraries();
+  GrpcServer(const Listener& listener, Router& router)
+      : shared_{service_, router, listener.tokens} {}
+
+  absl::Status Start(const Listener& listener) {
+    static std::once_flag configured;
+    std::call_once(configured, ConfigureLibraries);
     grpc::ServerBuilder builder;
     ConfigureTransport(builder);
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(),
-                             &port_);
+    builder.SetMaxReceiveMessageSize(listener.max_request_bytes);
+    credentials_ = listener.certificates == nullptr
+                       ? grpc::InsecureServerCredentials()
+                       : TlsCredentials(*listener.certificates);
+    builder.AddListeningPort(listener.address, credentials_, &port_);
+    if (!listener.unix_socket.empty()) {
+      builder.AddListeningPort("unix:" + listener.unix_socket,
+                               grpc::InsecureServerCredentials());
+    }
     builder.RegisterAsyncGenericService(&service_);
-    std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(threads);
+    std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(
+        listener.threads);
     for (auto& queue : queues) queue = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     for (auto& queue : queues) {
@@ -74,12 +87,12 @@ class GrpcServer final : public RpcServer {
     }
     if (server_ == nullptr) {
       return absl::UnavailableError(
-          absl::StrFormat("cannot listen on %s", address));
+          absl::StrFormat("cannot listen on %s", listener.address));
     }
     for (const auto& loop : loops_) {
-      loop->Post([this, &router, loop = loop.get()] {
+      loop->Post([this, loop = loop.get()] {
         for (int i = 0; i < kCallsAwaited; ++i) {
-          AcceptCalls(service_, router, *loop);
+          AcceptCalls(shared_, *loop);
         }
       });
     }
@@ -96,8 +109,10 @@ class GrpcServer final : public RpcServer {
   int port() const override { return port_; }
 
  private:
-  // The server goes first: it refers to the service and the loops' queues.
+  // The server goes first: it refers to all the others.
   grpc::AsyncGenericService service_;
+  const CallContext shared_;
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::vector<std::unique_ptr<EventLoop>> loops_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
@@ -106,9 +121,9 @@ class GrpcServer final : public RpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const std::string& address, int threads, Router& router) {
-  auto server = std::make_unique<GrpcServer>();
-  absl::Status status = server->Start(address, threads, router);
+    const Listener& listener, Router& router) {
+  auto server = std::make_unique<GrpcServer>(listener, router);
+  absl::Status status = server->Start(listener);
   if (!status.ok()) return status;
   return server;
 }

@@ -8,16 +8,27 @@
 namespace reflexd {
 
 class Router;
+class Tokens;
+struct Certificates;
+template <typename T>
+class Reloaded;
 
-inline constexpr int kMaxRequestBytes = 64 << 20;
+struct Listener {
+  std::string address;      // HOST:PORT
+  std::string unix_socket;  // If not empty, it listens there too, without TLS.
+  int threads = 1;
+  int max_request_bytes = 64 << 20;
+  const Reloaded<Certificates>* certificates = nullptr;
+  const Reloaded<Tokens>* tokens = nullptr;
+};
 
 // Serves a router's methods over gRPC. Destroying it cancels the open calls and
 // waits for their handlers.
 class RpcServer {
  public:
-  // `address` is HOST:PORT. The router must outlive the server.
+  // The router, certificates and tokens must outlive the server.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
-      const std::string& address, int threads, Router& router);
+      const Listener& listener, Router& router);
 
   virtual ~RpcServer() = default;
   virtual int port() const = 0;

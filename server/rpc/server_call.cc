@@ -58,13 +58,12 @@ grpc::ByteBuffer Serialize(const Message& response) {
 // Deletes itself once it has ended and gRPC has reported it done.
 class ServerCall final : public Call {
  public:
-  ServerCall(grpc::AsyncGenericService& service, Router& router,
-             EventLoop& loop)
-      : service_(service), router_(router), loop_(loop) {
+  ServerCall(const CallContext& shared, EventLoop& loop)
+      : shared_(shared), loop_(loop) {
     loop_.Hold();
     context_.AsyncNotifyWhenDone(done_.tag());
-    service_.RequestCall(&context_, &stream_, loop_.queue(), loop_.queue(),
-                         accepted_.tag());
+    shared_.service.RequestCall(&context_, &stream_, loop_.queue(),
+                                loop_.queue(), accepted_.tag());
   }
 
   void Read() override {
@@ -93,6 +92,26 @@ class ServerCall final : public Call {
       Count(code);
       stream_.Finish(result, ended_.tag());
     });
+  }
+
+  const Caller& caller() const override { return caller_; }
+
+  Author author() const override {
+    Author author{caller_.name, context_.peer(), route_->method->name()};
+    if (!author.name.empty()) return author;
+    const auto certificate = context_.auth_context();
+    const auto names = certificate == nullptr ? std::vector<grpc::string_ref>()
+                                              : certificate->GetPeerIdentity();
+    author.name = names.empty() ? "anonymous"
+                                : std::string(names[0].data(), names[0].size());
+    return author;
+  }
+
+  absl::string_view Header(const char* name) const override {
+    const auto& headers = context_.client_metadata();
+    const auto found = headers.find(name);
+    if (found == headers.end()) return "";
+    return {found->second.data(), found->second.size()};
   }
 
   TimePoint deadline() const override { return deadline_; }
@@ -124,13 +143,39 @@ class ServerCall final : public Call {
     route_->latency.Observe(Now() - *std::exchange(request_time_, {}));
   }
 
+  // Also for each message, so that withdrawing a token ends its streams.
+  absl::Status Authorize() {
+    if (shared_.tokens == nullptr) caller_.role = Role::kOperator;
+    if (shared_.tokens == nullptr || route_->role == Role::kAnyone)
+      return absl::OkStatus();
+    const uint64_t generation = shared_.tokens->generation();
+    if (std::exchange(tokens_seen_, generation) == generation)
+      return absl::OkStatus();
+    ASSIGN_OR_RETURN(
+        caller_, shared_.tokens->value()->Identify(Header("authorization")));
+    if (caller_.role >= route_->role) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        absl::StrFormat("the token of %s is a robot's, which may only infer; "
+                        "%s needs an operator's",
+                        Quote(caller_.name), route_->method->name()));
+  }
+
+  // Returns whether the call may go on. If not, it is finished.
+  bool Admit() {
+    absl::Status status = Authorize();
+    if (status.ok()) return true;
+    request_time_ = Now();
+    Finish(std::move(status), nullptr);
+    return false;
+  }
+
   void OnAccepted(bool ok) {
     if (!ok) {  // Shutting down. gRPC reports no "done" for such a call.
       delete this;
       return;
     }
-    AcceptCalls(service_, router_, loop_);
-    route_ = router_.Find(context_.method());
+    AcceptCalls(shared_, loop_);
+    route_ = shared_.router.Find(context_.method());
     if (route_ == nullptr) {
       return Finish(absl::UnimplementedError(absl::StrFormat(
                         "this server has no method %s; list them with grpcurl",
@@ -138,6 +183,7 @@ class ServerCall final : public Call {
                     nullptr);
     }
     if (is_stream()) route_->open_streams.Add();
+    if (!Admit()) return;
     const auto left = context_.deadline() - std::chrono::system_clock::now();
     if (left < std::chrono::years(1)) deadline_ = Now() + left;
     handler_ = route_->make_handler();
@@ -145,6 +191,7 @@ class ServerCall final : public Call {
   }
 
   void OnRead(bool ok) {
+    if (!Admit()) return;
     if (!ok && route_->method->client_streaming()) {
       if (route_->method->server_streaming())
         return handler_->OnRequestsEnd(*this);
@@ -167,7 +214,10 @@ class ServerCall final : public Call {
        : Finish(absl::CancelledError(), nullptr);
   }
 
-  void OnWritten(bool ok) { ok ? handler_->OnSent(*this) : Unreference(ok); }
+  void OnWritten(bool ok) {
+    if (!ok) return Unreference(ok);
+    if (Admit()) handler_->OnSent(*this);
+  }
 
   void OnDone(bool ok) {
     cancelled_ = context_.IsCancelled();
@@ -179,14 +229,15 @@ class ServerCall final : public Call {
     if (--references_ == 0) delete this;
   }
 
-  grpc::AsyncGenericService& service_;
-  Router& router_;
+  const CallContext& shared_;
   EventLoop& loop_;
   grpc::GenericServerContext context_;
   grpc::GenericServerAsyncReaderWriter stream_{&context_};
   grpc::ByteBuffer buffer_;
 
   Route* route_ = nullptr;
+  Caller caller_;
+  uint64_t tokens_seen_ = 0;  // The generation that admitted the caller.
   std::unique_ptr<Handler> handler_;
   TimePoint deadline_ = kNever;
   std::optional<TimePoint> request_time_;
@@ -205,9 +256,8 @@ class ServerCall final : public Call {
 
 }  // namespace
 
-void AcceptCalls(grpc::AsyncGenericService& service, Router& router,
-                 EventLoop& loop) {
-  new ServerCall(service, router, loop);
+void AcceptCalls(const CallContext& shared, EventLoop& loop) {
+  new ServerCall(shared, loop);
 }
 
 }  // namespace reflexd

@@ -11,6 +11,17 @@
 namespace reflexd {
 namespace {
 
+template <typename Request>
+void LogTrainingChange(const Author& author, const Request& request) {
+  const ActingAs acting(author);
+  if constexpr (std::is_same_v<Request, api::DeleteDatasetRequest>) {
+    LogChange("training_changed", "dataset", request.dataset(), "");
+  } else if constexpr (requires { request.job(); } &&
+                       !std::is_same_v<Request, api::GetJobRequest>) {
+    LogChange("training_changed", "job", request.job(), "");
+  }
+}
+
 // A method with one request and one response. `Function` calls its last
 // argument once, at once or later.
 template <typename Request, typename Response>
@@ -23,9 +34,12 @@ class TrainingCall final : public Handler {
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
     PostCall(queue_, call, [this, &call, function = function_] {
-      function(request_, response_, [this, &call](const absl::Status& status) {
-        call.ReplyOrFinish(status, response_);
-      });
+      function(request_, response_,
+               [this, &call,
+                author = ActingAs::Current()](const absl::Status& status) {
+                 if (status.ok()) LogTrainingChange(author, request_);
+                 call.ReplyOrFinish(status, response_);
+               });
     });
   }
 
@@ -43,10 +57,12 @@ class JobStartHandler final : public Handler {
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
     PostCall(queue_, call, [this, &call] {
-      call.ReplyOrFinish(
-          jobs_.Start(
-              request_, [&call] { return call.cancelled(); }, response_),
-          response_);
+      const absl::Status status = jobs_.Start(
+          request_, [&call] { return call.cancelled(); }, response_);
+      if (status.ok())
+        LogChange("training_changed", "job", response_.id(),
+                  "model " + response_.model());
+      call.ReplyOrFinish(status, response_);
     });
   }
 
@@ -91,6 +107,8 @@ class DatasetUploadHandler final : public Handler {
     if (call.cancelled())
       return absl::CancelledError("the upload was cancelled");
     ASSIGN_OR_RETURN(response_, jobs_.context().datasets.Add(arrays));
+    LogChange("training_changed", "dataset", response_.id(),
+              "SHA-256 " + response_.sha256());
     return absl::OkStatus();
   }
 
@@ -146,7 +164,10 @@ class JobFeedHandler final : public Handler {
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
     PostCall(queue_, call, [this, &call] {
-      if (!request_.job().empty()) id_ = request_.job();
+      if (!request_.job().empty() && request_.job() != id_) {
+        id_ = request_.job();
+        LogChange("training_changed", "job", id_, "");
+      }
       const auto job = jobs_.Find(id_);
       absl::Status status = job.status();
       if (status.ok()) status = reader_.Read(request_.arrays(), batch_);

@@ -177,7 +177,8 @@ void Claim(SessionTable& table, StepJob& job) {
     const absl::string_view id = job.request.sessions[i];
     // A row that is already refused still counts as naming its session.
     if (row.refused() && !CheckSessionId(id).ok()) continue;
-    if (row.session == nullptr) row.session = &table.FindOrAdd(id);
+    if (row.session == nullptr)
+      row.session = &table.FindOrAdd({job.request.owner, id});
     if (row.session->claim == nullptr) {
       row.session->claim = &row;
       continue;
@@ -219,7 +220,7 @@ void Keep(SessionTable& table, const StepJob& job, size_t index, StepRow& row) {
 
 bool Admission::MustWait(SessionTable& table, const StepJob& job) {
   return std::ranges::any_of(job.request.sessions, [&](absl::string_view id) {
-    const Session* session = table.Find(id);
+    const Session* session = table.Find({job.request.owner, id});
     return session != nullptr && session->claim != nullptr;
   });
 }
@@ -245,7 +246,7 @@ bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
   }
 
   for (size_t i = 0; i < job.rows.size(); ++i) {
-    Session* session = table.Find(request.sessions[i]);
+    Session* session = table.Find({request.owner, request.sessions[i]});
     if (session != nullptr && session->claim != nullptr) return false;
     if (session != nullptr && RemoveIfExpired(*session)) session = nullptr;
     job.rows[i].session = session;

@@ -6,7 +6,8 @@ namespace reflexd {
 namespace {
 
 int64_t BytesIn(const Recorder::Row& row) {
-  return static_cast<int64_t>(sizeof(row) + 64 + row.session.size() +
+  return static_cast<int64_t>(sizeof(row) + 64 + row.owner.size() +
+                              row.session.size() +
                               row.values.size() * sizeof(float));
 }
 
@@ -48,8 +49,12 @@ void Recorder::Add(const StepJob& job) {
   for (size_t i = 0; i < job.rows.size(); ++i) {
     const StepRow& step = job.rows[i];
     if (!step.runs()) continue;
-    Row row{ports_, std::string(job.request.sessions[i]), step.ruling.step,
-            step.version->number(), step.started};
+    Row row{ports_,
+            std::string(job.request.owner),
+            std::string(job.request.sessions[i]),
+            step.ruling.step,
+            step.version->number(),
+            step.started};
     row.values.reserve(plan.input_size() + plan.output_size());
     const auto append = [&](const float* all, int64_t size) {
       row.values.insert(row.values.end(), all + i * size, all + (i + 1) * size);

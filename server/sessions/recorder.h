@@ -30,6 +30,7 @@ class Recorder {
 
   struct Row {
     std::shared_ptr<const Ports> ports;
+    std::string owner;
     std::string session;
     uint64_t step = 0;
     uint64_t version = 0;

@@ -11,6 +11,7 @@ namespace reflexd {
 
 // A session outside its table, on its way to or from somewhere else.
 struct SessionImage {
+  std::string owner;
   std::string id;
   VersionPtr version;
   std::vector<float> state;  // Empty in a listing.

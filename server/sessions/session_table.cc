@@ -10,8 +10,8 @@ SessionTable::~SessionTable() {
   }
 }
 
-Session& SessionTable::FindOrAdd(absl::string_view id) {
-  if (Session* found = Find(id)) return *found;
+Session& SessionTable::FindOrAdd(const SessionKey& key) {
+  if (Session* found = Find(key)) return *found;
   if (unused_.empty()) {
     unused_.push_back(entries_.size());
     entries_.emplace_back();
@@ -19,8 +19,9 @@ Session& SessionTable::FindOrAdd(absl::string_view id) {
   Session& session = entries_[unused_.back()];
   session.position = unused_.back();
   unused_.pop_back();
-  session.id = std::string(id);
-  by_id_.emplace(session.id, &session);
+  session.owner = std::string(key.owner);
+  session.id = std::string(key.id);
+  by_key_.insert(&session);
   return session;
 }
 
@@ -36,7 +37,7 @@ void SessionTable::Assign(Session& session, VersionPtr version,
 void SessionTable::Remove(Session& session) {
   quota_.Return(SessionLoad::Of(session.version.get()));
   Unassign(session);
-  by_id_.erase(session.id);
+  by_key_.erase(&session);
   unused_.push_back(session.position);
   session = {};
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
 #include "server/models/version.h"
 #include "server/observe/clock.h"
@@ -30,8 +30,15 @@ struct LastStep {
   bool started = false;
 };
 
+// Each owner, which is a token's name, has a space of session ids to itself.
+struct SessionKey {
+  absl::string_view owner;
+  absl::string_view id;
+};
+
 // One robot's run of a model.
 struct Session {
+  std::string owner;
   std::string id;  // Empty while the entry is unused.
   // Of the last step. Null while the first is in flight: it is not open yet.
   VersionPtr version;
@@ -56,11 +63,11 @@ class SessionTable {
   ~SessionTable();
   SessionTable(const SessionTable&) = delete;
 
-  Session* Find(absl::string_view id) {
-    const auto found = by_id_.find(id);
-    return found == by_id_.end() ? nullptr : found->second;
+  Session* Find(const SessionKey& key) {
+    const auto found = by_key_.find(key);
+    return found == by_key_.end() ? nullptr : *found;
   }
-  Session& FindOrAdd(absl::string_view id);
+  Session& FindOrAdd(const SessionKey& key);
 
   // Gives `session` a version and slots in its slab, releasing those it had.
   // The caller has taken the difference from the quota; Remove returns it all.
@@ -75,12 +82,27 @@ class SessionTable {
   SessionQuota& quota() { return quota_; }
 
  private:
+  // Hashes and compares a session by its key.
+  struct ByKey {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming)
+    size_t operator()(const SessionKey& key) const {
+      return absl::HashOf(key.owner, key.id);
+    }
+    size_t operator()(const Session* session) const {
+      return (*this)(SessionKey{session->owner, session->id});
+    }
+    bool operator()(const Session* session, const SessionKey& key) const {
+      return session->id == key.id && session->owner == key.owner;
+    }
+    bool operator()(const Session* a, const Session* b) const { return a == b; }
+  };
+
   void Unassign(Session& session);
 
   SessionQuota& quota_;
   std::deque<Session> entries_;
   std::vector<uint32_t> unused_;
-  absl::flat_hash_map<absl::string_view, Session*> by_id_;
+  absl::flat_hash_set<Session*, ByKey, ByKey> by_key_;
   int64_t size_ = 0;  // Sessions that have a version.
 };
 

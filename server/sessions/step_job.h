@@ -20,6 +20,7 @@ absl::Status CheckSessionId(absl::string_view id);
 // One step of some sessions, in any protocol. It borrows from the message.
 struct StepRequest {
   uint64_t version = 0;
+  absl::string_view owner;  // Of all its sessions.
   std::vector<absl::string_view> sessions;
   std::vector<InputTensor> inputs;
   // Each of these three is empty, or has an entry for every session.

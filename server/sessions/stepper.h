@@ -42,7 +42,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   void Submit(StepJob& job);
 
   // Returns how many were open.
-  absl::StatusOr<int64_t> Close(absl::Span<const absl::string_view> ids);
+  absl::StatusOr<int64_t> Close(absl::string_view owner,
+                                absl::Span<const absl::string_view> ids);
   absl::StatusOr<SessionPage> List(size_t start, size_t count, bool with_state);
   // Opens all of `images` or none, leaving out those that are open here at that
   // step or a later one. Returns how many it opened. They must fit their

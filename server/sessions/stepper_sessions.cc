@@ -29,14 +29,14 @@ SessionLoad Growth(const SessionImage& image, const Session* session) {
 }  // namespace
 
 absl::StatusOr<int64_t> Stepper::Close(
-    absl::Span<const absl::string_view> ids) {
+    absl::string_view owner, absl::Span<const absl::string_view> ids) {
   int64_t closed = 0;
   for (size_t first = 0; first < ids.size(); first += kEntriesPerLock) {
     const MutexLock lock(mutex_);
     const Admission admission = AdmissionNow();
     RETURN_IF_ERROR(admission.CheckNotStopped());
     for (const absl::string_view id : ids.subspan(first, kEntriesPerLock)) {
-      Session* session = table_.Find(id);
+      Session* session = table_.Find({owner, id});
       if (session == nullptr || !session->open()) continue;
       if (admission.RemoveIfExpired(*session)) continue;
       ++closed;
@@ -62,6 +62,7 @@ absl::StatusOr<SessionPage> Stepper::List(size_t start, size_t count,
         return page;
       }
       SessionImage& image = page.sessions.emplace_back();
+      image.owner = session.owner;
       image.id = session.id;
       image.version = session.version;
       image.last.number = session.last.number;
@@ -94,15 +95,15 @@ absl::StatusOr<int64_t> Stepper::Restore(absl::Span<const SessionImage> images,
   }
 
   SessionLoad reserved;
-  RETURN_IF_ERROR(
-      ForEachIndex(images.size(), [&](size_t i, const Admission& admission) {
-        Session* session = admission.table.Find(images[i].id);
-        if (session != nullptr && admission.RemoveIfExpired(*session))
-          session = nullptr;
-        if (session == nullptr || Supersedes(images[i], *session)) {
-          reserved = reserved + Growth(images[i], session);
-        }
-      }));
+  RETURN_IF_ERROR(ForEachIndex(images.size(), [&](size_t i,
+                                                  const Admission& admission) {
+    Session* session = admission.table.Find({images[i].owner, images[i].id});
+    if (session != nullptr && admission.RemoveIfExpired(*session))
+      session = nullptr;
+    if (session == nullptr || Supersedes(images[i], *session)) {
+      reserved = reserved + Growth(images[i], session);
+    }
+  }));
   if (beyond_limit) {
     context_.quota.TakeRegardless(reserved);
   } else {
@@ -113,7 +114,7 @@ absl::StatusOr<int64_t> Stepper::Restore(absl::Span<const SessionImage> images,
   const absl::Status status =
       ForEachIndex(images.size(), [&](size_t i, const Admission& admission) {
         const SessionImage& image = images[i];
-        Session& session = admission.table.FindOrAdd(image.id);
+        Session& session = admission.table.FindOrAdd({image.owner, image.id});
         if (!Supersedes(image, session)) return;
         reserved = reserved - Growth(image, &session);
         admission.table.Assign(session, image.version,

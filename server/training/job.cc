@@ -8,6 +8,7 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/observe/audit.h"
 #include "server/observe/log.h"
 #include "server/training/job_record.h"
 
@@ -186,6 +187,8 @@ absl::Status Job::PublishIfDue() {
               absl::StrFormat("A version was held, not activated, because %s.",
                               reason));
   }
+  const ActingAs author(
+      {.name = record_.started_by(), .action = record_.job().id()});
   api::PublishJobResponse response;
   RETURN_IF_ERROR(
       Within("cannot publish",
@@ -355,7 +358,8 @@ void Job::Delete(Done done) {
 
 void Job::Publish(const api::PublishJobRequest& request,
                   api::PublishJobResponse& response, Done done) {
-  const auto publish = [&] {
+  const auto publish = [&, author = ActingAs::Current()] {
+    const ActingAs acting(author);
     if (run_ != nullptr) {
       // If it has diverged, the refusal below says so.
       const absl::Status saved = EndOnError(Checkpoint());

@@ -12,7 +12,6 @@
 #include "core/formats/native.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
-#include "server/observe/log.h"
 #include "server/training/datasets.h"
 
 namespace reflexd {
@@ -170,10 +169,6 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
         *version->record.mutable_provenance() = ProvenanceOf(record);
         return absl::OkStatus();
       }));
-  Log(LogLevel::kInfo, "model_changed",
-      {{"model", job.model()},
-       {"job", job.id()},
-       {"result", uploaded.ShortDebugString()}});
 
   api::Publication& publication = *response.mutable_publication();
   publication.set_version(uploaded.version());

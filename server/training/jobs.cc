@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/json.h"
+#include "server/observe/audit.h"
 #include "server/training/job_record.h"
 
 namespace reflexd {
@@ -131,6 +132,7 @@ absl::Status Jobs::Start(const api::StartJobRequest& request,
 
   stored::Job record;
   record.set_owns_datasets(request.owns_datasets());
+  record.set_started_by(ActingAs::Current().name);
   record.set_request_id(key.id);
   record.set_request_sha256(key.sha256);
   api::Job& described = *record.mutable_job();

@@ -36,11 +36,13 @@ absl::Status RecordingDownload::Start(const std::string& model) {
 }
 
 void RecordingDownload::LayOut(bool recurrent) {
-  std::map<absl::string_view, int64_t> numbers;
+  std::map<std::pair<absl::string_view, absl::string_view>, int64_t> numbers;
   std::vector<int64_t> lengths;
   for (const auto& row : rows_) {
     const auto [entry, added] =
-        numbers.emplace(row->session, std::ssize(sessions_));
+        numbers.emplace(std::pair<absl::string_view, absl::string_view>(
+                            row->owner, row->session),
+                        std::ssize(sessions_));
     if (added) {
       sessions_.push_back(row->session);
       lengths.push_back(0);

@@ -169,7 +169,7 @@ TEST_F(StepperTest, SessionsAreNeverEvictedToMakeRoom) {
   EXPECT_OK(step->status(0));
   EXPECT_TRUE(IsError(step->status(1), StatusCode::kResourceExhausted));
   EXPECT_EQ(step->action(2), ActionAfter(policy_, {kX, kY}));
-  EXPECT_EQ(Must(stepper_->Close({"b"})), 1);
+  EXPECT_EQ(Must(stepper_->Close("", {"b"})), 1);
   EXPECT_OK(Step({{"f", kX}})->status());
 }
 
@@ -199,7 +199,7 @@ TEST_F(StepperTest, RestoringIsAllOrNothingAndNeverGoesBack) {
   EXPECT_EQ(Step({{"a", kY, 4}})->action(), ActionAfter(policy_, {kY, kY}));
   EXPECT_EQ(Step({{"b", kX, 0}})->action(), ActionAfter(policy_, {kX}));
   EXPECT_EQ(Step({{"c", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
-  EXPECT_EQ(Must(stepper_->Close({"x", "y"})), 2);
+  EXPECT_EQ(Must(stepper_->Close("", {"x", "y"})), 2);
   EXPECT_OK(Step({{"new", kX}})->status());
   EXPECT_TRUE(Refuses({{"newer", kX}}, StatusCode::kResourceExhausted));
 }
@@ -221,7 +221,7 @@ TEST_F(StepperTest, NoSessionChangesOnceTheyAreBeingSaved) {
   stopped_ = true;
   EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kUnavailable));
   EXPECT_TRUE(
-      IsError(stepper_->Close({"a"}).status(), StatusCode::kUnavailable));
+      IsError(stepper_->Close("", {"a"}).status(), StatusCode::kUnavailable));
   const SessionPage page = Must(stepper_->List(0, 10, true));
   EXPECT_TRUE(IsError(stepper_->Restore(page.sessions, true).status(),
                       StatusCode::kUnavailable));
@@ -426,7 +426,7 @@ TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
     std::vector<Row> rows;
     for (const std::string id : {"a", "b", "c", "d"}) {
       if (random.Below(40) == 0) {
-        ASSERT_EQ(Must(stepper_->Close({id})), model.robots.erase(id));
+        ASSERT_EQ(Must(stepper_->Close("", {id})), model.robots.erase(id));
       }
       if (random.Below(2) == 0) continue;
       const bool known = model.robots.contains(id);
