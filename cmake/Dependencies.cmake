@@ -21,6 +21,7 @@ target_link_libraries(onnx_schema
   INTERFACE "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf)
 
 if(NOT REFLEXD_CORE_ONLY)
+  find_package(PostgreSQL REQUIRED)
   find_package(SQLite3 REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(CLI11 CONFIG REQUIRED)

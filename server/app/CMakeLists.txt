@@ -1,5 +1,5 @@
 reflexd_folder(app
-  SOURCES address.cc flags.cc security.cc serve.cc upkeep.cc
+  SOURCES address.cc flags.cc replication.cc security.cc serve.cc upkeep.cc
   PUBLIC reflexd::access reflexd::lifecycle
   PRIVATE reflexd::rpc CLI11::CLI11 absl::time)
 set_source_files_properties(flags.cc PROPERTIES

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -158,6 +159,18 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
       {"data-dir", "DIR", "",
        "Where models, statistics and drained sessions outlive the server",
        KeepText(o.data_dir)},
+      {"store", "URI", "",
+       "Share all that with other replicas instead, in "
+       "postgresql://USER@HOST/DATABASE",
+       [&](Text t) {
+         o.store = std::string(t);
+         return t.empty() || absl::StartsWith(t, "postgresql://") ||
+                        absl::StartsWith(t, "postgres://")
+                    ? absl::OkStatus()
+                    : Invalid(
+                          "it must start with postgresql://; for a local store "
+                          "give --data-dir");
+       }},
       {"require-steps", nullptr, "false",
        "Refuse steps without a number, for every model",
        [&](Text t) { return Assign(o.require_steps, ParseBool(t)); }},
@@ -272,6 +285,11 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
     return Invalid("%s; see reflexd --help", Printable(error.what()));
   }
   for (const Flag& flag : flags) RETURN_IF_ERROR(Apply(flag));
+  // An image sets REFLEXD_DATA_DIR, which must not stand in the way of --store.
+  if (!options.store.empty() && app.count("--data-dir") > 0 &&
+      !options.data_dir.empty())
+    return Invalid(
+        "--store and --data-dir are two places for the same data; give one");
   if (options.threads == 0) options.threads = AvailableCores();
   if (options.max_model_bytes == 0)
     options.max_model_bytes = AvailableMemoryBytes() / 2;

@@ -7,7 +7,9 @@
 
 #include "core/base/status.h"
 #include "server/app/repeat.h"
+#include "server/app/replication.h"
 #include "server/app/upkeep.h"
+#include "server/lifecycle/drained_sessions.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/observe/log.h"
 #include "server/observe/metrics_server.h"
@@ -15,6 +17,7 @@
 #include "server/rpc/router.h"
 #include "server/rpc/rpc_server.h"
 #include "server/rpc/services.h"
+#include "server/store/shared_store.h"
 #include "server/training/jobs.h"
 
 namespace reflexd {
@@ -57,8 +60,12 @@ void RaiseFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+bool KeepsNothing(const ServerOptions& options) {
+  return options.data_dir.empty() && options.store.empty();
+}
+
 absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
-  if (options.data_dir.empty()) return absl::OkStatus();
+  if (KeepsNothing(options)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const int64_t saved, Within("cannot save the sessions",
                                                SuspendSessions(catalog)));
   Log(LogLevel::kInfo, "sessions_saved", {{"sessions", saved}});
@@ -108,6 +115,7 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   std::optional<Address>& metrics_address = door.metrics_address;
   Jobs jobs(catalog, options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
+  const SharedStore* const shared = catalog.store().shared();
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
@@ -125,6 +133,9 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
           router.Collect(sink);
           catalog.dispatcher().Collect(sink);
           jobs.Collect(sink);
+          sink.AddGauge("reflexd_store_connected",
+                        "Whether the store is in reach.", {},
+                        shared == nullptr || shared->connected() ? 1 : 0);
         }));
     metrics_address->port = metrics->port();
   }
@@ -146,6 +157,9 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
     return server.status();
   }
   const Upkeep upkeep(catalog, health);
+  std::optional<Replication> replication;
+  if (shared != nullptr)
+    replication.emplace(catalog, jobs, options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", Address{options.listen.host, (*server)->port()}.Text()},
@@ -174,13 +188,15 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
 absl::Status Serve(const ServerOptions& options) {
   const StopSignals signals;
   RaiseFileLimit();
-  if (options.data_dir.empty()) {
+  if (KeepsNothing(options)) {
     Log(LogLevel::kWarning, "no_data_dir",
         {{"remedy",
           "give --data-dir to keep uploads, statistics and sessions across "
           "restarts"}});
   }
-  ASSIGN_OR_RETURN(const auto store, OpenSqliteStore(options.data_dir));
+  ASSIGN_OR_RETURN(const auto store, options.store.empty()
+                                         ? OpenSqliteStore(options.data_dir)
+                                         : OpenPostgresStore(options.store));
   FrontDoor door;
   RETURN_IF_ERROR(door.Open(options));
 
@@ -199,6 +215,9 @@ absl::Status Serve(const ServerOptions& options) {
                    .recent = recent,
                    .require_steps = options.require_steps},
                   *store, *devices, dispatcher);
+  std::optional<DrainedSessions> drained;
+  if (store->shared() != nullptr)
+    dispatcher.set_source(&drained.emplace(catalog, options.session_ttl));
   RETURN_IF_ERROR(StartModels(catalog, options.models));
   RETURN_IF_ERROR(Listen(catalog, options, door, signals));
   Log(LogLevel::kInfo, "stopped");

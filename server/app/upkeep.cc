@@ -30,10 +30,14 @@ void Upkeep::WatchSessionsAndDevices() {
 }
 
 void Upkeep::TendModels() {
+  // What keeps a version may be on another replica, and asking takes a
+  // transaction.
+  const bool retain =
+      catalog_.store().shared() == nullptr || ++rounds_ % 20 == 0;
   std::map<std::string, std::string> errors;
   for (const auto& state : catalog_.List()) {
     absl::Status status = ApplyGathered(catalog_, *state);
-    status.Update(EnforceRetention(catalog_, *state));
+    if (retain) status.Update(EnforceRetention(catalog_, *state));
     if (status.ok()) continue;
     const std::string& error = errors[state->name] =
         std::string(status.message());
@@ -41,6 +45,7 @@ void Upkeep::TendModels() {
     Log(LogLevel::kWarning, "upkeep_failed",
         {{"model", state->name}, {"error", error}});
   }
+  if (!retain) errors.merge(last_errors_);
   last_errors_ = std::move(errors);
 }
 

@@ -22,6 +22,7 @@ class Upkeep {
   Catalog& catalog_;
   HealthService& health_;
   bool device_failed_ = false;
+  uint64_t rounds_ = 0;
   // By model. A failure repeats every time, and is logged when it changes.
   std::map<std::string, std::string> last_errors_;
   // Two, because tending can wait long for the store.

@@ -5,7 +5,9 @@
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/lifecycle/stored_models.h"
 #include "server/observe/audit.h"
+#include "server/store/shared_store.h"
 
 namespace reflexd {
 namespace {
@@ -47,6 +49,11 @@ StoreChange Difference(const ModelState& before, Edit& edit) {
       change.removed_versions.push_back(number);
   }
   return change;
+}
+
+bool IsSame(const ModelState& a, const ModelState& b) {
+  return a.versions == b.versions &&
+         a.record.SerializeAsString() == b.record.SerializeAsString();
 }
 
 // How the model stands after a change, with the versions that it touched.
@@ -124,14 +131,39 @@ absl::Status Catalog::Change(const std::string& name, const RequestKey& key,
                              google::protobuf::Message& response,
                              const Editor& editor, IfAbsent if_absent) {
   const MutexLock lock(changing_);
+  // Most of it before the other replicas have to wait.
+  CatchUp(name).IgnoreError();
+  Edit edit{{.name = name}};
+  std::optional<std::string> summary;
+  RETURN_IF_ERROR(store_.Update(name, [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    auto change = Decide(key, response, editor, if_absent, edit);
+    if (change.ok() && *change) summary = Summary(**change, edit.state);
+    return change;
+  }));
+  if (!summary) return absl::OkStatus();
+  LogChange("model_changed", "model", name, *summary);
+  edit.state.used_elsewhere.clear();
+  Adopt(std::move(edit.state));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<StoreChange>> Catalog::Decide(
+    const RequestKey& key, google::protobuf::Message& response,
+    const Editor& editor, IfAbsent if_absent, Edit& edit) {
+  const std::string name = edit.state.name;
+  RETURN_IF_ERROR(CatchUp(name));
   ASSIGN_OR_RETURN(const bool done_before, Recall(key, response));
-  if (done_before) return absl::OkStatus();
+  if (done_before) return std::nullopt;
   const std::shared_ptr<const ModelState> before = StateOrBlank(name);
   if (!before->exists() && if_absent == IfAbsent::kRefuse) {
     return dispatcher_.NoSuchModel(name);
   }
 
-  Edit edit{*before};
+  edit.state = *before;
+  if (SharedStore* shared = store_.shared()) {
+    ASSIGN_OR_RETURN(edit.state.used_elsewhere,
+                     shared->ReadUse(name, options_.recent));
+  }
   RETURN_IF_ERROR(editor(edit));
   StoreChange change = Difference(*before, edit);
   if (!key.id.empty()) {
@@ -139,10 +171,36 @@ absl::Status Catalog::Change(const std::string& name, const RequestKey& key,
     receipt.set_request_sha256(key.sha256);
     receipt.set_response(response.SerializeAsString());
     change.receipt = {key.id, receipt.SerializeAsString()};
+  } else if (IsSame(*before, edit.state)) {
+    return std::nullopt;
   }
-  RETURN_IF_ERROR(store_.Apply(change));
-  LogChange("model_changed", "model", name, Summary(change, edit.state));
-  Adopt(std::move(edit.state));
+  return change;
+}
+
+absl::Status Catalog::Refresh(const std::string& name) {
+  const MutexLock lock(changing_);
+  return CatchUp(name);
+}
+
+absl::Status Catalog::CatchUp(const std::string& name) {
+  if (store_.shared() == nullptr || !CheckModelName(name).ok())
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto stored, store_.ReadModels(name));
+  if (stored.empty()) return absl::OkStatus();
+  const std::shared_ptr<const ModelState> known = StateOrBlank(name);
+  // Another replica may have sessions on these that it has yet to report.
+  for (const uint64_t number :
+       {known->record.active_version(), known->record.canary_version()}) {
+    if (const auto kept = known->Find(number); kept.ok())
+      (*kept)->loaded->MarkUsed(Clock().Now());
+  }
+  ASSIGN_OR_RETURN(ModelState state,
+                   LoadModel(*this, *known, stored.begin()->second));
+  if (IsSame(*known, state)) return absl::OkStatus();
+  // Sessions must not outlive a deletion, even if the name is back in use.
+  if (state.record.deleted_through() != known->record.deleted_through())
+    dispatcher_.Remove(name);
+  Adopt(std::move(state));
   return absl::OkStatus();
 }
 

@@ -31,6 +31,10 @@ struct ModelState {
   // Shared between snapshots, so that a change copies only what it changes.
   std::map<uint64_t, std::shared_ptr<const KeptVersion>> versions;
 
+  // Only during a change: the versions that other replicas have lately used,
+  // with their sessions there.
+  std::map<uint64_t, int64_t> used_elsewhere;
+
   bool exists() const { return record.active_version() != 0; }
   // 0 means the active one.
   absl::StatusOr<const KeptVersion*> Find(uint64_t version) const;
@@ -93,6 +97,9 @@ class Catalog {
   absl::StatusOr<bool> Recall(const RequestKey& key,
                               google::protobuf::Message& response);
 
+  // Takes up what other replicas have done to a model. Slow.
+  absl::Status Refresh(const std::string& name);
+
   // Serves a model that the store already holds.
   void Adopt(ModelState state);
 
@@ -104,6 +111,13 @@ class Catalog {
 
  private:
   std::shared_ptr<const ModelState> StateOrBlank(const std::string& name) const;
+  absl::Status CatchUp(const std::string& name)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
+  // The change to write, if the edit makes one.
+  absl::StatusOr<std::optional<StoreChange>> Decide(
+      const RequestKey& key, google::protobuf::Message& response,
+      const Editor& editor, IfAbsent if_absent, Edit& edit)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
 
   const CatalogOptions options_;
   Store& store_;

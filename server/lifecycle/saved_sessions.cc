@@ -93,6 +93,18 @@ size_t SessionsPerMessage(const Lineup& lineup) {
   return std::max<int64_t>(kChunkBytes / (kSessionBytes + 4 * floats), 1);
 }
 
+SessionChunk ChunkOf(const std::string& model, const SessionPage& page) {
+  SessionChunk chunk{model};
+  api::ExportSessionsResponse message;
+  for (const SessionImage& image : page.sessions) {
+    message.Clear();
+    Write(image, *message.add_sessions());
+    chunk.sessions.push_back({StoredSessionKey(image.owner, image.id),
+                              image.idle, message.SerializeAsString()});
+  }
+  return chunk;
+}
+
 }  // namespace
 
 absl::StatusOr<bool> SessionExport::Next(
@@ -154,60 +166,78 @@ void WriteDuration(Duration duration, google::protobuf::Duration& message) {
   message.set_nanos(static_cast<int32_t>((duration - seconds).count()));
 }
 
+std::string StoredSessionKey(absl::string_view owner, absl::string_view id) {
+  return absl::StrCat(owner.size(), ":", owner, id);
+}
+
+absl::StatusOr<int64_t> OpenSavedSessions(
+    const api::ExportSessionsResponse& saved, Stepper& stepper) {
+  const std::shared_ptr<const Lineup> lineup = stepper.model().lineup();
+  std::vector<SessionImage> images;
+  for (const api::SavedSession& session : saved.sessions()) {
+    absl::StatusOr<SessionImage> image = Read(*lineup, session);
+    if (image.ok()) {
+      images.push_back(*std::move(image));
+    } else {
+      Log(LogLevel::kWarning, "session_lost",
+          {{"model", lineup->name},
+           {"session", session.session()},
+           {"error", image.status().message()}});
+    }
+  }
+  return stepper.Restore(images, /*beyond_limit=*/true);
+}
+
 absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog) {
-  catalog.dispatcher().Stop();
-  auto models = catalog.List();
-  std::optional<SessionExport> source(catalog);
+  std::optional<std::vector<std::shared_ptr<Stepper>>> steppers;
+  size_t position = 0;
   int64_t saved = 0;
-  RETURN_IF_ERROR(catalog.store().SaveSessions(
-      [&]() -> absl::StatusOr<std::optional<SessionChunk>> {
-        for (; !models.empty(); models.pop_back(), source.emplace(catalog)) {
-          api::ExportSessionsRequest request;
-          api::ExportSessionsResponse message;
-          request.set_model(models.back()->name);
-          const absl::StatusOr<bool> more = source->Next(request, message);
-          if (!more.ok()) {  // One model's failed GPU need not cost the others
-                             // theirs.
-            Log(LogLevel::kError, "sessions_lost",
-                {{"model", request.model()},
-                 {"error", more.status().message()}});
-          } else if (*more) {
-            saved += message.sessions_size();
-            return SessionChunk{request.model(), message.SerializeAsString()};
-          }
-        }
-        return std::nullopt;
-      }));
+  const auto next = [&]() -> std::optional<SessionChunk> {
+    if (!steppers) {
+      // Only now, when a replica that these robots turn to will wait for the
+      // save.
+      catalog.dispatcher().Stop();
+      steppers = catalog.dispatcher().List();
+    }
+    while (!steppers->empty()) {
+      const std::shared_ptr<Stepper> stepper = steppers->back();
+      const auto page = stepper->List(
+          position, SessionsPerMessage(*stepper->model().lineup()),
+          /*with_state=*/true);
+      position = page.ok() ? page->next.value_or(0) : 0;
+      if (position == 0) steppers->pop_back();
+      if (!page.ok()) {  // One model's failed GPU need not cost the others
+                         // theirs.
+        Log(LogLevel::kError, "sessions_lost",
+            {{"model", stepper->model().name()},
+             {"error", page.status().message()}});
+      } else if (!page->sessions.empty()) {
+        saved += std::ssize(page->sessions);
+        return ChunkOf(stepper->model().name(), *page);
+      }
+    }
+    return std::nullopt;
+  };
+  const absl::Status status = catalog.store().SaveSessions(next);
+  catalog.dispatcher().Stop();
+  RETURN_IF_ERROR(status);
   return saved;
 }
 
 absl::StatusOr<int64_t> ResumeSessions(Catalog& catalog) {
   int64_t resumed = 0;
-  RETURN_IF_ERROR(catalog.store().ReadSessions([&](const SessionChunk& chunk) {
-    api::ExportSessionsResponse message;
-    RETURN_IF_ERROR(ParseRecord(chunk.record, message));
-    const auto stepper = catalog.dispatcher().Find(chunk.model);
-    if (!stepper.ok()) return absl::OkStatus();  // Deleted as they were saved.
-    const std::shared_ptr<const Lineup> lineup = (*stepper)->model().lineup();
-    std::vector<SessionImage> images;
-    for (const api::SavedSession& session : message.sessions()) {
-      absl::StatusOr<SessionImage> image = Read(*lineup, session);
-      if (image.ok()) {
-        images.push_back(*std::move(image));
-      } else {
-        Log(LogLevel::kWarning, "session_lost",
-            {{"model", chunk.model},
-             {"session", session.session()},
-             {"error", image.status().message()}});
-      }
-    }
-    ASSIGN_OR_RETURN(const int64_t count,
-                     (*stepper)->Restore(images, /*beyond_limit=*/true));
-    resumed += count;
-    return absl::OkStatus();
-  }));
-  RETURN_IF_ERROR(catalog.store().SaveSessions(
-      [] { return std::optional<SessionChunk>(); }));
+  RETURN_IF_ERROR(catalog.store().ResumeSessions(
+      [&](const std::string& model, const std::string& records) {
+        api::ExportSessionsResponse saved;
+        RETURN_IF_ERROR(ParseRecord(records, saved));
+        const auto stepper = catalog.dispatcher().Find(model);
+        if (!stepper.ok())
+          return absl::OkStatus();  // Deleted as they were saved.
+        ASSIGN_OR_RETURN(const int64_t count,
+                         OpenSavedSessions(saved, **stepper));
+        resumed += count;
+        return absl::OkStatus();
+      }));
   return resumed;
 }
 

@@ -44,6 +44,13 @@ class SessionImport {
 
 void WriteDuration(Duration duration, google::protobuf::Duration& message);
 
+std::string StoredSessionKey(absl::string_view owner, absl::string_view id);
+
+// Opens sessions from the store, and logs those that no version suits. Returns
+// how many.
+absl::StatusOr<int64_t> OpenSavedSessions(
+    const api::ExportSessionsResponse& saved, Stepper& stepper);
+
 // Stops all steps, and saves every session. Returns how many.
 absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog);
 

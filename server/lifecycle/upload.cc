@@ -173,7 +173,8 @@ absl::Status AddVersion(Catalog& catalog,
                         const Catalog::Editor& also) {
   const RequestKey key = RequestKey::Of(header);
   ASSIGN_OR_RETURN(const bool done_before, catalog.Recall(key, response));
-  if (done_before) return absl::OkStatus();
+  // So that the caller finds the version here, even if another replica made it.
+  if (done_before) return catalog.Refresh(header.model());
   ASSIGN_OR_RETURN(const PlacementOptions placement,
                    PlacementFor(catalog, header));
 

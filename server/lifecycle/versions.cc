@@ -85,7 +85,8 @@ absl::Status RevokeVersion(Catalog& catalog,
         if (!request.undo() && number == record.canary_version())
           EndCanary(record);
         kept->record.set_revoked(!request.undo());
-        response.set_sessions(kept->loaded->sessions());
+        response.set_sessions(kept->loaded->sessions() +
+                              edit.state.used_elsewhere[number]);
         return absl::OkStatus();
       });
 }
@@ -131,8 +132,11 @@ absl::Status DeleteModel(Catalog& catalog,
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
         ASSIGN_OR_RETURN(const auto stepper,
                          catalog.dispatcher().Find(request.model()));
-        if (const int64_t open = stepper->open_sessions();
-            open > 0 && !request.force()) {
+        int64_t open = stepper->open_sessions();
+        for (const auto& [number, sessions] : edit.state.used_elsewhere) {
+          if (edit.state.versions.contains(number)) open += sessions;
+        }
+        if (open > 0 && !request.force()) {
           return absl::FailedPreconditionError(
               absl::StrFormat("model '%s' has %d open sessions; close them, or "
                               "force the deletion",
@@ -174,6 +178,7 @@ bool ApplyRetention(const CatalogOptions& options, ModelState& state) {
            return entry.first < oldest_kept &&
                   entry.first != record.active_version() &&
                   entry.first != record.canary_version() &&
+                  !state.used_elsewhere.contains(entry.first) &&
                   version.sessions() == 0 && version.last_used() < recently;
          });
 }

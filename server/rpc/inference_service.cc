@@ -165,10 +165,13 @@ class CloseHandler final : public Handler {
     const auto stepper = dispatcher_.Find(request_.model());
     if (!stepper.ok()) return call.Finish(stepper.status());
     ViewStrings(request_.sessions(), ids_);
-    const absl::StatusOr<int64_t> closed =
-        (*stepper)->Close(call.caller().name, ids_);
-    response_.set_closed(closed.value_or(0));
-    call.ReplyOrFinish(closed.status(), response_);
+    (*stepper)->Fetch(call.caller().name, ids_,
+                      [this, &call, stepper = *stepper] {
+                        const absl::StatusOr<int64_t> closed =
+                            stepper->Close(call.caller().name, ids_);
+                        response_.set_closed(closed.value_or(0));
+                        call.ReplyOrFinish(closed.status(), response_);
+                      });
   }
 
  private:

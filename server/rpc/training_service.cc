@@ -123,25 +123,28 @@ class DatasetUploadHandler final : public Handler {
 
 class JobWatchHandler final : public Handler {
  public:
-  explicit JobWatchHandler(Jobs& jobs) : jobs_(jobs) {}
+  JobWatchHandler(Jobs& jobs, WorkQueue& queue) : jobs_(jobs), queue_(queue) {}
 
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
-    auto job = jobs_.Find(request_.job());
-    if (!job.ok()) return call.Finish(job.status());
-    job_ = *std::move(job);
-    Send(call);
+    PostCall(queue_, call, [this, &call] {
+      auto job = jobs_.Find(request_.job());
+      if (!job.ok()) return call.Finish(job.status());
+      job_ = *std::move(job);
+      Send(call);
+    });
   }
   void OnSent(Call& call) override {
     if (sent_->state() != api::JOB_STATE_RUNNING || cancelled_)
       return call.Finish(absl::OkStatus());
+    waited_ = true;
     job_->AwaitChange(sent_, this, [this, &call] {
       cancelled_ ? call.Finish(absl::CancelledError()) : Send(call);
     });
   }
   void OnCancel() override {
     cancelled_ = true;
-    if (job_ != nullptr) job_->Interrupt(this);
+    if (waited_) job_->Interrupt(this);
   }
 
  private:
@@ -151,7 +154,9 @@ class JobWatchHandler final : public Handler {
   }
 
   Jobs& jobs_;
+  WorkQueue& queue_;
   std::shared_ptr<Job> job_;
+  bool waited_ = false;  // Only then may the call's own thread use `job_`.
   std::shared_ptr<const api::Job> sent_;
   std::atomic<bool> cancelled_ = false;
   api::WatchJobRequest request_;
@@ -166,13 +171,13 @@ class JobFeedHandler final : public Handler {
     PostCall(queue_, call, [this, &call] {
       if (!request_.job().empty() && request_.job() != id_) {
         id_ = request_.job();
-        LogChange("training_changed", "job", id_, "");
+        job_ = jobs_.Find(id_);
+        if (job_.ok()) LogChange("training_changed", "job", id_, "");
       }
-      const auto job = jobs_.Find(id_);
-      absl::Status status = job.status();
+      absl::Status status = job_.status();
       if (status.ok()) status = reader_.Read(request_.arrays(), batch_);
       if (!status.ok()) return call.Finish(std::move(status));
-      (*job)->Feed(batch_, response_, [this, &call](const absl::Status& fed) {
+      (*job_)->Feed(batch_, response_, [this, &call](const absl::Status& fed) {
         call.ReplyOrFinish(fed, response_);
       });
     });
@@ -182,6 +187,8 @@ class JobFeedHandler final : public Handler {
   Jobs& jobs_;
   WorkQueue& queue_;
   std::string id_;
+  absl::StatusOr<std::shared_ptr<Job>> job_ =
+      absl::NotFoundError("name the job in the first message");
   TensorReader reader_;
   std::vector<InputTensor> batch_;
   api::FeedJobRequest request_;
@@ -238,7 +245,8 @@ struct TrainingRegistrar {
 absl::Status ListDatasets(Jobs& jobs,
                           const api::ListDatasetsRequest& /*request*/,
                           api::ListDatasetsResponse& response) {
-  for (const api::Dataset& dataset : jobs.context().datasets.List())
+  ASSIGN_OR_RETURN(const auto datasets, jobs.context().datasets.List());
+  for (const api::Dataset& dataset : datasets)
     *response.add_datasets() = dataset;
   return absl::OkStatus();
 }
@@ -267,6 +275,7 @@ absl::Status GetJob(Jobs& jobs, const api::GetJobRequest& request,
 
 absl::Status ListJobs(Jobs& jobs, const api::ListJobsRequest& request,
                       api::ListJobsResponse& response) {
+  jobs.Refresh().IgnoreError();
   for (const auto& job : jobs.List()) {
     if (!request.model().empty() && job->model() != request.model()) continue;
     api::Job& listed = *response.add_jobs() = *job;
@@ -300,7 +309,9 @@ void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
   add.Add("StartJob", [&] {
     return std::make_unique<JobStartHandler>(jobs, threads.slow);
   });
-  add.Add("WatchJob", [&] { return std::make_unique<JobWatchHandler>(jobs); });
+  add.Add("WatchJob", [&] {
+    return std::make_unique<JobWatchHandler>(jobs, threads.quick);
+  });
   add.Add("FeedJob", [&] {
     return std::make_unique<JobFeedHandler>(jobs, threads.quick);
   });

@@ -69,8 +69,8 @@ void Dispatcher::Publish(Lineup lineup) {
     return (*stepper)->model().Publish(std::move(lineup));
   }
   const auto stepper = std::make_shared<Stepper>(
-      std::move(lineup),
-      StepperContext{clock_, session_ttl_, quota_, step_workers_, stopped_});
+      std::move(lineup), StepperContext{clock_, session_ttl_, quota_,
+                                        step_workers_, stopped_, source_});
   const MutexLock lock(mutex_);
   steppers_[stepper->model().name()] = stepper;
 }

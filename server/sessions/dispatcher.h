@@ -23,6 +23,9 @@ class Dispatcher {
  public:
   Dispatcher(const DispatcherOptions& options, const Clock& clock);
 
+  // Before the first model. It must outlive the last step.
+  void set_source(SessionSource* source) { source_ = source; }
+
   // Adds the model, or changes it between two batches.
   void Publish(Lineup lineup);
   // Its sessions go when the steps in flight have been answered.
@@ -48,6 +51,7 @@ class Dispatcher {
   const Clock& clock_;
   const Duration session_ttl_;
   SessionQuota quota_;
+  SessionSource* source_ = nullptr;
   std::atomic<bool> stopped_ = false;
   std::atomic<int64_t> evaluation_bytes_ = 0;
 

@@ -86,6 +86,7 @@ absl::Status CheckSessionId(absl::string_view id) {
 
 void StepJob::Prepare() {
   refusal = {CheckCounts(request)};
+  fetched = false;
   versions.clear();
   tokens.clear();
   rows.clear();

@@ -80,7 +80,8 @@ struct StepJob {
 
   BoundInputs inputs;
   std::vector<StateToken> tokens;
-  bool gather = false;  // Whether its observations count as statistics.
+  bool gather = false;   // Whether its observations count as statistics.
+  bool fetched = false;  // Whether the sessions that it lacked were looked for.
   TimePoint arrival;
   StepJob* next_in_queue = nullptr;
 

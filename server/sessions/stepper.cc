@@ -47,20 +47,24 @@ Stepper::Stepper(Lineup lineup, const StepperContext& context)
 void Stepper::Submit(StepJob& job) {
   job.Prepare();
   if (job.refused()) return job.done();
+  job.arrival = context_.clock.Now();
+  Enqueue(job);
+}
+
+void Stepper::Enqueue(StepJob& job) {
   const std::shared_ptr<const Lineup> lineup = model_.lineup();
   const bool seems_cheap =
       lineup->active->EstimateSeconds(std::ssize(job.rows)) < kInlineSeconds;
   const size_t concurrency = lineup->active->placement().backend->concurrency();
-  job.arrival = context_.clock.Now();
   job.next_in_queue = nullptr;
 
   Shift* shift = nullptr;
   bool queued = false;
   {
     const MutexLock lock(mutex_);
-    queued = queued_bytes_ < kMaxQueuedBytes;
+    queued = job.fetched || queued_bytes_ < kMaxQueuedBytes;
     if (queued) {
-      queued_bytes_ += Footprint(job);
+      if (!job.fetched) queued_bytes_ += Footprint(job);
       (queue_head_ == nullptr ? queue_head_ : queue_tail_->next_in_queue) =
           &job;
       queue_tail_ = &job;
@@ -103,14 +107,54 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
   const Admission admission = AdmissionNow();
   size_t rows = 0;
   // Stopping at a job whose session is in flight keeps the queue fair.
-  while (queue_head_ != nullptr && rows < kFullBatchRows &&
-         admission.Admit(lineup, *queue_head_)) {
-    StepJob* job = std::exchange(queue_head_, queue_head_->next_in_queue);
+  while (queue_head_ != nullptr && rows < kFullBatchRows) {
+    StepJob* job = queue_head_;
+    if (SessionSource::Wish wish = WishOf(lineup, *job, admission);
+        !wish.ids.empty()) {
+      queue_head_ = job->next_in_queue;
+      job->fetched = true;
+      wish.stepper = shared_from_this();
+      wish.then = [this, job] { Enqueue(*job); };
+      context_.source->Fetch(std::move(wish));
+      continue;
+    }
+    if (!admission.Admit(lineup, *job)) return;
+    queue_head_ = job->next_in_queue;
     queued_bytes_ -= Footprint(*job);
     metrics_.queue_time.Observe(admission.now - job->arrival);
     rows += job->request.sessions.size();
     shift.jobs.push_back(job);
   }
+}
+
+SessionSource::Wish Stepper::WishOf(const Lineup& lineup, const StepJob& job,
+                                    const Admission& admission) {
+  const StepRequest& request = job.request;
+  SessionSource::Wish wish{.owner = request.owner};
+  if (context_.source == nullptr || job.fetched || admission.stopped)
+    return wish;
+  for (size_t i = 0; i < job.rows.size(); ++i) {
+    if (job.rows[i].refused()) continue;
+    const Session* session = table_.Find({request.owner, request.sessions[i]});
+    // The copy here is stale if the robot has been elsewhere meanwhile.
+    if (session != nullptr && session->last_used >= admission.expired_before &&
+        (request.steps.empty() || request.steps[i] <= session->last.number + 1))
+      continue;
+    wish.ids.push_back(request.sessions[i]);
+    const StateToken* token = job.rows[i].token;
+    if (token != nullptr && token->version > lineup.versions.rbegin()->first)
+      wish.lacks_weights = true;
+  }
+  return wish;
+}
+
+void Stepper::Fetch(absl::string_view owner, std::vector<absl::string_view> ids,
+                    std::function<void()> then) {
+  if (context_.source == nullptr || context_.stopped) return then();
+  std::erase_if(ids,
+                [](absl::string_view id) { return !CheckSessionId(id).ok(); });
+  context_.source->Fetch(
+      {shared_from_this(), owner, std::move(ids), false, std::move(then)});
 }
 
 void Stepper::RunBatch(Shift* shift) {

@@ -11,6 +11,7 @@
 #include "server/sessions/batch_runner.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_image.h"
+#include "server/sessions/session_source.h"
 #include "server/sessions/step_workers.h"
 
 namespace reflexd {
@@ -26,6 +27,7 @@ struct StepperContext {
   SessionQuota& quota;
   StepWorkers& workers;
   const std::atomic<bool>& stopped;  // See Dispatcher::Stop.
+  SessionSource* source = nullptr;   // Null for a server on its own.
 };
 
 // Steps one model's sessions. Jobs that arrive while it is busy form its next
@@ -41,6 +43,10 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   // Calls job.done once, perhaps before it returns.
   void Submit(StepJob& job);
 
+  // Calls `then` once those of the sessions that a stopped replica left are
+  // here: at once, on a server without replicas.
+  void Fetch(absl::string_view owner, std::vector<absl::string_view> ids,
+             std::function<void()> then);
   // Returns how many were open.
   absl::StatusOr<int64_t> Close(absl::string_view owner,
                                 absl::Span<const absl::string_view> ids);
@@ -63,6 +69,13 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
     BatchRunner runner;
   };
 
+  // A job that is back from the source is still counted in `queued_bytes_`.
+  void Enqueue(StepJob& job);
+  // What the source should be asked before the job runs. Nothing, if it has no
+  // ids.
+  SessionSource::Wish WishOf(const Lineup& lineup, const StepJob& job,
+                             const Admission& admission)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Runs one batch, and then posts itself again or puts `shift` back.
   void RunBatch(Shift* shift);
   void PostBatch(Shift* shift);

@@ -3,7 +3,6 @@
 #include <sqlite3.h>
 
 #include <cerrno>
-#include <optional>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -28,56 +27,64 @@ struct Binder {
                                text.empty() ? "" : text.data(), text.size(),
                                SQLITE_STATIC, SQLITE_UTF8);
   }
-  int operator()(Sqlite::Blob blob) const {
+  int operator()(Sql::Blob blob) const {
     return sqlite3_bind_blob64(statement, index,
                                blob.bytes.empty() ? "" : blob.bytes.data(),
                                blob.bytes.size(), SQLITE_STATIC);
   }
 };
 
+class SqliteRow final : public Sql::Row {
+ public:
+  explicit SqliteRow(sqlite3_stmt* statement) : statement_(statement) {}
+
+  int64_t Integer(int column) const override {
+    return sqlite3_column_int64(statement_, column);
+  }
+  std::string Bytes(int column) const override {
+    const auto* data =
+        static_cast<const char*>(sqlite3_column_blob(statement_, column));
+    return {data, data + sqlite3_column_bytes(statement_, column)};
+  }
+
+ private:
+  sqlite3_stmt* statement_;
+};
+
 }  // namespace
-
-int64_t Sqlite::Row::Integer(int column) const {
-  return sqlite3_column_int64(statement_, column);
-}
-
-std::string Sqlite::Row::Bytes(int column) const {
-  const auto* data =
-      static_cast<const char*>(sqlite3_column_blob(statement_, column));
-  return {data, data + sqlite3_column_bytes(statement_, column)};
-}
 
 void Sqlite::Closer::operator()(sqlite3* database) const {
   sqlite3_close(database);
 }
 
-absl::StatusOr<Sqlite> Sqlite::Open(const std::string& path) {
+absl::Status Sqlite::Open(const std::string& path) {
   sqlite3* database = nullptr;
   const int code =
       sqlite3_open_v2(path.c_str(), &database,
                       SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, nullptr);
-  Sqlite connection;
-  connection.database_.reset(database);
-  if (code != SQLITE_OK) return connection.Error(code);
+  database_.reset(database);
+  if (code != SQLITE_OK) return Error(code);
   sqlite3_busy_timeout(database, 5000);  // For a backup that is reading.
-  return connection;
+  return absl::OkStatus();
 }
 
-absl::Status Sqlite::Run(const char* sql,
-                         std::initializer_list<Argument> arguments,
-                         const Visitor& visit) {
+absl::Status Sqlite::Execute(const char* sql, Arguments arguments,
+                             const Visitor& visit) {
   sqlite3_stmt* statement = nullptr;
   errno = 0;
   int code = sqlite3_prepare_v2(database_.get(), sql, -1, &statement, nullptr);
   const absl::Cleanup finalize = [&] { sqlite3_finalize(statement); };
   int index = 0;
   for (const Argument& argument : arguments) {
-    if (code == SQLITE_OK)
-      code = std::visit(Binder{statement, ++index}, argument);
+    if (code != SQLITE_OK) break;
+    const std::string name = "$" + std::to_string(++index);
+    code = std::visit(Binder{statement, sqlite3_bind_parameter_index(
+                                            statement, name.c_str())},
+                      argument);
   }
   if (code != SQLITE_OK) return Error(code);
   while ((code = sqlite3_step(statement)) == SQLITE_ROW) {
-    if (visit) RETURN_IF_ERROR(visit(Row(statement)));
+    if (visit) RETURN_IF_ERROR(visit(SqliteRow(statement)));
   }
   return code == SQLITE_DONE ? absl::OkStatus() : Error(code);
 }
@@ -87,26 +94,6 @@ absl::Status Sqlite::RunScript(const std::string& sql) {
   const int code =
       sqlite3_exec(database_.get(), sql.c_str(), nullptr, nullptr, nullptr);
   return code == SQLITE_OK ? absl::OkStatus() : Error(code);
-}
-
-absl::StatusOr<std::string> Sqlite::Value(
-    const char* sql, std::initializer_list<Argument> arguments) {
-  std::optional<std::string> value;
-  RETURN_IF_ERROR(Run(sql, arguments, [&](const Row& row) {
-    if (!value) value = row.Bytes(0);
-    return absl::OkStatus();
-  }));
-  if (!value) return absl::NotFoundError("it is not in the store");
-  return *std::move(value);
-}
-
-absl::Status Sqlite::Transaction(const std::function<absl::Status()>& body) {
-  RETURN_IF_ERROR(Run("BEGIN IMMEDIATE"));
-  absl::Status status = body();
-  if (status.ok()) status = Run("COMMIT");
-  // After some errors SQLite has rolled back already.
-  if (!status.ok()) Run("ROLLBACK").IgnoreError();
-  return status;
 }
 
 absl::Status Sqlite::Error(int code) const {

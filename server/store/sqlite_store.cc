@@ -4,21 +4,17 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <ctime>
 #include <filesystem>
 #include <utility>
 
 #include "core/base/mutex.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/store/sql_store.h"
 #include "server/store/sqlite.h"
-#include "server/store/store.h"
 
 namespace reflexd {
 namespace {
-
-using Blob = Sqlite::Blob;
-using Row = Sqlite::Row;
 
 // Entry i takes the schema from version i to i + 1. Never edit one: add
 // another.
@@ -44,31 +40,6 @@ constexpr const char* kMigrations[] = {R"(
     kind TEXT, id TEXT, position INTEGER, data BLOB NOT NULL,
     PRIMARY KEY (kind, id, position));
 )"};
-
-absl::Status Migrate(Sqlite& database) {
-  ASSIGN_OR_RETURN(const std::string text,
-                   database.Value("PRAGMA user_version"));
-  const auto found = static_cast<uint32_t>(std::stoll(text));
-  if (found > std::size(kMigrations)) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("a newer reflexd wrote it: its schema is version %d, "
-                        "and this one reads "
-                        "up to %d; upgrade the server",
-                        found, std::size(kMigrations)));
-  }
-  // The first two take effect only in a new file.
-  RETURN_IF_ERROR(database.RunScript(
-      "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"
-      "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-      "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
-  for (size_t version = found; version < std::size(kMigrations); ++version) {
-    RETURN_IF_ERROR(database.Transaction([&] {
-      return database.RunScript(absl::StrFormat(
-          "%s PRAGMA user_version = %d;", kMigrations[version], version + 1));
-    }));
-  }
-  return absl::OkStatus();
-}
 
 // A checkpoint is written to the log and then again to the database. One that
 // fitted only once would stay in the log, and block even a deletion.
@@ -114,7 +85,7 @@ class DirectoryLock {
   int file_ = -1;
 };
 
-class SqliteStore final : public Store {
+class SqliteStore final : public SqlStore {
  public:
   absl::Status Open(const std::string& directory) {
     directory_ = directory;
@@ -127,19 +98,19 @@ class SqliteStore final : public Store {
             ? ""
             : (std::filesystem::absolute(directory, error) / "reflexd.db")
                   .string();
-    ASSIGN_OR_RETURN(database_, Sqlite::Open(path));
+    RETURN_IF_ERROR(database_.Open(path));
     return Migrate(database_);
   }
 
-  absl::Status Apply(const StoreChange& change) override {
+  absl::Status Update(const std::string& /*model*/,
+                      const Decision& decide) override {
+    ASSIGN_OR_RETURN(const std::optional<StoreChange> change, decide());
+    if (!change) return absl::OkStatus();
     const MutexLock lock(mutex_);
     RETURN_IF_ERROR(
-        Commit(change.checkpoint ? std::ssize(change.checkpoint->bytes) : 0,
-               [&](Sqlite& database) {
-                 RETURN_IF_ERROR(Remove(database, change));
-                 return Write(database, change);
-               }));
-    if (!change.removed_versions.empty()) Shrink(database_);
+        Commit(change->checkpoint ? std::ssize(change->checkpoint->bytes) : 0,
+               [&](Sql& database) { return WriteChange(database, *change); }));
+    if (!change->removed_versions.empty()) Shrink(database_);
     return absl::OkStatus();
   }
 
@@ -148,125 +119,69 @@ class SqliteStore final : public Store {
     int64_t bytes = 0;
     for (const absl::string_view part : parts) bytes += std::ssize(part);
     const MutexLock lock(mutex_);
-    return Commit(bytes, [&](Sqlite& database) {
-      if (!parts.empty()) RETURN_IF_ERROR(RemoveObjectData(database, key));
-      int64_t position = 0;
-      for (absl::string_view part : parts) {
-        for (; !part.empty(); part = absl::ClippedSubstr(part, kChunkBytes)) {
-          RETURN_IF_ERROR(
-              database.Run("INSERT INTO object_chunks VALUES (?, ?, ?, ?)",
-                           {key.kind, key.id, position++,
-                            Blob{part.substr(0, kChunkBytes)}}));
-        }
-      }
-      return database.Run("REPLACE INTO objects VALUES (?, ?, ?)",
-                          {key.kind, key.id, Blob{record}});
+    return Commit(bytes, [&](Sql& database) {
+      return WriteObject(database, key, record, parts);
     });
   }
 
   absl::Status RemoveObject(const ObjectKey& key) override {
     const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(Commit(0, [&](Sqlite& database) {
-      RETURN_IF_ERROR(RemoveObjectData(database, key));
-      return database.Run("DELETE FROM objects WHERE (kind, id) = (?, ?)",
-                          {key.kind, key.id});
-    }));
+    RETURN_IF_ERROR(
+        Commit(0, [&](Sql& database) { return EraseObject(database, key); }));
     Shrink(database_);
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::map<std::string, std::string>> ReadObjects(
-      absl::string_view kind) override {
+  absl::Status SaveSessions(const SessionChunks& next) override {
     const MutexLock lock(mutex_);
-    std::map<std::string, std::string> records;
-    RETURN_IF_ERROR(
-        database_.Run("SELECT id, record FROM objects WHERE kind = ?", {kind},
-                      [&](const Row& row) {
-                        records[row.Bytes(0)] = row.Bytes(1);
-                        return absl::OkStatus();
-                      }));
-    return records;
+    return Commit(0, [&](Sql& database) -> absl::Status {
+      while (true) {
+        ASSIGN_OR_RETURN(const std::optional<SessionChunk> chunk, next());
+        if (!chunk) return absl::OkStatus();
+        std::string records;
+        for (const StoredSession& session : chunk->sessions)
+          records += session.record;
+        RETURN_IF_ERROR(database.Run("INSERT INTO sessions VALUES ($1, $2)",
+                                     {chunk->model, Sql::Blob{records}}));
+      }
+    });
   }
 
-  absl::StatusOr<std::string> ReadObjectChunk(const ObjectKey& key,
-                                              int64_t index) override {
+  absl::Status ResumeSessions(const SessionVisitor& visit) override {
     const MutexLock lock(mutex_);
-    return database_.Value(
-        "SELECT data FROM object_chunks WHERE (kind, id, position) = (?, ?, ?)",
-        {key.kind, key.id, index});
-  }
-
-  absl::StatusOr<std::map<std::string, StoredModel>> ReadModels() override {
-    const MutexLock lock(mutex_);
-    std::map<std::string, StoredModel> models;
-    RETURN_IF_ERROR(database_.Run("SELECT name, record FROM models", {},
-                                  [&](const Row& row) {
-                                    models[row.Bytes(0)].record = row.Bytes(1);
-                                    return absl::OkStatus();
+    RETURN_IF_ERROR(database_.Run("SELECT model, record FROM sessions", {},
+                                  [&](const Sql::Row& row) {
+                                    return visit(row.Bytes(0), row.Bytes(1));
                                   }));
-    RETURN_IF_ERROR(database_.Run(
-        "SELECT model, version, record FROM versions", {}, [&](const Row& row) {
-          models[row.Bytes(0)].versions[row.Integer(1)] = row.Bytes(2);
-          return absl::OkStatus();
-        }));
-    return models;
-  }
-
-  absl::StatusOr<std::string> ReadChunk(const std::string& model,
-                                        uint64_t version,
-                                        int64_t index) override {
-    const MutexLock lock(mutex_);
-    return database_.Value(
-        "SELECT data FROM chunks WHERE (model, version, position) = (?, ?, ?)",
-        {model, version, index});
-  }
-
-  absl::StatusOr<std::string> ReadRevision(const std::string& model,
-                                           uint64_t version,
-                                           uint64_t revision) override {
-    const MutexLock lock(mutex_);
-    return database_.Value(
-        "SELECT record FROM revisions "
-        "WHERE (model, version, revision) = (?, ?, ?)",
-        {model, version, revision});
-  }
-
-  absl::StatusOr<std::string> ReadReceipt(
-      const std::string& request_id) override {
-    const MutexLock lock(mutex_);
-    return database_.Value("SELECT record FROM receipts WHERE request_id = ?",
-                           {Blob{request_id}});
-  }
-
-  absl::Status SaveSessions(
-      const std::function<absl::StatusOr<std::optional<SessionChunk>>()>& next)
-      override {
-    const MutexLock lock(mutex_);
-    Sqlite& database = database_;
-    return database.Transaction(
-        [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::Status {
-          // With a condition, an empty table needs no write, nor so a free
-          // disk.
-          RETURN_IF_ERROR(database.Run("DELETE FROM sessions WHERE 1"));
-          while (true) {
-            ASSIGN_OR_RETURN(const std::optional<SessionChunk> chunk, next());
-            if (!chunk) return absl::OkStatus();
-            RETURN_IF_ERROR(database.Run("INSERT INTO sessions VALUES (?, ?)",
-                                         {chunk->model, Blob{chunk->record}}));
-          }
-        });
-  }
-
-  absl::Status ReadSessions(
-      const std::function<absl::Status(const SessionChunk&)>& visit) override {
-    const MutexLock lock(mutex_);
-    return database_.Run("SELECT model, record FROM sessions", {},
-                         [&](const Row& row) {
-                           return visit({row.Bytes(0), row.Bytes(1)});
-                         });
+    // With a condition, an empty table needs no write, nor so a free disk.
+    return database_.Run("DELETE FROM sessions WHERE 1");
   }
 
  private:
+  absl::Status Use(const Work& work) override {
+    const MutexLock lock(mutex_);
+    return work(database_);
+  }
+
+  static absl::Status Migrate(Sqlite& database) {
+    ASSIGN_OR_RETURN(const std::string text,
+                     database.Value("PRAGMA user_version"));
+    const auto found = static_cast<uint32_t>(std::stoll(text));
+    RETURN_IF_ERROR(CheckSchemaVersion(found, std::size(kMigrations)));
+    // The first two take effect only in a new file.
+    RETURN_IF_ERROR(database.RunScript(
+        "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+        "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
+    for (size_t version = found; version < std::size(kMigrations); ++version) {
+      RETURN_IF_ERROR(database.Transaction([&] {
+        return database.RunScript(absl::StrFormat(
+            "%s PRAGMA user_version = %d;", kMigrations[version], version + 1));
+      }));
+    }
+    return absl::OkStatus();
+  }
+
   static void EmptyLog(Sqlite& database) {
     database.Run("PRAGMA wal_checkpoint(TRUNCATE)").IgnoreError();
   }
@@ -277,8 +192,7 @@ class SqliteStore final : public Store {
   }
 
   // Runs a transaction that adds `bytes` of data, besides records.
-  absl::Status Commit(int64_t bytes,
-                      const std::function<absl::Status(Sqlite&)>& write)
+  absl::Status Commit(int64_t bytes, const Work& write)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // A write that fails leaves the log as long as it got. Emptying that takes
     // no space only if no earlier commit is still in it.
@@ -292,63 +206,6 @@ class SqliteStore final : public Store {
         });
     if (large && !status.ok()) EmptyLog(database_);
     return status;
-  }
-
-  static absl::Status RemoveObjectData(Sqlite& database, const ObjectKey& key) {
-    return database.Run("DELETE FROM object_chunks WHERE (kind, id) = (?, ?)",
-                        {key.kind, key.id});
-  }
-
-  static absl::Status Remove(Sqlite& database, const StoreChange& change) {
-    for (const uint64_t version : change.removed_versions) {
-      for (const char* sql :
-           {"DELETE FROM versions WHERE model = ? AND version = ?",
-            "DELETE FROM chunks WHERE model = ? AND version = ?",
-            "DELETE FROM revisions WHERE model = ? AND version = ?"}) {
-        RETURN_IF_ERROR(database.Run(sql, {change.model, version}));
-      }
-    }
-    if (change.remove_sessions) {
-      RETURN_IF_ERROR(
-          database.Run("DELETE FROM sessions WHERE model = ?", {change.model}));
-    }
-    if (change.revision && change.revision->number > kRevisionsKept) {
-      RETURN_IF_ERROR(
-          database.Run("DELETE FROM revisions WHERE model = ? AND version = ? "
-                       "AND revision <= ?",
-                       {change.model, change.revision->version,
-                        change.revision->number - kRevisionsKept}));
-    }
-    return database.Run("DELETE FROM receipts WHERE unix_time < ?",
-                        {std::time(nullptr) - kReceiptSeconds});
-  }
-
-  static absl::Status Write(Sqlite& database, const StoreChange& change) {
-    const std::string& model = change.model;
-    RETURN_IF_ERROR(database.Run("REPLACE INTO models VALUES (?, ?)",
-                                 {model, Blob{change.written.record}}));
-    for (const auto& [version, record] : change.written.versions) {
-      RETURN_IF_ERROR(database.Run("REPLACE INTO versions VALUES (?, ?, ?)",
-                                   {model, version, Blob{record}}));
-    }
-    if (const auto& checkpoint = change.checkpoint) {
-      for (int64_t i = 0; i * kChunkBytes < std::ssize(checkpoint->bytes);
-           ++i) {
-        RETURN_IF_ERROR(database.Run(
-            "INSERT INTO chunks VALUES (?, ?, ?, ?)",
-            {model, checkpoint->version, i,
-             Blob{checkpoint->bytes.substr(i * kChunkBytes, kChunkBytes)}}));
-      }
-    }
-    if (const auto& revision = change.revision) {
-      RETURN_IF_ERROR(database.Run("INSERT INTO revisions VALUES (?, ?, ?, ?)",
-                                   {model, revision->version, revision->number,
-                                    Blob{revision->record}}));
-    }
-    if (!change.receipt) return absl::OkStatus();
-    return database.Run("INSERT INTO receipts VALUES (?, ?, ?)",
-                        {Blob{change.receipt->request_id}, std::time(nullptr),
-                         Blob{change.receipt->record}});
   }
 
   std::string directory_;

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "server/observe/clock.h"
 
 namespace reflexd {
 
@@ -50,10 +51,17 @@ struct StoreChange {
   std::optional<Receipt> receipt;
 };
 
-// Some of a model's sessions: a reflex.v1.ExportSessionsResponse.
+struct StoredSession {
+  std::string key;
+  Duration idle{};
+  // A reflex.v1.ExportSessionsResponse, so records may be joined end to end.
+  std::string record;
+};
+
+// Some of a model's sessions.
 struct SessionChunk {
   std::string model;
-  std::string record;
+  std::vector<StoredSession> sessions;
 };
 
 // Names a record with some data, such as a dataset or a training job.
@@ -62,16 +70,32 @@ struct ObjectKey {
   std::string id;
 };
 
+class SharedStore;
+
 // What outlives the server. Thread-safe, and slow: keep it off the serving
 // threads. A write that returns OK survives a crash; any other is whole or
 // absent. A full disk is RESOURCE_EXHAUSTED.
 class Store {
  public:
+  using Decision = std::function<absl::StatusOr<std::optional<StoreChange>>()>;
+  using SessionChunks =
+      std::function<absl::StatusOr<std::optional<SessionChunk>>()>;
+  using SessionVisitor = std::function<absl::Status(
+      const std::string& model, const std::string& records)>;
+
   virtual ~Store() = default;
 
-  virtual absl::Status Apply(const StoreChange& change) = 0;
+  // Null unless other servers may use it too.
+  virtual SharedStore* shared() { return nullptr; }
 
-  virtual absl::StatusOr<std::map<std::string, StoredModel>> ReadModels() = 0;
+  // Applies the change that `decide` gives, if any. No other server changes the
+  // model meanwhile.
+  virtual absl::Status Update(const std::string& model,
+                              const Decision& decide) = 0;
+
+  // That model if it is there, or with an empty name all.
+  virtual absl::StatusOr<std::map<std::string, StoredModel>> ReadModels(
+      const std::string& only) = 0;
   // These three are NOT_FOUND for what is not, or no longer, there.
   virtual absl::StatusOr<std::string> ReadChunk(const std::string& model,
                                                 uint64_t version,
@@ -90,17 +114,16 @@ class Store {
   // The records, by id.
   virtual absl::StatusOr<std::map<std::string, std::string>> ReadObjects(
       absl::string_view kind) = 0;
+  virtual absl::StatusOr<std::string> ReadObject(const ObjectKey& key) = 0;
   // Up to kChunkBytes of the data. NOT_FOUND after the last.
   virtual absl::StatusOr<std::string> ReadObjectChunk(const ObjectKey& key,
                                                       int64_t index) = 0;
 
-  // Replaces all saved sessions with the chunks that `next` gives until it
-  // gives none.
-  virtual absl::Status SaveSessions(
-      const std::function<absl::StatusOr<std::optional<SessionChunk>>()>&
-          next) = 0;
-  virtual absl::Status ReadSessions(
-      const std::function<absl::Status(const SessionChunk&)>& visit) = 0;
+  // Saves the chunks that `next` gives until it gives none.
+  virtual absl::Status SaveSessions(const SessionChunks& next) = 0;
+  // Visits the saved sessions that a starting server should open, and then
+  // removes them.
+  virtual absl::Status ResumeSessions(const SessionVisitor& visit) = 0;
 };
 
 // Keeps everything in `directory`, which it creates, and locks against other

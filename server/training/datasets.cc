@@ -137,16 +137,9 @@ std::string RandomId(const char* prefix) {
                          random() & 0xffffff);
 }
 
-absl::Status Datasets::Load() {
-  ASSIGN_OR_RETURN(const auto records, store_.ReadObjects(kDatasetKind));
-  const MutexLock lock(mutex_);
-  for (const auto& [id, record] : records)
-    RETURN_IF_ERROR(ParseRecord(record, datasets_[id]));
-  return absl::OkStatus();
-}
-
 absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays) {
-  if (const MutexLock lock(mutex_); datasets_.size() >= kMaxDatasets) {
+  ASSIGN_OR_RETURN(const auto held, store_.ReadObjects(kDatasetKind));
+  if (held.size() >= kMaxDatasets) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the server holds %d datasets, which is the limit; delete some",
         kMaxDatasets));
@@ -165,21 +158,24 @@ absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays) {
   }
   RETURN_IF_ERROR(store_.PutObject({kDatasetKind, dataset.id()},
                                    dataset.SerializeAsString(), data));
-  const MutexLock lock(mutex_);
-  return datasets_[dataset.id()] = dataset;
+  return dataset;
 }
 
 absl::StatusOr<api::Dataset> Datasets::Find(const std::string& id) const {
-  const MutexLock lock(mutex_);
-  const auto found = datasets_.find(id);
-  if (found == datasets_.end()) return NoSuchDataset(id);
-  return found->second;
+  const absl::StatusOr<std::string> record =
+      store_.ReadObject({kDatasetKind, id});
+  if (absl::IsNotFound(record.status())) return NoSuchDataset(id);
+  RETURN_IF_ERROR(record.status());
+  api::Dataset dataset;
+  RETURN_IF_ERROR(ParseRecord(*record, dataset));
+  return dataset;
 }
 
-std::vector<api::Dataset> Datasets::List() const {
+absl::StatusOr<std::vector<api::Dataset>> Datasets::List() const {
+  ASSIGN_OR_RETURN(const auto records, store_.ReadObjects(kDatasetKind));
   std::vector<api::Dataset> list;
-  const MutexLock lock(mutex_);
-  for (const auto& [id, dataset] : datasets_) list.push_back(dataset);
+  for (const auto& [id, record] : records)
+    RETURN_IF_ERROR(ParseRecord(record, list.emplace_back()));
   std::ranges::stable_sort(
       list, {}, [](const api::Dataset& d) { return d.created().seconds(); });
   return list;
@@ -203,10 +199,7 @@ absl::StatusOr<Arrays> Datasets::Read(const std::string& id,
 
 absl::Status Datasets::Remove(const std::string& id) {
   RETURN_IF_ERROR(Find(id).status());
-  RETURN_IF_ERROR(store_.RemoveObject({kDatasetKind, id}));
-  const MutexLock lock(mutex_);
-  datasets_.erase(id);
-  return absl::OkStatus();
+  return store_.RemoveObject({kDatasetKind, id});
 }
 
 absl::Status ReadObjectData(Store& store, const ObjectKey& key,

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <string>
 
 #include "core/train/dataset.h"
@@ -42,18 +41,15 @@ class Datasets {
  public:
   explicit Datasets(Store& store) : store_(store) {}
 
-  absl::Status Load();
   absl::StatusOr<api::Dataset> Add(const Arrays& arrays);
   absl::StatusOr<api::Dataset> Find(const std::string& id) const;
-  std::vector<api::Dataset> List() const;
+  absl::StatusOr<std::vector<api::Dataset>> List() const;
   absl::StatusOr<Arrays> Read(const std::string& id,
                               TransferBudget::Share& share) const;
   absl::Status Remove(const std::string& id);
 
  private:
   Store& store_;
-  mutable Mutex mutex_;
-  std::map<std::string, api::Dataset> datasets_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Fills each of `parts`, in order, from an object's data.

@@ -10,6 +10,7 @@
 #include "core/base/text.h"
 #include "server/observe/audit.h"
 #include "server/observe/log.h"
+#include "server/store/shared_store.h"
 #include "server/training/job_record.h"
 
 namespace reflexd {
@@ -18,6 +19,9 @@ namespace {
 constexpr size_t kMaxErrands = 64;
 constexpr std::chrono::seconds kCheckpointPeriod(10);
 constexpr std::chrono::milliseconds kReportPeriod(100);
+// How often other replicas are told of progress.
+constexpr std::chrono::seconds kSharingPeriod(1);
+constexpr std::chrono::seconds kHandOverPatience(30);
 
 bool IsDue(uint64_t step, uint64_t every) {
   return every != 0 && step % every == 0;
@@ -45,6 +49,8 @@ uint64_t NextMilestone(const api::Job& job, uint64_t step) {
 
 Job::Job(const TrainingContext& context, stored::Job record)
     : context_(context),
+      shared_(context.catalog.store().shared()),
+      key_{kJobKind, record.job().id()},
       record_(std::move(record)),
       report_(std::make_shared<const api::Job>(record_.job())) {}
 
@@ -83,7 +89,22 @@ void Job::Interrupt(const void* watcher) {
 
 void Job::Announce() {
   announced_at_ = Clock().Now();
-  auto report = std::make_shared<const api::Job>(record_.job());
+  SetReport(record_.job());
+  if (!leased_ || run_ == nullptr ||
+      announced_at_ - shared_at_ < kSharingPeriod)
+    return;
+  shared_at_ = announced_at_;
+  SaveJob(context_.catalog.store(), record_, nullptr).IgnoreError();
+}
+
+bool Job::Observe(const api::Job& stored) {
+  if (leased_) return false;
+  SetReport(stored);
+  return true;
+}
+
+void Job::SetReport(const api::Job& job) {
+  auto report = std::make_shared<const api::Job>(job);
   std::map<const void*, Watcher> watchers;
   {
     const MutexLock lock(mutex_);
@@ -126,17 +147,71 @@ void Job::Work() {
         return;
       }
     }
+    const auto lease =
+        leased_ ? shared_->LeaseOf(key_) : SharedStore::Lease::kHeld;
+    if (lease != SharedStore::Lease::kHeld || (closing && !errand))
+      SetDown(/*save=*/lease != SharedStore::Lease::kNone);
+    absl::Status status;
     if (errand) {
-      errand->done(closing    ? absl::UnavailableError("the server is stopping")
-                   : deleted_ ? absl::NotFoundError("the job has been deleted")
-                              : errand->work());
-    } else if (closing) {
-      EndOnError(LastCheckpoint()).IgnoreError();
-      run_ = nullptr;
-    } else {
+      status = closing ? absl::UnavailableError("the server is stopping")
+                       : Run(*errand);
+    } else if (run_ != nullptr) {
       EndOnError(TrainAWhile()).IgnoreError();
     }
+    if (run_ == nullptr) SetDown(/*save=*/false);
+    if (errand) errand->done(std::move(status));
   }
+}
+
+absl::Status Job::Run(const Errand& errand) {
+  if (shared_ != nullptr && !leased_ && !deleted_)
+    RETURN_IF_ERROR(TakeOver(errand.urgent));
+  return deleted_ ? absl::NotFoundError("the job has been deleted")
+                  : errand.work();
+}
+
+absl::Status Job::TakeOver(bool urgent) {
+  const TimePoint deadline = Clock().Now() + kHandOverPatience;
+  while (true) {
+    ASSIGN_OR_RETURN(leased_, shared_->TakeLease(key_, urgent));
+    if (leased_) break;
+    const MutexLock lock(mutex_);
+    if (!urgent || closing_ || Clock().Now() > deadline) {
+      return absl::UnavailableError(
+          "the replica that runs the job has not handed it over; try again");
+    }
+    posted_.wait_for(mutex_, kReportPeriod);
+  }
+  // It is yet to be stored.
+  if (record_.job().state() == api::JOB_STATE_UNSPECIFIED)
+    return absl::OkStatus();
+  const absl::StatusOr<std::string> stored =
+      context_.catalog.store().ReadObject(key_);
+  deleted_ = absl::IsNotFound(stored.status());
+  if (deleted_) return absl::OkStatus();
+  RETURN_IF_ERROR(stored.status());
+  RETURN_IF_ERROR(ParseRecord(*stored, record_));
+  Announce();
+  if (record_.job().state() != api::JOB_STATE_RUNNING) return absl::OkStatus();
+  const absl::Status status = GoOn();
+  // If it has failed instead, the errand finds that out.
+  return record_.job().state() == api::JOB_STATE_RUNNING ? status
+                                                         : absl::OkStatus();
+}
+
+void Job::SetDown(bool save) {
+  if (save && run_ != nullptr) EndOnError(LastCheckpoint()).IgnoreError();
+  if (run_ != nullptr) {
+    Log(LogLevel::kInfo, "job_paused",
+        {{"job", key_.id}, {"step", record_.job().checkpoint_step()}});
+    run_ = nullptr;
+  }
+  if (leased_.exchange(false)) shared_->ReturnLease(key_);
+}
+
+void Job::Adopt() {
+  if (const MutexLock lock(mutex_); working_) return;
+  Post({absl::OkStatus, [](const absl::Status&) {}, /*urgent=*/false});
 }
 
 absl::Status Job::TrainAWhile() {
@@ -231,6 +306,12 @@ absl::Status Job::Stop(api::JobState state, absl::string_view error) {
   }
   const absl::Status saved =
       SaveJob(context_.catalog.store(), record_, nullptr);
+  if (leased_ && !saved.ok()) {
+    job.set_state(api::JOB_STATE_RUNNING);  // As the store and the other
+                                            // replicas have it.
+    job.clear_error();
+    return saved;
+  }
   if (saved.ok() &&
       (state == api::JOB_STATE_SUCCEEDED || state == api::JOB_STATE_DIVERGED))
     DropOwnedDatasets();
@@ -247,6 +328,13 @@ absl::Status Job::Stop(api::JobState state, absl::string_view error) {
 absl::Status Job::EndOnError(absl::Status status) {
   if (status.ok() || record_.job().state() != api::JOB_STATE_RUNNING)
     return status;
+  if (leased_ && (absl::IsUnavailable(status) || absl::IsAborted(status))) {
+    // Some replica goes on from the checkpoint, once it can.
+    Log(LogLevel::kWarning, "job_interrupted",
+        {{"job", key_.id}, {"error", status.message()}});
+    run_ = nullptr;
+    return status;
+  }
   Stop(absl::IsOutOfRange(status) ? api::JOB_STATE_DIVERGED
                                   : api::JOB_STATE_FAILED,
        status.message())
@@ -308,18 +396,22 @@ void Job::Start(Graph graph, Cancelled cancelled, Done done) {
         std::move(done)});
 }
 
+absl::Status Job::GoOn() {
+  RETURN_IF_ERROR(EndOnError(Begin(std::nullopt, nullptr)));
+  // It may have stopped between a checkpoint and what was to follow it.
+  const bool finished =
+      record_.finishing() ||
+      (run_->steps() > 0 && run_->steps() == record_.job().total_steps());
+  return EndOnError(finished ? Succeed() : PublishIfDue());
+}
+
 void Job::Resume(Done done) {
   const auto resume = [this] {
     const api::JobState state = record_.job().state();
     if (run_ != nullptr) return absl::OkStatus();
     if (state == api::JOB_STATE_SUCCEEDED || state == api::JOB_STATE_DIVERGED)
       return NotRunning("be resumed");
-    RETURN_IF_ERROR(EndOnError(Begin(std::nullopt, nullptr)));
-    // It may have stopped between a checkpoint and what was to follow it.
-    const bool finished =
-        record_.finishing() ||
-        (run_->steps() > 0 && run_->steps() == record_.job().total_steps());
-    return EndOnError(finished ? Succeed() : PublishIfDue());
+    return GoOn();
   };
   Post({resume, std::move(done)});
 }
@@ -347,8 +439,7 @@ void Job::Finish(Done done) {
 void Job::Delete(Done done) {
   const auto remove = [this] {
     if (run_ != nullptr) return NotRunning("be deleted; cancel it first");
-    RETURN_IF_ERROR(
-        context_.catalog.store().RemoveObject({kJobKind, record_.job().id()}));
+    RETURN_IF_ERROR(context_.catalog.store().RemoveObject(key_));
     DropOwnedDatasets();
     deleted_ = true;
     return absl::OkStatus();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -16,6 +17,10 @@ namespace reflexd {
 // Whatever changes it is an errand. Errands run in order on the job's own
 // thread, between steps; the thread exists only while there is something to do.
 // An errand's callback is called once, on that thread.
+//
+// Each replica on a shared store has a Job for every job, but only the one with
+// the lease runs it. An errand first brings the lease here, and with it the
+// job, from its checkpoint.
 class Job {
  public:
   using Done = std::function<void(absl::Status)>;
@@ -35,6 +40,13 @@ class Job {
   // Calls that watcher's `wake` now, if it is still waiting.
   void Interrupt(const void* watcher);
 
+  // Reports what the store says, unless the job is here. Returns whether it
+  // did.
+  bool Observe(const api::Job& stored);
+  // Runs the job here if it is meant to be running, and no other replica has
+  // it.
+  void Adopt();
+
   // It gives up if `cancelled` says so before the job is stored.
   void Start(Graph graph, Cancelled cancelled, Done done);
   void Resume(Done done);
@@ -51,13 +63,20 @@ class Job {
   struct Errand {
     std::function<absl::Status()> work;
     Done done;
+    bool urgent = true;  // Whether to ask another replica for the job.
   };
 
   void Post(Errand errand);
   void Work();
   void Announce();
+  void SetReport(const api::Job& job);
 
   // The rest runs on the job's thread.
+  absl::Status Run(const Errand& errand);
+  absl::Status TakeOver(bool urgent);
+  // Saves the job if it can, and stops running it here.
+  void SetDown(bool save);
+  absl::Status GoOn();
   absl::Status Begin(std::optional<Graph> graph, const Cancelled& cancelled);
   absl::Status TrainAWhile();
   absl::Status AfterSteps();
@@ -72,11 +91,15 @@ class Job {
   absl::Status NotRunning(const char* wish) const;
 
   const TrainingContext context_;
+  SharedStore* const shared_;  // May be null.
+  const ObjectKey key_;
   stored::Job record_;
   std::unique_ptr<JobRun> run_;
   TimePoint saved_at_;
   TimePoint announced_at_;
+  TimePoint shared_at_;
   bool deleted_ = false;
+  std::atomic<bool> leased_ = false;
 
   mutable Mutex mutex_;
   CondVar posted_;

@@ -167,7 +167,10 @@ absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
         ASSIGN_OR_RETURN(KeptVersion * version,
                          edit.Change(uploaded.version()));
         *version->record.mutable_provenance() = ProvenanceOf(record);
-        return absl::OkStatus();
+        // It fails if the job has gone to another replica meanwhile.
+        return catalog.store().shared() == nullptr
+                   ? absl::OkStatus()
+                   : SaveJob(catalog.store(), record, nullptr);
       }));
 
   api::Publication& publication = *response.mutable_publication();

@@ -10,6 +10,7 @@
 #include "core/base/text.h"
 #include "core/formats/json.h"
 #include "server/observe/audit.h"
+#include "server/store/shared_store.h"
 #include "server/training/job_record.h"
 
 namespace reflexd {
@@ -35,7 +36,7 @@ bool IsRunning(const std::shared_ptr<const api::Job>& job) {
 }  // namespace
 
 absl::Status Jobs::Load() {
-  RETURN_IF_ERROR(datasets_.Load());
+  if (context_.catalog.store().shared() != nullptr) return Refresh();
   ASSIGN_OR_RETURN(const auto records,
                    context_.catalog.store().ReadObjects(kJobKind));
   const MutexLock lock(mutex_);
@@ -52,7 +53,64 @@ absl::Status Jobs::Load() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Job>> Jobs::Find(const std::string& id) const {
+absl::Status Jobs::Refresh() {
+  SharedStore* const store = context_.catalog.store().shared();
+  if (store == nullptr) return absl::OkStatus();
+  const MutexLock refreshing(refreshing_);
+  std::map<std::string, Entry> known;
+  {
+    const MutexLock lock(mutex_);
+    known = jobs_;
+  }
+  ASSIGN_OR_RETURN(const auto stamps, store->ReadStamps(kJobKind));
+  for (const auto& [id, stored] : stamps) {
+    const auto entry = known.extract(id);
+    if (!entry || entry.mapped().stamp != stored.stamp)
+      RETURN_IF_ERROR(Mirror(id, stored.stamp));
+    if (entry && !stored.leased && IsRunning(entry.mapped().job->report()))
+      entry.mapped().job->Adopt();
+  }
+  for (const auto& [id, deleted] : known) {
+    api::Job last = *deleted.job->report();
+    if (last.state() == api::JOB_STATE_RUNNING) {  // Someone may be watching.
+      last.set_state(api::JOB_STATE_CANCELLED);
+      deleted.job->Observe(last);
+    }
+    const MutexLock lock(mutex_);
+    jobs_.erase(id);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Jobs::Mirror(const std::string& id, int64_t stamp) {
+  const auto bytes = context_.catalog.store().ReadObject({kJobKind, id});
+  if (absl::IsNotFound(bytes.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(bytes.status());
+  stored::Job record;
+  RETURN_IF_ERROR(ParseRecord(*bytes, record));
+  const MutexLock lock(mutex_);
+  if (id == starting_) return absl::OkStatus();
+  Entry& entry = jobs_[id];
+  if (entry.job == nullptr) {
+    entry = {std::make_shared<Job>(context_, record),
+             {record.request_id(), record.request_sha256()}};
+  }
+  if (entry.job->Observe(record.job())) entry.stamp = stamp;
+  return absl::OkStatus();
+}
+
+absl::Status Jobs::Admitting(const std::function<absl::Status()>& task) {
+  const MutexLock admitting(admitting_);
+  SharedStore* const store = context_.catalog.store().shared();
+  if (store == nullptr) return task();
+  return store->Exclusively("jobs", [&] {
+    RETURN_IF_ERROR(Refresh());
+    return task();
+  });
+}
+
+absl::StatusOr<std::shared_ptr<Job>> Jobs::Find(const std::string& id) {
+  Refresh().IgnoreError();  // What is known here will have to do.
   const MutexLock lock(mutex_);
   const auto found = jobs_.find(id);
   if (found != jobs_.end()) return found->second.job;
@@ -116,8 +174,12 @@ absl::Status Jobs::Start(const api::StartJobRequest& request,
       request.settings().ByteSizeLong() > kMaxSettingsBytes) {
     return Invalid("a request id may have 256 bytes, and the settings 64 KiB");
   }
+  return Admitting([&] { return Admit(request, cancelled, response); });
+}
+
+absl::Status Jobs::Admit(const api::StartJobRequest& request,
+                         const Job::Cancelled& cancelled, api::Job& response) {
   const RequestKey key = RequestKey::Of(request);
-  const MutexLock admitting(admitting_);
   if (const MutexLock lock(mutex_); !key.id.empty()) {
     for (const auto& [id, entry] : jobs_) {
       if (entry.request.id != key.id) continue;
@@ -129,6 +191,8 @@ absl::Status Jobs::Start(const api::StartJobRequest& request,
     }
   }
   RETURN_IF_ERROR(CheckRoomToRun());
+  if (context_.catalog.store().shared() != nullptr)
+    RETURN_IF_ERROR(context_.catalog.Refresh(request.model()));
 
   stored::Job record;
   record.set_owns_datasets(request.owns_datasets());
@@ -160,22 +224,29 @@ absl::Status Jobs::Start(const api::StartJobRequest& request,
     }
   }
   ASSIGN_OR_RETURN(const std::string forgotten, JobToForget());
-  const auto job = std::make_shared<Job>(context_, std::move(record));
-  RETURN_IF_ERROR(Await([&](Job::Done done) {
+  const auto job = std::make_shared<Job>(context_, record);
+  {
+    const MutexLock lock(mutex_);
+    starting_ = described.id();
+  }
+  const absl::Status started = Await([&](Job::Done done) {
     job->Start(std::move(graph), cancelled, std::move(done));
-  }));
-  if (!forgotten.empty()) Delete(forgotten).IgnoreError();
+  });
+  if (started.ok() && !forgotten.empty()) Delete(forgotten).IgnoreError();
   response = *job->report();
   const MutexLock lock(mutex_);
-  jobs_[response.id()] = {job, key};
-  return absl::OkStatus();
+  starting_.clear();
+  if (started.ok()) jobs_[response.id()] = {job, key};
+  return started;
 }
 
 absl::Status Jobs::Resume(const std::string& id, api::Job& response) {
   ASSIGN_OR_RETURN(const auto job, Find(id));
-  const MutexLock admitting(admitting_);
-  if (!IsRunning(job->report())) RETURN_IF_ERROR(CheckRoomToRun());
-  RETURN_IF_ERROR(Await([&](Job::Done done) { job->Resume(std::move(done)); }));
+  RETURN_IF_ERROR(Admitting([&] {
+    if (IsRunning(job->report())) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckRoomToRun());
+    return Await([&](Job::Done done) { job->Resume(std::move(done)); });
+  }));
   response = *job->report();
   return absl::OkStatus();
 }
@@ -189,16 +260,17 @@ absl::Status Jobs::Delete(const std::string& id) {
 }
 
 absl::Status Jobs::DeleteDataset(const std::string& id) {
-  const MutexLock admitting(admitting_);
-  RETURN_IF_ERROR(datasets_.Find(id).status());
-  for (const auto& job : List()) {
-    if (!IsRunning(job) ||
-        (job->dataset() != id && job->validation_dataset() != id))
-      continue;
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "job %s is using it; wait for that, or cancel it", Quote(job->id())));
-  }
-  return datasets_.Remove(id);
+  return Admitting([&] {
+    RETURN_IF_ERROR(datasets_.Find(id).status());
+    for (const auto& job : List()) {
+      if (!IsRunning(job) ||
+          (job->dataset() != id && job->validation_dataset() != id))
+        continue;
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "job %s is using it; wait for that, or cancel it", Quote(job->id())));
+    }
+    return datasets_.Remove(id);
+  });
 }
 
 void Jobs::Collect(MetricSink& sink) const {

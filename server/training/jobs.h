@@ -26,8 +26,11 @@ class Jobs {
   // Reads the store, and sets the jobs that were running going again.
   absl::Status Load();
 
+  // Takes up what other replicas have done, and the jobs that they have left.
+  absl::Status Refresh();
+
   const TrainingContext& context() const { return context_; }
-  absl::StatusOr<std::shared_ptr<Job>> Find(const std::string& id) const;
+  absl::StatusOr<std::shared_ptr<Job>> Find(const std::string& id);
   // Oldest first.
   std::vector<std::shared_ptr<const api::Job>> List() const;
 
@@ -43,7 +46,14 @@ class Jobs {
   struct Entry {
     std::shared_ptr<Job> job;
     RequestKey request;
+    int64_t stamp = 0;  // Of the record that it last read from a shared store.
   };
+
+  // Runs `task` while no replica starts a job or deletes a dataset.
+  absl::Status Admitting(const std::function<absl::Status()>& task);
+  absl::Status Admit(const api::StartJobRequest& request,
+                     const Job::Cancelled& cancelled, api::Job& response);
+  absl::Status Mirror(const std::string& id, int64_t stamp);
 
   absl::Status CheckRoomToRun() const;
   // To make room for another. Empty if there is room.
@@ -56,7 +66,10 @@ class Jobs {
   const TrainingContext context_;
 
   Mutex admitting_;  // Held while a job starts, or a dataset is deleted.
-  mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(admitting_);
+  Mutex refreshing_ ABSL_ACQUIRED_AFTER(admitting_);
+  mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(refreshing_);
+  // The job that is being started, and may be stored before it is in `jobs_`.
+  std::string starting_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Entry> jobs_ ABSL_GUARDED_BY(mutex_);
 };
 

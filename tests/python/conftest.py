@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from client_support import clients
+from database import running_database
 from harness import Server
 
 
@@ -51,3 +52,10 @@ def connect(request):
     """reflexd.Client, and then reflexd.AsyncClient behind the same interface."""
     with clients(request.param) as make:
         yield make
+
+
+@pytest.fixture(scope="session")
+def database():
+    """A database.Database. Tests make databases of their own in it."""
+    with running_database() as server:
+        yield server

@@ -20,13 +20,14 @@ TEST(SqliteStore, RefusesACheckpointThatWouldFitOnlyOnce) {
   if (memory == MAP_FAILED) GTEST_SKIP() << "cannot map " << size << " bytes";
   StoreChange change{.model = "m",
                      .checkpoint = {{1, {static_cast<char*>(memory), size}}}};
-  EXPECT_TRUE(IsError(store->Apply(change),
+  const auto decide = [&] { return change; };
+  EXPECT_TRUE(IsError(store->Update("m", decide),
                       absl::StatusCode::kResourceExhausted, {"disk", "needs"}));
-  EXPECT_THAT(Must(store->ReadModels()), testing::IsEmpty());
+  EXPECT_THAT(Must(store->ReadModels("")), testing::IsEmpty());
   munmap(memory, size);
 
   change.checkpoint->bytes = "small";
-  ASSERT_OK(store->Apply(change));
+  ASSERT_OK(store->Update("m", decide));
   EXPECT_EQ(Must(store->ReadChunk("m", 1, 0)), "small");
 }
 

@@ -1,0 +1,316 @@
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/status.h"
+#include "server/store/postgres_link.h"
+#include "server/store/sql_store.h"
+
+namespace reflexd {
+namespace {
+
+// Entry i takes the schema from version i to i + 1. Never edit one: add
+// another. Replicas of the release before go on running while it is applied.
+constexpr const char* kPostgresMigrations[] = {R"(
+  CREATE TABLE models (name TEXT PRIMARY KEY, record BYTEA NOT NULL);
+  CREATE TABLE versions (
+    model TEXT, version BIGINT, record BYTEA NOT NULL,
+    PRIMARY KEY (model, version));
+  CREATE TABLE chunks (
+    model TEXT, version BIGINT, position BIGINT, data BYTEA NOT NULL,
+    PRIMARY KEY (model, version, position));
+  CREATE TABLE revisions (
+    model TEXT, version BIGINT, revision BIGINT, record BYTEA NOT NULL,
+    PRIMARY KEY (model, version, revision));
+  CREATE TABLE receipts (
+    request_id BYTEA PRIMARY KEY, unix_time BIGINT NOT NULL,
+    record BYTEA NOT NULL);
+  CREATE INDEX receipts_by_time ON receipts (unix_time);
+  CREATE TABLE objects (
+    kind TEXT, id TEXT, record BYTEA NOT NULL, PRIMARY KEY (kind, id));
+  CREATE TABLE object_chunks (
+    kind TEXT, id TEXT, position BIGINT, data BYTEA NOT NULL,
+    PRIMARY KEY (kind, id, position));
+  ALTER TABLE chunks ALTER data SET STORAGE EXTERNAL;
+  ALTER TABLE object_chunks ALTER data SET STORAGE EXTERNAL;
+
+  CREATE TABLE sessions (
+    model TEXT, key BYTEA, used TIMESTAMPTZ NOT NULL, record BYTEA NOT NULL,
+    PRIMARY KEY (model, key));
+  CREATE TABLE uses (
+    model TEXT, version BIGINT, replica TEXT, sessions BIGINT NOT NULL,
+    used TIMESTAMPTZ NOT NULL, PRIMARY KEY (model, version, replica));
+  CREATE TABLE leases (
+    name TEXT PRIMARY KEY, holder TEXT NOT NULL, expires TIMESTAMPTZ NOT NULL,
+    heir TEXT);
+)"};
+
+// Held alone by a replica that saves its sessions.
+constexpr char kSessionsLock[] = "/sessions";
+constexpr std::chrono::seconds kClaimPatience(1);
+
+// Until the transaction ends.
+absl::Status LockName(Sql& database, absl::string_view name) {
+  return database.Run(
+      "SELECT pg_advisory_xact_lock(hashtextextended('reflexd:' || $1, 0))",
+      {name});
+}
+
+int64_t InMilliseconds(Duration duration) {
+  return std::chrono::ceil<std::chrono::milliseconds>(duration).count();
+}
+
+std::string LeaseName(const ObjectKey& key) {
+  return absl::StrCat(key.kind, "/", key.id);
+}
+
+class PostgresStore final : public SqlStore, public SharedStore {
+ public:
+  explicit PostgresStore(const std::string& uri) : link_(uri) {}
+
+  absl::Status Open(const std::string& uri) {
+    ASSIGN_OR_RETURN(const auto database, Postgres::Connect(uri));
+    RETURN_IF_ERROR(database->Transaction([&] { return Migrate(*database); }));
+    return link_.Start();
+  }
+
+  SharedStore* shared() override { return this; }
+
+  absl::Status Update(const std::string& model,
+                      const Decision& decide) override {
+    return Locked(model, [&](Sql& database) -> absl::Status {
+      ASSIGN_OR_RETURN(const std::optional<StoreChange> change, decide());
+      if (!change) return absl::OkStatus();
+      RETURN_IF_ERROR(WriteChange(database, *change));
+      return PostgresLink::Notify(database, model);
+    });
+  }
+
+  absl::Status PutObject(const ObjectKey& key, const std::string& record,
+                         absl::Span<const absl::string_view> parts) override {
+    return ChangeObject(key, [&](Sql& database) {
+      return WriteObject(database, key, record, parts);
+    });
+  }
+
+  absl::Status RemoveObject(const ObjectKey& key) override {
+    return ChangeObject(
+        key, [&](Sql& database) { return EraseObject(database, key); });
+  }
+
+  absl::Status SaveSessions(const SessionChunks& next) override {
+    return Locked(kSessionsLock, [&](Sql& database) -> absl::Status {
+      while (true) {
+        ASSIGN_OR_RETURN(std::optional<SessionChunk> chunk, next());
+        if (!chunk) return absl::OkStatus();
+        RETURN_IF_ERROR(SaveChunk(database, *chunk));
+      }
+    });
+  }
+
+  // Whichever replica a robot comes to claims its session then.
+  absl::Status ResumeSessions(const SessionVisitor& /*visit*/) override {
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> ClaimSessions(const std::string& model,
+                                            absl::Span<const std::string> keys,
+                                            Duration ttl) override {
+    std::string records;
+    const auto claim = [&](Sql& database) {
+      // A statement of its own, or the next would not see what it waited for.
+      RETURN_IF_ERROR(
+          database.Run("SELECT pg_advisory_xact_lock_shared("
+                       "hashtextextended('reflexd:' || $1, 0))",
+                       {kSessionsLock}));
+      return database.Run(
+          "WITH claimed AS (DELETE FROM sessions WHERE model = $1 AND "
+          "key = ANY($2::bytea[]) RETURNING used, record) "
+          "SELECT record FROM claimed "
+          "WHERE $3 = 0 OR used > now() - $3 * interval '1 ms'",
+          {model, Sql::Blob{Postgres::ArrayOfBlobs(keys)}, InMilliseconds(ttl)},
+          [&](const Sql::Row& row) {
+            records += row.Bytes(0);
+            return absl::OkStatus();
+          });
+    };
+    RETURN_IF_ERROR(link_.Use(claim, kClaimPatience));
+    return records;
+  }
+
+  absl::Status ReportUse(absl::Span<const VersionUse> uses) override {
+    std::vector<std::string> models;
+    std::vector<int64_t> versions;
+    std::vector<int64_t> sessions;
+    for (const VersionUse& use : uses) {
+      models.push_back(use.model);
+      versions.push_back(static_cast<int64_t>(use.version));
+      sessions.push_back(use.sessions);
+    }
+    return Use([&](Sql& database) {
+      return database.Run(
+          "INSERT INTO uses SELECT m, v, $1, s, now() FROM "
+          "unnest($2::text[], $3::bigint[], $4::bigint[]) AS u (m, v, s) "
+          "ON CONFLICT (model, version, replica) DO UPDATE "
+          "SET sessions = excluded.sessions, used = excluded.used",
+          {link_.replica(), Sql::Blob{Postgres::ArrayOfTexts(models)},
+           Sql::Blob{Postgres::ArrayOfIntegers(versions)},
+           Sql::Blob{Postgres::ArrayOfIntegers(sessions)}});
+    });
+  }
+
+  absl::StatusOr<std::map<uint64_t, int64_t>> ReadUse(
+      const std::string& model, Duration recent) override {
+    std::map<uint64_t, int64_t> sessions;
+    RETURN_IF_ERROR(Use([&](Sql& database) {
+      // A count that has not been reported again is of sessions that are gone.
+      return database.Run(
+          "SELECT version, CASE WHEN used > now() - interval '5 s' "
+          "THEN sessions ELSE 0 END FROM uses WHERE model = $1 AND replica <> "
+          "$2 "
+          "AND used > now() - interval '5 s' - $3 * interval '1 ms'",
+          {model, link_.replica(), InMilliseconds(recent)},
+          [&](const Sql::Row& row) {
+            sessions[row.Integer(0)] += row.Integer(1);
+            return absl::OkStatus();
+          });
+    }));
+    return sessions;
+  }
+
+  absl::Status ForgetOld(Duration session_ttl, Duration recent) override {
+    return Use([&](Sql& database) {
+      RETURN_IF_ERROR(
+          database.Run("DELETE FROM uses WHERE used < now() - interval '1 h' - "
+                       "$1 * interval '1 ms'",
+                       {InMilliseconds(recent)}));
+      return database.Run(
+          "DELETE FROM sessions WHERE $1 > 0 AND used < now() - $1 * interval "
+          "'1 ms'",
+          {InMilliseconds(session_ttl)});
+    });
+  }
+
+  absl::StatusOr<std::map<std::string, ObjectStamp>> ReadStamps(
+      absl::string_view kind) override {
+    std::map<std::string, ObjectStamp> stamps;
+    RETURN_IF_ERROR(Use([&](Sql& database) {
+      // xmin is the transaction that last wrote a row.
+      return database.Run(
+          "SELECT id, objects.xmin, (holder IS NOT NULL)::integer FROM objects "
+          "LEFT JOIN leases ON name = kind || '/' || id AND expires > now() "
+          "WHERE kind = $1",
+          {kind}, [&](const Sql::Row& row) {
+            stamps[row.Bytes(0)] = {row.Integer(1), row.Integer(2) != 0};
+            return absl::OkStatus();
+          });
+    }));
+    return stamps;
+  }
+
+  absl::Status Exclusively(const std::string& name,
+                           const std::function<absl::Status()>& task) override {
+    std::optional<absl::Status> outcome;
+    const absl::Status locked = Locked(
+        "/" + name, [&](Sql& /*database*/) { return outcome.emplace(task()); });
+    return outcome.value_or(locked);
+  }
+
+  bool connected() const override { return link_.connected(); }
+  std::set<std::string> TakeChangedModels() override {
+    return link_.TakeChangedModels();
+  }
+  bool TakeObjectsChanged() override { return link_.TakeObjectsChanged(); }
+  absl::StatusOr<bool> TakeLease(const ObjectKey& key, bool ask) override {
+    return link_.TakeLease(LeaseName(key), ask);
+  }
+  Lease LeaseOf(const ObjectKey& key) const override {
+    return link_.LeaseOf(LeaseName(key));
+  }
+  void ReturnLease(const ObjectKey& key) override {
+    link_.ReturnLease(LeaseName(key));
+  }
+
+ private:
+  static absl::Status Migrate(Sql& database) {
+    RETURN_IF_ERROR(LockName(database, "/schema"));
+    // IF NOT EXISTS would need the right to create one even if it does.
+    if (!database.Value("SELECT 1 FROM pg_namespace WHERE nspname = 'reflexd'")
+             .ok())
+      RETURN_IF_ERROR(database.Run("CREATE SCHEMA reflexd"));
+    RETURN_IF_ERROR(
+        database.Run("CREATE TABLE IF NOT EXISTS schema_versions (version "
+                     "BIGINT PRIMARY KEY)"));
+    uint64_t version = 0;
+    RETURN_IF_ERROR(database.Run("SELECT max(version) FROM schema_versions", {},
+                                 [&](const Sql::Row& row) {
+                                   version = row.Integer(0);
+                                   return absl::OkStatus();
+                                 }));
+    RETURN_IF_ERROR(
+        CheckSchemaVersion(version, std::size(kPostgresMigrations)));
+    while (version < std::size(kPostgresMigrations)) {
+      RETURN_IF_ERROR(database.RunScript(kPostgresMigrations[version++]));
+      RETURN_IF_ERROR(
+          database.Run("INSERT INTO schema_versions VALUES ($1)", {version}));
+    }
+    return absl::OkStatus();
+  }
+
+  static absl::Status SaveChunk(Sql& database, SessionChunk& chunk) {
+    std::vector<std::string> keys;
+    std::vector<int64_t> idle;
+    std::vector<std::string> records;
+    for (StoredSession& session : chunk.sessions) {
+      keys.push_back(std::move(session.key));
+      idle.push_back(InMilliseconds(session.idle));
+      records.push_back(std::move(session.record));
+    }
+    // A replica that a robot has left still has a copy, so the latest one wins.
+    return database.Run(
+        "INSERT INTO sessions SELECT $1, k, clock_timestamp() - i * interval "
+        "'1 ms', r "
+        "FROM unnest($2::bytea[], $3::bigint[], $4::bytea[]) AS s (k, i, r) "
+        "ON CONFLICT (model, key) DO UPDATE "
+        "SET used = excluded.used, record = excluded.record "
+        "WHERE excluded.used > sessions.used",
+        {chunk.model, Sql::Blob{Postgres::ArrayOfBlobs(keys)},
+         Sql::Blob{Postgres::ArrayOfIntegers(idle)},
+         Sql::Blob{Postgres::ArrayOfBlobs(records)}});
+  }
+
+  absl::Status Use(const Work& work) override { return link_.Use(work); }
+
+  absl::Status InTransaction(const Work& work) {
+    return Use([&](Sql& database) {
+      return database.Transaction([&] { return work(database); });
+    });
+  }
+
+  absl::Status Locked(const std::string& name, const Work& work) {
+    return InTransaction([&](Sql& database) {
+      RETURN_IF_ERROR(LockName(database, name));
+      return work(database);
+    });
+  }
+
+  absl::Status ChangeObject(const ObjectKey& key, const Work& write) {
+    return InTransaction([&](Sql& database) {
+      RETURN_IF_ERROR(write(database));
+      RETURN_IF_ERROR(link_.CheckLease(database, LeaseName(key)));
+      return PostgresLink::Notify(database, PostgresLink::kObjectsChanged);
+    });
+  }
+
+  PostgresLink link_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Store>> OpenPostgresStore(
+    const std::string& uri) {
+  auto store = std::make_unique<PostgresStore>(uri);
+  RETURN_IF_ERROR(Within("--store", store->Open(uri)));
+  return store;
+}
+
+}  // namespace reflexd
