@@ -94,6 +94,7 @@ class Models(_Runner):
     upload = _method(_models.upload)
     download = _method(_models.download)
     download_to = _method(_models.download_to)
+    analyze = _method(_models.analyze)
     activate = _method(_models.activate)
     set_canary = _method(_models.set_canary)
     revoke = _method(_models.revoke)

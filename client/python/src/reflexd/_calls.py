@@ -31,7 +31,8 @@ class Rpc(Generic[M]):
     request: Message | Callable[[], Iterable[Message]]
     # Gets each reply of a stream. The call's result is the last one.
     on_reply: Callable[[M], object] | None = None
-    # Whether it does no harm to run it twice.
+    # Whether it does no harm to run it twice. A stream for which it does must have
+    # no effect until its requests have ended.
     repeatable: bool = True
     # Whether it lasts for long, so that each outage gets the whole `retry_for`.
     follows: bool = False
@@ -61,6 +62,7 @@ class Attempt(Generic[M]):
         self._retries = retries
         self._last: M | None = None
         self._own_failure: Exception | None = None
+        retries.all_sent = False
 
     def requests(self) -> Iterator[bytes]:
         assert callable(self._rpc.request)
@@ -71,6 +73,7 @@ class Attempt(Generic[M]):
             # gRPC cancels the call, but tells nobody why.
             self._own_failure = failure
             raise
+        self._retries.all_sent = True
 
     def receive(self, reply: M) -> None:
         self._last = reply
@@ -95,6 +98,7 @@ class Retries:
         )
         self._patience = retry_for if rpc.retry_for is None else rpc.retry_for
         self._repeatable = rpc.repeatable
+        self.all_sent = True
         self._follows = rpc.follows
         self._give_up: float | None = None
         self._pauses = pauses()
@@ -113,7 +117,10 @@ class Retries:
         if self._give_up is None:
             self._give_up = min(now + self._patience, self._deadline)
         pause = next(self._pauses)
-        if self._repeatable and is_transient(error) and now + pause < self._give_up:
+        # This includes asyncio's INTERNAL for a write that races with a refusal. It
+        # hides the refusal, which another attempt brings out.
+        harmless = self._repeatable or not self.all_sent
+        if harmless and is_transient(error) and now + pause < self._give_up:
             return pause
         raise error from None
 

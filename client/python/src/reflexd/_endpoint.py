@@ -14,6 +14,8 @@ import grpc
 FilePath: TypeAlias = str | os.PathLike[str]
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
+_UNIX = ("unix:", "unix-abstract:")
+
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": -1,
     # Otherwise clients of one address share a connection and its back-off.
@@ -49,7 +51,7 @@ def _is_loopback(server: str) -> bool:
 
 def _checked_server(server: str) -> str:
     has_port = re.search(r":\d+$", server) and not re.match("(http|grpc)s?://", server)
-    if has_port or server.startswith(("unix:", "unix-abstract:")):
+    if has_port or server.startswith(_UNIX):
         return server
     # Without a port, gRPC would quietly try 443.
     raise ValueError(
@@ -105,7 +107,8 @@ class Endpoint:
         self.server = _checked_server(
             server or _environment("REFLEXD_SERVER") or "127.0.0.1:50051"
         )
-        self.credentials = credentials
+        # The server's Unix socket is always plaintext.
+        self.credentials = None if self.server.startswith(_UNIX) else credentials
         self.options = list(_CHANNEL_OPTIONS.items())
         if _is_loopback(self.server):
             self.options.append(("grpc.enable_http_proxy", 0))

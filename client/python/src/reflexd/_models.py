@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -16,7 +16,7 @@ from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
 from reflexd._endpoint import FilePath
 from reflexd._errors import error_for
-from reflexd._tensors import to_tensor
+from reflexd._tensors import Inputs, to_tensor, to_tensors
 
 
 def get(model: str, *, version: int = 0) -> Plan[v1.ModelInfo]:
@@ -98,17 +98,18 @@ def upload(
     return call(Rpc("Models/UploadCheckpoint", v1.UploadCheckpointResponse, requests))
 
 
-def _download(model: str, version: int, format: str, file: IO[bytes]) -> Plan[None]:
-    request = build(
-        v1.DownloadCheckpointRequest,
-        {"model": model, "version": version, "format": format},
-    )
-    expected, digest = "", hashlib.sha256()
+def _download(
+    model: str, version: int, format: str, cpp_namespace: str, file: IO[bytes]
+) -> Plan[v1.DownloadCheckpointResponse]:
+    request = build(v1.DownloadCheckpointRequest, {"format": format})
+    request.model, request.version = model, version
+    request.cpp_namespace = cpp_namespace
+    first, digest = v1.DownloadCheckpointResponse(), hashlib.sha256()
 
     def receive(piece: v1.DownloadCheckpointResponse) -> None:
-        nonlocal expected, digest
-        if piece.sha256:  # An attempt's first piece.
-            expected, digest = piece.sha256, hashlib.sha256()
+        nonlocal first, digest
+        if piece.sha256:  # Each attempt starts over.
+            first, digest = piece, hashlib.sha256()
             file.seek(0)
             file.truncate()
         digest.update(piece.data)
@@ -120,32 +121,71 @@ def _download(model: str, version: int, format: str, file: IO[bytes]) -> Plan[No
         lambda: [request],
         receive,
     )
-    if digest.hexdigest() != expected:
+    if digest.hexdigest() != first.sha256:
         raise error_for(StatusCode.DATA_LOSS, "the download is damaged; try again")
+    first.ClearField("data")
+    return first
 
 
-def download(model: str, *, version: int = 0, format: str = "native") -> Plan[bytes]:
-    """Returns a version as a "native", "rltools", "onnx" or "cpp" file."""
+def download(
+    model: str, *, version: int = 0, format: str = "native", cpp_namespace: str = ""
+) -> Plan[v1.DownloadCheckpointResponse]:
+    """Returns a whole "native", "rltools", "onnx" or "cpp" file in `data`."""
     file = io.BytesIO()
-    yield from _download(model, version, format, file)
-    return file.getvalue()
+    reply = yield from _download(model, version, format, cpp_namespace, file)
+    reply.data = file.getvalue()
+    return reply
 
 
 def download_to(
-    model: str, path: FilePath, *, version: int = 0, format: str = "native"
-) -> Plan[None]:
+    model: str,
+    path: FilePath,
+    *,
+    version: int = 0,
+    format: str = "native",
+    cpp_namespace: str = "",
+) -> Plan[v1.DownloadCheckpointResponse]:
     """Like `download`, into a file. A failure leaves an existing file as it was."""
+    if Path(path).exists() and not Path(path).is_file():  # Such as a pipe.
+        whole = io.BytesIO()
+        reply = yield from _download(model, version, format, cpp_namespace, whole)
+        Path(path).write_bytes(whole.getbuffer())
+        return reply
     target = Path(path).resolve()
-    if target.exists() and not target.is_file():  # Such as a pipe or /dev/null.
-        target.write_bytes((yield from download(model, version=version, format=format)))
-        return
     with tempfile.TemporaryDirectory(prefix=".reflexd-", dir=target.parent) as folder:
         partial = Path(folder, target.name)
         with partial.open("wb") as file:
-            yield from _download(model, version, format, file)
+            reply = yield from _download(model, version, format, cpp_namespace, file)
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)
+    return reply
+
+
+def analyze(
+    model: str,
+    inputs: Inputs | None = None,
+    *,
+    targets: Inputs | None = None,
+    loss: str = "mse",
+    version: int = 0,
+    baseline_version: int = 0,
+    layers: Sequence[str] = (),
+    return_values: bool = False,
+) -> Plan[v1.AnalyzeModelResponse]:
+    """Sums up each layer. Inputs add its activations, and targets its gradients."""
+    fields = {
+        "model": model,
+        "version": version,
+        "inputs": None if inputs is None else to_tensors(inputs),
+        "targets": None if targets is None else to_tensors(targets),
+        "loss": loss,
+        "baseline_version": baseline_version,
+        "layers": [layers] if isinstance(layers, str) else layers,
+        "return_values": return_values,
+    }
+    request = build(v1.AnalyzeModelRequest, fields)
+    return call(Rpc("Models/AnalyzeModel", v1.AnalyzeModelResponse, request))
 
 
 def activate(

@@ -1,5 +1,7 @@
 """NumPy arrays as the protocol's tensors, and back."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 

@@ -195,9 +195,8 @@ def list_jobs(model: str = "") -> Plan[list[v1.Job]]:
 def feed(job: v1.Job | str, batch: Arrays) -> Plan[v1.FeedJobResponse]:
     """Trains a live job on one batch."""
     request = v1.FeedJobRequest(job=_id(job), arrays=to_tensors(batch))
-    return call(
-        Rpc("Training/FeedJob", v1.FeedJobResponse, lambda: [request], repeatable=False)
-    )
+    # On the wire, a stream of one request and one reply is a unary call.
+    return call(Rpc("Training/FeedJob", v1.FeedJobResponse, request, repeatable=False))
 
 
 def _steer(method: str, request: Message) -> Plan[v1.Job]:
