@@ -38,6 +38,16 @@ def step(client):
     assert session.step([0, 0.05]).shape == (1,)
 
 
+def test_tls(connect, serve, keys, monkeypatch):
+    address = serve(*FLAGS, *tls_flags(keys)).address
+    step(connect(address, tls_ca=keys / "server.crt"))
+    for wrong in ({}, {"tls": True}, {"tls_ca": keys / "stranger.crt"}):
+        with pytest.raises(reflexd.UnavailableError):
+            connect(address, retry_for=0, **wrong).models.list()
+    monkeypatch.setenv("SSL_CERT_FILE", str(keys / "server.crt"))
+    step(connect(address, tls=True))
+
+
 def test_mutual_tls_from_the_environment(
     connect, serve, keys, tmp_path_factory, monkeypatch
 ):
