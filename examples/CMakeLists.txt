@@ -1,4 +1,5 @@
 add_subdirectory(cartpole)
+add_subdirectory(control_loop)
 
 add_executable(gradient_example gradient.cc)
 target_link_libraries(gradient_example PRIVATE reflexd::cpu reflexd::formats reflexd::train)

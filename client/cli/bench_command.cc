@@ -82,7 +82,7 @@ class BenchCommand : public Command {
           {port.name(), size,
            port.has_whole_numbers() ? port.whole_numbers().highest() + 1 : 0});
     }
-    options_.target = settings.server;
+    options_.target = settings.connection;
     options_.timeout = settings.timeout;
     options_.close_sessions = !keep_sessions_;
     ASSIGN_OR_RETURN(const LoadReport report, RunLoad(options_));

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "reflexd/client.h"
 
 namespace reflexd {
 struct ImportOptions;
@@ -18,7 +19,8 @@ namespace reflexd::cli {
 
 // The options that every command takes.
 struct Settings {
-  std::string server = "127.0.0.1:50051";
+  client::ClientOptions connection;
+  std::string routing_key;
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
   // The wait for a change, or for one message of a transfer. Loading a large
   // model takes time, so this is long unless --timeout is given.

@@ -1,33 +1,32 @@
 #pragma once
 
-#include <functional>
-#include <memory>
 #include <utility>
 
 #include "client/cli/command.h"
-#include "client/cpp/call.h"
 #include "core/base/status.h"
 #include "reflex/v1/models.pb.h"
+#include "reflexd/client.h"
 
 namespace reflexd::cli {
 
-// A command's link to the server. Its errors say what to do next. A method is
-// chosen by the types of its request and its response.
+// The client library under a command's settings. Its errors say what to do
+// next. A method is chosen by the types of its request and its response.
 class Connection {
  public:
-  // Writes a call's requests and reads its replies. An error cancels the call.
-  using Conversation = std::function<absl::Status(client::Call&)>;
+  using Conversation = client::Client::Conversation;
   enum class Resend { kNo, kYes };
 
   static absl::StatusOr<Connection> Open(const Settings& settings);
+
+  // For calls about a session, unless --routing-key has chosen the replica.
+  Connection RoutedBy(const std::string& session) const;
 
   // One request and its reply, within Settings::timeout.
   template <typename Response>
   absl::StatusOr<Response> Call(
       const google::protobuf::Message& request) const {
-    Response response;
-    RETURN_IF_ERROR(Unary(request, response, settings_.timeout, Resend::kNo));
-    return response;
+    return Explain(client_.Unary<Response>(
+        request, Options(settings_.timeout, Resend::kNo)));
   }
 
   // The same, within Settings::patience, for a request that has a request id
@@ -35,34 +34,40 @@ class Connection {
   template <typename Response>
   absl::StatusOr<Response> Change(
       const google::protobuf::Message& request) const {
-    Response response;
-    RETURN_IF_ERROR(Unary(request, response, settings_.patience, Resend::kYes));
-    return response;
+    return Explain(client_.Unary<Response>(
+        request, Options(settings_.patience, Resend::kYes)));
   }
 
   // Each message may take Settings::patience. To resend, `talk` runs again.
   template <typename Request, typename Response>
   absl::Status Stream(Resend resend, const Conversation& talk) const {
-    return Run(*Request::descriptor(), *Response::descriptor(),
-               settings_.patience, resend, talk);
+    absl::Status own;
+    const absl::Status status = client_.Stream<Request, Response>(
+        [&](client::Call& call) { return own = talk(call); },
+        Options(settings_.patience, resend));
+    return own.ok() ? Explain(status) : own;
   }
 
   absl::StatusOr<reflex::v1::ModelInfo> GetModel(const std::string& model,
                                                  uint64_t version = 0) const;
 
  private:
-  explicit Connection(Settings settings) : settings_(std::move(settings)) {}
-  absl::Status Unary(const google::protobuf::Message& request,
-                     google::protobuf::Message& response,
-                     std::chrono::nanoseconds wait, Resend resend) const;
-  absl::Status Run(const google::protobuf::Descriptor& request,
-                   const google::protobuf::Descriptor& response,
-                   std::chrono::nanoseconds wait, Resend resend,
-                   const Conversation& talk) const;
+  Connection(Settings settings, client::Client opened)
+      : settings_(std::move(settings)), client_(std::move(opened)) {}
+
+  client::CallOptions Options(std::chrono::nanoseconds wait,
+                              Resend resend) const {
+    return {wait, resend == Resend::kYes, settings_.routing_key};
+  }
   absl::Status Explain(const absl::Status& error) const;
+  template <typename Response>
+  absl::StatusOr<Response> Explain(absl::StatusOr<Response> response) const {
+    if (response.ok()) return response;
+    return Explain(response.status());
+  }
 
   Settings settings_;
-  std::shared_ptr<const client::Link> link_;
+  client::Client client_;
 };
 
 // Connects and makes one change.

@@ -130,12 +130,36 @@ class Cli11Arguments : public Arguments {
 // They are accepted both before and after the command's name.
 void DeclareSettings(CLI::App& app, Settings& settings) {
   Cli11Arguments arguments(app);
-  arguments.Value("--server", "HOST:PORT",
-                  "Default: $REFLEXCTL_SERVER, or " + Settings().server,
-                  Arguments::Count::kOptional, [&](const std::string& text) {
-                    settings.server = text;
-                    return absl::OkStatus();
-                  });
+  const auto text = [&](const char* name, const char* placeholder,
+                        const char* help, std::string& target) {
+    // An empty one would quietly fall back on the environment.
+    arguments.Value(name, placeholder, help, Arguments::Count::kOptional,
+                    [&target](const std::string& word) {
+                      target = word;
+                      return word.empty() ? Invalid("it is empty")
+                                          : absl::OkStatus();
+                    });
+  };
+  client::ClientOptions& connection = settings.connection;
+  text("--server", "HOST:PORT",
+       "Or unix:PATH. Default: $REFLEXD_SERVER, or 127.0.0.1:50051",
+       connection.server);
+  text("--token-file", "FILE",
+       "A bearer token. Default: $REFLEXD_TOKEN_FILE, or $REFLEXD_TOKEN itself",
+       connection.token_file);
+  arguments.Flag("--tls", "Use TLS, with the system's authorities",
+                 connection.tls);
+  text("--tls-ca", "FILE",
+       "Use TLS, with this authority. Default: $REFLEXD_CLIENT_TLS_CA",
+       connection.tls_ca);
+  text("--tls-cert", "FILE",
+       "For mutual TLS. Default: $REFLEXD_CLIENT_TLS_CERT",
+       connection.tls_cert);
+  text("--tls-key", "FILE", "Its key. Default: $REFLEXD_CLIENT_TLS_KEY",
+       connection.tls_key);
+  text("--routing-key", "KEY",
+       "Reach the replica that a proxy chooses for this session or group",
+       settings.routing_key);
   arguments.Duration("--timeout",
                      "How long to wait for the server. Unless given, changes "
                      "and transfers get 10m",
@@ -174,7 +198,16 @@ int UsageError(const CLI::App& app, const CLI::ParseError& error) {
 int Main(int argc, char** argv) {
   Settings settings;
   if (const char* server = std::getenv("REFLEXCTL_SERVER"); server && *server) {
-    settings.server = server;
+    settings.connection.server = server;
+  }
+  for (int i = 1; i < argc; ++i) {
+    // The parser's own refusal would repeat the token.
+    const absl::string_view word = argv[i];
+    if (word == "--token" || absl::StartsWith(word, "--token=")) {
+      return Fail(kExitUsage,
+                  "other users can read a command line; give the token with "
+                  "--token-file FILE, or in REFLEXD_TOKEN");
+    }
   }
   CLI::App app("Talks to a Reflexd server, and works on model files.",
                "reflexctl");

@@ -68,7 +68,8 @@ class StepCommand : public Command {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(
         const auto response,
-        server.Call<reflex::v1::EvaluateStepResponse>(Request(inputs)));
+        server.RoutedBy(sessions_.front())
+            .Call<reflex::v1::EvaluateStepResponse>(Request(inputs)));
     if (!settings.json) return Print(response);
     PrintJson(response);
     return absl::OkStatus();
@@ -183,12 +184,17 @@ class CloseCommand : public Command {
   }
 
   absl::Status Run(const Settings& settings) override {
-    reflex::v1::CloseSessionsRequest request;
-    request.set_model(model_);
-    for (const std::string& session : sessions_) request.add_sessions(session);
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
-    ASSIGN_OR_RETURN(const auto response,
-                     server.Call<reflex::v1::CloseSessionsResponse>(request));
+    ASSIGN_OR_RETURN(uint64_t closed, Close(server, sessions_));
+    // Those that were not stepped as one group may each be on another replica.
+    for (size_t i = 1; i < sessions_.size() && closed < sessions_.size() &&
+                       settings.routing_key.empty();
+         ++i) {
+      ASSIGN_OR_RETURN(const uint64_t more, Close(server, {sessions_[i]}));
+      closed += more;
+    }
+    reflex::v1::CloseSessionsResponse response;
+    response.set_closed(closed);
     if (settings.json) {
       PrintJson(response);
     } else {
@@ -198,6 +204,17 @@ class CloseCommand : public Command {
   }
 
  private:
+  absl::StatusOr<uint64_t> Close(const Connection& server,
+                                 const std::vector<std::string>& group) const {
+    reflex::v1::CloseSessionsRequest request;
+    request.set_model(model_);
+    for (const std::string& session : group) request.add_sessions(session);
+    ASSIGN_OR_RETURN(const auto response,
+                     server.RoutedBy(group.front())
+                         .Call<reflex::v1::CloseSessionsResponse>(request));
+    return response.closed();
+  }
+
   std::string model_;
   std::vector<std::string> sessions_;
 };

@@ -1,3 +1,8 @@
 reflexd_folder(client
-  SOURCES call.cc channel.cc
-  PUBLIC reflexd::proto absl::status absl::statusor absl::strings absl::str_format)
+  SOURCES client.cc credentials.cc episode.cc models.cc session.cc
+          step_stream.cc tensors.cc transport.cc wire.cc
+  PUBLIC reflexd::proto absl::span absl::status absl::statusor
+  PRIVATE absl::cleanup absl::strings absl::str_format Threads::Threads)
+target_include_directories(reflexd_client
+  PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
+target_compile_features(reflexd_client INTERFACE cxx_std_17)

@@ -1,4 +1,4 @@
 reflexd_folder(load
   SOURCES histogram.cc load.cc worker.cc
-  PUBLIC absl::status absl::statusor
-  PRIVATE reflexd::client Threads::Threads)
+  PUBLIC reflexd::client
+  PRIVATE absl::str_format Threads::Threads)

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
-#include "client/cpp/channel.h"
+#include "client/cpp/transport.h"
 #include "client/load/worker.h"
 
 namespace reflexd {
@@ -119,17 +119,20 @@ reflex::v1::EvaluateStepRequest FirstRequest(const LoadOptions& options,
   return request;
 }
 
+// Stream by stream, since each may be on a replica of its own.
 absl::Status CloseSessions(const LoadOptions& options,
-                           const std::string& run_id, Inference::Stub& stub) {
-  constexpr int64_t kPerCall = 10'000;
-  const int64_t total = int64_t{options.streams} * options.sessions_per_message;
-  for (int64_t first = 0; first < total; first += kPerCall) {
+                           const std::string& run_id,
+                           const client::Link& link) {
+  Inference::Stub stub(link.channel());
+  const int64_t rows = options.sessions_per_message;
+  for (int stream = 0; stream < options.streams; ++stream) {
     reflex::v1::CloseSessionsRequest request;
     request.set_model(options.model);
-    for (int64_t i = first; i < std::min(total, first + kPerCall); ++i) {
-      request.add_sessions(SessionId(run_id, i));
+    for (int64_t row = 0; row < rows; ++row) {
+      request.add_sessions(SessionId(run_id, stream * rows + row));
     }
     grpc::ClientContext context;
+    link.AddHeaders(request.sessions(0), context);
     context.set_deadline(client::DeadlineIn(options.timeout));
     reflex::v1::CloseSessionsResponse response;
     const grpc::Status status =
@@ -159,11 +162,15 @@ LoadSchedule ScheduleFromNow(const LoadOptions& options) {
 absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   if (absl::Status status = CheckOptions(options); !status.ok()) return status;
 
+  client::ClientOptions target = options.target;
+  target.connect_timeout = options.timeout;
+  std::vector<std::shared_ptr<const client::Link>> links;
   std::vector<std::unique_ptr<Inference::Stub>> stubs;
   for (int i = 0; i < std::min(options.connections, options.streams); ++i) {
-    const auto channel = client::Connect(options.target, options.timeout);
-    if (!channel.ok()) return channel.status();
-    stubs.push_back(Inference::NewStub(*channel));
+    const auto transport = client::Transport::Open(target);
+    if (!transport.ok()) return transport.status();
+    links.push_back((*transport)->link());
+    stubs.push_back(Inference::NewStub(links.back()->channel()));
   }
   std::deque<LoadWorker> workers;
   for (int i = 0; i < std::min(options.threads, options.streams); ++i) {
@@ -173,7 +180,8 @@ absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   std::mt19937_64 random(options.seed);
   for (int i = 0; i < options.streams; ++i) {
     workers[i % workers.size()].AddStream(
-        i, *stubs[i % stubs.size()], FirstRequest(options, run_id, i, random));
+        i, *links[i % links.size()], *stubs[i % stubs.size()],
+        FirstRequest(options, run_id, i, random));
   }
 
   const LoadSchedule schedule = ScheduleFromNow(options);
@@ -190,7 +198,7 @@ absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   report.steps_per_second =
       report.messages_per_second * options.sessions_per_message;
   if (options.close_sessions) {
-    const absl::Status status = CloseSessions(options, run_id, *stubs.front());
+    const absl::Status status = CloseSessions(options, run_id, *links.front());
     if (!status.ok() && report.errors[status.code()].count++ == 0) {
       report.errors[status.code()].first_message =
           absl::StrFormat("closing the sessions: %s", status.message());

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/load/histogram.h"
+#include "reflexd/client.h"
 
 namespace reflexd {
 
@@ -19,7 +20,7 @@ struct LoadPort {
 };
 
 struct LoadOptions {
-  std::string target;  // HOST:PORT.
+  client::ClientOptions target;  // `timeout` replaces its own.
   std::string model;
   std::vector<LoadPort> inputs;
 

@@ -18,7 +18,13 @@ struct LoadWorker::Tag {
 };
 
 struct LoadWorker::Stream {
+  grpc::ClientContext& NewContext() {
+    link->AddHeaders(request.sessions(0), context.emplace());
+    return *context;
+  }
+
   int index = 0;
+  const client::Link* link = nullptr;
   reflex::v1::Inference::Stub* stub = nullptr;
   EvaluateStepRequest request;
   EvaluateStepResponse response;
@@ -46,10 +52,12 @@ struct LoadWorker::Stream {
 LoadWorker::LoadWorker(const LoadOptions& options) : options_(options) {}
 LoadWorker::~LoadWorker() = default;
 
-void LoadWorker::AddStream(int index, reflex::v1::Inference::Stub& stub,
+void LoadWorker::AddStream(int index, const client::Link& link,
+                           reflex::v1::Inference::Stub& stub,
                            EvaluateStepRequest request) {
   Stream& stream = *streams_.emplace_back(std::make_unique<Stream>());
   stream.index = index;
+  stream.link = &link;
   stream.stub = &stub;
   stream.request = std::move(request);
   ++live_streams_;
@@ -135,7 +143,7 @@ void LoadWorker::Send(Stream& stream, Time due) {
   stream.awaiting_reply = true;
   if (options_.unary) {
     stream.unary.reset();
-    stream.unary = stream.stub->AsyncEvaluateStep(&stream.context.emplace(),
+    stream.unary = stream.stub->AsyncEvaluateStep(&stream.NewContext(),
                                                   stream.request, &queue_);
     stream.unary->Finish(&stream.response, &stream.status, &stream.replied);
     stream.pending = 1;
@@ -143,7 +151,7 @@ void LoadWorker::Send(Stream& stream, Time due) {
   }
   if (stream.duplex == nullptr) {
     // Corked, the call starts with its first write and has no event of its own.
-    stream.context.emplace().set_initial_metadata_corked(true);
+    stream.NewContext().set_initial_metadata_corked(true);
     stream.duplex =
         stream.stub->AsyncStreamSteps(&*stream.context, &queue_, nullptr);
   }

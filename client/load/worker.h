@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "client/cpp/transport.h"
 #include "client/load/load.h"
 #include "client/load/schedule.h"
 #include "reflex/v1/inference.grpc.pb.h"
@@ -23,7 +24,8 @@ class LoadWorker {
   ~LoadWorker();
 
   // `index` is the stream's place in the whole run; add them in order.
-  void AddStream(int index, reflex::v1::Inference::Stub& stub,
+  void AddStream(int index, const client::Link& link,
+                 reflex::v1::Inference::Stub& stub,
                  reflex::v1::EvaluateStepRequest request);
 
   // Returns when every stream has ended. Call it once.

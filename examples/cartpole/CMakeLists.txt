@@ -1,7 +1,7 @@
 add_executable(cartpole_demo canvas.cc demo.cc expert.cc lesson.cc local_server.cc
-               policy_stream.cc shell.cc terminal.cc view.cc)
+               shell.cc terminal.cc view.cc)
 reflexd_expose_headers(cartpole_demo)
-target_link_libraries(cartpole_demo 
+target_link_libraries(cartpole_demo
   PRIVATE reflexd::client reflexd::formats reflexd::load)
 target_compile_definitions(cartpole_demo
   PRIVATE REFLEXD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -7,19 +7,20 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "client/cpp/channel.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "examples/cartpole/lesson.h"
 #include "examples/cartpole/local_server.h"
-#include "examples/cartpole/policy_stream.h"
 #include "examples/cartpole/shell.h"
 #include "examples/cartpole/view.h"
+#include "reflexd/session.h"
 
 namespace cartpole {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using reflexd::client::Client;
+using reflexd::client::Session;
 
 constexpr char kModel[] = "cartpole";
 constexpr char kPolicyFile[] =
@@ -40,6 +41,7 @@ Starts a server and balances a cart-pole through it. Fails if the pole falls.
 )";
 
 constexpr std::chrono::milliseconds kTick(1000 / kRateHz);
+constexpr std::chrono::seconds kReplyLimit(10);
 
 // Every three seconds something shoves the cart for a fifth of a second.
 constexpr int kPushInterval = 3 * kRateHz;
@@ -96,11 +98,12 @@ double PushAt(int64_t step, int within) {
 }
 
 // Observe, ask the server, act.
-absl::Status ControlStep(PolicyStream& policy, Scene& scene, bool reset) {
+absl::Status ControlStep(Session& policy, Scene& scene, bool reset) {
   const float observation[] = {static_cast<float>(scene.cart.position),
                                static_cast<float>(scene.cart.angle)};
+  if (reset) policy.Reset();
   const auto sent = Clock::now();
-  ASSIGN_OR_RETURN(const auto action, policy.Step(observation, reset));
+  ASSIGN_OR_RETURN(const auto action, policy.Step(observation));
   scene.RecordLatency(Clock::now() - sent);
   scene.force = action[0];
   scene.cart.Advance(scene.force + PushAt(scene.steps, kPushSteps));
@@ -111,11 +114,8 @@ absl::Status ControlStep(PolicyStream& policy, Scene& scene, bool reset) {
 
 // The robot keeps trying, at 50 Hz, while the server trains its policy. Each
 // new try resets its session, and so gets the newest version.
-absl::Status Learn(const Options& options, Scene scene) {
-  ASSIGN_OR_RETURN(
-      const auto channel,
-      reflexd::client::Connect(scene.address, std::chrono::seconds(10)));
-  PolicyStream policy(channel, kModel, "learner");
+absl::Status Learn(const Options& options, const Client& client, Scene scene) {
+  Session policy(client, kModel, "learner", {.timeout = kReplyLimit});
   std::optional<Screen> screen;
   if (CanDraw()) screen.emplace();
   std::optional<Lesson> lesson;
@@ -131,7 +131,7 @@ absl::Status Learn(const Options& options, Scene scene) {
       scene.cart = start;
       // The untrained policy gets two tries first.
       if (++falls == 2) {
-        ASSIGN_OR_RETURN(lesson, Lesson::Start(scene.address, kModel));
+        ASSIGN_OR_RETURN(lesson, Lesson::Start(client, kModel));
       }
     }
     scene.news = absl::StrFormat("Falls: %d. ", falls);
@@ -159,11 +159,9 @@ absl::Status Learn(const Options& options, Scene scene) {
 }
 
 // Runs until the time is up, the pole falls or a signal arrives.
-absl::Status Balance(const Options& options, Scene& scene) {
-  ASSIGN_OR_RETURN(
-      const auto channel,
-      reflexd::client::Connect(scene.address, std::chrono::seconds(10)));
-  PolicyStream policy(channel, kModel, "demo");
+absl::Status Balance(const Options& options, const Client& client,
+                     Scene& scene) {
+  Session policy(client, kModel, "demo", {.timeout = kReplyLimit});
   std::optional<Screen> screen;
   if (CanDraw()) screen.emplace();
 
@@ -230,6 +228,10 @@ absl::StatusOr<int> Run(const Options& options) {
   ASSIGN_OR_RETURN(
       const auto server,
       LocalServer::Start(kModel, options.learn ? kUntrainedFile : kPolicyFile));
+  ASSIGN_OR_RETURN(const Client client,
+                   Client::Connect({.server = server->address(),
+                                    .connect_timeout = kReplyLimit,
+                                    .use_environment = false}));
   Scene scene = {.address = server->address(),
                  .forgetful = options.forget,
                  .cart = {.position = -0.5, .angle = 0.1}};
@@ -237,8 +239,8 @@ absl::StatusOr<int> Run(const Options& options) {
     absl::PrintF("Balancing a cart-pole through reflexd at %s\n",
                  scene.address);
   }
-  if (options.learn) RETURN_IF_ERROR(Learn(options, scene));
-  RETURN_IF_ERROR(Balance(options, scene));
+  if (options.learn) RETURN_IF_ERROR(Learn(options, client, scene));
+  RETURN_IF_ERROR(Balance(options, client, scene));
   if (StopSignal() != 0) return absl::CancelledError("interrupted");
   const bool balanced = PrintOutcome(scene);
   if (!options.learn) InviteToStep(*server);

@@ -5,34 +5,17 @@
 #include "core/formats/json.h"
 #include "core/formats/native.h"
 #include "examples/cartpole/expert.h"
-#include "reflex/v1/models.pb.h"
+#include "reflexd/models.h"
 
 namespace cartpole {
 
 namespace api = ::reflex::v1;
 
-// Every reply here fits one message.
-template <typename Reply>
-absl::StatusOr<Reply> Lesson::Ask(
-    const google::protobuf::Message& request) const {
-  ASSIGN_OR_RETURN(const auto call,
-                   link_->Start(*request.GetDescriptor(), *Reply::descriptor(),
-                                std::chrono::minutes(1)));
-  call->Write(request);
-  Reply reply;
-  while (call->Read(reply)) {
-  }
-  RETURN_IF_ERROR(call->Finish());
-  return reply;
-}
-
-absl::StatusOr<Lesson> Lesson::Start(const std::string& address,
+absl::StatusOr<Lesson> Lesson::Start(const reflexd::client::Client& client,
                                      const std::string& model) {
-  Lesson lesson;
-  ASSIGN_OR_RETURN(lesson.link_, reflexd::client::Link::Open(
-                                     address, std::chrono::seconds(10)));
+  Lesson lesson(client);
   ASSIGN_OR_RETURN(const auto dataset,
-                   lesson.Ask<api::Dataset>(ExpertRuns(2048, 80)));
+                   client.Unary<api::Dataset>(ExpertRuns(2048, 80)));
 
   api::StartJobRequest request;
   request.set_model(model);
@@ -48,24 +31,22 @@ absl::StatusOr<Lesson> Lesson::Start(const std::string& address,
   settings.set_validation_share(0.05);
   settings.mutable_publish()->set_every_steps(250);
   settings.mutable_publish()->set_only_if_improved(true);
-  ASSIGN_OR_RETURN(lesson.job_, lesson.Ask<api::Job>(request));
+  ASSIGN_OR_RETURN(lesson.job_, client.Unary<api::Job>(request));
   return lesson;
 }
 
 absl::Status Lesson::Refresh() {
   api::GetJobRequest request;
   request.set_job(job_.id());
-  ASSIGN_OR_RETURN(job_, Ask<api::Job>(request));
+  ASSIGN_OR_RETURN(job_, client_.Unary<api::Job>(request));
   return job_.error().empty() ? absl::OkStatus()
                               : absl::AbortedError(job_.error());
 }
 
 absl::Status Lesson::Save(const std::string& path) const {
-  api::DownloadCheckpointRequest request;
-  request.set_model(job_.model());
-  ASSIGN_OR_RETURN(const auto file,
-                   Ask<api::DownloadCheckpointResponse>(request));
-  ASSIGN_OR_RETURN(const auto checkpoint, reflexd::ReadNative(file.data()));
+  ASSIGN_OR_RETURN(const std::string file,
+                   reflexd::client::Download(client_, job_.model()));
+  ASSIGN_OR_RETURN(const auto checkpoint, reflexd::ReadNative(file));
   return reflexd::WriteFile(path, reflexd::WriteJson(checkpoint.graph));
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <memory>
 #include <string>
+#include <utility>
 
-#include "client/cpp/call.h"
 #include "reflex/v1/training.pb.h"
+#include "reflexd/client.h"
 
 namespace cartpole {
 
@@ -12,7 +12,7 @@ namespace cartpole {
 // publishes a version every so often.
 class Lesson {
  public:
-  static absl::StatusOr<Lesson> Start(const std::string& address,
+  static absl::StatusOr<Lesson> Start(const reflexd::client::Client& client,
                                       const std::string& model);
 
   absl::Status Refresh();
@@ -22,10 +22,10 @@ class Lesson {
   absl::Status Save(const std::string& path) const;
 
  private:
-  template <typename Reply>
-  absl::StatusOr<Reply> Ask(const google::protobuf::Message& request) const;
+  explicit Lesson(reflexd::client::Client client)
+      : client_(std::move(client)) {}
 
-  std::unique_ptr<reflexd::client::Link> link_;
+  reflexd::client::Client client_;
   reflex::v1::Job job_;
 };
 

@@ -76,7 +76,7 @@ double Change(const ModelClient& model, const std::vector<std::string>& files) {
 
 LatencyHistogram StepFor(Clock::duration duration, const std::string& address,
                          double rate_hz) {
-  const LoadReport report = Must(RunLoad({.target = address,
+  const LoadReport report = Must(RunLoad({.target = {.server = address},
                                           .model = "m",
                                           .inputs = {{"input", kInputSize}},
                                           .streams = kRobots,

@@ -28,7 +28,7 @@ int64_t RowSize(const ModelClient& model) {
 double StepP99(const Server& server) {
   const ModelClient small(server.address(), "small");
   const LoadReport report = Must(RunLoad(
-      {.target = server.address(),
+      {.target = {.server = server.address()},
        .model = "small",
        .inputs = {{Must(small.Info()).inputs(0).name(), RowSize(small)}},
        .streams = 64,

@@ -69,7 +69,7 @@ class Echo {
 
 double MessagesPerSecond(const std::string& address, const Load& load) {
   const LoadReport report =
-      Must(RunLoad({.target = address,
+      Must(RunLoad({.target = {.server = address},
                     .model = "m",
                     .inputs = {{"input", kInputSize}},
                     .streams = load.streams,

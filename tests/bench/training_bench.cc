@@ -88,7 +88,7 @@ void MeasureRate(const std::string& python, const Workload& work, int threads) {
 
 double RobotsP99(const Server& server, double rate_hz) {
   const LoadReport report =
-      Must(RunLoad({.target = server.address(),
+      Must(RunLoad({.target = {.server = server.address()},
                     .model = "robots",
                     .inputs = {{"input", 22}},
                     .streams = 64,

@@ -75,7 +75,7 @@ class FakeServer : public reflex::v1::Inference::Service {
   void Stop() { server_->Shutdown(std::chrono::system_clock::now()); }
 
   LoadOptions Options(bool unary) const {
-    return {.target = "127.0.0.1:" + std::to_string(port_),
+    return {.target = {.server = "127.0.0.1:" + std::to_string(port_)},
             .model = "m",
             .inputs = {{"input", 3}},
             .unary = unary,

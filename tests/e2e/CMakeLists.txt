@@ -1,5 +1,5 @@
 reflexd_folder(e2e_harness
-  SOURCES harness.cc process.cc
+  SOURCES harness.cc process.cc relay.cc
   PUBLIC reflexd::test_support)
 target_compile_definitions(reflexd_e2e_harness
   PRIVATE REFLEXD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
@@ -10,12 +10,12 @@ reflexd_folder(e2e_client
   PUBLIC reflexd::base reflexd::proto reflexd::standard_proto)
 
 reflexd_test(e2e_test
-  SOURCES demo_test.cc inference_test.cc operation_test.cc
-  DEPS reflexd::e2e_harness reflexd::e2e_client reflexd::formats)
+  SOURCES cpp_client_test.cc demo_test.cc inference_test.cc operation_test.cc
+  DEPS reflexd::client reflexd::e2e_harness reflexd::e2e_client reflexd::formats)
 add_dependencies(e2e_test cartpole_demo reflexctl)
 
 reflexd_test(cli_test
-  SOURCES cli_lifecycle_test.cc cli_relay.cc cli_test.cc
+  SOURCES cli_lifecycle_test.cc cli_test.cc
   DEPS reflexd::e2e_harness)
 add_dependencies(cli_test reflexctl)
 

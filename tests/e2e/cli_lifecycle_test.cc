@@ -6,8 +6,8 @@
 #include "absl/strings/str_replace.h"
 #include "core/base/file.h"
 #include "core/base/sha256.h"
-#include "tests/e2e/cli_relay.h"
 #include "tests/e2e/cli_support.h"
+#include "tests/e2e/relay.h"
 
 namespace reflexd {
 namespace {

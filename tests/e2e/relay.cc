@@ -1,4 +1,4 @@
-#include "tests/e2e/cli_relay.h"
+#include "tests/e2e/relay.h"
 
 #include <arpa/inet.h>
 #include <poll.h>

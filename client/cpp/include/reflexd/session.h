@@ -1,0 +1,113 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "reflexd/client.h"
+
+namespace reflexd::client {
+
+using Deadline = std::chrono::steady_clock::time_point;
+
+struct SessionOptions {
+  // For a step that is given no deadline. It includes any reconnecting.
+  std::chrono::nanoseconds timeout = std::chrono::seconds(1);
+  // 0 means the version that is active at each reset.
+  uint64_t version = 0;
+  // For a VectorSession: a refused row leaves the others to go on. Its outputs
+  // are NaN, and its RowInfo says why.
+  bool partial = false;
+};
+
+// One robot's part in the last step that succeeded.
+struct RowInfo {
+  absl::Status status;  // An error only with SessionOptions::partial.
+  uint64_t step = 0;
+  uint64_t version = 0;
+  uint64_t revision = 0;
+  bool started = false;  // It ran from the initial state.
+};
+
+// Several robots that are stepped in one message, each with a session of its
+// own. It starts new episodes, whatever the server holds under these ids.
+//
+// A step that returns an error has not happened: each robot's state is the
+// result of just those observations that it got an action for, whatever became
+// of the connection or the server. So after any error, simply step again.
+//
+// Not thread-safe. It has no thread: its work happens inside Step.
+class VectorSession {
+ public:
+  VectorSession(const Client& client, std::string model,
+                std::vector<std::string> ids,
+                const SessionOptions& options = {});
+  VectorSession(VectorSession&&) noexcept;
+  VectorSession& operator=(VectorSession&&) noexcept;
+  ~VectorSession();  // Does not wait. The server keeps the sessions for a time.
+
+  // Takes a row for each robot, and returns the rows of the model's first
+  // output. They stay valid until a later step succeeds. DEADLINE_EXCEEDED
+  // means that the server was slow, frozen or out of reach; any other error is
+  // its refusal.
+  absl::StatusOr<absl::Span<const float>> Step(
+      absl::Span<const float> observations,
+      std::optional<Deadline> deadline = std::nullopt);
+  // The same for pixels, or for a model with several inputs.
+  absl::StatusOr<absl::Span<const float>> StepInputs(
+      const std::vector<Input>& inputs,
+      std::optional<Deadline> deadline = std::nullopt);
+
+  // The next step that succeeds starts a new episode. These do not wait.
+  void Reset();
+  void Reset(size_t row);  // Throws std::out_of_range, as `info` does.
+
+  // Frees the sessions on the server. A later step starts new episodes.
+  absl::Status Close();
+
+  size_t size() const;
+  // Every output of the last step that succeeded.
+  const std::vector<Output>& outputs() const;
+  const RowInfo& info(size_t row) const;
+  // Sent as `reflex-session`, so that a proxy keeps the robots on one replica.
+  // It is the first id.
+  const std::string& routing_key() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// One robot. See VectorSession for what it promises.
+class Session {
+ public:
+  Session(const Client& client, std::string model, std::string id,
+          const SessionOptions& options = {});
+
+  absl::StatusOr<absl::Span<const float>> Step(
+      absl::Span<const float> observation,
+      std::optional<Deadline> deadline = std::nullopt) {
+    return rows_.Step(observation, deadline);
+  }
+  absl::StatusOr<absl::Span<const float>> StepInputs(
+      const std::vector<Input>& inputs,
+      std::optional<Deadline> deadline = std::nullopt) {
+    return rows_.StepInputs(inputs, deadline);
+  }
+  void Reset() { rows_.Reset(); }
+  absl::Status Close() { return rows_.Close(); }
+
+  const std::vector<Output>& outputs() const { return rows_.outputs(); }
+  const RowInfo& info() const { return rows_.info(0); }
+
+ private:
+  VectorSession rows_;
+};
+
+}  // namespace reflexd::client

@@ -1,0 +1,133 @@
+#include "reflexd/models.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <random>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+
+namespace reflexd::client {
+namespace {
+
+namespace api = ::reflex::v1;
+
+constexpr size_t kUploadPieceBytes = 1 << 20;
+
+template <typename Request>
+Request ChangeOf(const std::string& model, Request request) {
+  request.set_model(model);
+  if (request.request_id().empty()) {
+    std::random_device random;
+    request.set_request_id(absl::StrFormat("%08x%08x%08x%08x", random(),
+                                           random(), random(), random()));
+  }
+  return request;
+}
+
+// `piece` sets the bytes at an offset. A short piece is the last.
+absl::StatusOr<api::UploadCheckpointResponse> Upload(
+    const Client& client, const api::UploadCheckpointRequest& first,
+    bool resend,
+    const std::function<absl::Status(size_t, std::string&)>& piece) {
+  api::UploadCheckpointResponse reply;
+  const absl::Status status =
+      client
+          .Stream<api::UploadCheckpointRequest, api::UploadCheckpointResponse>(
+              [&](Call& call) {
+                api::UploadCheckpointRequest request = first;
+                for (size_t offset = 0;; offset += kUploadPieceBytes) {
+                  absl::Status read = piece(offset, *request.mutable_data());
+                  if (!read.ok()) return read;
+                  if (!call.Write(request) ||
+                      request.data().size() < kUploadPieceBytes) {
+                    break;
+                  }
+                  request.Clear();
+                }
+                call.Read(reply);
+                return absl::OkStatus();
+              },
+              {.resend = resend});
+  if (!status.ok()) return status;
+  return reply;
+}
+
+}  // namespace
+
+absl::StatusOr<api::UploadCheckpointResponse> UploadFile(
+    const Client& client, const std::string& model, const std::string& path,
+    const api::UploadCheckpointRequest& options) {
+  const std::string context = absl::StrFormat("cannot read '%s'", path);
+  FILE* file = std::fopen(path.c_str(), "rbe");
+  if (file == nullptr) return absl::ErrnoToStatus(errno, context);
+  const absl::Cleanup closer = [file] { std::fclose(file); };
+  // A pipe cannot be read twice.
+  const bool seekable = std::fseek(file, 0, SEEK_SET) == 0;
+  return Upload(client, ChangeOf(model, options), seekable,
+                [&](size_t offset, std::string& data) {
+                  if (offset == 0 && seekable) std::rewind(file);
+                  data.resize(kUploadPieceBytes);
+                  data.resize(std::fread(data.data(), 1, data.size(), file));
+                  return std::ferror(file) == 0
+                             ? absl::OkStatus()
+                             : absl::ErrnoToStatus(errno, context);
+                });
+}
+
+absl::StatusOr<api::UploadCheckpointResponse> UploadBytes(
+    const Client& client, const std::string& model, const std::string& bytes,
+    const api::UploadCheckpointRequest& options) {
+  return Upload(client, ChangeOf(model, options), /*resend=*/true,
+                [&](size_t offset, std::string& data) {
+                  data.assign(bytes, offset, kUploadPieceBytes);
+                  return absl::OkStatus();
+                });
+}
+
+absl::StatusOr<std::string> Download(
+    const Client& client, const std::string& model,
+    const api::DownloadCheckpointRequest& options) {
+  api::DownloadCheckpointRequest request = options;
+  request.set_model(model);
+  api::DownloadCheckpointResponse file;
+  const absl::Status status = client.Stream<api::DownloadCheckpointRequest,
+                                            api::DownloadCheckpointResponse>(
+      [&](Call& call) {
+        call.Write(request);
+        call.Read(file);
+        for (api::DownloadCheckpointResponse piece; call.Read(piece);) {
+          file.mutable_data()->append(piece.data());
+        }
+        return absl::OkStatus();
+      },
+      {.resend = true});
+  if (!status.ok()) return status;
+  if (file.data().size() != file.size()) {
+    return absl::DataLossError(
+        "the download does not have the size that the server gave; try again");
+  }
+  return std::move(*file.mutable_data());
+}
+
+absl::StatusOr<api::Normalization> UpdateNormalization(
+    const Client& client, const std::string& model,
+    absl::Span<const float> samples,
+    const api::UpdateNormalizationRequest& options) {
+  api::UpdateNormalizationRequest request = ChangeOf(model, options);
+  if (!samples.empty()) {
+    request.mutable_samples()->mutable_values()->Assign(samples.begin(),
+                                                        samples.end());
+  }
+  return client.Unary<api::Normalization>(request, {.resend = true});
+}
+
+absl::StatusOr<api::Normalization> GetNormalization(
+    const Client& client, const std::string& model,
+    const api::GetNormalizationRequest& options) {
+  api::GetNormalizationRequest request = options;
+  request.set_model(model);
+  return client.Unary<api::Normalization>(request, {.resend = true});
+}
+
+}  // namespace reflexd::client

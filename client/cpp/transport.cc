@@ -1,0 +1,142 @@
+#include "client/cpp/transport.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/channel_arguments.h>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "client/cpp/wire.h"
+
+namespace reflexd::client {
+namespace {
+
+bool IsThisMachine(absl::string_view address) {
+  for (const char* scheme : {"dns:///", "dns:", "ipv4:", "ipv6:"}) {
+    if (absl::ConsumePrefix(&address, scheme)) break;
+  }
+  const absl::string_view host = address.substr(0, address.rfind(':'));
+  const bool numeric = host.find_first_not_of("0123456789.") == host.npos;
+  return absl::EqualsIgnoreCase(host, "localhost") || host == "[::1]" ||
+         host == "[::]" || host == "0.0.0.0" ||
+         (numeric && absl::StartsWith(host, "127."));
+}
+
+std::string PercentEncoded(absl::string_view text) {
+  std::string encoded;
+  for (const unsigned char c : text) {
+    if (absl::ascii_isalnum(c) || absl::StrContains("-._~", c)) {
+      encoded += static_cast<char>(c);
+    } else {
+      absl::StrAppendFormat(&encoded, "%%%02X", c);
+    }
+  }
+  return encoded;
+}
+
+}  // namespace
+
+Link::Link(const ClientOptions& options, Credentials credentials)
+    : credentials_(std::move(credentials)) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  // Otherwise channels to one address share a connection.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // The retry layer costs time on every message, and steps carry numbers so
+  // that the caller can retry them.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  if (IsThisMachine(options.server)) {
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  }
+  // Ends a long wait for a machine that has vanished.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  channel_ = grpc::CreateCustomChannel(
+      options.server,
+      options.tls ? grpc::SslCredentials({.pem_root_certs = credentials_.ca,
+                                          .pem_private_key = credentials_.key,
+                                          .pem_cert_chain = credentials_.cert})
+                  : grpc::InsecureChannelCredentials(),
+      arguments);
+}
+
+void Link::AddHeaders(const std::string& routing_key,
+                      grpc::ClientContext& context) const {
+  // The server refuses a longer id more clearly than it refuses a long header.
+  constexpr size_t kMaxKeyBytes = 256;
+  if (!credentials_.token.empty()) {
+    context.AddMetadata("authorization", "Bearer " + credentials_.token);
+  }
+  if (!routing_key.empty()) {
+    context.AddMetadata("reflex-session",
+                        PercentEncoded(routing_key.substr(0, kMaxKeyBytes)));
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Transport>> Transport::Open(
+    const ClientOptions& options) {
+  auto complete = Complete(options);
+  if (!complete.ok()) return complete.status();
+  auto credentials = Credentials::Read(*complete);
+  if (!credentials.ok()) return credentials.status();
+  std::shared_ptr<Transport> transport(new Transport(*complete));
+  transport->link_ = std::make_shared<Link>(*complete, *std::move(credentials));
+  if (absl::Status status = transport->AwaitConnection(); !status.ok()) {
+    return status;
+  }
+  return transport;
+}
+
+std::shared_ptr<const Link> Transport::link() const {
+  const std::lock_guard lock(mutex_);
+  return link_;
+}
+
+void Transport::Renew(const Link& failed) {
+  if (link().get() != &failed) return;
+  // A file may be caught half written.
+  std::shared_ptr<const Link> fresh = std::make_shared<Link>(
+      options_, Credentials::Read(options_).value_or(failed.credentials()));
+  const std::lock_guard lock(mutex_);
+  if (link_.get() == &failed) link_.swap(fresh);
+}
+
+absl::Status Transport::AwaitConnection() const {
+  if (options_.connect_timeout.count() <= 0) return absl::OkStatus();
+  const std::shared_ptr<const Link> current = link();
+  grpc::Channel& channel = *current->channel();
+  const auto deadline = DeadlineIn(options_.connect_timeout);
+  while (true) {
+    const grpc_connectivity_state state = channel.GetState(true);
+    if (state == GRPC_CHANNEL_READY) return absl::OkStatus();
+    if (state == GRPC_CHANNEL_TRANSIENT_FAILURE ||
+        state == GRPC_CHANNEL_SHUTDOWN) {
+      break;
+    }
+    if (!channel.WaitForStateChange(state, deadline)) {
+      return absl::UnavailableError(absl::StrFormat(
+          "no answer from %s within %g s; start reflexd there, or name another "
+          "server with `server`",
+          options_.server,
+          std::chrono::duration<double>(options_.connect_timeout).count()));
+    }
+  }
+  // Only a call learns why the channel failed.
+  Wire probe(*current, "/grpc.health.v1.Health/Check", "");
+  probe.StartClose();
+  const absl::Status why =
+      Explain(options_, probe.Finish(After(options_.connect_timeout)));
+  return absl::IsUnavailable(why)
+             ? why
+             : absl::UnavailableError("cannot connect to " + options_.server);
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()),
+          status.error_message()};
+}
+
+}  // namespace reflexd::client

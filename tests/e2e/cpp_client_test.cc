@@ -1,0 +1,280 @@
+// The C++ client against a real server. An action is right if it has the bits
+// that Evaluate gives for the observations that the robot got actions for.
+
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <random>
+
+#include "reflexd/models.h"
+#include "reflexd/session.h"
+#include "tests/e2e/harness.h"
+#include "tests/e2e/relay.h"
+
+namespace reflexd::client {
+namespace {
+
+namespace api = ::reflex::v1;
+using absl::StatusCode;
+using testing::ElementsAre;
+using Floats = std::vector<float>;
+
+constexpr SessionOptions kPatient = {.timeout = std::chrono::minutes(2)};
+constexpr size_t kObserved = 22;
+constexpr size_t kActed = 4;
+
+Deadline In(int64_t microseconds) {
+  return Deadline::clock::now() + std::chrono::microseconds(microseconds);
+}
+
+Client ClientOf(const std::string& address) {
+  return Must(Client::Connect(
+      {.server = address, .connect_timeout = {}, .use_environment = false}));
+}
+
+class CppClientTest : public testing::Test {
+ protected:
+  CppClientTest() { Start(); }
+
+  // On the same address each time.
+  void Start(std::vector<std::string> flags = {}) {
+    flags.insert(flags.end(), {"--model", "m=" + QuadrotorPolicyPath(),
+                               "--device", "cpu", "--listen", address_});
+    address_ = server_.emplace(flags).address();
+  }
+  void Signal(int signal) { server_->process().Signal(signal); }
+  void Kill() {
+    Signal(SIGKILL);
+    server_->process().Wait();
+  }
+
+  Floats Observe(size_t rows = 1) {
+    Floats values(rows * kObserved);
+    for (float& v : values) v = std::normal_distribution<float>()(random_);
+    return values;
+  }
+
+  // Adds `observation` to `history`.
+  testing::AssertionResult IsRight(Floats& history,
+                                   absl::Span<const float> observation,
+                                   absl::Span<const float> action) {
+    history.insert(history.end(), observation.begin(), observation.end());
+    const int64_t steps = history.size() / kObserved;
+    const auto all = Must(ClientOf(address_).Evaluate(
+        "m", {{.values = history, .shape = {steps, 1, kObserved}}}));
+    return SameBits(action, absl::MakeSpan(all[0].values).last(kActed));
+  }
+  testing::AssertionResult StepsRight(Session& robot, Floats& history) {
+    const Floats observation = Observe();
+    return IsRight(history, observation, Must(robot.Step(observation)));
+  }
+
+  std::string address_ = "127.0.0.1:0";
+  std::optional<Server> server_;
+  std::mt19937 random_{7};
+};
+
+TEST_F(CppClientTest, AFrozenOrDeadServerCostsOnlyTheMissedSteps) {
+  Session robot(ClientOf(address_), "m", "robot/\u00e9 1", kPatient);
+  Floats history;
+  const auto miss = [&](int steps) {
+    for (int i = 0; i < steps; ++i) {
+      EXPECT_TRUE(IsError(robot.Step(Observe(), In(5000)).status(),
+                          StatusCode::kDeadlineExceeded, {address_}));
+    }
+  };
+  // The first step, later ones, and a reset. Their replies all come late.
+  for (const int steps : {1, 1, 2, 4, -1}) {
+    if (steps < 0) robot.Reset(), history.clear();
+    Signal(SIGSTOP);
+    Await("the server to freeze", [&] {
+      return absl::IsDeadlineExceeded(
+          ClientOf(address_)
+              .Evaluate("m", {}, 0, {.timeout = std::chrono::milliseconds(50)})
+              .status());
+    });
+    miss(std::abs(steps));
+    Signal(SIGCONT);
+    ASSERT_TRUE(StepsRight(robot, history));
+    EXPECT_EQ(robot.info().started, history.size() == kObserved);
+    ASSERT_TRUE(StepsRight(robot, history));
+  }
+  Kill();
+  miss(3);
+  Start();
+  EXPECT_TRUE(StepsRight(robot, history));
+  EXPECT_FALSE(robot.info().started);
+}
+
+TEST_F(CppClientTest, AFullSocketHoldsUpNeitherAStepNorTheDestructor) {
+  std::optional<Session> robot(std::in_place, ClientOf(address_), "m", "robot",
+                               kPatient);
+  const Floats huge(8 << 20);
+  // This also widens the windows of HTTP/2 beyond the socket's buffers.
+  EXPECT_TRUE(IsInvalid(robot->Step(huge), {"22"}));
+  Signal(SIGSTOP);
+  for (int i = 0; i < 3; ++i) EXPECT_FALSE(robot->Step(huge, In(2e5)).ok());
+  robot.reset();
+  Signal(SIGCONT);
+}
+
+TEST_F(CppClientTest, AStepWhoseReplyIsLostRunsOnce) {
+  std::atomic<bool> cut = false;
+  const Relay relay(address_, [&](const std::string& piece) {
+    return piece.find("output") == piece.npos || !cut.exchange(false);
+  });
+  Session robot(ClientOf(relay.address()), "m", "robot", kPatient);
+  Floats history;
+  for (uint64_t step = 0; step < 6; ++step) {
+    cut = step != 2;
+    ASSERT_TRUE(StepsRight(robot, history));
+    EXPECT_EQ(robot.info().step, step);
+  }
+  EXPECT_EQ(server_->Metric(R"(reflexd_steps_total{model="m"})"), 6);
+  EXPECT_EQ(server_->Metric(R"(reflexd_step_retries_total{model="m"})"), 5);
+}
+
+TEST_F(CppClientTest, NeverGoesOnFromAnEarlierProgramsSession) {
+  const TempDir saved;
+  const auto run = [&](Floats& history) {
+    Session robot(ClientOf(address_), "m", "robot", kPatient);
+    for (int i = 0; i < 3; ++i) EXPECT_TRUE(StepsRight(robot, history));
+    return robot;
+  };
+  Floats first, second, third;
+  Start({"--data-dir", saved.path()});
+  run(first);
+  Start();
+  Session robot = run(second);
+  // This server has the first program's session, at the very same number.
+  Start({"--data-dir", saved.path()});
+  EXPECT_TRUE(StepsRight(robot, second));
+  EXPECT_EQ(robot.info().step, 3);
+
+  Session restarted = run(third);
+  EXPECT_EQ(restarted.info().step, 6);
+  EXPECT_OK(restarted.Close());
+  EXPECT_EQ(server_->Metric(R"(reflexd_sessions_open{model="m"})"), 0);
+}
+
+TEST_F(CppClientTest, EveryRowStaysRightThroughRandomTrouble) {
+  const Client client = ClientOf(address_);
+  const std::vector<std::string> ids = {"a", "b", "c"};
+  for (const bool partial : {false, true}) {
+    VectorSession robots(client, "m", ids,
+                         {.timeout = kPatient.timeout, .partial = partial});
+    std::vector<Floats> histories(ids.size());
+    for (int tick = 0; tick < 100; ++tick) {
+      Floats observations = Observe(ids.size());
+      const size_t victim = random_() % ids.size();
+      const int trouble = random_() % 8;
+      if (trouble == 0) robots.Reset(victim), histories[victim].clear();
+      if (trouble == 1) observations[victim * kObserved] = NAN;
+      if (trouble == 2 || trouble == 3) {
+        Session intruder(client, "m", ids[victim], kPatient);
+        ASSERT_OK(trouble == 2 ? intruder.Close()
+                               : intruder.Step(Observe()).status());
+      }
+      if (tick == 50) Kill();
+      if (tick % 50 == 0) Start();
+      const bool hurried = random_() % 4 == 0;
+      const auto actions =
+          robots.Step(observations, In(hurried ? random_() % 300 : 120e6));
+      if (hurried && absl::IsDeadlineExceeded(actions.status())) continue;
+      if (trouble == 1 && !partial) {
+        ASSERT_TRUE(IsInvalid(actions, {"session '" + ids[victim]}));
+        continue;
+      }
+      ASSERT_OK(actions);
+      for (size_t row = 0; row < ids.size(); ++row) {
+        const auto action = actions->subspan(row * kActed, kActed);
+        if (trouble == 1 && row == victim) {
+          EXPECT_TRUE(IsInvalid(robots.info(row).status, {}));
+          EXPECT_TRUE(std::isnan(action[0]));
+          continue;
+        }
+        ASSERT_TRUE(IsRight(
+            histories[row],
+            absl::MakeSpan(observations).subspan(row * kObserved, kObserved),
+            action))
+            << "tick " << tick << ", row " << row;
+      }
+    }
+  }
+}
+
+TEST_F(CppClientTest, ReportsRefusalsAndFollowsVersionsAtAReset) {
+  const Client client = ClientOf(address_);
+  EXPECT_TRUE(IsError(Session(client, "none", "a", kPatient).Step({1}).status(),
+                      StatusCode::kNotFound, {"none"}));
+  EXPECT_TRUE(IsInvalid(Session(client, "m", "", kPatient).Step(Observe()),
+                        {"session id"}));
+  EXPECT_TRUE(IsInvalid(VectorSession(client, "m", {}, kPatient).Step({}),
+                        {"no session"}));
+
+  Session robot(client, "m", "robot", {std::chrono::nanoseconds::max()});
+  ASSERT_OK(robot.Step(Observe()));
+  ASSERT_EQ(
+      Must(UploadBytes(client, "m", Must(Download(client, "m")))).version(), 2);
+  api::RevokeVersionRequest revoke;
+  revoke.set_model("m");
+  revoke.set_version(1);
+  ASSERT_OK(client.Unary<api::RevokeVersionResponse>(revoke));
+  EXPECT_TRUE(IsError(robot.Step(Observe()).status(),
+                      StatusCode::kFailedPrecondition, {"revoked"}));
+  robot.Reset();
+  ASSERT_OK(robot.Step(Observe(), Deadline::max()));
+  EXPECT_EQ(robot.info().version, 2);
+}
+
+TEST_F(CppClientTest, UploadsNormalizesAndTrains) {
+  const Client client = ClientOf(address_);
+  const TempDir files;
+  // The padding makes it three messages.
+  const std::string path =
+      files.Write("two.json", R"({
+    "inputs": [{"name": "a", "shape": [1]}, {"name": "b", "shape": [2]}],)" +
+                                  std::string(2 << 20, ' ') + R"(
+    "layers": [
+      {"name": "x", "type": "standardize", "inputs": ["a"],
+       "parameters": {"mean": 0, "precision": 1}},
+      {"name": "y", "type": "dense", "out": 1, "inputs": ["b"],
+       "parameters": {"weights": 2, "bias": 1}}],
+    "outputs": [{"name": "x", "value": "x"}, {"name": "y", "value": "y"}]})");
+  ASSERT_OK(UploadFile(client, "two", path));
+  EXPECT_TRUE(IsError(UploadFile(client, "two", path + "x").status(),
+                      StatusCode::kNotFound, {path}));
+  EXPECT_TRUE(IsInvalid(UploadBytes(client, "two", "junk"), {}));
+  ASSERT_OK(UpdateNormalization(client, "two", {1, 3, 5}));
+  EXPECT_THAT(Must(GetNormalization(client, "two")).stddev(), ElementsAre(2));
+
+  const float a[] = {7};
+  const uint8_t b[] = {3, 200};
+  Session robot(client, "two", "robot", kPatient);
+  EXPECT_THAT(Must(robot.StepInputs({{"a", a}, {.name = "b", .bytes = b}})),
+              ElementsAre(2));
+  EXPECT_THAT(robot.outputs().at(1).values, ElementsAre(407));
+
+  api::StartJobRequest start;
+  start.set_model("two");
+  api::FeedJobRequest batch;
+  batch.set_job(Must(client.Unary<api::Job>(start)).id());
+  for (const char* name : {"a", "b", "x", "y"}) {
+    api::Tensor& array = *batch.add_arrays();
+    array.set_name(name);
+    array.add_shape(1);
+    array.add_shape(*name == 'b' ? 2 : 1);
+    array.mutable_values()->Resize(array.shape(1), 1);
+  }
+  api::FeedJobResponse fed;
+  EXPECT_OK((
+      client.Stream<api::FeedJobRequest, api::FeedJobResponse>([&](Call& call) {
+        while (fed.step() < 3 && call.Write(batch) && call.Read(fed)) {
+        }
+        return absl::OkStatus();
+      })));
+  EXPECT_EQ(fed.step(), 3);
+}
+
+}  // namespace
+}  // namespace reflexd::client
