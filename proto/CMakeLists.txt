@@ -22,8 +22,9 @@ function(reflexd_protos name)
   add_library(reflexd_${name} STATIC ${sources})
   set_target_properties(reflexd_${name} PROPERTIES UNITY_BUILD OFF)
   add_library(reflexd::${name} ALIAS reflexd_${name})
-  target_include_directories(reflexd_${name} SYSTEM PUBLIC "${out}")
-  target_link_libraries(reflexd_${name} PUBLIC protobuf::libprotobuf PkgConfig::grpc)
+  target_include_directories(reflexd_${name} SYSTEM PUBLIC "$<BUILD_INTERFACE:${out}>")
+  target_link_libraries(reflexd_${name} PUBLIC protobuf::libprotobuf
+    $<BUILD_INTERFACE:PkgConfig::grpc> $<INSTALL_INTERFACE:reflexd_grpc>)
 endfunction()
 
 reflexd_protos(proto
@@ -31,6 +32,10 @@ reflexd_protos(proto
            reflex/v1/sessions.proto reflex/v1/tensor.proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto
            reflex/v1/training.proto)
+
+if(REFLEXD_CLIENT_ONLY)
+  return()
+endif()
 
 # Kept out of reflexd::proto: a client program may link its own copies.
 reflexd_protos(standard_proto

@@ -123,6 +123,9 @@ std::string WhyUnreachable(const ClientOptions& options,
     return "the TLS files are damaged, or `tls_key` does not belong to "
            "`tls_cert`";
   }
+  if (says("permission denied")) {
+    return "permission denied; join the group that owns the socket";
+  }
   const bool hung_up = says("socket closed") || says("reset by peer") ||
                        says("broken pipe") || says("handshake") ||
                        says("failed parsing http/2") || says("unwrap failed");
