@@ -43,5 +43,7 @@ reflexd_protos(standard_proto
            grpc/reflection/v1/reflection.proto
            grpc/reflection/v1alpha/reflection.proto)
 
+reflexd_protos(open_inference_proto MESSAGES inference/open_inference.proto)
+
 reflexd_protos(stored_proto MESSAGES reflex/stored/records.proto)
 target_link_libraries(reflexd_stored_proto PUBLIC reflexd::proto)

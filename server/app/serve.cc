@@ -13,6 +13,7 @@
 #include "server/lifecycle/saved_sessions.h"
 #include "server/observe/log.h"
 #include "server/observe/metrics_server.h"
+#include "server/open_inference/service.h"
 #include "server/rpc/health_service.h"
 #include "server/rpc/router.h"
 #include "server/rpc/rpc_server.h"
@@ -122,6 +123,8 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   AddInferenceService(router, catalog.dispatcher());
   AddModelsService(router, catalog, models_threads);
   AddTrainingService(router, jobs, training_threads);
+  AddOpenInferenceService(router, catalog.dispatcher(), health,
+                          options.session_ttl);
   AddReflectionService(router);
   health.AddTo(router);
 

@@ -122,6 +122,17 @@ std::string PortsText(const Graph& graph, const std::vector<Port>& ports) {
   });
 }
 
+absl::Status CheckOutputNames(const Version& version,
+                              absl::Span<const absl::string_view> names) {
+  const Graph& graph = version.graph();
+  for (const absl::string_view name : names) {
+    if (std::ranges::count(graph.outputs(), name, &Port::name) > 0) continue;
+    return Invalid("no output is named %s; version %d has %s", Quote(name),
+                   version.number(), PortsText(graph, graph.outputs()));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status NonFiniteInput(const InputTensor& input, int64_t index) {
   return Invalid(
       "value %d of %s is %g; send finite numbers", index,

@@ -36,6 +36,9 @@ struct BoundInputs {
 // "'image' [2, 3], 'command' [1]".
 std::string PortsText(const Graph& graph, const std::vector<Port>& ports);
 
+absl::Status CheckOutputNames(const Version& version,
+                              absl::Span<const absl::string_view> names);
+
 // The error for a NaN or an infinity at `index` of `input`.
 absl::Status NonFiniteInput(const InputTensor& input, int64_t index);
 

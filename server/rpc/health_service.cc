@@ -70,6 +70,11 @@ void HealthService::Set(Condition condition) {
   std::erase_if(waiting_, [](Watch* watch) { return watch->SendNews(); });
 }
 
+HealthService::Condition HealthService::condition() const {
+  const MutexLock lock(mutex_);
+  return condition_;
+}
+
 int HealthService::StatusOf(const std::string& service) const {
   const auto serving_if = [](bool good) {
     return good ? Response::SERVING : Response::NOT_SERVING;

@@ -24,6 +24,7 @@ class HealthService {
 
   // A condition never gives way to one that is listed before it.
   void Set(Condition condition);
+  Condition condition() const;
 
  private:
   class Watch;

@@ -39,10 +39,10 @@ class Judge {
   void Decide(size_t index) {
     StepRow& row = job_.rows[index];
     const Session& session = *row.session;
-    StepFacts facts{
-        .repeats_last = row.fingerprint == session.last.request &&
-                        !session.last.outputs.empty(),
-        .reset = !request_.resets.empty() && request_.resets[index]};
+    StepFacts facts{.repeats_last = row.fingerprint == session.last.request &&
+                                    !session.last.outputs.empty(),
+                    .reset = !request_.resets.empty() && request_.resets[index],
+                    .may_open = !request_.opens_only_at_reset};
     if (session.version != nullptr) facts.last = session.last.number;
     if (!request_.steps.empty()) facts.number = request_.steps[index];
     if (row.token != nullptr) facts.token_step = row.token->step;
@@ -55,6 +55,12 @@ class Judge {
       job_.RefuseRow(
           index, RefusalFor(row.ruling),
           numbered_wrongly ? std::optional(row.ruling.expected) : std::nullopt);
+    } else if (MayBeStale(row)) {
+      job_.RefuseRow(
+          index,
+          absl::FailedPreconditionError(
+              "its last step did not come on this stream, so this server's "
+              "copy may be out of date; start it again, or number its steps"));
     } else if (absl::Status status = ChooseVersion(row); !status.ok()) {
       job_.RefuseRow(index, status);
     }
@@ -84,6 +90,14 @@ class Judge {
   }
 
  private:
+  // A stream stays on one server and keeps its order. Between two streams, a
+  // session may have stepped elsewhere, which only numbers would show.
+  bool MayBeStale(const StepRow& row) const {
+    return lineup_.require_steps && request_.steps.empty() &&
+           row.ruling.verdict == Verdict::kContinue &&
+           row.session->stream != request_.stream;
+  }
+
   absl::Status ChooseVersion(StepRow& row) {
     const Session& session = *row.session;
     const Verdict verdict = row.ruling.verdict;
@@ -123,6 +137,7 @@ class Judge {
 
   absl::Status BindTo(const Version& version) {
     RETURN_IF_ERROR(job_.inputs.Bind(lineup_, version, request_.inputs));
+    RETURN_IF_ERROR(CheckOutputNames(version, request_.outputs));
     const Shape& leading = job_.inputs.leading;
     const int64_t rows = std::ssize(job_.rows);
     if (leading.back() != rows || ElementCount(leading) != rows) {
@@ -204,6 +219,7 @@ void Keep(SessionTable& table, const StepJob& job, size_t index, StepRow& row) {
     row.quota.reset();
   }
   std::swap(session.slots[0], session.slots[1]);
+  session.stream = job.request.stream;
   session.last.number = row.ruling.step;
   session.last.request = row.fingerprint;
   session.last.started = row.started;
@@ -233,7 +249,8 @@ bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
     job.refusal = {CheckNotStopped()};
   } else if (!asked.ok()) {
     job.refusal = {asked.status()};
-  } else if (lineup.require_steps && request.steps.empty()) {
+  } else if (lineup.require_steps && request.steps.empty() &&
+             request.stream == 0) {
     job.refusal = {Invalid(
         "model '%s' requires numbered steps; fill in 'steps'", lineup.name)};
   } else if (now > request.deadline) {
@@ -286,6 +303,7 @@ void Admission::Commit(StepJob& job) const {
       if (row.runs()) Keep(table, job, i, row);
       ++(row.runs() ? steps : retries);
       session.last_used = now;
+      if (job.request.closes) session.closing = true;
     }
     if (row.new_slots) row.version->executable().slab().Free(*row.new_slots);
     if (row.token_slot != kInitialSlot) {

@@ -128,6 +128,7 @@ void BatchRunner::Finish(Group& group) {
                    "move; check the scale of the input, or reset it"));
     } else {
       job->rows[row].revision = group.revision->number;
+      job->rows[row].batch_rows = std::ssize(group.members);
       for (size_t port = 0; port < plan.outputs.size(); ++port) {
         const int64_t size = plan.outputs[port].size;
         std::copy_n(group.ports[plan.inputs.size() + port] + i * size, size,

@@ -46,6 +46,7 @@ struct Session {
   TimePoint last_used;
 
   LastStep last;
+  uint64_t stream = 0;  // The last step's StepRequest::stream. Never saved.
 
   bool closing = false;  // Closed while claimed; it goes when the claim ends.
   uint32_t position = 0;

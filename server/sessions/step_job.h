@@ -30,6 +30,13 @@ struct StepRequest {
   bool return_states = false;
   bool partial = false;
   TimePoint deadline = kNever;
+
+  // The rest is for sequences, as the Open Inference Protocol has them.
+  std::vector<absl::string_view> outputs;  // Names that the version must have.
+  bool opens_only_at_reset = false;
+  bool closes = false;  // Its sessions, once they have stepped.
+  // The id of a stream whose order may stand in for step numbers, or 0.
+  uint64_t stream = 0;
 };
 
 struct Refusal {
@@ -46,6 +53,7 @@ struct StepRow {
   Version* version = nullptr;
   uint64_t revision = 0;
   bool started = false;
+  int64_t batch_rows = 0;  // Of the batch that ran it.
 
   Fingerprint fingerprint;  // Of its input, reset and state.
   const StateToken* token = nullptr;
@@ -83,6 +91,7 @@ struct StepJob {
   bool gather = false;   // Whether its observations count as statistics.
   bool fetched = false;  // Whether the sessions that it lacked were looked for.
   TimePoint arrival;
+  TimePoint admitted;
   StepJob* next_in_queue = nullptr;
 
   // Clears the last result, and checks all that needs no session or version.

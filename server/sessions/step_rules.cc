@@ -22,8 +22,8 @@ Ruling RuleOn(const StepFacts& facts) {
     if (facts.token_step) {
       return step > *facts.token_step ? kResume : kTokenNotEarlier;
     }
-    if (step == next) return facts.last ? kContinue : kRestart;
-    return facts.last ? kAhead : kLost;
+    if (facts.last) return step == next ? kContinue : kAhead;
+    return step == 0 && facts.may_open ? kRestart : kLost;
   };
   return {verdict(), step, expected};
 }

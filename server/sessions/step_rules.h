@@ -15,6 +15,7 @@ struct StepFacts {
   bool repeats_last = false;       // Same input, reset and state as `last` had.
   bool reset = false;
   std::optional<uint64_t> token_step;  // The step that its state follows.
+  bool may_open = true;  // Whether step 0 opens a session without a reset.
 };
 
 enum class Verdict {

@@ -121,6 +121,7 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
     if (!admission.Admit(lineup, *job)) return;
     queue_head_ = job->next_in_queue;
     queued_bytes_ -= Footprint(*job);
+    job->admitted = admission.now;
     metrics_.queue_time.Observe(admission.now - job->arrival);
     rows += job->request.sessions.size();
     shift.jobs.push_back(job);

@@ -120,6 +120,7 @@ absl::StatusOr<int64_t> Stepper::Restore(absl::Span<const SessionImage> images,
         admission.table.Assign(session, image.version,
                                std::exchange(slots[i], {}));
         session.last = image.last;
+        session.stream = 0;
         session.last_used = admission.now - image.idle;
         ++restored;
       });

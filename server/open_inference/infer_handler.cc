@@ -1,0 +1,263 @@
+#include "server/open_inference/infer_handler.h"
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+
+#include "absl/strings/match.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "server/models/evaluation.h"
+#include "server/open_inference/parameters.h"
+#include "server/open_inference/tensors.h"
+
+namespace reflexd::open_inference {
+namespace {
+
+uint64_t NewStreamId() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+// A client that left the batch axis out gets none back.
+absl::Span<const int64_t> LeadingAxesFor(const InputTensor& input,
+                                         const Graph& graph,
+                                         const Shape& bound) {
+  const auto port = std::ranges::find(graph.inputs(), input.name, &Port::name);
+  const Shape& row = graph.shape(
+      (port == graph.inputs().end() ? graph.inputs()[0] : *port).value);
+  return input.shape.size() > row.size() ? absl::MakeConstSpan(bound)
+                                         : absl::Span<const int64_t>();
+}
+
+class InferHandler final : public Handler {
+ public:
+  InferHandler(Dispatcher& dispatcher, Statistics& statistics, bool streaming)
+      : dispatcher_(dispatcher),
+        statistics_(statistics),
+        stream_(streaming ? NewStreamId() : 0) {}
+
+  Message& request() override { return buffers_->request; }
+
+  void OnRequest(Call& call) override {
+    const absl::Status status = Submit(call);
+    if (!status.ok()) Refuse(call, status);
+  }
+
+  void OnBadRequest(Call& call, absl::Status why) override {
+    buffers_->request.Clear();
+    Refuse(call, why);
+  }
+
+  void OnSent(Call& call) override {
+    // A stream keeps its buffers, but not those of a rare, huge message.
+    constexpr size_t kMaxKeptBytes = 4 << 20;
+    if (call.exchange_bytes() > kMaxKeptBytes) buffers_.emplace();
+    call.Read();
+  }
+
+ private:
+  struct Buffers {
+    inference::ModelInferRequest request;
+    inference::ModelStreamInferResponse
+        reply;  // A single call sends the inner one.
+    Parameters parameters;
+    InputReader reader;
+    StepJob job;  // An evaluation borrows its request and its outputs.
+  };
+
+  absl::Status Submit(Call& call) {
+    const inference::ModelInferRequest& message = buffers_->request;
+    Parameters& parameters = buffers_->parameters;
+    StepRequest& request = buffers_->job.request;
+    passage_.arrived = Clock().Now();
+    ASSIGN_OR_RETURN(stepper_, dispatcher_.Find(message.model_name()));
+    const absl::Status read = parameters.Read(message, passage_.arrived);
+    ASSIGN_OR_RETURN(request.version, ParseVersion(message.model_version()));
+    const std::shared_ptr<const Lineup> lineup = stepper_->model().lineup();
+    ASSIGN_OR_RETURN(asked_, lineup->Find(request.version));
+    RETURN_IF_ERROR(read);
+    RETURN_IF_ERROR(buffers_->reader.Read(message, request.inputs));
+    RETURN_IF_ERROR(ReadOutputNames(message, request.outputs));
+    request.deadline = std::min(parameters.deadline, call.deadline());
+    return parameters.sequence.empty() ? SubmitEvaluation(call, *lineup)
+                                       : SubmitStep(call, *lineup);
+  }
+
+  absl::Status SubmitEvaluation(Call& call, const Lineup& lineup) {
+    if (asked_->recurrent()) {
+      return Invalid(
+          "model '%s' has state, so a request must give a sequence_id that is "
+          "not 0 or empty",
+          lineup.name);
+    }
+    const StepRequest& request = buffers_->job.request;
+    RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
+    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(lineup, request.version,
+                                                      request.inputs));
+    passage_.queued = Clock().Now();
+    return dispatcher_.Evaluate(
+        evaluation_.EstimateSeconds(), evaluation_.bytes(), [this, &call] {
+          const absl::Status status = Evaluate(call);
+          status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
+                      : Refuse(call, status);
+        });
+  }
+
+  absl::Status Evaluate(const Call& call) {
+    StepJob& job = buffers_->job;
+    passage_.began = Clock().Now();
+    if (passage_.began > job.request.deadline) {
+      return absl::DeadlineExceededError(
+          "the request's timeout passed before it could run");
+    }
+    passage_.rows = passage_.batch_rows =
+        ElementCount(evaluation_.leading_axes());
+    const std::vector<PlannedPort>& ports = asked_->plan().outputs;
+    job.outputs.resize(ports.size());
+    absl::InlinedVector<float*, 8> outputs;
+    for (size_t i = 0; i < ports.size(); ++i) {
+      job.outputs[i].resize(passage_.rows * ports[i].size);
+      outputs.push_back(job.outputs[i].data());
+    }
+    return evaluation_.Run(outputs, [&call] {
+      return call.cancelled() ? absl::CancelledError("cancelled")
+                              : absl::OkStatus();
+    });
+  }
+
+  absl::Status SubmitStep(Call& call, const Lineup& lineup) {
+    const Parameters& parameters = buffers_->parameters;
+    if (lineup.require_steps && !parameters.step && stream_ == 0) {
+      return Invalid(
+          "model '%s' requires numbered steps; send each sequence on one "
+          "stream, or number its requests with the parameter 'step'",
+          lineup.name);
+    }
+    StepJob& job = buffers_->job;
+    StepRequest& request = job.request;
+    request.owner = call.caller().name;
+    request.sessions.assign(1, parameters.sequence);
+    request.steps = {};
+    if (parameters.step)
+      request.steps = absl::MakeConstSpan(&*parameters.step, 1);
+    request.resets = absl::MakeConstSpan(&parameters.start, 1);
+    request.opens_only_at_reset = true;
+    request.closes = parameters.end;
+    request.stream = stream_;
+    job.done = [this, &call] { OnStepped(call); };
+    // The answer may come, and this handler be gone, before Submit returns.
+    const std::shared_ptr<Stepper> stepper = stepper_;
+    stepper->Submit(job);
+    return absl::OkStatus();
+  }
+
+  void OnStepped(Call& call) {
+    const StepJob& job = buffers_->job;
+    if (job.refusal.row && job.rows[0].ruling.verdict == Verdict::kLost) {
+      // Triton's code and words, which clients look for.
+      return Refuse(
+          call,
+          Invalid("sequence %s of model '%s' is not open: it ended, expired or "
+                  "is on another server; a request must specify the START flag "
+                  "to begin it",
+                  Quote(job.request.sessions[0]), stepper_->model().name()));
+    }
+    if (job.refused()) return Refuse(call, job.refusal.status);
+    passage_.queued = job.arrival;
+    passage_.began = job.admitted;
+    passage_.rows = job.rows[0].runs() ? 1 : 0;
+    passage_.batch_rows = job.rows[0].batch_rows;
+    Answer(call, job.versions.front(), job.inputs.leading);
+  }
+
+  void Answer(Call& call, const VersionPtr& version,
+              const Shape& leading_axes) {
+    passage_.computed = Clock().Now();
+    const StepJob& job = buffers_->job;
+    const Graph& graph = version->graph();
+    inference::ModelInferResponse& response = StartResponse();
+    response.set_model_name(stepper_->model().name());
+    response.set_model_version(std::to_string(version->number()));
+    WriteOutputs(graph, job.request.outputs,
+                 LeadingAxesFor(job.request.inputs[0], graph, leading_axes),
+                 job.outputs, response);
+    statistics_.AddSuccess(version, passage_);
+    ReleaseModel();
+    stream_ == 0 ? call.Reply(response) : call.Reply(buffers_->reply);
+  }
+
+  void Refuse(Call& call, const absl::Status& status) {
+    const Parameters& parameters = buffers_->parameters;
+    if (stepper_ == nullptr || !parameters.start || parameters.step) {
+      return SendRefusal(call, status);
+    }
+    // Or else the requests behind a failed start would run on the state of the
+    // sequence that it was to replace.
+    const std::shared_ptr<Stepper> stepper = stepper_;
+    stepper->Fetch(
+        call.caller().name, {parameters.sequence}, [this, &call, status] {
+          stepper_->Close(call.caller().name, {buffers_->parameters.sequence})
+              .IgnoreError();
+          SendRefusal(call, status);
+        });
+  }
+
+  void SendRefusal(Call& call, const absl::Status& status) {
+    if (asked_ != nullptr) statistics_.AddFailure(asked_, passage_);
+    ReleaseModel();
+    if (stream_ == 0 ||
+        absl::EqualsIgnoreCase(call.Header("triton_grpc_error"), "true")) {
+      return call.Finish(status);
+    }
+    StartResponse();
+    buffers_->reply.set_error_message(Printable(status.message()));
+    call.Reply(buffers_->reply, status.code());
+  }
+
+  // Clears field by field, which keeps the memory.
+  inference::ModelInferResponse& StartResponse() {
+    buffers_->reply.clear_error_message();
+    inference::ModelInferResponse& response =
+        *buffers_->reply.mutable_infer_response();
+    response.clear_model_name();
+    response.clear_model_version();
+    response.clear_outputs();
+    response.clear_raw_output_contents();
+    response.set_id(buffers_->request.id());
+    if (stream_ != 0 && response.parameters().empty()) {
+      (*response.mutable_parameters())["triton_final_response"].set_bool_param(
+          true);
+    }
+    return response;
+  }
+
+  // An idle stream keeps no weights alive.
+  void ReleaseModel() {
+    buffers_->job.versions.clear();
+    evaluation_ = {};
+    asked_ = nullptr;
+    stepper_ = nullptr;
+  }
+
+  Dispatcher& dispatcher_;
+  Statistics& statistics_;
+  const uint64_t stream_;  // 0 for a single call.
+  std::optional<Buffers> buffers_{std::in_place};
+
+  // Of the request in progress.
+  std::shared_ptr<Stepper> stepper_;
+  VersionPtr asked_;
+  Evaluation evaluation_;
+  Passage passage_;
+};
+
+}  // namespace
+
+std::unique_ptr<Handler> NewInferHandler(Dispatcher& dispatcher,
+                                         Statistics& statistics,
+                                         bool streaming) {
+  return std::make_unique<InferHandler>(dispatcher, statistics, streaming);
+}
+
+}  // namespace reflexd::open_inference

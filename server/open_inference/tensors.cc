@@ -1,0 +1,265 @@
+#include "server/open_inference/tensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/graph/builder.h"
+
+namespace reflexd::open_inference {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+using Contents = inference::InferTensorContents;
+using Input = inference::ModelInferRequest::InferInputTensor;
+
+struct Half {
+  explicit operator float() const {
+    // Lined up with a float's fields, only the exponent's bias differs.
+    const float size = std::bit_cast<float>((bits & 0x7fffU) << 13) * 0x1p112F;
+    if (size >= 0x1p16F) return (bits & 0x3ffU) == 0 ? INFINITY : NAN;
+    return (bits & 0x8000U) == 0 ? size : -size;
+  }
+  uint16_t bits;
+};
+
+struct Bfloat16 {
+  explicit operator float() const {
+    return std::bit_cast<float>(uint32_t{bits} << 16);
+  }
+  uint16_t bits;
+};
+
+struct Boolean {
+  explicit operator float() const { return byte == 0 ? 0 : 1; }
+  uint8_t byte;
+};
+
+// `bytes` holds packed elements of type T.
+template <typename T>
+absl::Status Widen(absl::string_view bytes, std::vector<float>& values) {
+  if (bytes.size() % sizeof(T) != 0) {
+    return Invalid("it has %d bytes, but each element has %d", bytes.size(),
+                   sizeof(T));
+  }
+  values.resize(bytes.size() / sizeof(T));
+  for (size_t i = 0; i < values.size(); ++i) {
+    T element;
+    std::memcpy(&element, &bytes[i * sizeof(T)], sizeof(T));
+    if constexpr (std::is_integral_v<T> && sizeof(T) >= sizeof(float)) {
+      constexpr auto kLargest = static_cast<int32_t>(kLargestWhole);
+      if (std::cmp_greater(element, kLargest) ||
+          std::cmp_less(element, -kLargest)) {
+        return Invalid("element %d is %d, beyond the limit of +-%d", i, element,
+                       kLargest);
+      }
+    }
+    values[i] = static_cast<float>(element);
+  }
+  return absl::OkStatus();
+}
+
+template <typename T>
+absl::Status Widen(const google::protobuf::RepeatedField<T>& field,
+                   std::vector<float>& values) {
+  return Widen<T>(absl::string_view(reinterpret_cast<const char*>(field.data()),
+                                    field.size() * sizeof(T)),
+                  values);
+}
+
+absl::Status NoSuchDatatype(absl::string_view datatype) {
+  return Invalid(
+      "models take numbers, not %s; send FP16, BF16, FP32, FP64, BOOL, INT8 to "
+      "INT64, or UINT8 to UINT64",
+      Quote(datatype));
+}
+
+absl::Status ReadRaw(absl::string_view datatype, absl::string_view bytes,
+                     std::vector<float>& values) {
+  if (datatype == "FP32") return Widen<float>(bytes, values);
+  if (datatype == "UINT8") return Widen<uint8_t>(bytes, values);
+  if (datatype == "FP64") return Widen<double>(bytes, values);
+  if (datatype == "FP16") return Widen<Half>(bytes, values);
+  if (datatype == "BF16") return Widen<Bfloat16>(bytes, values);
+  if (datatype == "BOOL") return Widen<Boolean>(bytes, values);
+  if (datatype == "INT8") return Widen<int8_t>(bytes, values);
+  if (datatype == "INT16") return Widen<int16_t>(bytes, values);
+  if (datatype == "INT32") return Widen<int32_t>(bytes, values);
+  if (datatype == "INT64") return Widen<int64_t>(bytes, values);
+  if (datatype == "UINT16") return Widen<uint16_t>(bytes, values);
+  if (datatype == "UINT32") return Widen<uint32_t>(bytes, values);
+  if (datatype == "UINT64") return Widen<uint64_t>(bytes, values);
+  return NoSuchDatatype(datatype);
+}
+
+absl::Status ReadTyped(absl::string_view datatype, const Contents& contents,
+                       std::vector<float>& values) {
+  if (datatype == "FP32") return Widen(contents.fp32_contents(), values);
+  if (datatype == "FP64") return Widen(contents.fp64_contents(), values);
+  if (datatype == "BOOL") return Widen(contents.bool_contents(), values);
+  if (datatype == "INT64") return Widen(contents.int64_contents(), values);
+  if (datatype == "UINT64") return Widen(contents.uint64_contents(), values);
+  if (datatype == "INT8" || datatype == "INT16" || datatype == "INT32") {
+    return Widen(contents.int_contents(), values);
+  }
+  if (datatype == "UINT8" || datatype == "UINT16" || datatype == "UINT32") {
+    return Widen(contents.uint_contents(), values);
+  }
+  if (datatype == "FP16" || datatype == "BF16") {
+    return Invalid("%s goes only in raw_input_contents", datatype);
+  }
+  return NoSuchDatatype(datatype);
+}
+
+// To ignore these would give the client something else than it expects.
+template <typename InputOrOutput>
+absl::Status CheckExtensions(const InputOrOutput& tensor) {
+  for (const auto& [name, value] : tensor.parameters()) {
+    if (name == "shared_memory_region" || name == "classification") {
+      return absl::UnimplementedError(absl::StrFormat(
+          "this server does not take the parameter '%s'; leave it out", name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadInput(const Input& input, const std::string* raw,
+                       std::vector<float>& values) {
+  RETURN_IF_ERROR(CheckExtensions(input));
+  if (raw != nullptr && input.contents().ByteSizeLong() != 0) {
+    return Invalid(
+        "it has contents, and the request has raw_input_contents; send only "
+        "one");
+  }
+  RETURN_IF_ERROR(raw != nullptr
+                      ? ReadRaw(input.datatype(), *raw, values)
+                      : ReadTyped(input.datatype(), input.contents(), values));
+  if (values.empty()) {
+    return Invalid("it has no %s values", input.datatype());
+  }
+  // Other shapes are checked against the port.
+  if (input.shape().empty() && values.size() != 1) {
+    return Invalid("it has %d values but no shape", values.size());
+  }
+  return absl::OkStatus();
+}
+
+template <typename T>
+void Narrow(absl::Span<const float> values, std::string& bytes) {
+  bytes.resize(values.size() * sizeof(T));
+  for (size_t i = 0; i < values.size(); ++i) {
+    // The range keeps the conversion defined, whatever a model computes.
+    constexpr float kLimit = 0x1p62F;
+    const auto element = static_cast<T>(
+        static_cast<int64_t>(std::clamp(values[i], -kLimit, kLimit)));
+    std::memcpy(&bytes[i * sizeof(T)], &element, sizeof(T));
+  }
+}
+
+void WriteRaw(ElementType type, absl::Span<const float> values,
+              std::string& bytes) {
+  switch (type) {
+    case ElementType::kUint8:
+      return Narrow<uint8_t>(values, bytes);
+    case ElementType::kInt32:
+      return Narrow<int32_t>(values, bytes);
+    case ElementType::kInt64:
+      return Narrow<int64_t>(values, bytes);
+    case ElementType::kBool:
+      return Narrow<bool>(values, bytes);
+    case ElementType::kFloat32:
+      bytes.assign(reinterpret_cast<const char*>(values.data()),
+                   values.size() * sizeof(float));
+  }
+}
+
+}  // namespace
+
+Datatype DatatypeOf(ElementType type) {
+  switch (type) {
+    case ElementType::kUint8:
+      return {"UINT8", inference::TYPE_UINT8};
+    case ElementType::kInt32:
+      return {"INT32", inference::TYPE_INT32};
+    case ElementType::kInt64:
+      return {"INT64", inference::TYPE_INT64};
+    case ElementType::kBool:
+      return {"BOOL", inference::TYPE_BOOL};
+    case ElementType::kFloat32:
+      break;
+  }
+  return {"FP32", inference::TYPE_FP32};
+}
+
+absl::Status InputReader::Read(const inference::ModelInferRequest& request,
+                               std::vector<InputTensor>& views) {
+  const int count = request.inputs_size();
+  const int raw_count = request.raw_input_contents_size();
+  if (count > kMaxPorts) {
+    return Invalid("the request has %d inputs; no model takes more than %d",
+                   count, kMaxPorts);
+  }
+  if (raw_count != 0 && raw_count != count) {
+    return Invalid(
+        "raw_input_contents has %d entries for %d inputs; give one each or "
+        "none",
+        raw_count, count);
+  }
+  views.clear();
+  if (std::ssize(decoded_) < count) decoded_.resize(count);
+  for (int i = 0; i < count; ++i) {
+    const Input& input = request.inputs(i);
+    const absl::Status status = ReadInput(
+        input, raw_count == 0 ? nullptr : &request.raw_input_contents(i),
+        decoded_[i]);
+    if (!status.ok()) return Within("input " + Quote(input.name()), status);
+    views.push_back({input.name(), input.shape(), decoded_[i]});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadOutputNames(const inference::ModelInferRequest& request,
+                             std::vector<absl::string_view>& names) {
+  if (request.outputs_size() > kMaxPorts) {
+    return Invalid("the request asks for %d outputs; no model has more than %d",
+                   request.outputs_size(), kMaxPorts);
+  }
+  names.clear();
+  for (const auto& output : request.outputs()) {
+    const absl::Status status = CheckExtensions(output);
+    if (!status.ok()) return Within("output " + Quote(output.name()), status);
+    if (std::ranges::count(names, output.name()) == 0) {
+      names.emplace_back(output.name());
+    }
+  }
+  return absl::OkStatus();
+}
+
+void WriteOutputs(const Graph& graph, absl::Span<const absl::string_view> names,
+                  absl::Span<const int64_t> leading_axes,
+                  absl::Span<const std::vector<float>> values,
+                  inference::ModelInferResponse& response) {
+  const std::vector<Port>& ports = graph.outputs();
+  for (size_t i = 0; i < (names.empty() ? ports.size() : names.size()); ++i) {
+    const size_t index =
+        names.empty()
+            ? i
+            : std::ranges::find(ports, names[i], &Port::name) - ports.begin();
+    const Port& port = ports[index];
+    auto& tensor = *response.add_outputs();
+    tensor.set_name(port.name);
+    tensor.set_datatype(DatatypeOf(port.type).name);
+    for (const int64_t size : leading_axes) tensor.add_shape(size);
+    for (const int64_t size : graph.shape(port.value)) tensor.add_shape(size);
+    WriteRaw(port.type, values[index], *response.add_raw_output_contents());
+  }
+}
+
+}  // namespace reflexd::open_inference
