@@ -1,22 +1,46 @@
-# A CPU image:  docker build -t reflexd .
-#   docker run -p 127.0.0.1:50051:50051 -v "$PWD:/models:ro" reflexd \
-#     --model hover=/models/policy.h5
+# docker build -t reflexd .                      for CPUs
+# docker build -t reflexd:cuda --target cuda .   for NVIDIA GPUs as well
+#
+# An image listens on all interfaces, so it starts only with --tokens,
+# --tls-client-ca or --allow-anonymous. See docs/kubernetes.md.
 
-FROM debian:12-slim AS build
-COPY . /src
-RUN /src/dev build && strip /src/build/bin/reflexd /src/build/bin/reflexctl
+FROM nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04 AS build-cuda
+WORKDIR /src
+COPY . .
+RUN ./dev build && tools/stage-image /out \
+    && test -e /out/files/lib/libreflexd_cuda.so
 
-FROM debian:12-slim
+FROM nvidia/cuda:13.0.2-cudnn-runtime-ubuntu24.04 AS cuda
+COPY --from=build-cuda /out/packages /tmp/packages
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends \
-       libarchive13 libgrpc++1.51 libhdf5-103-1 libhwy1 libonnx1 \
-       libprometheus-cpp-pull1.0 libspdlog1.10 libsqlite3-0 libxxhash0 \
+    && xargs -a /tmp/packages apt-get install -y --no-install-recommends \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 10001 -g 10001 /var/lib/reflexd
-COPY --from=build /src/build/bin/reflexd /src/build/bin/reflexctl /usr/local/bin/
+COPY --from=build-cuda /out/files /usr/local
 USER 10001:10001
 ENV REFLEXD_LISTEN=0.0.0.0:50051 \
+    REFLEXD_HEALTH_LISTEN=0.0.0.0:50052 \
     REFLEXD_METRICS_LISTEN=0.0.0.0:9464 \
     REFLEXD_DATA_DIR=/var/lib/reflexd
-EXPOSE 50051 9464
+EXPOSE 50051 50052 9464
+ENTRYPOINT ["reflexd"]
+
+FROM debian:12-slim AS build-cpu
+WORKDIR /src
+COPY . .
+RUN ./dev build && tools/stage-image /out
+
+FROM debian:12-slim AS cpu
+COPY --from=build-cpu /out/packages /tmp/packages
+RUN apt-get update \
+    && xargs -a /tmp/packages apt-get install -y --no-install-recommends \
+    && rm -rf /var/lib/apt/lists/* \
+    && install -d -o 10001 -g 10001 /var/lib/reflexd
+COPY --from=build-cpu /out/files /usr/local
+USER 10001:10001
+ENV REFLEXD_LISTEN=0.0.0.0:50051 \
+    REFLEXD_HEALTH_LISTEN=0.0.0.0:50052 \
+    REFLEXD_METRICS_LISTEN=0.0.0.0:9464 \
+    REFLEXD_DATA_DIR=/var/lib/reflexd
+EXPOSE 50051 50052 9464
 ENTRYPOINT ["reflexd"]

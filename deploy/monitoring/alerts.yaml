@@ -1,0 +1,1 @@
+../helm/reflexd/files/alerts.yaml
