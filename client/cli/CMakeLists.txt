@@ -1,5 +1,6 @@
 reflexd_folder(cli
-  SOURCES bench_command.cc checkpoint_commands.cc command.cc connection.cc
+  SOURCES analysis_view.cc analyze_command.cc
+          bench_command.cc checkpoint_commands.cc command.cc connection.cc
           file_commands.cc job_commands.cc job_view.cc model_commands.cc
           model_info.cc model_settings.cc
           normalization_commands.cc output.cc output_file.cc progress.cc
@@ -7,7 +8,8 @@ reflexd_folder(cli
           recording_command.cc train_command.cc training_data.cc
           version_commands.cc
   PUBLIC reflexd::client reflexd::formats
-  PRIVATE reflexd::arrays reflexd::load reflexd::saved absl::time
+  PRIVATE reflexd::exports
+          reflexd::arrays reflexd::load reflexd::saved absl::time
           nlohmann_json::nlohmann_json)
 # Commands spend their time in the libraries above, and this builds faster.
 target_compile_options(reflexd_cli PRIVATE -O0)

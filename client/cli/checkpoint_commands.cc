@@ -8,6 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/cli/connection.h"
+#include "client/cli/format_arguments.h"
 #include "client/cli/model_settings.h"
 #include "client/cli/output_file.h"
 #include "client/cli/progress.h"
@@ -160,19 +161,12 @@ class DownloadCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     arguments.ModelName(model_);
-    arguments.Text("--format", "native|json", "What to write (default native)",
-                   format_);
+    target_.Declare(arguments);
     output_.Declare(arguments);
     arguments.ModelVersion(version_);
   }
 
-  absl::Status Check() const override {
-    if (format_ == "native" || format_ == "json") return absl::OkStatus();
-    const bool planned =
-        format_ == "rltools" || format_ == "onnx" || format_ == "cpp";
-    return Invalid("--format: %s %s; use native or json", Quote(format_),
-                   planned ? "cannot be written yet" : "is not a format");
-  }
+  absl::Status Check() const override { return target_.Check(); }
 
   absl::Status Run(const Settings& settings) override {
     RETURN_IF_ERROR(output_.Check());
@@ -188,12 +182,13 @@ class DownloadCommand : public Command {
           "the download does not have the size and SHA-256 that the server "
           "gave, so nothing was written; try again");
     }
-    if (format_ == "json") {
+    for (const std::string& notice : file.notices()) PrintNotice(notice);
+    if (target_.format == "json") {
       ASSIGN_OR_RETURN(const Checkpoint checkpoint, ReadNative(bytes));
       bytes = WriteJson(checkpoint.graph, checkpoint.example);
     }
     return output_.Write(settings, bytes,
-                         {.format = format_,
+                         {.format = target_.format,
                           .numbers = {{"version", file.version()},
                                       {"revision", file.revision()}}});
   }
@@ -206,7 +201,13 @@ class DownloadCommand : public Command {
     api::DownloadCheckpointRequest request;
     request.set_model(model_);
     request.set_version(version_);
-    request.set_format(api::CHECKPOINT_FORMAT_NATIVE);
+    // The API's enum has the core's order, after the native format.
+    const std::optional<ExportFormat> foreign = target_.foreign();
+    request.set_format(foreign ? static_cast<api::CheckpointFormat>(
+                                     api::CHECKPOINT_FORMAT_RLTOOLS +
+                                     static_cast<int>(*foreign))
+                               : api::CHECKPOINT_FORMAT_NATIVE);
+    request.set_cpp_namespace(target_.cpp_namespace);
     call.Write(request);
     if (!call.Read(file)) return absl::OkStatus();
     std::string& bytes = *file.mutable_data();
@@ -225,7 +226,7 @@ class DownloadCommand : public Command {
   }
 
   std::string model_;
-  std::string format_ = "native";
+  FormatArguments target_{.format = "native"};
   OutputFile output_;
   uint64_t version_ = 0;
 };

@@ -91,6 +91,7 @@ class Command {
 
 std::unique_ptr<Command> NewModelsCommand();
 std::unique_ptr<Command> NewDescribeCommand();
+std::unique_ptr<Command> NewAnalyzeCommand();
 std::unique_ptr<Command> NewSessionsCommand();
 std::unique_ptr<Command> NewStepCommand();
 std::unique_ptr<Command> NewCloseCommand();

@@ -1,9 +1,11 @@
 // `inspect` and `convert`, which need no server.
 
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
 
 #include "client/cli/command.h"
+#include "client/cli/format_arguments.h"
 #include "client/cli/model_info.h"
 #include "client/cli/output_file.h"
 #include "core/base/status.h"
@@ -67,22 +69,34 @@ class ConvertCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     source_.Declare(arguments);
-    arguments.Choice("--format", {"native", "json"}, "What to write", format_);
+    target_.Declare(arguments);
     output_.Declare(arguments);
   }
+
+  absl::Status Check() const override { return target_.Check(); }
 
   absl::Status Run(const Settings& settings) override {
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, source_.Load());
     // The written file does not carry them.
     for (const std::string& notice : checkpoint.notices) PrintNotice(notice);
-    const auto write = format_ == "json" ? WriteJson : WriteNative;
-    return output_.Write(settings, write(checkpoint.graph, checkpoint.example),
-                         {.format = format_});
+    ASSIGN_OR_RETURN(const Exported file, Convert(checkpoint));
+    for (const std::string& notice : file.notices) PrintNotice(notice);
+    return output_.Write(settings, file.bytes, {.format = target_.format});
   }
 
  private:
+  absl::StatusOr<Exported> Convert(const Checkpoint& checkpoint) const {
+    if (const auto format = target_.foreign()) {
+      return Export(checkpoint.graph, checkpoint.example,
+                    {*format, std::filesystem::path(source_.path).stem(),
+                     target_.cpp_namespace});
+    }
+    const auto write = target_.format == "json" ? WriteJson : WriteNative;
+    return Exported{write(checkpoint.graph, checkpoint.example)};
+  }
+
   Source source_;
-  std::string format_;
+  FormatArguments target_;
   OutputFile output_;
 };
 

@@ -29,6 +29,8 @@ constexpr struct {
 } kCommands[] = {
     {"models", "List the server's models", NewModelsCommand},
     {"describe", "Show a served model's ports and layers", NewDescribeCommand},
+    {"analyze", "Show each layer's weights, activations and gradients",
+     NewAnalyzeCommand},
     {"upload", "Add a version of a model", NewUploadCommand},
     {"download", "Save a version, with its current statistics",
      NewDownloadCommand},

@@ -1,7 +1,6 @@
 #include "client/saved/rltools_state.h"
 
 #include <fcntl.h>
-#include <hdf5.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -17,109 +16,27 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/exports/hdf5_file.h"
 #include "core/formats/tree.h"
 
 namespace reflexd::saved {
 namespace {
+
+using hdf5::Id;
 
 constexpr char kSessions[] = "sessions";
 constexpr char kDigest[] = "weights_digest";
 constexpr int kMaxDepth = 16;
 constexpr int kMaxGroups = 100'000;
 
-// Owns an identifier, which is negative after a failed call. Calls that are
-// given such a one fail in turn.
-class Id {
- public:
-  explicit Id(hid_t id) : id_(id) {}
-  Id(Id&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
-  ~Id() {
-    if (id_ >= 0) H5Idec_ref(id_);
-  }
-  hid_t operator*() const { return id_; }
-
- private:
-  hid_t id_;
-};
-
-Id TextType() {
-  Id type(H5Tcopy(H5T_C_S1));
-  H5Tset_size(*type, H5T_VARIABLE);
-  H5Tset_cset(*type, H5T_CSET_UTF8);
-  return type;
-}
-
-// Opens a copy of `image`, or with none makes a new file, in memory.
-Id OpenInMemory(absl::string_view image) {
-  constexpr char kNoFile[] = "/dev/null/state";
-  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
-  const Id access(H5Pcreate(H5P_FILE_ACCESS));
-  H5Pset_fapl_core(*access, /*increment=*/1 << 20, /*backing_store=*/false);
-  if (image.empty())
-    return Id(H5Fcreate(kNoFile, H5F_ACC_TRUNC, H5P_DEFAULT, *access));
-  H5Pset_file_image(*access, const_cast<char*>(image.data()), image.size());
-  return Id(H5Fopen(kNoFile, H5F_ACC_RDONLY, *access));
-}
-
-class Writer {
- public:
-  void Group(const std::string& path) {
-    const Id links(H5Pcreate(H5P_LINK_CREATE));
-    H5Pset_create_intermediate_group(*links, 1);
-    ok_ &= *Id(H5Gcreate2(*file_, path.c_str(), *links, H5P_DEFAULT,
-                          H5P_DEFAULT)) >= 0;
-  }
-
-  Id Dataset(const std::string& path, hid_t type,
-             const std::vector<hsize_t>& shape, const void* data) {
-    const Id space(H5Screate_simple(static_cast<int>(shape.size()),
-                                    shape.data(), nullptr));
-    Id dataset(H5Dcreate2(*file_, path.c_str(), type, *space, H5P_DEFAULT,
-                          H5P_DEFAULT, H5P_DEFAULT));
-    ok_ &= H5Dwrite(*dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, data) >= 0;
-    return dataset;
-  }
-
-  // With the attributes that RLtools gives each of its tensors.
-  void Tensor(const std::string& path, hid_t type,
-              const std::vector<hsize_t>& shape, const void* data) {
-    const Id dataset = Dataset(path, type, shape, data);
-    Attribute(dataset, "type", "tensor");
-    Attribute(dataset, "num_dims", absl::StrCat(shape.size()));
-    for (size_t i = 0; i < shape.size(); ++i)
-      Attribute(dataset, absl::StrCat("dim_", i), absl::StrCat(shape[i]));
-  }
-
-  absl::StatusOr<std::string> Finish() {
-    H5Fflush(*file_, H5F_SCOPE_GLOBAL);
-    std::string bytes(
-        std::max<ssize_t>(H5Fget_file_image(*file_, nullptr, 0), 0), '\0');
-    if (ok_ && H5Fget_file_image(*file_, bytes.data(), bytes.size()) > 0)
-      return bytes;
-    return absl::InternalError("the HDF5 library could not write the state");
-  }
-
- private:
-  void Attribute(const Id& object, const std::string& name,
-                 const std::string& text) {
-    const Id type = TextType();
-    const Id attribute(H5Acreate2(*object, name.c_str(), *type,
-                                  *Id(H5Screate(H5S_SCALAR)), H5P_DEFAULT,
-                                  H5P_DEFAULT));
-    const char* value = text.c_str();
-    ok_ &= H5Awrite(*attribute, *type, &value) >= 0;
-  }
-
-  const Id file_ = OpenInMemory("");
-  bool ok_ = true;
-};
-
 // The tree walks the file and refuses what points outside it. It reads only
 // floats, so steps and text are read here.
 class Reader {
  public:
   Reader(Tree& tree, absl::string_view bytes)
-      : tree_(tree), file_(OpenInMemory(bytes)), file_size_(bytes.size()) {}
+      : tree_(tree),
+        file_(hdf5::OpenInMemory(bytes)),
+        file_size_(bytes.size()) {}
 
   absl::StatusOr<RltoolsState> Read() && {
     ASSIGN_OR_RETURN(const Group root, tree_.ReadGroup(""));
@@ -279,7 +196,7 @@ bool IsHdf5(absl::string_view bytes) {
 }
 
 absl::StatusOr<std::string> WriteRltoolsState(const RltoolsState& state) {
-  Writer writer;
+  hdf5::Writer writer;
   const hsize_t rows = state.steps.size();
   for (const auto& [path, values] : state.layers) {
     writer.Group(path);
@@ -297,9 +214,10 @@ absl::StatusOr<std::string> WriteRltoolsState(const RltoolsState& state) {
           Quote(id));
     ids.push_back(id.c_str());
   }
-  if (!ids.empty()) writer.Dataset(kSessions, *TextType(), {rows}, ids.data());
+  if (!ids.empty())
+    writer.Dataset(kSessions, *hdf5::TextType(), {rows}, ids.data());
   if (const char* digest = state.weights_digest.c_str(); *digest != '\0') {
-    writer.Dataset(kDigest, *TextType(), {}, &digest);
+    writer.Dataset(kDigest, *hdf5::TextType(), {}, &digest);
   }
   return writer.Finish();
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/replay.h"
@@ -26,6 +27,7 @@ constexpr double kPerfectFit = 0.02;
 // better.
 constexpr double kDecisiveFactor = 2;
 constexpr size_t kMaxMetadataBytes = size_t{1} << 20;
+constexpr size_t kMaxLogStds = 4096;
 
 // What the file does not record.
 struct Guess {
@@ -113,6 +115,13 @@ absl::StatusOr<Actor> ReadActor(Tree& tree, Format format) {
           absl::StrFormat("Left out '%s', which is larger than %s.", key,
                           FormatBytes(kMaxMetadataBytes)));
     }
+  }
+  const std::vector<float>& log_std = actor.chain.log_std;
+  if (!log_std.empty() && log_std.size() <= kMaxLogStds) {
+    actor.metadata[kLogStdKey] =
+        absl::StrJoin(log_std, ",", [](std::string* text, float x) {
+          absl::StrAppendFormat(text, "%.9g", x);
+        });
   }
   if (root.children.contains("example")) {
     ASSIGN_OR_RETURN(const Group sides, tree.ReadGroup("/example"));

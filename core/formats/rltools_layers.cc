@@ -222,6 +222,7 @@ class ChainReader {
       chain_.notices.push_back(absl::StrFormat(
           "Left out the log_std of %s: the output is the mean action.",
           Quote(path)));
+      chain_.log_std = ReadVector(path, "log_std").value_or(Tensor()).values;
     }
     return ReadLayer(path + "/output_layer", depth + 1);
   }

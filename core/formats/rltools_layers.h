@@ -28,6 +28,7 @@ struct RltoolsChain {
   // GRUs are exact. A node's inputs are the numbers of earlier nodes, or -1 for
   // the first input, -2 for the second. The last node is the output.
   std::vector<NodeSpec> nodes;
+  std::vector<float> log_std;  // Of the last mlp that has one.
   std::vector<std::string> notices;
 };
 

@@ -57,6 +57,7 @@ absl::StatusOr<Lowered> LowerGraph(const Graph& graph,
     }
     std::vector<ops::Term> results = node.layer->Emit(in);
     for (size_t i = 0; i < results.size(); ++i) {
+      if (options.result) options.result(in, node.outputs[i], results[i]);
       terms[node.outputs[i]] = std::move(results[i]);
     }
     if (emitter.generated() > kMaxTableValues) {

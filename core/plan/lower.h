@@ -20,6 +20,8 @@ struct LoweringOptions {
   // Adds a last input of one value. Where it is not 0, the row's step starts
   // from the initial state.
   bool resets = false;
+  // If set, it sees each result of each node, and may put another in its place.
+  std::function<void(const ops::Operands&, ValueId, ops::Term&)> result;
 };
 
 // A graph in primitives, just as its layers emit them. It refers to the graph's

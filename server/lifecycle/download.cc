@@ -2,9 +2,38 @@
 
 #include "core/base/sha256.h"
 #include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/exports/export.h"
 #include "core/formats/native.h"
 
 namespace reflexd {
+namespace {
+
+absl::StatusOr<std::string> ReadPiece(Store& store, const std::string& model,
+                                      uint64_t version, int64_t index) {
+  auto chunk = store.ReadChunk(model, version, index);
+  if (!absl::IsNotFound(chunk.status())) return chunk;
+  return absl::AbortedError("the version was removed during its download");
+}
+
+// The one that was uploaded, which only the store keeps.
+absl::StatusOr<std::optional<Example>> StoredExample(Store& store,
+                                                     const std::string& model,
+                                                     const KeptVersion& kept) {
+  std::string file;
+  file.reserve(kept.record.native_size());
+  for (int64_t index = 0;
+       index * kChunkBytes < static_cast<int64_t>(kept.record.native_size());
+       ++index) {
+    ASSIGN_OR_RETURN(const std::string piece,
+                     ReadPiece(store, model, kept.loaded->number(), index));
+    file += piece;
+  }
+  ASSIGN_OR_RETURN(Checkpoint checkpoint, ReadNative(file));
+  return std::move(checkpoint.example);
+}
+
+}  // namespace
 
 absl::StatusOr<bool> Download::Next(
     const api::DownloadCheckpointRequest& request,
@@ -16,18 +45,15 @@ absl::StatusOr<bool> Download::Next(
     message.set_data(written_.substr(index * kChunkBytes, kChunkBytes));
     return true;
   }
-  auto chunk = catalog_.store().ReadChunk(request.model(), version_, index);
-  if (absl::IsNotFound(chunk.status())) {
-    return absl::AbortedError("the version was removed during its download");
-  }
-  ASSIGN_OR_RETURN(*message.mutable_data(), std::move(chunk));
+  ASSIGN_OR_RETURN(
+      *message.mutable_data(),
+      ReadPiece(catalog_.store(), request.model(), version_, index));
   return true;
 }
 
 absl::Status Download::Start(const api::DownloadCheckpointRequest& request,
                              api::DownloadCheckpointResponse& first) {
-  if (request.format() < 0 ||
-      request.format() > api::CHECKPOINT_FORMAT_NATIVE) {
+  if (!api::CheckpointFormat_IsValid(request.format())) {
     return absl::UnimplementedError(absl::StrFormat(
         "this server cannot write format %d; ask for the native one",
         request.format()));
@@ -37,10 +63,14 @@ absl::Status Download::Start(const api::DownloadCheckpointRequest& request,
   version_ = kept->loaded->number();
   size_ = static_cast<int64_t>(kept->record.native_size());
   first.set_sha256(kept->record.native_sha256());
-  if (kept->revision->number != 0) {
+  if (request.format() > api::CHECKPOINT_FORMAT_NATIVE) {
+    RETURN_IF_ERROR(Convert(request, *kept, first));
+  } else if (kept->revision->number != 0) {
     RETURN_IF_ERROR(share_.Grow(size_));
     // Without the example, which held for the statistics that it came with.
     written_ = WriteNative(kept->revision->graph);
+  }
+  if (!written_.empty()) {
     size_ = std::ssize(written_);
     first.set_sha256(Sha256Hex(written_));
   }
@@ -48,6 +78,41 @@ absl::Status Download::Start(const api::DownloadCheckpointRequest& request,
   first.set_version(version_);
   first.set_revision(kept->revision->number);
   return absl::OkStatus();
+}
+
+absl::Status Download::Convert(const api::DownloadCheckpointRequest& request,
+                               const KeptVersion& kept,
+                               api::DownloadCheckpointResponse& first) {
+  // The API's enum has the core's order, after the native format.
+  const auto format = static_cast<ExportFormat>(request.format() -
+                                                api::CHECKPOINT_FORMAT_RLTOOLS);
+  // An example holds only for the statistics that it came with.
+  const bool has_example =
+      format != ExportFormat::kOnnx && kept.revision->number == 0;
+  // What the stored file has beyond the weights is mostly its example.
+  const int64_t example_bytes =
+      size_ - kept.revision->graph.ParameterCount() * int64_t{sizeof(float)};
+  const int64_t bytes = MemoryToExport(kept.loaded->plan(), format) +
+                        (has_example ? 7 * example_bytes : 0);
+  if (!share_.Grow(bytes).ok()) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "writing this file takes %s of memory, and transfers have %s left; "
+        "download the native format and run `reflexctl convert` on it",
+        FormatBytes(bytes), FormatBytes(share_.room())));
+  }
+  std::optional<Example> example;
+  if (has_example) {
+    ASSIGN_OR_RETURN(example,
+                     StoredExample(catalog_.store(), request.model(), kept));
+  }
+  ASSIGN_OR_RETURN(Exported file,
+                   Export(kept.revision->graph, example,
+                          {format, request.model(), request.cpp_namespace()}));
+  written_ = std::move(file.bytes);
+  first.mutable_notices()->Assign(file.notices.begin(), file.notices.end());
+  // A slow reader holds only the file.
+  share_.Release();
+  return share_.Grow(static_cast<int64_t>(written_.capacity()));
 }
 
 }  // namespace reflexd

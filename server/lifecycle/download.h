@@ -20,6 +20,9 @@ class Download {
  private:
   absl::Status Start(const api::DownloadCheckpointRequest& request,
                      api::DownloadCheckpointResponse& first);
+  absl::Status Convert(const api::DownloadCheckpointRequest& request,
+                       const KeptVersion& kept,
+                       api::DownloadCheckpointResponse& first);
 
   Catalog& catalog_;
   TransferBudget::Share share_;

@@ -7,6 +7,7 @@
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
+#include "server/rpc/analysis_handler.h"
 #include "server/rpc/convert.h"
 #include "server/rpc/describe.h"
 #include "server/rpc/pooled_handlers.h"
@@ -109,6 +110,7 @@ void AddModelsService(Router& router, Catalog& catalog,
   add.Unary("ListModels", threads.reading, ListModels);
   add.Unary("ListSessions", threads.reading, ListSessions);
   add.Unary("GetNormalization", threads.reading, GetNormalization);
+  add.Add<AnalysisHandler>("AnalyzeModel", std::ref(threads.analyzing));
 
   add.Unary("UpdateModel", threads.changing, UpdateModel);
   add.Unary("DeleteModel", threads.changing, DeleteModel);

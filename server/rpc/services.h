@@ -29,6 +29,7 @@ struct ModelsThreads {
   WorkQueue changing{"reflexd-change", 1};
   WorkQueue transferring{"reflexd-transfer", 2};
   WorkQueue importing{"reflexd-import", 2};
+  WorkQueue analyzing{"reflexd-analyze", 1};
 };
 
 // Apart, so that starting one job delays no look at another.

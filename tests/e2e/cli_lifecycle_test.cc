@@ -97,8 +97,8 @@ TEST_F(CliLifecycleTest, BadUploadsAndDownloadsChangeNothing) {
 
   files_.Write("out", "old");
   EXPECT_TRUE(Fails(Ctl({"download", "none", "-o", out_}), 1, "NOT_FOUND"));
-  EXPECT_TRUE(Fails(
-      Ctl({"download", "cartpole", "--format", "onnx", "-o", out_}), 2, "yet"));
+  EXPECT_TRUE(Fails(Ctl({"download", "cartpole", "--format", "pt", "-o", out_}),
+                    2, "onnx"));
   const Relay relay(server_.address(), [](std::string& piece) {
     absl::StrReplaceAll({{"memory", "mEmory"}}, &piece);
     return true;
