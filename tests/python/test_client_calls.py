@@ -123,6 +123,24 @@ def test_pipes_serve_as_files(client, name, tmp_path):
     assert read == [client.models.download(name).data]
 
 
+def test_exports_and_analysis(client, name):
+    client.models.upload(name, KNOWN)
+    x, y = observations(8, 3), observations(8, 1, seed=1)
+    for format in ("rltools", "onnx"):
+        client.models.upload(
+            name + format, client.models.download(name, format=format).data
+        )
+        assert_allclose(client.evaluate(name + format, x), x @ WEIGHTS.T, atol=1e-5)
+    header = client.models.download(name, format="cpp", cpp_namespace="robot::walk")
+    assert b"namespace robot::walk" in header.data
+    with pytest.raises(ValueError, match="native, rltools, onnx, cpp"):
+        client.models.download(name, format="pickle")
+
+    analysis = client.models.analyze(name, x, targets=y, layers="fit")
+    assert analysis.loss == pytest.approx(np.mean((x @ WEIGHTS.T - y) ** 2), 1e-5)
+    assert analysis.layers[0].parameters[0].summary.min == -2
+
+
 def test_a_refused_upload_says_why(client, name, tmp_path):
     # The server refuses this name while megabytes are still being sent.
     for _ in range(5):

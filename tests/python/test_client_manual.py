@@ -47,4 +47,5 @@ def test_the_manual(serve, tmp_path, monkeypatch):
     assert loops == 3
     assert names["actions"].shape == (64, 1)
     assert names["job"].published[-1].version == 3
+    assert (tmp_path / "cartpole.onnx").stat().st_size > 0
     names["client"].close()
