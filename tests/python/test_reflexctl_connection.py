@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from reflexd.v1 import models_pb2
 
 from authority import Authority
 from harness import CARTPOLE, reflexctl
+from reflexd.v1 import models_pb2
 
 OPERATOR, ROBOT, WRONG = (
     "operator-secret-0123",
