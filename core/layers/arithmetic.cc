@@ -33,11 +33,12 @@ struct Add : Layer {
 
 struct Arithmetic : Layer {
   static constexpr char kType[] = "arithmetic";
-  using enum Function;
   // The last is made from fmod.
   static constexpr Function kFunctions[] = {
-      kAdd,     kSubtract, kMultiply,  kDivide, kPower, kMinimum,
-      kMaximum, kLess,     kLessEqual, kEqual,  kFmod,  kFmod};
+      Function::kAdd,     Function::kSubtract, Function::kMultiply,
+      Function::kDivide,  Function::kPower,    Function::kMinimum,
+      Function::kMaximum, Function::kLess,     Function::kLessEqual,
+      Function::kEqual,   Function::kFmod,     Function::kFmod};
   size_t operation;
 
   explicit Arithmetic(OptionReader& options)

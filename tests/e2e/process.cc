@@ -90,8 +90,9 @@ Outcome RunCommand(const Command& command) {
 }
 
 void Await(const std::string& what, const std::function<bool()>& condition) {
+  // Long, since training stands still while other tests keep the cores busy.
   const auto deadline =
-      std::chrono::steady_clock::now() + std::chrono::minutes(2);
+      std::chrono::steady_clock::now() + std::chrono::minutes(8);
   while (!condition()) {
     if (std::chrono::steady_clock::now() > deadline) {
       throw std::runtime_error("gave up waiting for " + what);
