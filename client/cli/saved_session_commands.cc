@@ -117,6 +117,8 @@ class ImportCommand : public Command {
                    "An id for each row of an RLtools state", ids_);
     arguments.Text("--prefix", "TEXT", "Name those rows TEXT0, TEXT1 and so on",
                    prefix_);
+    arguments.Text("--owner", "NAME",
+                   "The name of the bearer token that will step them", owner_);
     arguments.Value(
         "--model-version", "N",
         "The version to put the sessions on (default: one with their weights)",
@@ -145,6 +147,9 @@ class ImportCommand : public Command {
       }
     } else if (version_ != 0) {
       RETURN_IF_ERROR(PutOnVersion(server));
+    }
+    if (!owner_.empty()) {
+      for (api::SavedSession& session : sessions_) session.set_owner(owner_);
     }
     api::ImportSessionsResponse response;
     RETURN_IF_ERROR(
@@ -258,6 +263,7 @@ class ImportCommand : public Command {
   std::string path_;
   std::string ids_;
   std::string prefix_;
+  std::string owner_;
   uint64_t version_ = 0;
   std::optional<saved::RltoolsState> rltools_;
   Sessions sessions_;

@@ -139,12 +139,17 @@ class SessionsCommand : public Command {
       return absl::OkStatus();
     }
     Table table = {{"SESSION", "VERSION", "STEP", "IDLE"}};
+    const bool owned = std::ranges::any_of(
+        all.sessions(),
+        [](const auto& session) { return !session.owner().empty(); });
+    if (owned) table[0].emplace_back("OWNER");
     for (const reflex::v1::SessionInfo& session : all.sessions()) {
       const std::chrono::duration<double> idle(
           static_cast<double>(session.idle().seconds()) +
           session.idle().nanos() * 1e-9);
       table.push_back({session.session(), absl::StrCat(session.version()),
                        absl::StrCat(session.step()), TimeText(idle)});
+      if (owned) table.back().push_back(session.owner());
     }
     PrintTable(table);
     return absl::OkStatus();

@@ -144,6 +144,18 @@ def test_each_token_has_its_own_sessions_also_after_a_restart(guarded):
     assert step("arm", 3).outputs == step("leg", 3).outputs
 
 
+def test_an_operator_can_import_sessions_for_a_name(guarded, serve, tmp_path):
+    unguarded = serve(*MODEL)
+    with grpc.insecure_channel(unguarded.address) as channel:
+        v1.InferenceStub(channel).EvaluateStep(step_request(0))
+    unguarded.ctl("export", "cart", "-o", tmp_path / "saved")
+    as_operator = {"env": {"REFLEXD_TOKEN": SECRETS["ops"]}}
+    guarded.ctl("import", "cart", tmp_path / "saved", "--owner=arm", **as_operator)
+    assert guarded.ctl("sessions", "cart", **as_operator).stdout.split()[-1] == "arm"
+    inference = v1.InferenceStub(guarded.channel)
+    assert inference.EvaluateStep(step_request(1), metadata=bearer("arm")).steps == [1]
+
+
 def test_tokens_are_reloaded_and_a_withdrawn_one_ends_its_stream(guarded, tokens):
     inference = v1.InferenceStub(guarded.channel)
     requests = queue.SimpleQueue()
