@@ -27,3 +27,6 @@ reflexd_test(lifecycle_test
 target_compile_definitions(lifecycle_test
   PRIVATE REFLEXD_EMULATED_MODULE="$<TARGET_FILE:reflexd_cuda_emulated>")
 add_dependencies(lifecycle_test reflexctl reflexd_cuda_emulated)
+
+add_executable(test_robots robots.cc)
+target_link_libraries(test_robots PRIVATE reflexd::client)

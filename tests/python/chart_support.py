@@ -3,18 +3,13 @@
 import base64
 import contextlib
 import json
-import os
-import signal
 import socket
 import struct
-import subprocess
 import threading
-import urllib.error
-import urllib.request
 
 import yaml
 
-from harness import BIN, PATIENCE, ROOT, free_port, run, tool, wait_for
+from harness import BIN, ROOT, background, free_port, run, tool, wait_for
 
 CHART = ROOT / "deploy/helm/reflexd"
 
@@ -43,37 +38,6 @@ def contents(source):
     """The bytes under each key of a Secret or a ConfigMap."""
     decode = base64.b64decode if source["kind"] == "Secret" else str.encode
     return {key: decode(value) for key, value in source["data"].items()}
-
-
-def http_status(url):
-    try:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(url, timeout=PATIENCE) as reply:
-            return reply.status, reply.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, ""
-    except OSError:
-        return None, ""
-
-
-@contextlib.contextmanager
-def background(command, log_path, env=None):
-    """Runs a program, and ends it with all that it started."""
-    with log_path.open("wb") as log:
-        process = subprocess.Popen(
-            [str(word) for word in command],
-            stdout=log,
-            stderr=log,
-            env=os.environ | (env or {}),
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        print(log_path.read_text(errors="replace")[-4000:])  # Shown on a failure.
 
 
 def image_environment():

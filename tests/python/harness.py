@@ -1,5 +1,6 @@
 """Runs the real programs for tests. conftest.py has the fixtures."""
 
+import contextlib
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -92,6 +94,37 @@ def run(*command, check=True, env=None, timeout=PATIENCE * 3, **options):
             f"{result.stdout}{result.stderr}"
         )
     return result
+
+
+def http_status(url):
+    try:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(url, timeout=PATIENCE) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+    except OSError:
+        return None, ""
+
+
+@contextlib.contextmanager
+def background(command, log_path, env=None):
+    """Runs a program, and ends it with all that it started."""
+    with log_path.open("wb") as log:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            stdout=log,
+            stderr=log,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(log_path.read_text(errors="replace")[-4000:])  # Shown on a failure.
 
 
 def reflexctl(*arguments, **options):

@@ -6,8 +6,8 @@ import secrets
 import pytest
 import yaml
 
-from chart_support import CHART, background, contents, helm, render
-from harness import free_port, run, tool, wait_for
+from chart_support import CHART, contents, helm, render
+from harness import background, free_port, run, tool, wait_for
 
 DATABASE = {"uri": "postgresql://reflexd:secret@db/reflexd"}
 OWN_SECRETS = {"auth": {"existingSecret": "mine"}, "tls": {"existingSecret": "mine"}}

@@ -11,8 +11,8 @@ import pytest
 
 import reflexd
 from authority import Authority
-from chart_support import Pod, contents, free_ports, http_status, nameserver, render
-from harness import CARTPOLE, PATIENCE, tool, wait_for
+from chart_support import Pod, contents, free_ports, nameserver, render
+from harness import CARTPOLE, PATIENCE, http_status, tool, wait_for
 
 OBSERVATION = np.array([0, 0.05], np.float32)
 
