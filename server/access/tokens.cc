@@ -73,6 +73,8 @@ absl::Status Tokens::Add(absl::string_view line) {
 
 absl::StatusOr<Caller> Tokens::Identify(absl::string_view authorization) const {
   constexpr absl::string_view kScheme = "bearer ";
+  // perf_analyzer sends all that follows the colon of its -H.
+  authorization = absl::StripLeadingAsciiWhitespace(authorization);
   if (!absl::StartsWithIgnoreCase(authorization, kScheme)) {
     return absl::UnauthenticatedError(
         "this server needs a token; send the header 'authorization: Bearer "

@@ -14,7 +14,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 import reflexd
-from harness import wait_for
+from harness import run, tool, wait_for
 from triton_support import client_of, stream_to, tensors
 
 TYPES = {
@@ -314,6 +314,13 @@ def test_a_bad_request_is_refused_and_a_stream_goes_on(stub, tensor, message, wo
     assert first.infer_response.parameters["triton_final_response"].bool_param
 
 
+def test_a_timeout_refuses_what_has_not_begun(client):
+    inputs = tensors(np.zeros((50_000, 2), np.float32))
+    with refused("timeout passed", "DEADLINE_EXCEEDED"):
+        client.infer("echo", inputs, timeout=1)  # Reading them takes longer.
+    client.infer("echo", inputs, timeout=600_000_000)
+
+
 def test_a_header_makes_a_refusal_end_the_stream(server):
     with (
         stream_to(server, {"triton_grpc_error": "true"}) as stream,
@@ -414,6 +421,19 @@ def test_each_token_has_its_own_sequences(serve, flags, tmp_path):
             add(client, np.nan, 1, start=True, headers=b)
         add(client, 10, 1, start=True, end=True, headers=b)
         assert add(client, 1, 1, headers=a) == 2
+
+
+def test_perf_analyzer_streams_with_a_token_under_required_steps(
+    serve, flags, tmp_path
+):
+    (tmp_path / "tokens").write_text(f"a robot {'a' * 16}\n")
+    server = serve("--require-steps", "--tokens", tmp_path / "tokens", *flags)
+    run(
+        *(tool("perf_analyzer"), "-i", "grpc", "-u", server.address, "-m", "sum"),
+        *("--streaming", "--concurrency-range", "4", "--request-count", "100"),
+        *("-H", f"authorization: Bearer {'a' * 16}"),
+    )
+    assert server.metric('reflexd_steps_total{model="sum"}') >= 100
 
 
 def test_versions_and_the_index(serve, flags, files):
