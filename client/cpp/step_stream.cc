@@ -35,7 +35,11 @@ absl::Status StepStream::Exchange(reflex::v1::EvaluateStepRequest& request,
   if (!wire_) {
     std::this_thread::sleep_until(std::min(reopen_at_, deadline));
     if (Deadline::clock::now() >= deadline) return Missed();
-    link_ = transport_->link();
+    if (link_ == nullptr) link_ = transport_->link();
+    auto settled = transport_->SettledLink(std::min(deadline, stalled_at_));
+    if (settled == nullptr) return OnSilence(deadline);
+    link_ = std::move(settled);
+    stalled_at_ = Deadline::max();
     wire_.emplace(*link_, "/reflex.v1.Inference/StreamSteps", routing_key_);
   }
   while (!broken() && (wire_->writing() || unanswered_ >= kMaxUnanswered)) {

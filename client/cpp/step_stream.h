@@ -38,7 +38,7 @@ class StepStream {
 
   const std::shared_ptr<Transport> transport_;
   const std::string routing_key_;
-  std::shared_ptr<const Link> link_;
+  std::shared_ptr<const Link> link_;  // Of `wire_`, or the first waited for.
   std::optional<Wire> wire_;
   bool has_answered_ = false;  // Whether this call has ever brought a reply.
   int unanswered_ = 0;

@@ -3,6 +3,9 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/support/channel_arguments.h>
+#include <pthread.h>
+
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -22,6 +25,10 @@ bool IsThisMachine(absl::string_view address) {
   return absl::EqualsIgnoreCase(host, "localhost") || host == "[::1]" ||
          host == "[::]" || host == "0.0.0.0" ||
          (numeric && absl::StartsWith(host, "127."));
+}
+
+bool IsSettled(grpc_connectivity_state state) {
+  return state != GRPC_CHANNEL_IDLE && state != GRPC_CHANNEL_CONNECTING;
 }
 
 std::string PercentEncoded(absl::string_view text) {
@@ -90,6 +97,15 @@ absl::StatusOr<std::shared_ptr<Transport>> Transport::Open(
   return transport;
 }
 
+Transport::~Transport() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  if (connector_.joinable()) connector_.join();
+}
+
 std::shared_ptr<const Link> Transport::link() const {
   const std::lock_guard lock(mutex_);
   return link_;
@@ -112,10 +128,7 @@ absl::Status Transport::AwaitConnection() const {
   while (true) {
     const grpc_connectivity_state state = channel.GetState(true);
     if (state == GRPC_CHANNEL_READY) return absl::OkStatus();
-    if (state == GRPC_CHANNEL_TRANSIENT_FAILURE ||
-        state == GRPC_CHANNEL_SHUTDOWN) {
-      break;
-    }
+    if (IsSettled(state)) break;
     if (!channel.WaitForStateChange(state, deadline)) {
       return absl::UnavailableError(absl::StrFormat(
           "no answer from %s within %g s; start reflexd there, or name another "
@@ -132,6 +145,42 @@ absl::Status Transport::AwaitConnection() const {
   return absl::IsUnavailable(why)
              ? why
              : absl::UnavailableError("cannot connect to " + options_.server);
+}
+
+std::shared_ptr<const Link> Transport::SettledLink(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  while (!IsSettled(link_->channel()->GetState(false))) {
+    if (!connector_.joinable()) {
+      connector_ = std::thread([this] { ConnectWhenWanted(); });
+    }
+    if (!std::exchange(wanted_, true)) changed_.notify_all();
+    if (!changed_.wait_until(lock, deadline, [this] { return !wanted_; })) {
+      return nullptr;
+    }
+  }
+  return link_;
+}
+
+void Transport::ConnectWhenWanted() {
+  // It would inherit a control loop's real-time priority.
+  const sched_param ordinary = {};
+  pthread_setschedparam(pthread_self(), SCHED_OTHER, &ordinary);
+  // How soon it notices a new link, or the destructor.
+  constexpr std::chrono::milliseconds kSlice(20);
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      if (IsSettled(link_->channel()->GetState(false))) {
+        wanted_ = false;
+        changed_.notify_all();
+      }
+      changed_.wait(lock, [this] { return wanted_ || stopping_; });
+      if (stopping_) return;
+    }
+    const std::shared_ptr<grpc::Channel> channel = link()->channel();
+    const grpc_connectivity_state state = channel->GetState(true);
+    if (!IsSettled(state)) channel->WaitForStateChange(state, DeadlineIn(kSlice));
+  }
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {

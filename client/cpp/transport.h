@@ -3,10 +3,13 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 
+#include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "absl/status/statusor.h"
 #include "client/cpp/credentials.h"
@@ -36,6 +39,8 @@ class Transport {
   static absl::StatusOr<std::shared_ptr<Transport>> Open(
       const ClientOptions& options);
 
+  ~Transport();
+
   const ClientOptions& options() const { return options_; }
   std::shared_ptr<const Link> link() const;
 
@@ -47,12 +52,22 @@ class Transport {
   // Connects the current link, unless `connect_timeout` is zero.
   absl::Status AwaitConnection() const;
 
+  // The current link once it has connected or failed to, or null at `deadline`.
+  // Another thread connects it, since setting up TLS can take 100 ms.
+  std::shared_ptr<const Link> SettledLink(
+      std::chrono::steady_clock::time_point deadline);
+
  private:
   explicit Transport(ClientOptions options) : options_(std::move(options)) {}
+  void ConnectWhenWanted();
 
   const ClientOptions options_;
-  mutable std::mutex mutex_;  // Guards `link_`.
+  mutable std::mutex mutex_;  // Guards all that follows.
+  std::condition_variable changed_;
   std::shared_ptr<const Link> link_;
+  bool wanted_ = false;
+  bool stopping_ = false;
+  std::thread connector_;  // Started when it is first wanted.
 };
 
 absl::Status FromGrpc(const grpc::Status& status);

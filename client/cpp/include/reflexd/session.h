@@ -42,7 +42,8 @@ struct RowInfo {
 // result of just those observations that it got an action for, whatever became
 // of the connection or the server. So after any error, simply step again.
 //
-// Not thread-safe. It has no thread: its work happens inside Step.
+// Not thread-safe. Steps run on the caller's thread; the Client has one that
+// connects.
 class VectorSession {
  public:
   VectorSession(const Client& client, std::string model,
