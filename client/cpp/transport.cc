@@ -179,7 +179,8 @@ void Transport::ConnectWhenWanted() {
     }
     const std::shared_ptr<grpc::Channel> channel = link()->channel();
     const grpc_connectivity_state state = channel->GetState(true);
-    if (!IsSettled(state)) channel->WaitForStateChange(state, DeadlineIn(kSlice));
+    if (!IsSettled(state))
+      channel->WaitForStateChange(state, DeadlineIn(kSlice));
   }
 }
 
