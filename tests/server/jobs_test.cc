@@ -26,7 +26,7 @@ TEST(Jobs, AStartThatIsCancelledLeavesNoJobAndNoData) {
       request, [] { return true; }, job)));
   EXPECT_TRUE(jobs.List().empty());
   EXPECT_TRUE(Must(store->ReadObjects("job")).empty());
-  EXPECT_TRUE(datasets.List().empty());
+  EXPECT_TRUE(datasets.List()->empty());
 }
 
 }  // namespace
