@@ -24,6 +24,13 @@ int64_t SharedWorkIn(const Plan& plan) {
   return int64_t{1} << (plan.work_per_row >= int64_t{1} << 27 ? 20 : 24);
 }
 
+absl::StatusOr<Storage> StorageFor(Precision precision) {
+  if (precision == Precision::kFp32) return Storage::kFp32;
+  if (precision == Precision::kBf16) return Storage::kBf16;
+  if (precision == Precision::kFp16) return Storage::kFp16;
+  return Invalid("the CPU has no tf32; use fp32, fp16 or bf16, or a GPU");
+}
+
 class CpuExecutable final : public Executable {
  public:
   CpuExecutable(std::shared_ptr<const Plan> plan, const Context& context,
@@ -152,10 +159,8 @@ class CpuBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       std::shared_ptr<const Plan> plan,
       const CompileOptions& options) override {
-    if (options.precision != Precision::kFp32) {
-      return Invalid("the CPU computes in fp32 only; use that, or a GPU");
-    }
-    ASSIGN_OR_RETURN(Steps steps, Steps::Bind(*plan, kernels_));
+    ASSIGN_OR_RETURN(const Storage storage, StorageFor(options.precision));
+    ASSIGN_OR_RETURN(Steps steps, Steps::Bind(*plan, kernels_, storage));
     ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
     const Context context{kernels_, team_, SharedWorkIn(*plan)};
     return std::make_unique<CpuExecutable>(std::move(plan), context,

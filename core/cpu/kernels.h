@@ -7,10 +7,13 @@
 
 namespace reflexd::cpu {
 
+enum class Storage { kFp32, kBf16, kFp16 };
+
 // Weights as the kernels read them. Outputs are cut into strips one SIMD
 // vector wide; a strip is its bias vector and then a vector for each input.
 struct Strips {
   const float* data = nullptr;
+  Storage storage = Storage::kFp32;  // Not of the bias, nor of a lone strip.
   int64_t count = 0;
   int64_t depth = 0;   // Inputs.
   int64_t stride = 0;  // Floats from one strip to the next.

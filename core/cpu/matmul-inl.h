@@ -9,6 +9,7 @@
 #endif
 
 #include <algorithm>
+#include <type_traits>
 
 #include "core/cpu/elementwise-inl.h"
 #include "core/cpu/kernels.h"
@@ -32,7 +33,22 @@ struct Product {
   bool relu;
 };
 
-template <int kRows, int kStrips>
+// The weights for input `k` of a strip.
+template <Storage kStorage>
+HWY_INLINE Vec LoadWeights(const float* strip, int64_t k) {
+  const float* weights = strip + kLanes;
+  if constexpr (kStorage == Storage::kFp32) {
+    return hn::Load(kTag, weights + k * kLanes);
+  } else {
+    using Narrow = std::conditional_t<kStorage == Storage::kBf16,
+                                      hwy::bfloat16_t, hwy::float16_t>;
+    return hn::PromoteTo(
+        kTag, hn::Load(hn::Rebind<Narrow, Tag>(),
+                       reinterpret_cast<const Narrow*>(weights) + k * kLanes));
+  }
+}
+
+template <int kRows, int kStrips, Storage kStorage = Storage::kFp32>
 struct Sums {
   // On Arm an implicit one would be compiled for the wrong instruction set.
   HWY_INLINE Sums() {}
@@ -41,11 +57,10 @@ struct Sums {
 
   // Adds the products of input `k` of each row of `x`.
   HWY_INLINE void Add(const Product& p, const float* x, int64_t k) {
-    const float* w = p.strips + (k + 1) * kLanes;
     Vec weights[kStrips];
 #pragma GCC unroll 8
     for (int s = 0; s < kStrips; ++s) {
-      weights[s] = hn::Load(kTag, w + s * p.strip_stride);
+      weights[s] = LoadWeights<kStorage>(p.strips + s * p.strip_stride, k);
     }
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
@@ -59,11 +74,11 @@ struct Sums {
 };
 
 // With kSplit, the products of odd inputs are summed apart and added last.
-template <int kRows, int kStrips, bool kSplit>
+template <Storage kStorage, int kRows, int kStrips, bool kSplit>
 HWY_INLINE void Tile(const Product& p, int64_t first_row) {
   const float* x = p.x + first_row * p.depth;
-  Sums<kRows, kStrips> sums;
-  Sums<kRows, kStrips> odd;
+  Sums<kRows, kStrips, kStorage> sums;
+  Sums<kRows, kStrips, kStorage> odd;
 #pragma GCC unroll 8
   for (int s = 0; s < kStrips; ++s) {
     const Vec bias = hn::Load(kTag, p.strips + s * p.strip_stride);
@@ -94,41 +109,50 @@ HWY_INLINE void Tile(const Product& p, int64_t first_row) {
 }
 
 // Covers rows [row, rows) with the tallest tiles that fit.
-template <int kStrips, int kRows = std::min(8, kAccumulators / kStrips),
-          bool kSplit = false>
+template <Storage kStorage, int kStrips,
+          int kRows = std::min(8, kAccumulators / kStrips), bool kSplit = false>
 HWY_NOINLINE void Panel(const Product& product, int64_t row, int64_t rows) {
   const Product p = product;  // A copy that the stores cannot alias.
   if constexpr (kRows == 1) {
-    Tile<1, kStrips, kSplit>(p, row);
+    Tile<kStorage, 1, kStrips, kSplit>(p, row);
   } else {
     for (; row + kRows <= rows; row += kRows) {
-      Tile<kRows, kStrips, kSplit>(p, row);
+      Tile<kStorage, kRows, kStrips, kSplit>(p, row);
     }
     constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
-    if (row < rows) Panel<kStrips, kFewer, kSplit>(product, row, rows);
+    if (row < rows)
+      Panel<kStorage, kStrips, kFewer, kSplit>(product, row, rows);
   }
 }
 
 // For a matrix of one strip, where a row has no other sum to work on while a
 // multiply-add completes. The matrix decides this, so the batch does not.
 HWY_INLINE void RunLoneStrip(const Product& p, int64_t rows) {
-  rows == 1 ? Panel<1, 1, true>(p, 0, 1) : Panel<1, 4, true>(p, 0, rows);
+  rows == 1 ? Panel<Storage::kFp32, 1, 1, true>(p, 0, 1)
+            : Panel<Storage::kFp32, 1, 4, true>(p, 0, rows);
 }
 
 // Runs the first `count` strips of `p`, as many as PanelWidth gave.
+template <Storage kStorage>
 HWY_INLINE void RunPanel(const Product& p, int64_t count, int64_t rows) {
   if (rows == 1) {
-    if (count == 8) return Panel<8, 1>(p, 0, 1);
-    if (count == 6) return Panel<6, 1>(p, 0, 1);
-    if (count == 4) return Panel<4, 1>(p, 0, 1);
-    if (count == 3) return Panel<3, 1>(p, 0, 1);
-    if (count == 2) return Panel<2, 1>(p, 0, 1);
-    return Panel<1, 1>(p, 0, 1);
+    if (count == 8) return Panel<kStorage, 8, 1>(p, 0, 1);
+    if (count == 6) return Panel<kStorage, 6, 1>(p, 0, 1);
+    if (count == 4) return Panel<kStorage, 4, 1>(p, 0, 1);
+    if (count == 3) return Panel<kStorage, 3, 1>(p, 0, 1);
+    if (count == 2) return Panel<kStorage, 2, 1>(p, 0, 1);
+    return Panel<kStorage, 1, 1>(p, 0, 1);
   }
-  if (count == kWidestPanel) return Panel<kWidestPanel>(p, 0, rows);
-  if (count == 3) return Panel<3>(p, 0, rows);
-  if (count == 2) return Panel<2>(p, 0, rows);
-  return Panel<1>(p, 0, rows);
+  if (count == kWidestPanel) return Panel<kStorage, kWidestPanel>(p, 0, rows);
+  if (count == 3) return Panel<kStorage, 3>(p, 0, rows);
+  if (count == 2) return Panel<kStorage, 2>(p, 0, rows);
+  return Panel<kStorage, 1>(p, 0, rows);
+}
+
+HWY_NOINLINE inline void RunNarrowPanel(Storage storage, const Product& p,
+                                        int64_t count, int64_t rows) {
+  storage == Storage::kBf16 ? RunPanel<Storage::kBf16>(p, count, rows)
+                            : RunPanel<Storage::kFp16>(p, count, rows);
 }
 
 // How many of `left` strips to take next. A lone row takes more, because it
@@ -158,7 +182,13 @@ HWY_INLINE void Multiply(const Strips& w, int64_t first, int64_t width,
                     .y_stride = y_stride,
                     .width = std::min(count * kLanes, width - strip * kLanes),
                     .relu = f.function == Function::kRelu};
-    w.count == 1 ? RunLoneStrip(p, rows) : RunPanel(p, count, rows);
+    if (w.count == 1) {
+      RunLoneStrip(p, rows);
+    } else if (w.storage == Storage::kFp32) {
+      RunPanel<Storage::kFp32>(p, count, rows);
+    } else {
+      RunNarrowPanel(w.storage, p, count, rows);
+    }
     strip += count;
   }
   if (!AppliedInRegisters(f)) MapInPlace(f, y, y_stride, rows, width);

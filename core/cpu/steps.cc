@@ -21,6 +21,7 @@ struct Binding {
   const ops::Program& program;
   const ops::Op& op;
   const Kernels& kernels;
+  Storage storage;
   Steps& steps;
 
   const ops::Buffer& input(size_t i) const {
@@ -40,7 +41,7 @@ struct Binding {
                               int gates) const {
     ASSIGN_OR_RETURN(PackedMatrix packed,
                      PackedMatrix::Pack(constant(weights), constant(bias),
-                                        units, gates, kernels.lanes));
+                                        units, gates, kernels.lanes, storage));
     steps.bytes += packed.memory.bytes();
     steps.weights.push_back(std::move(packed.memory));
     return packed.strips;
@@ -161,10 +162,11 @@ absl::StatusOr<Step> BindOp(const P& primitive, const Binding& b) {
 
 }  // namespace
 
-absl::StatusOr<Steps> Steps::Bind(const Plan& plan, const Kernels& kernels) {
+absl::StatusOr<Steps> Steps::Bind(const Plan& plan, const Kernels& kernels,
+                                  Storage storage) {
   Steps steps;
   for (const ops::Op& op : plan.program.ops) {
-    const Binding binding{plan.program, op, kernels, steps};
+    const Binding binding{plan.program, op, kernels, storage, steps};
     ASSIGN_OR_RETURN(Step step, std::visit(
                                     [&](const auto& primitive) {
                                       return BindOp(primitive, binding);

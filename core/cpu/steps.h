@@ -35,7 +35,8 @@ struct Frame {
 // A plan's ops, bound to their kernels and packed weights. It refers to the
 // plan, which must outlive it.
 struct Steps {
-  static absl::StatusOr<Steps> Bind(const Plan& plan, const Kernels& kernels);
+  static absl::StatusOr<Steps> Bind(const Plan& plan, const Kernels& kernels,
+                                    Storage storage);
 
   std::vector<std::function<void(const Frame&)>> in_order;
   std::vector<AlignedBuffer> weights;

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "core/base/narrow.h"
 #include "core/base/status.h"
-#include "core/cuda/narrow.h"
 
 namespace reflexd::cuda {
 namespace {

@@ -34,6 +34,10 @@ double SecondsAt(const Placement& placement, int64_t rows) {
       rows);
 }
 
+Precision NearestOnCpu(Precision precision) {
+  return precision == Precision::kTf32 ? Precision::kFp32 : precision;
+}
+
 // The notices are complete once the executable has had a lane.
 void Explain(Placement& placement, const std::string& reason) {
   const std::string notices = placement.executable->notices();
@@ -97,7 +101,8 @@ absl::StatusOr<Placement> Devices::Place(std::shared_ptr<const Plan> plan,
       break;
   }
   if (!parts_.gpu_seems_present && opened_gpu_ == nullptr) {
-    return PlaceOnCpu(std::move(plan), Precision::kFp32, "no GPU was found");
+    return PlaceOnCpu(std::move(plan), NearestOnCpu(options.precision),
+                      "no GPU was found");
   }
   return PlaceOnFaster(std::move(plan), options);
 }
@@ -141,10 +146,16 @@ absl::StatusOr<Placement> Devices::PlaceOnCpu(std::shared_ptr<const Plan> plan,
   Placement placement{
       .backend = parts_.cpu.get(),
       .reason = std::move(reason),
+      .precision = precision,
       .seconds_per_row =
           static_cast<double>(plan->work_per_row) / kCpuMultiplyAddsPerSecond};
   ASSIGN_OR_RETURN(placement.executable,
                    parts_.cpu->Compile(std::move(plan), {precision}));
+  if (precision != Precision::kFp32) {
+    ASSIGN_OR_RETURN(
+        placement.measured_error,
+        SelfCheck(*placement.executable, *parts_.cpu, precision, 1));
+  }
   return placement;
 }
 
@@ -169,12 +180,13 @@ absl::StatusOr<Placement> Devices::PlaceOnFaster(
   absl::StatusOr<Placement> gpu = PlaceOnGpu(plan, options);
   if (!gpu.ok()) {
     return PlaceOnCpu(
-        std::move(plan), Precision::kFp32,
+        std::move(plan), NearestOnCpu(options.precision),
         absl::StrFormat("the GPU was ruled out: %s", gpu.status().message()));
   }
   const int64_t rows = options.expected_batch;
-  ASSIGN_OR_RETURN(Placement cpu,
-                   PlaceOnCpu(std::move(plan), Precision::kFp32, ""));
+  ASSIGN_OR_RETURN(
+      Placement cpu,
+      PlaceOnCpu(std::move(plan), NearestOnCpu(options.precision), ""));
   RETURN_IF_ERROR(Measure(cpu, rows));
   const double on_cpu = SecondsAt(cpu, rows);
   const double on_gpu = SecondsAt(*gpu, rows);

@@ -35,7 +35,7 @@ struct Placement {
   DeviceChoice device = DeviceChoice::kCpu;  // Never kAuto.
   std::string reason;
   Precision precision = Precision::kFp32;
-  // On a GPU: the largest difference from the fp32 reference.
+  // Unless on the CPU in fp32: the largest difference from the fp32 reference.
   std::optional<double> measured_error;
   // Roughly how long a batch takes, to tell whether it is cheap enough to run
   // on the thread that received it.
@@ -62,7 +62,8 @@ class Devices {
                                                        DeviceParts parts);
 
   // Slow: it packs the weights, and on a GPU checks and times them. With kAuto,
-  // whatever goes wrong on the GPU leaves the model on the CPU, in fp32.
+  // whatever goes wrong on the GPU leaves the model on the CPU, where tf32
+  // means fp32.
   absl::StatusOr<Placement> Place(std::shared_ptr<const Plan> plan,
                                   const PlacementOptions& options);
 

@@ -10,7 +10,8 @@
 
 namespace reflexd {
 
-// The arithmetic of matrix products. Sums and stored state are always fp32.
+// Of the operands of matrix products; on the CPU, of their weights alone. Sums
+// and stored state are always fp32.
 enum class Precision { kFp32, kTf32, kBf16, kFp16 };
 
 // Runs any primitive on one device, in the order of the calls. Training uses

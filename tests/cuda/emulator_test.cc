@@ -196,13 +196,13 @@ TEST_F(EmulatorRuntime, ACaptureRecordsAndAForbiddenCallSpoilsIt) {
 }
 
 TEST(NarrowFormats, RoundToTheNearestEvenValue) {
-  EXPECT_EQ(cuda::RoundToHalf(1), 0x3c00);
-  EXPECT_EQ(cuda::RoundToHalf(-65504), 0xfbff);
-  EXPECT_EQ(cuda::RoundToHalf(65520), 0x7c00);
-  EXPECT_EQ(cuda::RoundToHalf(0x1p-24F), 1);
-  EXPECT_EQ(cuda::RoundToBfloat16(-2), 0xc000);
-  EXPECT_TRUE(std::isnan(FromHalf(cuda::RoundToHalf(NAN))));
-  EXPECT_TRUE(std::isnan(FromBfloat16(cuda::RoundToBfloat16(NAN))));
+  EXPECT_EQ(RoundToHalf(1), 0x3c00);
+  EXPECT_EQ(RoundToHalf(-65504), 0xfbff);
+  EXPECT_EQ(RoundToHalf(65520), 0x7c00);
+  EXPECT_EQ(RoundToHalf(0x1p-24F), 1);
+  EXPECT_EQ(RoundToBfloat16(-2), 0xc000);
+  EXPECT_TRUE(std::isnan(FromHalf(RoundToHalf(NAN))));
+  EXPECT_TRUE(std::isnan(FromBfloat16(RoundToBfloat16(NAN))));
   const auto check = [](auto round, auto widen, uint16_t largest) {
     for (uint16_t bits = 0; bits < largest; ++bits) {
       const float low = widen(bits);
@@ -213,8 +213,8 @@ TEST(NarrowFormats, RoundToTheNearestEvenValue) {
       ASSERT_EQ(round(std::nextafter(middle, INFINITY)), bits + 1);
     }
   };
-  check(cuda::RoundToHalf, FromHalf, 0x7bff);
-  check(cuda::RoundToBfloat16, FromBfloat16, 0x7f7f);
+  check(RoundToHalf, FromHalf, 0x7bff);
+  check(RoundToBfloat16, FromBfloat16, 0x7f7f);
 }
 
 }  // namespace

@@ -164,7 +164,7 @@ TEST_F(PlacementTest, AModelsOwnChoiceWins) {
 
 TEST_F(PlacementTest, AutoLoadsNothingWhereNoGpuSeemsPresent) {
   ASSERT_OK(Open(DeviceChoice::kAuto, false));
-  const Placement placement = Must(Place({.precision = Precision::kBf16}));
+  const Placement placement = Must(Place({.precision = Precision::kTf32}));
   EXPECT_EQ(placement.reason, "no GPU was found");
   EXPECT_EQ(placement.precision, Precision::kFp32);
   EXPECT_EQ(opens_, 0);

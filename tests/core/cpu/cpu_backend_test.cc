@@ -1,6 +1,9 @@
 #include "core/cpu/cpu_backend.h"
 
+#include <cmath>
+
 #include "core/plan/reference.h"
+#include "core/plan/sequence.h"
 #include "tests/core/backends/backend_suite.h"
 #include "tests/core/backends/layer_cases.h"
 #include "tests/core/backends/trial.h"
@@ -55,6 +58,44 @@ TEST_P(CpuTest, ARowsBitsDoNotDependOnItsBatch) {
         SameBits(RunOn(*backend_, graph, {FirstRows(input, rows)})[0].values,
                  FirstRows(whole, rows).values))
         << rows << " rows";
+  }
+}
+
+// Ties go to even, as PyTorch's `to(torch.bfloat16)` and `half()` have it.
+float Rounded(float x, int bits, int least_exponent) {
+  const int step = std::max(std::ilogb(x), least_exponent) - bits + 1;
+  return std::ldexp(std::nearbyint(std::ldexp(x, -step)), step);
+}
+
+TEST_P(CpuTest, SixteenBitWeightsGiveTheBitsOfRoundedOnesInAnyBatch) {
+  // Every matrix is large enough, and the widths reach each kind of tile.
+  const Graph graph =
+      Chain({131}, {DenseLayer(149), ActivationLayer("elu"), GruLayer(67),
+                    LstmLayer(47), DenseLayer(197)});
+  Random random(5);
+  const Tensor input = RandomInputs(graph, 2, 15, random)[0];
+  for (const auto& [precision, bits, least_exponent] :
+       {std::tuple(Precision::kBf16, 8, -126), {Precision::kFp16, 11, -14}}) {
+    const auto narrow =
+        Must(backend_->Compile(Must(MakePlan(graph)), {precision}));
+    EXPECT_LT(narrow->bytes(),
+              Must(backend_->Compile(Must(MakePlan(graph)), {}))->bytes());
+    std::vector<Node> nodes = graph.nodes();
+    for (Node& node : nodes) {
+      for (Parameter& parameter : node.parameters) {
+        Tensor tensor = *parameter.tensor;
+        if (tensor.shape.size() < 2) continue;
+        for (float& x : tensor.values) x = Rounded(x, bits, least_exponent);
+        parameter.tensor = std::make_shared<Tensor>(std::move(tensor));
+      }
+    }
+    const Graph rounded = Must(graph.WithValues(nodes, graph.states()));
+    for (const int64_t rows : {1, 2, 7, 15}) {
+      const Tensor first = FirstRows(input, rows);
+      EXPECT_TRUE(SameBits(Must(RunSequences(*narrow, {first}))[0].values,
+                           RunOn(*backend_, rounded, {first})[0].values))
+          << bits << " bits, " << rows << " rows";
+    }
   }
 }
 
@@ -114,8 +155,8 @@ TEST(CpuBackend, RefusesWhatItLacks) {
                         {"'MMX'", CpuInstructionSets()[0]}));
   const auto plan = Must(MakePlan(Chain({2}, {DenseLayer(2)})));
   EXPECT_TRUE(IsInvalid(
-      Must(NewCpuBackend())->Compile(plan, {.precision = Precision::kBf16}),
-      {"fp32 only"}));
+      Must(NewCpuBackend())->Compile(plan, {.precision = Precision::kTf32}),
+      {"no tf32"}));
 }
 
 }  // namespace

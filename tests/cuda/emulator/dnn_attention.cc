@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/narrow.h"
 #include "core/base/status.h"
-#include "core/cuda/narrow.h"
 #include "tests/cuda/emulator/dnn.h"
 
 namespace reflexd::emulator {
@@ -52,15 +52,14 @@ void RunAttention(const AttentionProblem& p, const cuda::AttentionData& data) {
     for (float& weight : weights) {
       weight = std::exp(weight - largest);
       total += weight;
-      weight = FromBfloat16(cuda::RoundToBfloat16(weight));
+      weight = FromBfloat16(RoundToBfloat16(weight));
     }
     for (int64_t i = 0; i < p.width; ++i) {
       float sum = 0;
       for (int64_t j = 0; j < p.keys; ++j) {
         sum += weights[j] * v[head + j * p.width + i];
       }
-      result[line * p.width + i] =
-          cuda::RoundToBfloat16(total > 0 ? sum / total : 0);
+      result[line * p.width + i] = RoundToBfloat16(total > 0 ? sum / total : 0);
     }
   }
 }

@@ -4,8 +4,8 @@
 #include <tuple>
 #include <vector>
 
+#include "core/base/narrow.h"
 #include "core/base/status.h"
-#include "core/cuda/narrow.h"
 #include "tests/cuda/emulator/operands.h"
 
 namespace reflexd::emulator {
@@ -55,7 +55,7 @@ std::vector<float> Unpack(const Matrix& m, int64_t index, bool sum_over_rows,
       if (m.type == DataType::kFloat) {
         value = static_cast<const float*>(data)[at];
         if (call.tf32) value = ToTf32(value);
-        if (call.bf16) value = FromBfloat16(cuda::RoundToBfloat16(value));
+        if (call.bf16) value = FromBfloat16(RoundToBfloat16(value));
       } else {
         const uint16_t bits = static_cast<const uint16_t*>(data)[at];
         value = m.type == DataType::kHalf ? FromHalf(bits) : FromBfloat16(bits);

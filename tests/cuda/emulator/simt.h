@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/cuda/narrow.h"
+#include "core/base/narrow.h"
 
 #define REFLEXD_DEVICE inline
 #define REFLEXD_DEVICE_CALL inline

@@ -1,12 +1,12 @@
 #pragma once
 
-// The 16-bit formats, rounded to nearest with ties to even, as on the GPU.
+// The 16-bit formats, rounded to nearest with ties to even.
 
 #include <bit>
 #include <cmath>
 #include <cstdint>
 
-namespace reflexd::cuda {
+namespace reflexd {
 
 inline uint16_t RoundToBfloat16(float x) {
   if (std::isnan(x)) return 0x7fff;
@@ -27,4 +27,4 @@ inline uint16_t RoundToHalf(float x) {
                                (bits + 0xfff + ((bits >> 13) & 1)) >> 13);
 }
 
-}  // namespace reflexd::cuda
+}  // namespace reflexd
