@@ -197,6 +197,9 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        [&](Text t) {
          return Assign(o.session_limit.bytes, ParseBytes(t, int64_t{1} << 50));
        }},
+      {"max-queue-time", "DURATION", "1s",
+       "Refuse steps and evaluations that would wait longer; 0 for no limit",
+       [&](Text t) { return Assign(o.max_queue_time, ParseDuration(t)); }},
       {"drain", "DURATION", "2s", "How long steps go on after SIGTERM",
        [&](Text t) { return Assign(o.drain, ParseDuration(t)); }},
       {"max-upload-bytes", "SIZE", "2GiB", "The largest checkpoint to accept",

@@ -26,6 +26,7 @@ struct ServerOptions {
   int threads = 1;
   Duration session_ttl{};
   SessionLoad session_limit;
+  Duration max_queue_time{};
   Duration drain{};
   int64_t max_upload_bytes = 0;
   int64_t max_model_bytes = 0;

@@ -208,7 +208,8 @@ absl::Status Serve(const ServerOptions& options) {
   const Clock clock;
   Dispatcher dispatcher({.threads = options.threads,
                          .session_limit = options.session_limit,
-                         .session_ttl = options.session_ttl},
+                         .session_ttl = options.session_ttl,
+                         .max_queue_time = options.max_queue_time},
                         clock);
   const Duration recent = options.session_ttl == Duration::zero()
                               ? std::chrono::minutes(10)

@@ -13,6 +13,10 @@ inline double Seconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
+inline Duration DurationOf(double seconds) {
+  return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+}
+
 // Monotonic time, which tests replace.
 class Clock {
  public:

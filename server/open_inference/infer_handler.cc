@@ -96,8 +96,8 @@ class InferHandler final : public Handler {
     ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(lineup, request.version,
                                                       request.inputs));
     passage_.queued = Clock().Now();
-    return dispatcher_.Evaluate(
-        evaluation_.EstimateSeconds(), evaluation_.bytes(), [this, &call] {
+    return dispatcher_.evaluations().Submit(
+        evaluation_, request.deadline, [this, &call] {
           const absl::Status status = Evaluate(call);
           status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
                       : Refuse(call, status);

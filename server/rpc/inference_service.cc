@@ -129,8 +129,8 @@ class EvaluateHandler final : public Handler {
     ASSIGN_OR_RETURN(evaluation_,
                      Evaluation::Prepare(*stepper->model().lineup(),
                                          request_.version(), inputs));
-    return dispatcher_.Evaluate(
-        evaluation_.EstimateSeconds(), evaluation_.bytes(),
+    return dispatcher_.evaluations().Submit(
+        evaluation_, call.deadline(),
         [this, &call] { call.ReplyOrFinish(Run(call), response_); });
   }
 

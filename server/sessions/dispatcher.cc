@@ -11,8 +11,6 @@
 namespace reflexd {
 namespace {
 
-constexpr int64_t kMaxEvaluationBytes = int64_t{1} << 30;
-constexpr int64_t kBytesPerCall = 64 * 1024;
 constexpr size_t kNamesSuggested = 10;
 
 void CollectDrift(Version& version, const Revision& revision,
@@ -56,12 +54,11 @@ void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
 
 Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
     : clock_(clock),
-      session_ttl_(options.session_ttl),
+      options_(options),
       quota_(options.session_limit),
       // A GPU wants two batches in flight, each waited for by a thread.
       step_workers_(std::max(options.threads, 2)),
-      evaluation_workers_("reflexd-eval", options.threads,
-                          ThreadPool::Priority::kBackground) {}
+      evaluations_(options.threads, options.max_queue_time, clock) {}
 
 void Dispatcher::Publish(Lineup lineup) {
   if (const auto stepper = Find(lineup.name); stepper.ok()) {
@@ -69,8 +66,9 @@ void Dispatcher::Publish(Lineup lineup) {
     return (*stepper)->model().Publish(std::move(lineup));
   }
   const auto stepper = std::make_shared<Stepper>(
-      std::move(lineup), StepperContext{clock_, session_ttl_, quota_,
-                                        step_workers_, stopped_, source_});
+      std::move(lineup),
+      StepperContext{clock_, options_.session_ttl, quota_, step_workers_,
+                     stopped_, source_, options_.max_queue_time});
   const MutexLock lock(mutex_);
   steppers_[stepper->model().name()] = stepper;
 }
@@ -118,25 +116,6 @@ std::vector<std::shared_ptr<Stepper>> Dispatcher::List() const {
   const MutexLock lock(mutex_);
   for (const auto& [name, stepper] : steppers_) steppers.push_back(stepper);
   return steppers;
-}
-
-absl::Status Dispatcher::Evaluate(double seconds, int64_t bytes,
-                                  std::function<void()> task) {
-  if (seconds < kInlineSeconds) {
-    task();
-    return absl::OkStatus();
-  }
-  bytes += kBytesPerCall;
-  if (evaluation_bytes_.fetch_add(bytes) >= kMaxEvaluationBytes) {
-    evaluation_bytes_ -= bytes;
-    return absl::ResourceExhaustedError(
-        "too many evaluations are waiting; send fewer at once");
-  }
-  evaluation_workers_.Post([this, bytes, task = std::move(task)] {
-    task();
-    evaluation_bytes_ -= bytes;
-  });
-  return absl::OkStatus();
 }
 
 void Dispatcher::Sweep() {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "server/sessions/evaluation_queue.h"
 #include "server/sessions/stepper.h"
 
 namespace reflexd {
@@ -14,7 +15,8 @@ namespace reflexd {
 struct DispatcherOptions {
   int threads = 1;
   SessionLoad session_limit;
-  Duration session_ttl{};  // Zero for never.
+  Duration session_ttl{};     // Zero for never.
+  Duration max_queue_time{};  // Zero for no limit.
 };
 
 // The served models by name, and the threads that work for them. Thread-safe.
@@ -35,10 +37,7 @@ class Dispatcher {
   // Sorted by name.
   std::vector<std::shared_ptr<Stepper>> List() const;
 
-  // Runs `task` here if it is cheap, or else on a thread that steps do not
-  // need. Refuses it when too much, counting its `bytes`, is waiting there.
-  absl::Status Evaluate(double seconds, int64_t bytes,
-                        std::function<void()> task);
+  EvaluationQueue& evaluations() { return evaluations_; }
 
   // Refuses all further changes to sessions, as UNAVAILABLE, and waits for the
   // steps in flight. After it, sessions can be saved.
@@ -49,18 +48,17 @@ class Dispatcher {
 
  private:
   const Clock& clock_;
-  const Duration session_ttl_;
+  const DispatcherOptions options_;
   SessionQuota quota_;
   SessionSource* source_ = nullptr;
   std::atomic<bool> stopped_ = false;
-  std::atomic<int64_t> evaluation_bytes_ = 0;
 
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<Stepper>, std::less<>> steppers_
       ABSL_GUARDED_BY(mutex_);
 
   StepWorkers step_workers_;
-  ThreadPool evaluation_workers_;
+  EvaluationQueue evaluations_;
 };
 
 }  // namespace reflexd

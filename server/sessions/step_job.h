@@ -90,6 +90,7 @@ struct StepJob {
   std::vector<StateToken> tokens;
   bool gather = false;   // Whether its observations count as statistics.
   bool fetched = false;  // Whether the sessions that it lacked were looked for.
+  Duration cost{};       // What the backlog counts it as.
   TimePoint arrival;
   TimePoint admitted;
   StepJob* next_in_queue = nullptr;

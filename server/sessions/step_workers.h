@@ -10,6 +10,10 @@
 
 namespace reflexd {
 
+// Work expected to take less than this runs on the thread that received it,
+// because handing it over would cost about as much.
+inline constexpr double kInlineSeconds = 100e-6;
+
 // The threads that run batches of steps. A slow model has its own, at a lower
 // priority, so that no control loop waits for it. Thread-safe.
 class StepWorkers {

@@ -3,14 +3,27 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_format.h"
+#include "core/base/status.h"
 
 namespace reflexd {
 namespace {
 
-// A batch takes no further job once it has this many rows.
-constexpr size_t kFullBatchRows = 1024;
 constexpr int64_t kMaxQueuedBytes = int64_t{256} << 20;
+
+Duration CostOfRows(const Version& version, int64_t rows) {
+  constexpr double kBookkeepingSeconds = 0.2e-6;
+  return rows *
+         DurationOf(version.placement().seconds_per_row + kBookkeepingSeconds);
+}
+
+// A batch takes no further job once it costs this much. More rows would gain
+// little, and delay the first ones.
+Duration CostOfFullBatch(const Version& version) {
+  const double seconds =
+      std::max(2e-3, 4 * version.placement().seconds_per_batch);
+  return std::clamp(DurationOf(seconds), CostOfRows(version, 32),
+                    CostOfRows(version, 1024));
+}
 
 // Roughly what a waiting job holds, its call included.
 int64_t Footprint(const StepJob& job) {
@@ -40,6 +53,7 @@ Stepper::Stepper(Lineup lineup, const StepperContext& context)
     : context_(context),
       model_(std::move(lineup)),
       table_(context.quota),
+      backlog_(context.max_queue_time),
       oldest_use_(context.clock.Now()) {
   recorder_.SetLimit(model_.lineup()->record_rows);
 }
@@ -59,12 +73,12 @@ void Stepper::Enqueue(StepJob& job) {
   job.next_in_queue = nullptr;
 
   Shift* shift = nullptr;
-  bool queued = false;
+  absl::Status accepted;
   {
     const MutexLock lock(mutex_);
-    queued = job.fetched || queued_bytes_ < kMaxQueuedBytes;
-    if (queued) {
-      if (!job.fetched) queued_bytes_ += Footprint(job);
+    // One that is back from the source is still counted.
+    if (!job.fetched) accepted = Accept(*lineup->active, job);
+    if (accepted.ok()) {
       (queue_head_ == nullptr ? queue_head_ : queue_tail_->next_in_queue) =
           &job;
       queue_tail_ = &job;
@@ -77,10 +91,8 @@ void Stepper::Enqueue(StepJob& job) {
       }
     }
   }
-  if (!queued) {
-    job.refusal = {absl::ResourceExhaustedError(absl::StrFormat(
-        "model '%s' has too many steps waiting; slow down, or add a replica",
-        model_.name()))};
+  if (!accepted.ok()) {
+    job.refusal = {std::move(accepted)};
     return job.done();
   }
   if (shift == nullptr) return;  // A running batch will come back for it.
@@ -88,6 +100,23 @@ void Stepper::Enqueue(StepJob& job) {
   TakeJobs(*lineup, *shift);
   // Older versions, or jobs that were waiting, can make it dearer.
   IsCheap(shift->jobs) ? RunBatch(shift) : PostBatch(shift);
+}
+
+absl::Status Stepper::Accept(const Version& active, StepJob& job) {
+  if (queued_bytes_ >= kMaxQueuedBytes) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "model '%s' has too many steps waiting; slow down, or add a replica",
+        model_.name()));
+  }
+  const int threads = active.placement().backend->concurrency();
+  job.cost = CostOfRows(active, std::ssize(job.rows));
+  const bool crowded =
+      queue_head_ != nullptr &&
+      backlog_.owed() > (threads + 1) * CostOfFullBatch(active);
+  RETURN_IF_ERROR(backlog_.Accept(
+      {job.cost, job.arrival, job.request.deadline, threads, crowded}));
+  queued_bytes_ += Footprint(job);
+  return absl::OkStatus();
 }
 
 void Stepper::PostBatch(Shift* shift) {
@@ -105,9 +134,10 @@ void Stepper::PostBatch(Shift* shift) {
 void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
   const MutexLock lock(mutex_);
   const Admission admission = AdmissionNow();
-  size_t rows = 0;
+  Duration room = CostOfFullBatch(*lineup.active);
+  shift.full = false;
   // Stopping at a job whose session is in flight keeps the queue fair.
-  while (queue_head_ != nullptr && rows < kFullBatchRows) {
+  while (queue_head_ != nullptr && !shift.full) {
     StepJob* job = queue_head_;
     if (SessionSource::Wish wish = WishOf(lineup, *job, admission);
         !wish.ids.empty()) {
@@ -123,7 +153,8 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
     queued_bytes_ -= Footprint(*job);
     job->admitted = admission.now;
     metrics_.queue_time.Observe(admission.now - job->arrival);
-    rows += job->request.sessions.size();
+    if (!job->refused()) room -= job->cost;
+    shift.full = room <= Duration::zero();
     shift.jobs.push_back(job);
   }
 }
@@ -167,7 +198,14 @@ void Stepper::RunBatch(Shift* shift) {
   {
     const MutexLock lock(mutex_);
     const Admission admission = AdmissionNow();
-    for (StepJob* job : shift->jobs) admission.Commit(*job);
+    Duration ran{};
+    for (StepJob* job : shift->jobs) {
+      admission.Commit(*job);
+      backlog_.Finish(job->cost);
+      if (!job->refused()) ran += job->cost;
+    }
+    if (shift->full && ran > Duration::zero())
+      backlog_.Learn(ran, admission.now - shift->jobs.front()->admitted);
   }
   for (StepJob* job : shift->jobs) job->done();
   shift->jobs.clear();

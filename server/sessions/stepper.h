@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "core/base/mutex.h"
 #include "server/sessions/admission.h"
+#include "server/sessions/backlog.h"
 #include "server/sessions/batch_runner.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_image.h"
@@ -15,10 +16,6 @@
 #include "server/sessions/step_workers.h"
 
 namespace reflexd {
-
-// Work expected to take less than this runs on the thread that received it,
-// because handing it over would cost about as much.
-inline constexpr double kInlineSeconds = 100e-6;
 
 // What the steppers of one server share. It must outlive them.
 struct StepperContext {
@@ -28,6 +25,7 @@ struct StepperContext {
   StepWorkers& workers;
   const std::atomic<bool>& stopped;  // See Dispatcher::Stop.
   SessionSource* source = nullptr;   // Null for a server on its own.
+  Duration max_queue_time{};         // Zero for no limit.
 };
 
 // Steps one model's sessions. Jobs that arrive while it is busy form its next
@@ -67,10 +65,13 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   struct Shift {
     std::vector<StepJob*> jobs;
     BatchRunner runner;
+    bool full = false;  // Whether it could have taken no further job.
   };
 
-  // A job that is back from the source is still counted in `queued_bytes_`.
   void Enqueue(StepJob& job);
+  // Counts the job as waiting, unless too much is.
+  absl::Status Accept(const Version& active, StepJob& job)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What the source should be asked before the job runs. Nothing, if it has no
   // ids.
   SessionSource::Wish WishOf(const Lineup& lineup, const StepJob& job,
@@ -95,6 +96,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   StepJob* queue_head_ ABSL_GUARDED_BY(mutex_) = nullptr;
   StepJob* queue_tail_ ABSL_GUARDED_BY(mutex_) = nullptr;
   int64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Backlog backlog_ ABSL_GUARDED_BY(mutex_);
   std::deque<Shift> shifts_ ABSL_GUARDED_BY(mutex_);
   std::vector<Shift*> idle_shifts_ ABSL_GUARDED_BY(mutex_);
   // No session has been idle since before this.

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "server/observe/clock.h"
+
+namespace reflexd {
+
+// Tells which work would wait too long in a queue, so that it is refused at
+// once and the rest stays on time. Costs are estimates, in the time of one
+// thread, which it corrects by what work has really taken. Not thread-safe.
+class Backlog {
+ public:
+  // With a `longest_wait` of zero, only deadlines count.
+  explicit Backlog(Duration longest_wait) : longest_wait_(longest_wait) {}
+
+  struct Arrival {
+    Duration cost;
+    TimePoint now;
+    TimePoint deadline;
+    int threads;  // That work on the queue.
+    // Whether enough is waiting to keep them busy. If not, nothing is refused:
+    // that keeps the correction fresh, and a wrong one harmless.
+    bool crowded;
+  };
+
+  // Either counts it until Finish, or is RESOURCE_EXHAUSTED.
+  absl::Status Accept(const Arrival& arrival);
+  void Finish(Duration cost) { owed_ -= cost; }
+  // Only for work that ran as it would under load.
+  void Learn(Duration cost, Duration took);
+
+  Duration owed() const { return owed_; }
+
+ private:
+  const Duration longest_wait_;
+  Duration owed_{};
+  double slowdown_ = 0.5;  // Hopeful, so that a mere guess refuses little.
+  TimePoint last_uncrowded_;
+};
+
+}  // namespace reflexd
