@@ -16,8 +16,8 @@
 namespace reflexd {
 
 // A value that is parsed from files, and again when they change. Files that do
-// not parse, such as those caught half written, leave the last good value in
-// force. Thread-safe, but only one thread may load.
+// not parse leave the last good value in force. Thread-safe, but only one
+// thread may load.
 template <typename T>
 class Reloaded {
  public:
@@ -35,7 +35,11 @@ class Reloaded {
                                                  ? std::string()
                                                  : ReadFile(path, kMaxBytes));
     }
-    if (texts == texts_) return absl::OkStatus();
+    // A file that is caught half written may parse, so a change must be seen
+    // twice.
+    const bool settled = std::exchange(last_read_, texts) == texts;
+    if (generation_ > 0 && (!settled || texts == texts_))
+      return absl::OkStatus();
     ASSIGN_OR_RETURN(T value, parse_(texts));
     texts_ = std::move(texts);
     const MutexLock lock(mutex_);
@@ -71,7 +75,8 @@ class Reloaded {
   const char* const what_;
   const std::vector<std::string> paths_;
   const Parser parse_;
-  Texts texts_;
+  Texts texts_;  // Of the value.
+  Texts last_read_;
   absl::Status last_status_;
 
   std::atomic<uint64_t> generation_ = 0;

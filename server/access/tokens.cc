@@ -33,8 +33,7 @@ absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
     RETURN_IF_ERROR(
         Within(absl::StrFormat("line %d", ++number), tokens.Add(line)));
   }
-  if (!tokens.callers_.empty()) return tokens;
-  return Invalid("it has no token; write lines of NAME ROLE TOKEN");
+  return tokens;
 }
 
 absl::Status Tokens::Add(absl::string_view line) {

@@ -17,6 +17,8 @@ class Tokens {
   // `authorization` is that header's value.
   absl::StatusOr<Caller> Identify(absl::string_view authorization) const;
 
+  bool empty() const { return callers_.empty(); }
+
  private:
   absl::Status Add(absl::string_view line);
 

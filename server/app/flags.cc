@@ -285,7 +285,10 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
   } catch (const CLI::CallForVersion& version) {
     return HelpText{version.what()};
   } catch (const CLI::ParseError& error) {
-    return Invalid("%s; see reflexd --help", Printable(error.what()));
+    // What follows may be the password of a mistyped --store.
+    const Text what = error.what();
+    return Invalid("%s; see reflexd --help",
+                   Printable(what.substr(0, what.find("://"))));
   }
   for (const Flag& flag : flags) RETURN_IF_ERROR(Apply(flag));
   // An image sets REFLEXD_DATA_DIR, which must not stand in the way of --store.

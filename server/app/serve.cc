@@ -88,7 +88,8 @@ struct FrontDoor {
         Within("--listen", CheckCanListen(options.listen).status()));
     RETURN_IF_ERROR(
         security.Load(options.security, !IsLoopback(options.listen)));
-    reloading = Repeat(std::chrono::seconds(1), [this] { security.Reload(); });
+    reloading =
+        Repeat(std::chrono::milliseconds(500), [this] { security.Reload(); });
     if (!options.unix_socket.empty()) {
       RETURN_IF_ERROR(
           Within("--unix-socket", CheckCanListenOnSocket(options.unix_socket)));

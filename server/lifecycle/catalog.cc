@@ -135,12 +135,16 @@ absl::Status Catalog::Change(const std::string& name, const RequestKey& key,
   CatchUp(name).IgnoreError();
   Edit edit{{.name = name}};
   std::optional<std::string> summary;
-  RETURN_IF_ERROR(store_.Update(name, [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    auto change = Decide(key, response, editor, if_absent, edit);
-    if (change.ok() && *change) summary = Summary(**change, edit.state);
-    return change;
-  }));
-  if (!summary) return absl::OkStatus();
+  const absl::Status status =
+      store_.Update(name, [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        auto change = Decide(key, response, editor, if_absent, edit);
+        if (change.ok() && *change) summary = Summary(**change, edit.state);
+        return change;
+      });
+  // The commit may have been made, and only its reply lost.
+  if (summary && absl::IsUnavailable(status))
+    LogChange("model_changed", "model", name, "unconfirmed: " + *summary);
+  if (!status.ok() || !summary) return status;
   LogChange("model_changed", "model", name, *summary);
   edit.state.used_elsewhere.clear();
   Adopt(std::move(edit.state));

@@ -23,13 +23,23 @@ bool IsKnown(const ModelState& state, const std::string& source) {
   });
 }
 
+void SetSource(const std::string& source, stored::Model& record) {
+  constexpr int kMostKept = 32;
+  if (record.startup_source() == source) return;
+  auto& earlier = *record.mutable_earlier_startup_sources();
+  if (!record.startup_source().empty())
+    earlier.Add(std::string(record.startup_source()));
+  if (earlier.size() > kMostKept) earlier.erase(earlier.begin());
+  record.set_startup_source(source);
+}
+
 // An edit that changes nothing is not written, so a full disk can start.
 absl::Status Remember(Catalog& catalog, const std::string& name,
                       const ModelFlags& flags, const std::string& source) {
   api::UpdateModelResponse unused;
   return catalog.Change(name, {}, unused, [&](Edit& edit) {
     stored::Model& record = edit.state.record;
-    if (!source.empty()) record.set_startup_source(source);
+    if (!source.empty()) SetSource(source, record);
     if (flags.settings.ByteSizeLong() == 0) return absl::OkStatus();
     return MergeSettings(flags.settings, *record.mutable_settings());
   });
@@ -56,6 +66,16 @@ absl::Status ApplyFlags(Catalog& catalog, const std::string& name,
   }
   if (state.ok() && IsKnown(**state, source))
     return Remember(catalog, name, flags, source);
+  // An old replica that restarts during a rollout must not undo it for all.
+  if (state.ok() && catalog.store().shared() != nullptr &&
+      std::ranges::count((*state)->record.earlier_startup_sources(), source) >
+          0) {
+    Log(LogLevel::kWarning, "model_file_superseded",
+        {{"model", name},
+         {"remedy",
+          "to go back to this file, upload it or activate its version"}});
+    return absl::OkStatus();
+  }
 
   header.set_model(name);
   header.set_allow_port_change(
@@ -66,7 +86,7 @@ absl::Status ApplyFlags(Catalog& catalog, const std::string& name,
   const absl::Status added = AddVersion(
       catalog, header, file, flags.import, response, [&](Edit& edit) {
         too_late = edit.state.record.startup_source() == source;
-        edit.state.record.set_startup_source(source);
+        SetSource(source, edit.state.record);
         return too_late ? absl::AlreadyExistsError("") : absl::OkStatus();
       });
   if (too_late) return Remember(catalog, name, flags, source);

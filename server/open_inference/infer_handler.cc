@@ -189,7 +189,7 @@ class InferHandler final : public Handler {
 
   void Refuse(Call& call, const absl::Status& status) {
     const Parameters& parameters = buffers_->parameters;
-    if (stepper_ == nullptr || !parameters.start || parameters.step) {
+    if (stepper_ == nullptr || !parameters.start) {
       return SendRefusal(call, status);
     }
     // Or else the requests behind a failed start would run on the state of the

@@ -2,16 +2,19 @@
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
+#include "core/base/machine.h"
 #include "server/observe/log.h"
 #include "server/rpc/server_call.h"
 #include "server/rpc/tls_credentials.h"
@@ -69,6 +72,9 @@ class GrpcServer final : public RpcServer {
     grpc::ServerBuilder builder;
     ConfigureTransport(builder);
     builder.SetMaxReceiveMessageSize(listener.max_request_bytes);
+    // Beyond this, gRPC cancels calls that have sent only part of a request.
+    builder.SetResourceQuota(grpc::ResourceQuota().Resize(
+        std::max(AvailableMemoryBytes() / 8, int64_t{512} << 20)));
     credentials_ = listener.certificates == nullptr
                        ? grpc::InsecureServerCredentials()
                        : TlsCredentials(*listener.certificates);

@@ -17,6 +17,10 @@ namespace {
 // percent-encoded there, and appears twice more in the details.
 constexpr size_t kMaxStatusMessageBytes = 900;
 
+// For the methods that need no token.
+constexpr size_t kMaxPublicRequestBytes = 4096;
+constexpr int64_t kMaxPublicStreams = 10'000;
+
 TimePoint Now() { return std::chrono::steady_clock::now(); }
 
 grpc::Status ToGrpcStatus(const absl::Status& status, const Message* detail) {
@@ -183,6 +187,12 @@ class ServerCall final : public Call {
                     nullptr);
     }
     if (is_stream()) route_->open_streams.Add();
+    if (route_->role == Role::kAnyone &&
+        route_->open_streams.value() > kMaxPublicStreams) {
+      return Finish(absl::ResourceExhaustedError(
+                        "too many such calls are open; close some"),
+                    nullptr);
+    }
     if (!Admit()) return;
     const auto left = context_.deadline() - std::chrono::system_clock::now();
     if (left < std::chrono::years(1)) deadline_ = Now() + left;
@@ -204,6 +214,14 @@ class ServerCall final : public Call {
     request_time_ = Now();
     request_bytes_ = buffer_.Length();
     reply_bytes_ = 0;
+    if (route_->role == Role::kAnyone &&
+        request_bytes_ > kMaxPublicRequestBytes) {
+      buffer_.Clear();
+      return Finish(absl::ResourceExhaustedError(absl::StrFormat(
+                        "this method takes requests of at most %d bytes",
+                        kMaxPublicRequestBytes)),
+                    nullptr);
+    }
     absl::Status parsed = Parse(buffer_, handler_->request());
     parsed.ok() ? handler_->OnRequest(*this)
                 : handler_->OnBadRequest(*this, std::move(parsed));

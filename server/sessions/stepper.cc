@@ -151,6 +151,8 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
     if (!admission.Admit(lineup, *job)) return;
     queue_head_ = job->next_in_queue;
     queued_bytes_ -= Footprint(*job);
+    if (job->fetched && admission.now > job->request.deadline)
+      NoteSoughtInVain(*job);
     job->admitted = admission.now;
     metrics_.queue_time.Observe(admission.now - job->arrival);
     if (!job->refused()) room -= job->cost;
@@ -168,16 +170,30 @@ SessionSource::Wish Stepper::WishOf(const Lineup& lineup, const StepJob& job,
   for (size_t i = 0; i < job.rows.size(); ++i) {
     if (job.rows[i].refused()) continue;
     const Session* session = table_.Find({request.owner, request.sessions[i]});
+    const StateToken* token = job.rows[i].token;
     // The copy here is stale if the robot has been elsewhere meanwhile.
     if (session != nullptr && session->last_used >= admission.expired_before &&
-        (request.steps.empty() || request.steps[i] <= session->last.number + 1))
+        (request.steps.empty() ||
+         request.steps[i] <= session->last.number + 1 ||
+         (token != nullptr && token->step <= session->last.number)))
+      continue;
+    if (admission.now < sought_until_ &&
+        sought_.contains(absl::HashOf(request.owner, request.sessions[i])))
       continue;
     wish.ids.push_back(request.sessions[i]);
-    const StateToken* token = job.rows[i].token;
     if (token != nullptr && token->version > lineup.versions.rbegin()->first)
       wish.lacks_weights = true;
   }
   return wish;
+}
+
+void Stepper::NoteSoughtInVain(const StepJob& job) {
+  if (const TimePoint now = context_.clock.Now(); now >= sought_until_) {
+    sought_.clear();
+    sought_until_ = now + std::chrono::seconds(2);
+  }
+  for (const absl::string_view id : job.request.sessions)
+    sought_.insert(absl::HashOf(job.request.owner, id));
 }
 
 void Stepper::Fetch(absl::string_view owner, std::vector<absl::string_view> ids,

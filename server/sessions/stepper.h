@@ -77,6 +77,9 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   SessionSource::Wish WishOf(const Lineup& lineup, const StepJob& job,
                              const Admission& admission)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Notes a job whose time ran out while the source was asked.
+  void NoteSoughtInVain(const StepJob& job)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Runs one batch, and then posts itself again or puts `shift` back.
   void RunBatch(Shift* shift);
   void PostBatch(Shift* shift);
@@ -99,6 +102,10 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   Backlog backlog_ ABSL_GUARDED_BY(mutex_);
   std::deque<Shift> shifts_ ABSL_GUARDED_BY(mutex_);
   std::vector<Shift*> idle_shifts_ ABSL_GUARDED_BY(mutex_);
+  // Hashes of those jobs' sessions, for which the source is not asked again for
+  // a moment. Or else a source slower than a robot's deadline would stop it.
+  absl::flat_hash_set<size_t> sought_ ABSL_GUARDED_BY(mutex_);
+  TimePoint sought_until_ ABSL_GUARDED_BY(mutex_);
   // No session has been idle since before this.
   TimePoint oldest_use_ ABSL_GUARDED_BY(mutex_);
   int64_t restores_ ABSL_GUARDED_BY(mutex_) = 0;

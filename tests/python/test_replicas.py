@@ -105,6 +105,17 @@ def test_changes_reach_every_replica_and_are_made_once(replicas):
     assert step(b, 1) == Code.NOT_FOUND
 
 
+def test_an_old_replica_that_restarts_undoes_no_rollout(
+    replicas, serve, store, tmp_path
+):
+    (old,) = replicas(1)
+    (tmp_path / "new.json").write_bytes(other_weights(1))
+    serve("--store", store, f"--model=cart={tmp_path / 'new.json'}")
+    old.restart()
+    assert old.events("model_loaded")[-1]["version"] == 2
+    assert old.events("model_file_superseded")
+
+
 def test_concurrent_normalization_updates_all_count(replicas):
     servers = replicas(3)
     samples = np.random.default_rng(1).normal(3, 2, (60, 5, 2)).astype(np.float32)
@@ -281,6 +292,7 @@ def test_a_store_that_cannot_be_used_is_explained(replicas, store, database):
     for typo in ("%zz", "@s3cret", "/s3cret"):
         assert "percent-encode" in refusal("--store", store.replace("@", typo + "@"))
     assert "postgresql://" in refusal("--store", store.replace("postgresql", "mysql"))
+    assert "--stor" in refusal(f"--stor={store}")
     assert "give one" in refusal("--store", store, "--data-dir=unused")
     (server,) = replicas(1)
     with pytest.raises(reflexd.NotFoundError):

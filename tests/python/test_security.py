@@ -182,6 +182,19 @@ def test_tokens_are_reloaded_and_a_withdrawn_one_ends_its_stream(guarded, tokens
     assert reply.steps == [2]
     assert "being-written" not in guarded.log
 
+    tokens.write_text(f"# arm robot {successor}\n")
+    wait_for("no tokens", lambda: len(guarded.events("reloaded")) == 2)
+    code = code_of(
+        lambda: inference.EvaluateStep(step_request(3), metadata=bearer(successor))
+    )
+    assert code == Code.UNAUTHENTICATED
+
+
+def test_a_caller_without_a_token_cannot_leave_a_large_request(guarded):
+    watch = guarded.channel.unary_stream("/grpc.health.v1.Health/Watch")
+    request = v1.GetModelRequest(model="x" * 5000).SerializeToString()
+    assert code_of(lambda: next(watch(request))) == Code.RESOURCE_EXHAUSTED
+
 
 def test_a_token_file_may_be_typed_on_any_system(serve, tokens):
     text = f"\ufeff# The fleet\r\n\r\n  arm\tRobot  {SECRETS['arm']}  # left\r\n"

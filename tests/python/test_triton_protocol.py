@@ -384,6 +384,15 @@ def test_numbered_requests_run_once(client):
     assert add(client, 2, "counted", step=2) == 5
 
 
+def test_a_start_with_an_old_number_ends_the_old_sequence(client):
+    for step in range(2):
+        add(client, 1, "reused", start=step == 0, step=step)
+    with refused("in the past", "FAILED_PRECONDITION"):
+        add(client, 5, "reused", start=True, step=0)
+    with refused("START flag", "INVALID_ARGUMENT"):
+        add(client, 5, "reused", step=2)
+
+
 def test_required_steps_take_numbers_or_one_stream(serve, flags):
     server = serve("--require-steps", *flags)
     with client_of(server) as client:

@@ -347,6 +347,66 @@ TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
   EXPECT_EQ(batches.count(2), 1);  // The first three.
 }
 
+TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
+  struct SlowSource final : SessionSource {
+    void Fetch(Wish wish) override {
+      ++asked;
+      clock->Advance(std::chrono::milliseconds(30));
+      thread.Post(std::move(wish.then));
+    }
+    FakeClock* clock = nullptr;
+    int asked = 0;
+    ThreadPool thread{"source", 1};
+  } source;
+  source.clock = &clock_;
+  stepper_ = std::make_shared<Stepper>(
+      lineup_,
+      StepperContext{clock_, minutes(10), quota_, workers_, stopped_, &source});
+  const auto in_time = [&](const Row& row) {
+    return Step({row},
+                {.deadline = clock_.Now() + std::chrono::milliseconds(20)});
+  };
+  EXPECT_TRUE(absl::IsDeadlineExceeded(in_time({"a", kX, 0, true})->status()));
+  const auto first = in_time({"a", kX, 1, true});
+  ASSERT_OK(first->status());
+  // Later it misses steps 2 and 3 for some other cause.
+  clock_.Advance(minutes(1));
+  EXPECT_EQ(in_time({"a", kY, 4, false, first->job.states[0]})->action(),
+            ActionAfter(policy_, {kX, kY}));
+  EXPECT_EQ(source.asked, 1);
+}
+
+TEST_F(StepperTest, WhatWouldWaitTooLongIsRefusedAndMovesNothing) {
+  const Graph dear =
+      Chain({3}, {DenseLayer(1500), DenseLayer(1500), GruLayer(2)});
+  Activate(dear);
+  const auto busy = std::make_shared<std::latch>(1);
+  workers_.Post(0, [this, busy] {
+    busy->wait();
+    workers_.Finished();
+  });
+  std::vector<std::unique_ptr<PendingStep>> steps;
+  const StepOptions soon{.deadline =
+                             clock_.Now() + std::chrono::milliseconds(10)};
+  // Nothing runs yet, so an answered job is a refused one.
+  while (steps.empty() || !steps.back()->job.refused()) {
+    ASSERT_LT(steps.size(), 1000);
+    steps.push_back(std::make_unique<PendingStep>(
+        std::vector{Row{"a", kX, steps.size()}}, soon));
+    steps.back()->Submit(*stepper_);
+  }
+  EXPECT_TRUE(IsError(steps.back()->status(), StatusCode::kResourceExhausted,
+                      {"overloaded", "deadline"}));
+  clock_.Advance(std::chrono::milliseconds(11));
+  busy->count_down();
+  steps.pop_back();
+  for (const auto& step : steps) {
+    step->Wait();
+    EXPECT_TRUE(absl::IsDeadlineExceeded(step->status()));
+  }
+  EXPECT_EQ(Step({{"a", kY, 0}})->action(), ActionAfter(dear, {kY}));
+}
+
 TEST_F(StepperTest, AWarmStepAllocatesNothing) {
   const int64_t before_set_up = AllocationsOnThisThread();
   Activate(Chain({3}, {{"standardize"},
