@@ -295,6 +295,10 @@ class PostgresStore final : public SqlStore, public SharedStore {
 
   absl::Status ChangeObject(const ObjectKey& key, const Work& write) {
     return InTransaction([&](Sql& database) {
+      // A replica that freezes here must not hold a job for longer than its
+      // lease.
+      RETURN_IF_ERROR(
+          database.Run("SET LOCAL idle_in_transaction_session_timeout = '5s'"));
       RETURN_IF_ERROR(write(database));
       RETURN_IF_ERROR(link_.CheckLease(database, LeaseName(key)));
       return PostgresLink::Notify(database, PostgresLink::kObjectsChanged);
