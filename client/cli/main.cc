@@ -88,7 +88,11 @@ std::vector<std::string> MarkedWords(int argc, char** argv) {
     const bool mark = absl::StartsWith(argv[i], "[") ||
                       absl::StartsWith(argv[i], "-.") ||
                       absl::StartsWith(argv[i], kLiteralMark);
-    words.push_back(std::string(mark ? kLiteralMark : "") + argv[i]);
+    std::string& word =
+        words.emplace_back(std::string(mark ? kLiteralMark : "") + argv[i]);
+    // Or else "--prefix=" would take the next word for its value.
+    if (absl::StartsWith(word, "--") && word.find('=') == word.size() - 1)
+      word += kLiteralMark;
   }
   return words;
 }

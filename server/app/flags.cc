@@ -248,6 +248,21 @@ absl::Status Apply(const Flag& flag) {
   return absl::OkStatus();
 }
 
+// Last to first, as CLI11 takes them. It would give "--tokens=" the next flag
+// for its value.
+std::vector<std::string> WordsOf(int argc, const char* const* argv) {
+  std::vector<std::string> words;
+  for (int i = argc - 1; i > 0; --i) {
+    Text word = argv[i];
+    if (absl::StartsWith(word, "--") && word.find('=') == word.size() - 1) {
+      words.emplace_back();
+      word.remove_suffix(1);
+    }
+    words.emplace_back(word);
+  }
+  return words;
+}
+
 }  // namespace
 
 absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
@@ -279,7 +294,7 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
         ->allow_extra_args(false);
   }
   try {
-    app.parse(argc, argv);
+    app.parse(WordsOf(argc, argv));
   } catch (const CLI::CallForHelp&) {
     return HelpText{app.help()};
   } catch (const CLI::CallForVersion& version) {

@@ -43,6 +43,13 @@ TEST(Flags, TakeValuesAsPeopleWriteThem) {
   EXPECT_EQ(options.threads, 3);
 }
 
+TEST(Flags, WithAnEmptyValueLeaveTheNextOneAlone) {
+  const ServerOptions options =
+      Must(Flags({"--data-dir=", "--threads=3", "--tokens="}));
+  EXPECT_EQ(options.data_dir, "");
+  EXPECT_EQ(options.threads, 3);
+}
+
 TEST(Flags, WinOverTheEnvironment) {
   setenv("REFLEXD_MAX_SESSIONS", "many", 1);
   EXPECT_TRUE(IsInvalid(Flags({}), {"REFLEXD_MAX_SESSIONS", "'many'"}));
