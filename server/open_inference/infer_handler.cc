@@ -148,7 +148,7 @@ class InferHandler final : public Handler {
     job.done = [this, &call] { OnStepped(call); };
     // The answer may come, and this handler be gone, before Submit returns.
     const std::shared_ptr<Stepper> stepper = stepper_;
-    stepper->Submit(job);
+    stepper->Submit(job, &call);
     return absl::OkStatus();
   }
 

@@ -17,12 +17,13 @@
 #include "server/access/roles.h"
 #include "server/observe/audit.h"
 #include "server/observe/clock.h"
+#include "server/sessions/receiver.h"
 
 namespace reflexd {
 
 using Message = google::protobuf::Message;
 
-class Call {
+class Call : public Receiver {
  public:
   // Waits for the next request.
   virtual void Read() = 0;

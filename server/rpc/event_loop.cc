@@ -29,6 +29,12 @@ void EventLoop::Post(std::function<void()> task) {
   }
 }
 
+void EventLoop::AfterReadyEvents(const void* asker,
+                                 std::function<void()> task) {
+  if (std::exchange(last_asker_, asker) == asker) return task();
+  postponed_.push_back(std::move(task));
+}
+
 void EventLoop::Release() {
   if (--holds_ == 0) queue_->Shutdown();
 }
@@ -38,7 +44,27 @@ void EventLoop::Run() {
   pthread_setname_np(pthread_self(), "reflexd-rpc");
   void* tag = nullptr;
   bool ok = false;
-  while (queue_->Next(&tag, &ok)) static_cast<Event*>(tag)->Fire(ok);
+  while (queue_->Next(&tag, &ok)) {
+    static_cast<Event*>(tag)->Fire(ok);
+    if (!postponed_.empty()) RunPostponed();
+  }
+}
+
+void EventLoop::RunPostponed() {
+  // A message makes two. More would add to the first one's wait, and little to
+  // a batch's efficiency.
+  constexpr int kMostEvents = 32;
+  void* tag = nullptr;
+  bool ok = false;
+  for (int i = 0;
+       i < kMostEvents &&
+       queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+           grpc::CompletionQueue::GOT_EVENT;
+       ++i) {
+    static_cast<Event*>(tag)->Fire(ok);
+  }
+  for (const auto& task : postponed_) task();
+  postponed_.clear();
 }
 
 void EventLoop::RunPosted(bool /*ok*/) {

@@ -49,16 +49,25 @@ class EventLoop {
   // Runs `task` on the loop's thread. Thread-safe.
   void Post(std::function<void()> task);
 
+  // Runs `task` once no event is ready, or after a few of them. An `asker` that
+  // also asked last seems to be alone, so its task runs at once. Only on the
+  // loop's thread.
+  void AfterReadyEvents(const void* asker, std::function<void()> task);
+
   // Keep the loop running while a call is alive. Only on the loop's thread.
   void Hold() { ++holds_; }
   void Release();
 
  private:
   void Run();
+  void RunPostponed();
   void RunPosted(bool ok);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   int holds_ = 1;  // Stop releases the first.
+
+  const void* last_asker_ = nullptr;
+  std::vector<std::function<void()>> postponed_;
 
   Mutex mutex_;
   std::vector<std::function<void()>> posted_ ABSL_GUARDED_BY(mutex_);

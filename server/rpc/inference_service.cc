@@ -27,11 +27,19 @@ void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
         AddOutput(graph, graph.outputs()[port], {std::ssize(job.rows)},
                   *response.mutable_outputs()));
   }
+  const auto column = [rows = static_cast<int>(job.rows.size())](auto* field) {
+    field->Reserve(rows);
+    return field->AddNAlreadyReserved(rows);
+  };
+  uint64_t* steps = column(response.mutable_steps());
+  uint64_t* versions = column(response.mutable_versions());
+  uint64_t* revisions = column(response.mutable_revisions());
+  bool* started = column(response.mutable_started());
   for (const StepRow& row : job.rows) {
-    response.add_steps(row.refused() ? 0 : row.ruling.step);
-    response.add_versions(row.refused() ? 0 : row.version->number());
-    response.add_revisions(row.refused() ? 0 : row.revision);
-    response.add_started(!row.refused() && row.started);
+    *steps++ = row.refused() ? 0 : row.ruling.step;
+    *versions++ = row.refused() ? 0 : row.version->number();
+    *revisions++ = row.refused() ? 0 : row.revision;
+    *started++ = !row.refused() && row.started;
     if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
   }
   for (std::string& state : job.states) response.add_states()->swap(state);
@@ -87,7 +95,7 @@ class StepHandler final : public Handler {
     request.return_states = message.return_states();
     request.partial = message.partial();
     job.done = [this, &call] { Answer(call); };
-    stepper->Submit(job);
+    stepper->Submit(job, &call);
     return absl::OkStatus();
   }
 

@@ -98,6 +98,10 @@ class ServerCall final : public Call {
     });
   }
 
+  void AfterReading(std::function<void()> task) override {
+    loop_.AfterReadyEvents(this, std::move(task));
+  }
+
   const Caller& caller() const override { return caller_; }
 
   Author author() const override {

@@ -263,7 +263,8 @@ bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
   }
 
   for (size_t i = 0; i < job.rows.size(); ++i) {
-    Session* session = table.Find({request.owner, request.sessions[i]});
+    Session* session =
+        table.Find({request.owner, request.sessions[i]}, job.positions[i]);
     if (session != nullptr && session->claim != nullptr) return false;
     if (session != nullptr && RemoveIfExpired(*session)) session = nullptr;
     job.rows[i].session = session;

@@ -36,7 +36,7 @@ void BatchRunner::Run(absl::Span<StepJob* const> jobs, Histogram& batch_rows) {
   const absl::Span<Group> groups(groups_.data(), used_);
   // All start before any is waited for, so that a GPU can overlap them.
   for (Group& group : groups) {
-    batch_rows.Observe(std::ssize(group.members));
+    batch_rows.Observe(std::ssize(group.from));
     group.status = Start(group);
   }
   for (Group& group : groups) Finish(group);
@@ -51,7 +51,7 @@ void BatchRunner::Enlist(StepJob& job) {
   for (size_t port = 0; port < plan.outputs.size(); ++port) {
     job.outputs[port].resize(job.rows.size() * plan.outputs[port].size);
   }
-  for (size_t i = 0; i < job.rows.size() && !job.refused(); ++i) {
+  for (int64_t i = 0; i < std::ssize(job.rows) && !job.refused(); ++i) {
     StepRow& row = job.rows[i];
     if (!row.runs()) continue;
     const absl::StatusOr<Slot> from = TakeSlots(row);
@@ -60,7 +60,12 @@ void BatchRunner::Enlist(StepJob& job) {
       continue;
     }
     Group& group = GroupFor(row.version);
-    group.members.push_back({&job, i});
+    std::vector<Stretch>& stretches = group.stretches;
+    if (stretches.empty() || stretches.back().job != &job ||
+        stretches.back().first + stretches.back().count != i) {
+      stretches.push_back({&job, i, 0});
+    }
+    ++stretches.back().count;
     group.from.push_back(*from);
     group.to.push_back(row.next_slot());
   }
@@ -73,7 +78,7 @@ BatchRunner::Group& BatchRunner::GroupFor(Version* version) {
   if (used_ == groups_.size()) groups_.emplace_back();
   Group& group = groups_[used_++];
   group.version = version;
-  group.members.clear();
+  group.stretches.clear();
   group.from.clear();
   group.to.clear();
   return group;
@@ -81,7 +86,7 @@ BatchRunner::Group& BatchRunner::GroupFor(Version* version) {
 
 absl::Status BatchRunner::Start(Group& group) {
   const Plan& plan = group.version->plan();
-  const int64_t rows = std::ssize(group.members);
+  const int64_t rows = std::ssize(group.from);
   const int64_t row_size = plan.input_size() + plan.output_size();
   if (std::ssize(group.values) < rows * row_size) {
     group.values.resize(rows * row_size);
@@ -93,8 +98,9 @@ absl::Status BatchRunner::Start(Group& group) {
   for (size_t port = 0; port < plan.inputs.size(); ++port) {
     const int64_t size = plan.inputs[port].size;
     group.ports.push_back(next);
-    for (const auto& [job, row] : group.members) {
-      next = std::copy_n(job->inputs.ports[port] + row * size, size, next);
+    for (const auto& [job, first, count] : group.stretches) {
+      next = std::copy_n(job->inputs.ports[port] + first * size, count * size,
+                         next);
     }
   }
   for (const PlannedPort& output : plan.outputs) {
@@ -117,22 +123,25 @@ void BatchRunner::Finish(Group& group) {
   if (group.status.ok()) group.status = group.lane->Finish();
   group.lane.reset();
   const Plan& plan = group.version->plan();
-  for (size_t i = 0; i < group.members.size(); ++i) {
-    const auto [job, row] = group.members[i];
-    if (!group.status.ok()) {
-      job->RefuseRow(row, group.status);
-    } else if (group.finite[i] == 0) {
-      job->RefuseRow(
-          row, absl::OutOfRangeError(
-                   "the model's result is not finite, so the session did not "
-                   "move; check the scale of the input, or reset it"));
-    } else {
-      job->rows[row].revision = group.revision->number;
-      job->rows[row].batch_rows = std::ssize(group.members);
-      for (size_t port = 0; port < plan.outputs.size(); ++port) {
-        const int64_t size = plan.outputs[port].size;
-        std::copy_n(group.ports[plan.inputs.size() + port] + i * size, size,
-                    job->outputs[port].data() + row * size);
+  int64_t at = 0;  // In the batch.
+  for (const auto& [job, first, count] : group.stretches) {
+    for (size_t port = 0; port < plan.outputs.size() && group.status.ok();
+         ++port) {
+      const int64_t size = plan.outputs[port].size;
+      std::copy_n(group.ports[plan.inputs.size() + port] + at * size,
+                  count * size, job->outputs[port].data() + first * size);
+    }
+    for (int64_t row = first; row < first + count; ++row, ++at) {
+      if (!group.status.ok()) {
+        job->RefuseRow(row, group.status);
+      } else if (group.finite[at] == 0) {
+        job->RefuseRow(
+            row, absl::OutOfRangeError(
+                     "the model's result is not finite, so the session did not "
+                     "move; check the scale of the input, or reset it"));
+      } else {
+        job->rows[row].revision = group.revision->number;
+        job->rows[row].batch_rows = std::ssize(group.from);
       }
     }
   }

@@ -16,16 +16,18 @@ class BatchRunner {
   void Run(absl::Span<StepJob* const> jobs, Histogram& batch_rows);
 
  private:
-  struct Member {
+  // Rows of one job that follow each other.
+  struct Stretch {
     StepJob* job;
-    size_t row;
+    int64_t first;
+    int64_t count;
   };
 
   // The rows of one version.
   struct Group {
     Version* version = nullptr;
     RevisionPtr revision;
-    std::vector<Member> members;
+    std::vector<Stretch> stretches;
     std::vector<Slot> from;
     std::vector<Slot> to;
     std::vector<uint8_t> finite;

@@ -68,6 +68,16 @@ class SessionTable {
     const auto found = by_key_.find(key);
     return found == by_key_.end() ? nullptr : *found;
   }
+  // Looks at `position` first, and updates it.
+  Session* Find(const SessionKey& key, uint32_t& position) {
+    if (position < entries_.size() && !key.id.empty()) {
+      if (Session* likely = &entries_[position]; ByKey()(likely, key))
+        return likely;
+    }
+    Session* found = Find(key);
+    if (found != nullptr) position = found->position;
+    return found;
+  }
   Session& FindOrAdd(const SessionKey& key);
 
   // Gives `session` a version and slots in its slab, releasing those it had.

@@ -91,7 +91,8 @@ void StepJob::Prepare() {
   tokens.clear();
   rows.clear();
   if (refused()) return;
-  rows.resize(request.sessions.size());
+  rows.assign(request.sessions.size(), StepRow());
+  positions.resize(rows.size());
   for (size_t row = 0; row < rows.size() && !refused(); ++row) {
     if (absl::Status status = ScanRow(row, *this); !status.ok()) {
       RefuseRow(row, status);

@@ -58,18 +58,22 @@ Stepper::Stepper(Lineup lineup, const StepperContext& context)
   recorder_.SetLimit(model_.lineup()->record_rows);
 }
 
-void Stepper::Submit(StepJob& job) {
+void Stepper::Submit(StepJob& job, Receiver* receiver) {
   job.Prepare();
   if (job.refused()) return job.done();
   job.arrival = context_.clock.Now();
-  Enqueue(job);
+  Enqueue(job, receiver);
 }
 
-void Stepper::Enqueue(StepJob& job) {
+void Stepper::Enqueue(StepJob& job, Receiver* receiver) {
   const std::shared_ptr<const Lineup> lineup = model_.lineup();
   const bool seems_cheap =
       lineup->active->EstimateSeconds(std::ssize(job.rows)) < kInlineSeconds;
   const size_t concurrency = lineup->active->placement().backend->concurrency();
+  // A few rows cost little more than one, which reads all the weights anyway.
+  constexpr size_t kFewRows = 16;
+  const bool gathers =
+      receiver != nullptr && seems_cheap && job.rows.size() < kFewRows;
   job.next_in_queue = nullptr;
 
   Shift* shift = nullptr;
@@ -85,9 +89,10 @@ void Stepper::Enqueue(StepJob& job) {
       if (idle_shifts_.empty() && shifts_.size() < concurrency) {
         idle_shifts_.push_back(&shifts_.emplace_back());
       }
-      if (!idle_shifts_.empty()) {
+      if (!idle_shifts_.empty() && gathering_ == nullptr) {
         shift = idle_shifts_.back();
         idle_shifts_.pop_back();
+        if (gathers) gathering_ = shared_from_this();
       }
     }
   }
@@ -95,9 +100,21 @@ void Stepper::Enqueue(StepJob& job) {
     job.refusal = {std::move(accepted)};
     return job.done();
   }
-  if (shift == nullptr) return;  // A running batch will come back for it.
+  if (shift == nullptr) return;  // Another batch will take it.
   if (!seems_cheap) return PostBatch(shift);
-  TakeJobs(*lineup, *shift);
+  if (!gathers) return StartBatch(*lineup, shift);
+  receiver->AfterReading([this, shift] {
+    std::shared_ptr<Stepper> self;
+    {
+      const MutexLock lock(mutex_);
+      self.swap(gathering_);
+    }
+    StartBatch(*model_.lineup(), shift);
+  });
+}
+
+void Stepper::StartBatch(const Lineup& lineup, Shift* shift) {
+  TakeJobs(lineup, *shift);
   // Older versions, or jobs that were waiting, can make it dearer.
   IsCheap(shift->jobs) ? RunBatch(shift) : PostBatch(shift);
 }
@@ -144,7 +161,7 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
       queue_head_ = job->next_in_queue;
       job->fetched = true;
       wish.stepper = shared_from_this();
-      wish.then = [this, job] { Enqueue(*job); };
+      wish.then = [this, job] { Enqueue(*job, nullptr); };
       context_.source->Fetch(std::move(wish));
       continue;
     }

@@ -10,6 +10,7 @@
 #include "server/sessions/admission.h"
 #include "server/sessions/backlog.h"
 #include "server/sessions/batch_runner.h"
+#include "server/sessions/receiver.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_image.h"
 #include "server/sessions/session_source.h"
@@ -38,8 +39,9 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   Recorder& recorder() { return recorder_; }
   const StepMetrics& metrics() const { return metrics_; }
 
-  // Calls job.done once, perhaps before it returns.
-  void Submit(StepJob& job);
+  // Calls job.done once, perhaps before it returns. With a `receiver`, jobs
+  // that have already arrived there may share its batch.
+  void Submit(StepJob& job, Receiver* receiver = nullptr);
 
   // Calls `then` once those of the sessions that a stopped replica left are
   // here: at once, on a server without replicas.
@@ -68,7 +70,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
     bool full = false;  // Whether it could have taken no further job.
   };
 
-  void Enqueue(StepJob& job);
+  void Enqueue(StepJob& job, Receiver* receiver);
   // Counts the job as waiting, unless too much is.
   absl::Status Accept(const Version& active, StepJob& job)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -82,6 +84,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Runs one batch, and then posts itself again or puts `shift` back.
   void RunBatch(Shift* shift);
+  // On this thread, if it turns out cheap.
+  void StartBatch(const Lineup& lineup, Shift* shift);
   void PostBatch(Shift* shift);
   void TakeJobs(const Lineup& lineup, Shift& shift);
   // Visits with the lock held, letting steps in now and then. Fails on a stop.
@@ -99,6 +103,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   StepJob* queue_head_ ABSL_GUARDED_BY(mutex_) = nullptr;
   StepJob* queue_tail_ ABSL_GUARDED_BY(mutex_) = nullptr;
   int64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Itself, while a receiver is about to start a batch.
+  std::shared_ptr<Stepper> gathering_ ABSL_GUARDED_BY(mutex_);
   Backlog backlog_ ABSL_GUARDED_BY(mutex_);
   std::deque<Shift> shifts_ ABSL_GUARDED_BY(mutex_);
   std::vector<Shift*> idle_shifts_ ABSL_GUARDED_BY(mutex_);

@@ -347,6 +347,24 @@ TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
   EXPECT_EQ(batches.count(2), 1);  // The first three.
 }
 
+TEST_F(StepperTest, JobsThatAreReadTogetherShareABatch) {
+  struct Reader final : Receiver {
+    void AfterReading(std::function<void()> task) override {
+      tasks.push_back(std::move(task));
+    }
+    std::vector<std::function<void()>> tasks;
+  } reader;
+  PendingStep a({{"a", kX, 0}}, {});
+  PendingStep b({{"b", kY, 0}}, {});
+  for (PendingStep* step : {&a, &b}) stepper_->Submit(step->job, &reader);
+  stepper_ = nullptr;  // As when the model is deleted meanwhile.
+  ASSERT_EQ(reader.tasks.size(), 1);
+  reader.tasks[0]();
+  EXPECT_EQ(a.action(), ActionAfter(policy_, {kX}));
+  EXPECT_EQ(b.action(), ActionAfter(policy_, {kY}));
+  EXPECT_EQ(b.job.rows[0].batch_rows, 2);
+}
+
 TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
   struct SlowSource final : SessionSource {
     void Fetch(Wish wish) override {
