@@ -138,8 +138,8 @@ class JobDisplay {
 
 // Returns when the job has stopped, or at an interrupt.
 absl::StatusOr<api::Job> Watch(Settings settings, const std::string& id) {
-  settings.patience =
-      std::chrono::hours(24 * 365);  // A live job may be silent.
+  // A live job may be silent.
+  settings.patience = std::chrono::hours(24 * 365);
   JobDisplay display;
   api::WatchJobRequest request;
   request.set_job(id);
@@ -186,8 +186,8 @@ void PrintJob(const Settings& settings, const api::Job& job) {
   if (settings.json) return PrintJson(job);
   for (const std::string& line : LossCurve(job)) absl::PrintF("%s\n", line);
   absl::PrintF("%s of %s on %s: %s at %s, %s\n", Printable(job.id()),
-               Quote(job.model()), Printable(job.device()), StateText(job),
-               StepText(job), LossText(job.progress()));
+               Quote(job.model()), Printable(job.device_description()),
+               StateText(job), StepText(job), LossText(job.progress()));
   for (const api::Publication& made : job.published()) {
     absl::PrintF("published step %d as version %d (%s)\n", made.step(),
                  made.version(), made.active() ? "active" : "held, not active");

@@ -150,7 +150,7 @@ class TrainCommand : public Command {
     arguments.Value("--freeze", "LAYER",
                     "Leave it as it is; 'encoder*' names all that start so",
                     Arguments::Count::kAny, [this](const std::string& text) {
-                      return CheckUtf8(*settings().add_frozen() = text);
+                      return CheckUtf8(*settings().add_frozen_layers() = text);
                     });
     arguments.Value("--output", "PORT",
                     "Train on this output's targets (default: all)",

@@ -307,8 +307,8 @@ absl::Status Job::Stop(api::JobState state, absl::string_view error) {
   const absl::Status saved =
       SaveJob(context_.catalog.store(), record_, nullptr);
   if (leased_ && !saved.ok()) {
-    job.set_state(api::JOB_STATE_RUNNING);  // As the store and the other
-                                            // replicas have it.
+    // As the store and the other replicas have it.
+    job.set_state(api::JOB_STATE_RUNNING);
     job.clear_error();
     return saved;
   }
@@ -384,7 +384,7 @@ absl::Status Job::Begin(std::optional<Graph> graph,
       {{"job", job.id()},
        {"model", job.model()},
        {"step", run_->steps()},
-       {"device", job.device()}});
+       {"device", job.device_description()}});
   Announce();
   return absl::OkStatus();
 }

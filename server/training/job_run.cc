@@ -161,7 +161,7 @@ absl::Status JobRun::Initialize(std::optional<Graph> graph) {
       TrainingBackend(
           context_.catalog.devices(), job().settings(), *plan_,
           std::min(settings.batch_size, int64_t{1} << 30) * settings.window));
-  job().set_device(backend->description());
+  job().set_device_description(backend->description());
   if (!saved)
     record_.set_history_stride(
         std::max<uint64_t>(job().total_steps() / (kHistoryPoints / 2), 1));

@@ -7,6 +7,20 @@
 
 namespace reflexd {
 
+// The API's enums have the core's order, after their unspecified value. The
+// casts here and in lifecycle/analysis.cc rely on that.
+static_assert(Loss::Kind{api::LOSS_MSE - 1} == Loss::Kind::kMse);
+static_assert(Loss::Kind{api::LOSS_HUBER - 1} == Loss::Kind::kHuber);
+static_assert(Loss::Kind{api::LOSS_CROSS_ENTROPY - 1} ==
+              Loss::Kind::kCrossEntropy);
+static_assert(Loss::Kind{api::Loss_MAX - 1} == Loss::Kind::kGaussianNll);
+static_assert(OptimizerSettings::Kind{api::OPTIMIZER_SGD - 1} ==
+              OptimizerSettings::Kind::kSgd);
+static_assert(OptimizerSettings::Kind{api::OPTIMIZER_ADAM - 1} ==
+              OptimizerSettings::Kind::kAdam);
+static_assert(OptimizerSettings::Kind{api::Optimizer_MAX - 1} ==
+              OptimizerSettings::Kind::kAdamW);
+
 absl::StatusOr<TrainerSettings> TrainerSettingsOf(
     const api::TrainingSettings& given) {
   if (!api::Loss_IsValid(given.loss()) ||
@@ -20,7 +34,6 @@ absl::StatusOr<TrainerSettings> TrainerSettingsOf(
     return Invalid("a job may have up to 2^48 steps");
   }
   TrainerSettings settings;
-  // The API's enums have the core's order, after their unspecified value.
   if (given.loss() != 0)
     settings.loss.kind = static_cast<Loss::Kind>(given.loss() - 1);
   if (given.has_huber_delta()) settings.loss.huber_delta = given.huber_delta();
@@ -42,7 +55,8 @@ absl::StatusOr<TrainerSettings> TrainerSettingsOf(
 
   if (given.batch_size() != 0) settings.batch_size = given.batch_size();
   settings.seed = given.seed();
-  settings.frozen = {given.frozen().begin(), given.frozen().end()};
+  settings.frozen = {given.frozen_layers().begin(),
+                     given.frozen_layers().end()};
   settings.train_initial_state = given.train_initial_state();
   if (given.accumulate_statistics() != api::RULE_UNSPECIFIED) {
     settings.accumulate_statistics =

@@ -513,7 +513,7 @@ TEST_F(TrainingTest, EachCorpusModelGetsNearerToNewTargets) {
       settings += " outputs: '" + port + "'";
     }
     // Its running statistics would move far, since they are random.
-    if (name == "conv_pool") settings += " frozen: 'layers/2.norm'";
+    if (name == "conv_pool") settings += " frozen_layers: 'layers/2.norm'";
     const auto started =
         training().Start(data, settings,
                          absl::StrFormat("model: '%s' validation_dataset: '%s'",
