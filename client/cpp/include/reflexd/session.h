@@ -18,7 +18,7 @@ using Deadline = std::chrono::steady_clock::time_point;
 
 struct SessionOptions {
   // For a step that is given no deadline. It includes any reconnecting.
-  std::chrono::nanoseconds timeout = std::chrono::seconds(1);
+  std::chrono::nanoseconds timeout = std::chrono::seconds(5);
   // 0 means the version that is active at each reset.
   uint64_t version = 0;
   // For a VectorSession: a refused row leaves the others to go on. Its outputs
