@@ -150,13 +150,19 @@ absl::StatusOr<Placement> Devices::PlaceOnCpu(std::shared_ptr<const Plan> plan,
       .seconds_per_row =
           static_cast<double>(plan->work_per_row) / kCpuMultiplyAddsPerSecond};
   ASSIGN_OR_RETURN(placement.executable,
-                   parts_.cpu->Compile(std::move(plan), {precision}));
-  if (precision != Precision::kFp32) {
-    ASSIGN_OR_RETURN(
-        placement.measured_error,
-        SelfCheck(*placement.executable, *parts_.cpu, precision, 1));
+                   parts_.cpu->Compile(plan, {precision}));
+  if (precision == Precision::kFp32) return placement;
+  const absl::StatusOr<double> error =
+      SelfCheck(*placement.executable, *parts_.cpu, precision, 1);
+  if (error.ok()) {
+    placement.measured_error = *error;
+    return placement;
   }
-  return placement;
+  // Refusing would let one old version keep the server from starting.
+  return PlaceOnCpu(
+      std::move(plan), Precision::kFp32,
+      absl::StrFormat("%s; %s weights were ruled out: %s", placement.reason,
+                      PrecisionName(precision), error.status().message()));
 }
 
 absl::StatusOr<Placement> Devices::PlaceOnGpu(std::shared_ptr<const Plan> plan,

@@ -170,6 +170,22 @@ TEST_F(PlacementTest, AutoLoadsNothingWhereNoGpuSeemsPresent) {
   EXPECT_EQ(opens_, 0);
 }
 
+TEST_F(PlacementTest, TheCpuReportsTheErrorOfSixteenBitsOrRulesThemOut) {
+  devices_ = Must(Devices::Open(DeviceChoice::kCpu, 1));
+  const Graph graph = Chain({128}, {DenseLayer(128)});
+  const Placement narrow = Must(Place({.precision = Precision::kFp16}, graph));
+  EXPECT_EQ(narrow.precision, Precision::kFp16);
+  EXPECT_GT(narrow.measured_error, 1e-5);
+  EXPECT_LT(narrow.measured_error, 1e-2);
+
+  const Graph huge = Must(graph.WithNode(
+      0, graph.nodes()[0].layer,
+      {std::vector<float>(128 * 128, 1e5), std::vector<float>(128)}));
+  const Placement exact = Must(Place({.precision = Precision::kFp16}, huge));
+  EXPECT_EQ(exact.precision, Precision::kFp32);
+  EXPECT_THAT(exact.reason, testing::HasSubstr("fp16 weights were ruled out"));
+}
+
 TEST_F(PlacementTest, AutoFallsBackWithTheCauseWhereCudaRefuses) {
   open_error_ = absl::UnavailableError("no driver");
   EXPECT_TRUE(IsError(Open(DeviceChoice::kCuda),
