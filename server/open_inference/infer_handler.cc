@@ -50,9 +50,7 @@ class InferHandler final : public Handler {
   }
 
   void OnSent(Call& call) override {
-    // A stream keeps its buffers, but not those of a rare, huge message.
-    constexpr size_t kMaxKeptBytes = 4 << 20;
-    if (call.exchange_bytes() > kMaxKeptBytes) buffers_.emplace();
+    if (!call.buffers_are_worth_keeping()) buffers_.emplace();
     call.Read();
   }
 
@@ -101,6 +99,7 @@ class InferHandler final : public Handler {
           const absl::Status status = Evaluate(call);
           status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
                       : Refuse(call, status);
+          return status.ok();
         });
   }
 

@@ -45,6 +45,8 @@ class Call : public Receiver {
   virtual bool cancelled() const = 0;
   // The size on the wire of the latest request and of the latest reply to it.
   virtual size_t exchange_bytes() const = 0;
+  // A stream keeps its buffers, but not those of a rare, huge message.
+  bool buffers_are_worth_keeping() const { return exchange_bytes() <= 4 << 20; }
 
   void ReplyOrFinish(const absl::Status& status, const Message& response) {
     status.ok() ? Reply(response) : Finish(status);

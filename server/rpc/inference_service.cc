@@ -64,9 +64,7 @@ class StepHandler final : public Handler {
   }
 
   void OnSent(Call& call) override {
-    // A stream keeps its buffers, but not those of a rare, huge message.
-    constexpr size_t kMaxKeptBytes = 4 << 20;
-    if (call.exchange_bytes() > kMaxKeptBytes) buffers_.emplace();
+    if (!call.buffers_are_worth_keeping()) buffers_.emplace();
     call.Read();
   }
 
@@ -138,8 +136,11 @@ class EvaluateHandler final : public Handler {
                      Evaluation::Prepare(*stepper->model().lineup(),
                                          request_.version(), inputs));
     return dispatcher_.evaluations().Submit(
-        evaluation_, call.deadline(),
-        [this, &call] { call.ReplyOrFinish(Run(call), response_); });
+        evaluation_, call.deadline(), [this, &call] {
+          const absl::Status status = Run(call);
+          call.ReplyOrFinish(status, response_);
+          return status.ok();
+        });
   }
 
   absl::Status Run(const Call& call) {

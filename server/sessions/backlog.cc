@@ -19,24 +19,22 @@ absl::Status Overloaded(double wait, const char* limit) {
 
 }  // namespace
 
-absl::Status Backlog::Accept(const Arrival& arrival) {
+absl::Status Backlog::Judge(const Arrival& arrival) {
   if (!arrival.crowded) {
     last_uncrowded_ = arrival.now;
-  } else {
-    const double wait = Seconds(owed_) * slowdown_ / arrival.threads;
-    if (longest_wait_ != Duration::zero() && wait > Seconds(longest_wait_)) {
-      return Overloaded(wait, "--max-queue-time");
-    }
-    // Lasting overload holds the queue at its limit. Were that the deadline
-    // itself, half of what runs would be late.
-    const double share =
-        arrival.now - last_uncrowded_ > kLongestBurst ? 0.5 : 1;
-    if (wait + Seconds(arrival.cost) * slowdown_ >
-        share * Seconds(arrival.deadline - arrival.now)) {
-      return Overloaded(wait, "its deadline");
-    }
+    return absl::OkStatus();
   }
-  owed_ += arrival.cost;
+  const double wait = Seconds(owed_) * slowdown_ / arrival.threads;
+  if (longest_wait_ != Duration::zero() && wait > Seconds(longest_wait_)) {
+    return Overloaded(wait, "--max-queue-time");
+  }
+  // Lasting overload holds the queue at its limit. Were that the deadline
+  // itself, half of what runs would be late.
+  const double share = arrival.now - last_uncrowded_ > kLongestBurst ? 0.5 : 1;
+  if (wait + Seconds(arrival.cost) * slowdown_ >
+      share * Seconds(arrival.deadline - arrival.now)) {
+    return Overloaded(wait, "its deadline");
+  }
   return absl::OkStatus();
 }
 

@@ -23,9 +23,11 @@ class Backlog {
     bool crowded;
   };
 
-  // Either counts it until Finish, or is RESOURCE_EXHAUSTED.
-  absl::Status Accept(const Arrival& arrival);
-  void Finish(Duration cost) { owed_ -= cost; }
+  // OK, or RESOURCE_EXHAUSTED.
+  absl::Status Judge(const Arrival& arrival);
+  // When work joins the queue, and when it leaves.
+  void Add(Duration cost) { owed_ += cost; }
+  void Remove(Duration cost) { owed_ -= cost; }
   // Only for work that ran as it would under load.
   void Learn(Duration cost, Duration took);
 

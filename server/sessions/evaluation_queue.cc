@@ -9,7 +9,7 @@ namespace reflexd {
 
 absl::Status EvaluationQueue::Submit(const Evaluation& evaluation,
                                      TimePoint deadline,
-                                     std::function<void()> run) {
+                                     std::function<bool()> run) {
   constexpr int64_t kMaxBytes = int64_t{1} << 30;
   constexpr int64_t kBytesPerCall = 64 * 1024;
   // Offline work may well keep a few long evaluations waiting.
@@ -27,19 +27,20 @@ absl::Status EvaluationQueue::Submit(const Evaluation& evaluation,
       return absl::ResourceExhaustedError(
           "too many evaluations are waiting; send fewer at once");
     }
-    RETURN_IF_ERROR(backlog_.Accept({cost, clock_.Now(), deadline, threads_,
-                                     count_ > kCrowdPerThread * threads_}));
+    RETURN_IF_ERROR(backlog_.Judge({cost, clock_.Now(), deadline, threads_,
+                                    count_ > kCrowdPerThread * threads_}));
+    backlog_.Add(cost);
     ++count_;
     bytes_ += bytes;
   }
-  workers_.Post([this, cost, bytes, deadline, run = std::move(run)] {
+  workers_.Post([this, cost, bytes, run = std::move(run)] {
     const TimePoint began = clock_.Now();
-    run();
+    const bool whole = run();
     const MutexLock lock(mutex_);
     --count_;
     bytes_ -= bytes;
-    backlog_.Finish(cost);
-    if (began < deadline) backlog_.Learn(cost, clock_.Now() - began);
+    backlog_.Remove(cost);
+    if (whole) backlog_.Learn(cost, clock_.Now() - began);
   });
   return absl::OkStatus();
 }

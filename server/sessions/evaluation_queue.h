@@ -20,10 +20,10 @@ class EvaluationQueue {
         backlog_(max_queue_time),
         workers_("reflexd-eval", threads, ThreadPool::Priority::kBackground) {}
 
-  // Calls `run`, which runs `evaluation`: at once if that is cheap. Refuses it
-  // instead when too much is waiting.
+  // Calls `run`, which runs `evaluation` and tells whether it got to the end:
+  // at once, if that is cheap. Refuses it instead when too much is waiting.
   absl::Status Submit(const Evaluation& evaluation, TimePoint deadline,
-                      std::function<void()> run);
+                      std::function<bool()> run);
 
  private:
   const int threads_;

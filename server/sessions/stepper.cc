@@ -83,6 +83,7 @@ void Stepper::Enqueue(StepJob& job, Receiver* receiver) {
     // One that is back from the source is still counted.
     if (!job.fetched) accepted = Accept(*lineup->active, job);
     if (accepted.ok()) {
+      backlog_.Add(job.cost);
       (queue_head_ == nullptr ? queue_head_ : queue_tail_->next_in_queue) =
           &job;
       queue_tail_ = &job;
@@ -127,16 +128,16 @@ absl::Status Stepper::Accept(const Version& active, StepJob& job) {
   }
   const int threads = active.placement().backend->concurrency();
   job.cost = CostOfRows(active, std::ssize(job.rows));
-  const bool crowded =
-      queue_head_ != nullptr &&
-      backlog_.owed() > (threads + 1) * CostOfFullBatch(active);
-  RETURN_IF_ERROR(backlog_.Accept(
+  const bool crowded = idle_shifts_.empty() && std::ssize(shifts_) >= threads &&
+                       backlog_.owed() > CostOfFullBatch(active);
+  RETURN_IF_ERROR(backlog_.Judge(
       {job.cost, job.arrival, job.request.deadline, threads, crowded}));
   queued_bytes_ += Footprint(job);
   return absl::OkStatus();
 }
 
 void Stepper::PostBatch(Shift* shift) {
+  shift->posted = context_.clock.Now();
   context_.workers.Post(model_.lineup()->active->EstimateSeconds(1),
                         [self = shared_from_this(), shift] {
                           // As late as possible, so that the batch is as full
@@ -159,6 +160,7 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
     if (SessionSource::Wish wish = WishOf(lineup, *job, admission);
         !wish.ids.empty()) {
       queue_head_ = job->next_in_queue;
+      backlog_.Remove(job->cost);
       job->fetched = true;
       wish.stepper = shared_from_this();
       wish.then = [this, job] { Enqueue(*job, nullptr); };
@@ -167,6 +169,7 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
     }
     if (!admission.Admit(lineup, *job)) return;
     queue_head_ = job->next_in_queue;
+    backlog_.Remove(job->cost);
     queued_bytes_ -= Footprint(*job);
     if (job->fetched && admission.now > job->request.deadline)
       NoteSoughtInVain(*job);
@@ -234,14 +237,16 @@ void Stepper::RunBatch(Shift* shift) {
     Duration ran{};
     for (StepJob* job : shift->jobs) {
       admission.Commit(*job);
-      backlog_.Finish(job->cost);
       if (!job->refused()) ran += job->cost;
     }
     if (shift->full && ran > Duration::zero())
-      backlog_.Learn(ran, admission.now - shift->jobs.front()->admitted);
+      backlog_.Learn(
+          ran, admission.now -
+                   std::min(shift->posted, shift->jobs.front()->admitted));
   }
   for (StepJob* job : shift->jobs) job->done();
   shift->jobs.clear();
+  shift->posted = kNever;
   {
     const MutexLock lock(mutex_);
     if (queue_head_ == nullptr || Admission::MustWait(table_, *queue_head_)) {

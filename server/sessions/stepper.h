@@ -67,6 +67,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   struct Shift {
     std::vector<StepJob*> jobs;
     BatchRunner runner;
+    // The wait for a worker, which other models share, counts as its time.
+    TimePoint posted = kNever;
     bool full = false;  // Whether it could have taken no further job.
   };
 

@@ -347,6 +347,22 @@ TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
   EXPECT_EQ(batches.count(2), 1);  // The first three.
 }
 
+TEST_F(StepperTest, AReusedJobIsNotMisledByWhereItsSessionWas) {
+  Step({{"a", kX, 0}});
+  PendingStep step({{"a", kY, 1}}, {});
+  step.job.done = [] {};  // It is cheap, so it runs at once.
+  step.Submit(*stepper_);
+  ASSERT_OK(step.status());
+  step.job.request.owner = "another";
+  step.Submit(*stepper_);
+  EXPECT_TRUE(absl::IsNotFound(step.status()));
+  step.job.request.owner = "";
+  Must(stepper_->Close("", {"a"}));
+  Step({{"b", kX, 0}});
+  step.Submit(*stepper_);
+  EXPECT_TRUE(absl::IsNotFound(step.status()));
+}
+
 TEST_F(StepperTest, JobsThatAreReadTogetherShareABatch) {
   struct Reader final : Receiver {
     void AfterReading(std::function<void()> task) override {
