@@ -25,6 +25,10 @@ bool IsVisibleAscii(absl::string_view text) {
 
 absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
   absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
+  // As `command > file` leaves it, while the command runs or after it has
+  // failed.
+  if (text.empty())
+    return Invalid("it has no token; write lines of NAME ROLE TOKEN");
   if (absl::StrContains(text, '\0'))
     return Invalid("it is not plain text; save it as UTF-8");
   Tokens tokens;
