@@ -15,7 +15,7 @@
 namespace reflexd {
 namespace {
 
-bool IsWhole(double x) { return x >= 0 && x <= 0x1p53 && x == std::trunc(x); }
+bool IsNatural(double x) { return x >= 0 && x <= 0x1p53 && x == std::trunc(x); }
 
 absl::Status BadMember(const Json* member, absl::string_view key,
                        const char* kind) {
@@ -201,7 +201,7 @@ class Printer {
   void Write(double number) {
     if (number == 0 && std::signbit(number)) {
       text_ += "-0.0";  // Other readers take "-0" for an integer.
-    } else if (IsWhole(std::abs(number))) {
+    } else if (IsNatural(std::abs(number))) {
       absl::StrAppend(&text_, static_cast<int64_t>(number));
     } else {
       std::array<char, 32> digits;
@@ -299,7 +299,7 @@ absl::StatusOr<std::string> Json::Text(absl::string_view key) const {
 absl::StatusOr<int64_t> Json::Whole(absl::string_view key) const {
   const Json* member = Find(key);
   const auto* number = member != nullptr ? member->As<double>() : nullptr;
-  if (number == nullptr || !IsWhole(*number)) {
+  if (number == nullptr || !IsNatural(*number)) {
     return BadMember(member, key, "a whole number from 0 to 2^53");
   }
   return static_cast<int64_t>(*number);
@@ -308,7 +308,7 @@ absl::StatusOr<int64_t> Json::Whole(absl::string_view key) const {
 absl::StatusOr<std::vector<int64_t>> Json::Wholes(absl::string_view key) const {
   const Json* member = Find(key);
   const auto* numbers = member != nullptr ? member->As<Numbers>() : nullptr;
-  if (numbers == nullptr || !std::ranges::all_of(*numbers, IsWhole)) {
+  if (numbers == nullptr || !std::ranges::all_of(*numbers, IsNatural)) {
     return BadMember(member, key, "a list of whole numbers, such as [22]");
   }
   return std::vector<int64_t>(numbers->begin(), numbers->end());

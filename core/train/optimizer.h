@@ -55,8 +55,8 @@ class Optimizer {
   size_t norm_ops_ = 0;  // The first ones.
   ops::BufferId gradient_ = 0;
   ops::BufferId squares_ = 0;
-  ops::BufferId scalars_ =
-      0;  // The first of those that change with each update.
+  // The first of the buffers that change with each update.
+  ops::BufferId scalars_ = 0;
   std::vector<float*> moments_;
   std::vector<float*> addresses_;  // For each buffer.
 };

@@ -9,6 +9,15 @@
 namespace reflexd {
 namespace {
 
+// The API's enum has the core's order, after the native format. `reflexctl
+// download` relies on that too.
+constexpr ExportFormat ExportFormatOf(api::CheckpointFormat format) {
+  return static_cast<ExportFormat>(format - api::CHECKPOINT_FORMAT_RLTOOLS);
+}
+static_assert(ExportFormatOf(api::CHECKPOINT_FORMAT_ONNX) ==
+              ExportFormat::kOnnx);
+static_assert(ExportFormatOf(api::CheckpointFormat_MAX) == ExportFormat::kCpp);
+
 absl::StatusOr<std::string> ReadPiece(Store& store, const std::string& model,
                                       uint64_t version, int64_t index) {
   auto chunk = store.ReadChunk(model, version, index);
@@ -83,9 +92,7 @@ absl::Status Download::Start(const api::DownloadCheckpointRequest& request,
 absl::Status Download::Convert(const api::DownloadCheckpointRequest& request,
                                const KeptVersion& kept,
                                api::DownloadCheckpointResponse& first) {
-  // The API's enum has the core's order, after the native format.
-  const auto format = static_cast<ExportFormat>(request.format() -
-                                                api::CHECKPOINT_FORMAT_RLTOOLS);
+  const ExportFormat format = ExportFormatOf(request.format());
   // An example holds only for the statistics that it came with.
   const bool has_example =
       format != ExportFormat::kOnnx && kept.revision->number == 0;

@@ -206,8 +206,8 @@ absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog) {
           /*with_state=*/true);
       position = page.ok() ? page->next.value_or(0) : 0;
       if (position == 0) steppers->pop_back();
-      if (!page.ok()) {  // One model's failed GPU need not cost the others
-                         // theirs.
+      if (!page.ok()) {
+        // One model's failed GPU need not cost the others their sessions.
         Log(LogLevel::kError, "sessions_lost",
             {{"model", stepper->model().name()},
              {"error", page.status().message()}});

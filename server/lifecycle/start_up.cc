@@ -78,8 +78,8 @@ absl::Status ApplyFlags(Catalog& catalog, const std::string& name,
   }
 
   header.set_model(name);
-  header.set_allow_port_change(
-      true);  // Whoever changed the flag wants this file.
+  // Whoever changed the flag wants this file.
+  header.set_allow_port_change(true);
   *header.mutable_settings() = flags.settings;
   api::UploadCheckpointResponse response;
   bool too_late = false;  // Replicas that start together all get this far.

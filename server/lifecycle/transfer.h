@@ -12,7 +12,8 @@
 
 namespace reflexd {
 
-// Thread-safe.
+// Bytes that callers reserve before they allocate them. Transfers, training and
+// queued calls have separate budgets. Thread-safe.
 class TransferBudget {
  public:
   // A part of the budget, given back when this is destroyed.

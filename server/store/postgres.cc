@@ -133,8 +133,7 @@ bool AwaitSocket(PGconn* connection, int16_t events, TimePoint deadline) {
 }
 
 // libpq quotes what it cannot parse, and takes the end of a password with a
-// bare
-// @ or / for a host or a database, which it then names.
+// bare '@' or '/' for a host or a database, which it then names.
 absl::Status CheckUri(const std::string& uri) {
   PQconninfoOption* options = PQconninfoParse(uri.c_str(), nullptr);
   PQconninfoFree(options);

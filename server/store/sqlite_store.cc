@@ -44,8 +44,8 @@ constexpr const char* kMigrations[] = {R"(
 // A checkpoint is written to the log and then again to the database. One that
 // fitted only once would stay in the log, and block even a deletion.
 absl::Status CheckRoom(const std::string& directory, int64_t bytes) {
-  constexpr uintmax_t kLargestReserve = 64
-                                        << 20;  // For statistics and sessions.
+  // For statistics and sessions.
+  constexpr uintmax_t kLargestReserve = 64 << 20;
   std::error_code error;
   const auto disk = std::filesystem::space(directory, error);
   const auto needed = 2 * bytes + static_cast<int64_t>(std::min(

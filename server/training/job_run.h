@@ -16,10 +16,9 @@ struct TrainingContext {
   TransferBudget& memory;
 };
 
-// A running job's trainer and data. Steps run on a thread of idle
-// priority, which may be starved for long, so whatever a lock or a caller waits
-// for stays on the caller's. It reports into the record. For one thread at a
-// time.
+// A running job's trainer and data. It reports into the record. Steps run on a
+// thread of idle priority, which may be starved for long, so whatever others
+// may wait for is done on the calling thread. For one thread at a time.
 class JobRun {
  public:
   // For a new job, `graph` is its start. Without one it goes on from the stored

@@ -288,14 +288,12 @@ void Jobs::Collect(MetricSink& sink) const {
     sink.AddGauge("reflexd_training_rows_per_second", "A running job's rate.",
                   labels, progress.rows_per_second());
   }
-  for (const auto& [state, name] :
-       {std::pair{api::JOB_STATE_RUNNING, "running"},
-        {api::JOB_STATE_SUCCEEDED, "succeeded"},
-        {api::JOB_STATE_CANCELLED, "cancelled"},
-        {api::JOB_STATE_FAILED, "failed"},
-        {api::JOB_STATE_DIVERGED, "diverged"}}) {
+  for (const api::JobState state :
+       {api::JOB_STATE_RUNNING, api::JOB_STATE_SUCCEEDED,
+        api::JOB_STATE_CANCELLED, api::JOB_STATE_FAILED,
+        api::JOB_STATE_DIVERGED}) {
     sink.AddGauge("reflexd_training_jobs", "The jobs that are kept.",
-                  {{"state", name}}, counts[state]);
+                  {{"state", JobStateName(state)}}, counts[state]);
   }
 }
 
