@@ -10,7 +10,7 @@ function(reflexd_test name)
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
   gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
-                       DISCOVERY_TIMEOUT 60)
+                       DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${name})
 endfunction()
 
 # Tests spend their time in the code that they test, so they compile unoptimized.
@@ -21,6 +21,7 @@ add_subdirectory(core)
 add_subdirectory(cuda)
 if(NOT REFLEXD_CORE_ONLY)
   add_subdirectory(client)
+  add_subdirectory(fuzz)
   add_subdirectory(server)
   add_subdirectory(e2e)
   add_subdirectory(bench)

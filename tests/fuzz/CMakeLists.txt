@@ -1,0 +1,12 @@
+# The tests replay what fuzzing found, so every build has the targets.
+reflexd_folder(fuzz_targets
+  SOURCES file_targets.cc request_targets.cc targets.cc
+  PUBLIC reflexd::base
+  PRIVATE reflexd::arrays reflexd::cpu reflexd::formats reflexd::open_inference
+          reflexd::rpc PkgConfig::xxhash)
+
+if(REFLEXD_SANITIZE MATCHES fuzzer)
+  add_executable(fuzzer fuzzer.cc)
+  target_link_libraries(fuzzer PRIVATE reflexd::fuzz_targets)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()

@@ -1,0 +1,154 @@
+// The real handlers and models, without a socket.
+
+#include <future>
+
+#include "absl/strings/str_split.h"
+#include "core/formats/json.h"
+#include "reflex/v1/inference.pb.h"
+#include "server/open_inference/service.h"
+#include "server/rpc/health_service.h"
+#include "server/rpc/message_guard.h"
+#include "server/rpc/router.h"
+#include "server/rpc/services.h"
+#include "server/sessions/dispatcher.h"
+#include "tests/fuzz/targets.h"
+
+namespace reflexd::fuzz {
+namespace {
+
+constexpr const char* kMethods[] = {
+    "/reflex.v1.Inference/StreamSteps", "/reflex.v1.Inference/Evaluate",
+    "/reflex.v1.Inference/CloseSessions",
+    "/inference.GRPCInferenceService/ModelStreamInfer"};
+
+constexpr std::pair<const char*, const char*> kModels[] = {
+    {"gru", R"({"inputs": [{"name": "x", "shape": [2]}], "seed": 1, "layers": [
+        {"type": "gru", "hidden": 3}]})"},
+    {"two",
+     R"({"inputs": [{"name": "x", "shape": [2]}, {"name": "ids", "shape": [1]}],
+        "seed": 1, "layers": [
+        {"type": "embedding_lookup", "inputs": ["ids"], "vocabulary": 5, "dim": 2},
+        {"type": "reshape", "name": "e", "shape": [2]},
+        {"type": "add", "inputs": ["e", "x"]}]})"}};
+
+// Keeps the one answer to a request.
+class OneExchange final : public Call {
+ public:
+  // Returns whether it was a success.
+  bool Run(Route& route, absl::string_view bytes) {
+    handler_ = route.make_handler();
+    Message& request = handler_->request();
+    if (!CheckElementCount(*request.GetDescriptor(), bytes).ok() ||
+        !request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+      return false;
+    }
+    std::future<bool> answer = answered_->get_future();
+    handler_->OnRequest(*this);
+    return answer.get();
+  }
+
+  std::string reply;
+
+ private:
+  void Read() override { Require(false, "each request is answered"); }
+  void Reply(const Message& response, absl::StatusCode outcome) override {
+    reply = response.SerializeAsString();
+    Require(std::unique_ptr<Message>(response.New())->ParseFromString(reply),
+            "a client can parse the reply");
+    std::shared_ptr(answered_)->set_value(outcome == absl::StatusCode::kOk);
+  }
+  void Finish(absl::Status status, const Message* /*detail*/) override {
+    Require(!absl::IsInternal(status), "a refusal names its cause");
+    std::shared_ptr(answered_)->set_value(false);
+  }
+  void AfterReading(std::function<void()> task) override { task(); }
+  const Caller& caller() const override { return caller_; }
+  Author author() const override { return {}; }
+  absl::string_view Header(const char* /*name*/) const override { return ""; }
+  TimePoint deadline() const override { return kNever; }
+  bool cancelled() const override { return false; }
+  size_t exchange_bytes() const override { return 0; }
+
+  Caller caller_;
+  std::unique_ptr<Handler> handler_;
+  std::shared_ptr<std::promise<bool>> answered_ =
+      std::make_shared<std::promise<bool>>();
+};
+
+class Served {
+ public:
+  // The one instance, with no sessions.
+  static Served& Fresh() {
+    static auto* const kServed = new Served;
+    for (const Lineup& lineup : kServed->lineups_) {
+      kServed->dispatcher_.Remove(lineup.name);
+      kServed->dispatcher_.Publish(lineup);
+    }
+    return *kServed;
+  }
+
+  Route& route(size_t method) { return *router_.Find(kMethods[method]); }
+
+ private:
+  Served() {
+    google::protobuf::SetLogHandler(nullptr);
+    for (const auto& [name, description] : kModels) {
+      const auto checkpoint = ReadJson(description);
+      Require(checkpoint.ok(), checkpoint.status().ToString().c_str());
+      Lineup& lineup = lineups_.emplace_back(Lineup{.name = name});
+      for (const uint64_t number : {1, 2}) {
+        lineup.active = lineup.versions[number] =
+            *Version::Load(checkpoint->graph, *devices_, {});
+        lineup.active->set_number(number);
+      }
+    }
+    AddInferenceService(router_, dispatcher_);
+    AddOpenInferenceService(router_, dispatcher_, health_, {});
+  }
+
+  const Clock clock_;
+  std::unique_ptr<Devices> devices_ = *Devices::Open(DeviceChoice::kCpu, 1);
+  std::vector<Lineup> lineups_;
+  Dispatcher dispatcher_{{.session_limit = {1000, 1 << 20}}, clock_};
+  HealthService health_;
+  Router router_;
+};
+
+}  // namespace
+
+bool Token(absl::string_view bytes) {
+  StateToken::Decode(bytes, "s").IgnoreError();
+  const Fingerprint checksum = Fingerprint::Of(bytes.data(), bytes.size());
+  reflex::v1::EvaluateStepRequest request;
+  request.set_model("gru");
+  request.add_sessions("s");
+  request.add_inputs()->mutable_values()->Resize(2, 0.5F);
+  request.add_states(std::string(bytes).append(
+      reinterpret_cast<const char*>(&checksum), sizeof(checksum)));
+  request.set_return_states(true);
+  OneExchange exchange;
+  if (!exchange.Run(Served::Fresh().route(0), request.SerializeAsString()))
+    return false;
+  reflex::v1::EvaluateStepResponse response;
+  response.ParseFromString(exchange.reply);
+  Require(!FindNonFinite(response.outputs(0).values()), "an action is finite");
+  const auto next = StateToken::Decode(response.states(0), "s");
+  Require(next.ok() &&
+              next->step > StateToken::Decode(request.states(0), "s")->step,
+          "a step gives a later token");
+  return true;
+}
+
+bool Requests(absl::string_view bytes) {
+  Served& served = Served::Fresh();
+  bool all = true;
+  for (const absl::string_view message : absl::StrSplit(bytes, "\nNEXT\n")) {
+    all &= !message.empty() &&
+           OneExchange().Run(served.route(static_cast<uint8_t>(message[0]) %
+                                          std::size(kMethods)),
+                             message.substr(1));
+  }
+  return all;
+}
+
+}  // namespace reflexd::fuzz

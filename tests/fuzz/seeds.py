@@ -1,0 +1,146 @@
+"""Good inputs for the fuzzer to start from."""
+
+import io
+import json
+import tarfile
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from harness import CARTPOLE, CORPUS, ROOT, reflexctl
+from reflexd import v1
+
+DATA = ROOT / "tests/data"
+
+
+def descriptions():
+    cases = json.loads((DATA / "torch_layers.json").read_text())["cases"]
+    for model in (case["model"] for case in cases):
+        yield json.dumps(model, separators=",:").encode()
+    for path in CARTPOLE.with_name("untrained.json"), DATA / "stored/v1/model.json":
+        yield path.read_bytes()
+
+
+def converted(contents, kind):
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, "source"), Path(folder, "result")
+        source.write_bytes(contents)
+        done = reflexctl("convert", source, "--format", kind, "-o", result, check=False)
+        return [result.read_bytes()] if done.returncode == 0 else []
+
+
+def native_files():
+    for description in descriptions():
+        yield from converted(description, "native")
+
+
+def tar_of(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        for name, contents in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(contents)
+            tar.addfile(member, io.BytesIO(contents))
+        end = buffer.tell() + 1024
+    return buffer.getvalue()[:end]
+
+
+def as_rltools_tar(hdf5):
+    files = {}
+
+    def add(path, node):
+        meta = dict(node.attrs)
+        if isinstance(node, h5py.Dataset):
+            files[f"{path}/data"] = np.asarray(node, np.float32).tobytes()
+            meta = {"type": "tensor", "dtype": "float32", "num_dims": node.ndim}
+            meta |= {f"dim_{i}": size for i, size in enumerate(node.shape)}
+        if meta:
+            lines = (
+                f"{key}: {value.decode() if isinstance(value, bytes) else value}\n"
+                for key, value in meta.items()
+            )
+            files[f"{path}/meta"] = "".join(lines).encode()
+
+    with h5py.File(io.BytesIO(hdf5)) as file:
+        file.visititems(add)
+    return tar_of(files)
+
+
+def tar_files():
+    yield from map(Path.read_bytes, CORPUS.glob("rltools/*/model.tar"))
+    small = [p for p in CORPUS.glob("rltools/*/model.h5") if p.stat().st_size < 50_000]
+    yield from map(as_rltools_tar, map(Path.read_bytes, small))
+    for description in descriptions():
+        yield from map(as_rltools_tar, converted(description, "rltools"))
+
+
+def onnx_files():
+    yield from map(Path.read_bytes, DATA.glob("onnx/recorded/*.onnx"))
+    for description in descriptions():
+        yield from converted(description, "onnx")
+
+
+def numpy_files():
+    array = np.arange(12).reshape(2, 3, 2)
+    for dtype in "<f4", ">f8", "<f2", "u1", "<i8", "?":
+        for order in "CF":
+            np.save(buffer := io.BytesIO(), array.astype(dtype, order))
+            yield buffer.getvalue()
+    for save in np.savez, np.savez_compressed:
+        save(buffer := io.BytesIO(), input=array, resets=array[..., 0] > 3)
+        yield buffer.getvalue()
+
+
+def csv_files():
+    text = 'x,"y ""z""",\r\n1,-2.5e3,7\r\n# note\r\n3, 4 ,nan\r\n'
+    yield from (text.encode(code) for code in ("utf-8", "utf-8-sig", "utf-16"))
+    yield from (b"sep=;\na;b\n1,5;2,5\n", b"1\t2\n3\t4", b",a\n0,1\n1,2\n", b"1  2\n")
+
+
+def tokens():
+    yield from map(Path.read_bytes, DATA.glob("fuzz/token/accepted*"))
+
+
+def requests():
+    x = v1.Tensor(name="x", values=[1, 2, 3, 4])
+    ids = v1.Tensor(
+        name="ids", raw=bytes([1, 4]), dtype="DATA_TYPE_UINT8", shape=[2, 1]
+    )
+    step = {"sessions": ["a", "b"], "return_states": True, "partial": True}
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
+    start = {"sequence_id": {"int64_param": 7}, "sequence_start": {"bool_param": True}}
+    typed = {"datatype": "INT64", "contents": {"int64_contents": [1, 2]}}
+    infer = service_pb2.ModelInferRequest
+    messages = [
+        (0, v1.EvaluateStepRequest(model="gru", inputs=[x], steps=[0, 0], **step)),
+        (0, v1.EvaluateStepRequest(model="gru", inputs=[x], resets=[1, 0], **step)),
+        (0, v1.EvaluateStepRequest(model="two", inputs=[x, ids], version=1, **step)),
+        (1, v1.EvaluateRequest(model="two", inputs=[x, ids])),
+        (2, v1.CloseSessionsRequest(model="gru", sessions=["a"])),
+        (3, infer(model_name="gru", inputs=[tensor | typed], parameters=start)),
+        (
+            3,
+            infer(
+                model_name="two",
+                inputs=[tensor, tensor | {"name": "ids", "shape": [1, 1]}],
+                raw_input_contents=[bytes(8), bytes(4)],
+            ),
+        ),
+    ]
+    encoded = [bytes([method]) + m.SerializeToString() for method, m in messages]
+    return [*encoded, b"\nNEXT\n".join(encoded)]
+
+
+SEEDS = {
+    "onnx": onnx_files,
+    "json": descriptions,
+    "requests": requests,
+    "native": native_files,
+    "tar": tar_files,
+    "npz": numpy_files,
+    "csv": csv_files,
+    "token": tokens,
+}

@@ -1,0 +1,30 @@
+#pragma once
+
+// Each takes any bytes, and returns whether they were accepted. It aborts if
+// what was accepted breaks a promise.
+
+#include "absl/strings/string_view.h"
+
+namespace reflexd::fuzz {
+
+bool NativeFile(absl::string_view bytes);
+bool JsonFile(absl::string_view bytes);
+bool TarFile(absl::string_view bytes);
+bool OnnxFile(absl::string_view bytes);
+bool NumpyFile(absl::string_view bytes);
+bool CsvFile(absl::string_view bytes);
+
+// A token without its checksum, which is added.
+bool Token(absl::string_view bytes);
+// Messages for a new server, parted by "\nNEXT\n". Each starts with a byte that
+// picks its method.
+bool Requests(absl::string_view bytes);
+
+using Target = bool (*)(absl::string_view);
+
+// By the name that campaign.py has for it. Null if there is none.
+Target FindTarget(absl::string_view name);
+
+void Require(bool holds, const char* promise);
+
+}  // namespace reflexd::fuzz
