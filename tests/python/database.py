@@ -77,6 +77,14 @@ class Database:
         self.sql(self.uri(), f"CREATE DATABASE test{self._count}")
         return self.uri(f"test{self._count}")
 
+    def dump(self, uri):
+        """As statements that `sql` takes."""
+        flags = "--inserts", "--no-owner", "--no-privileges"
+        lines = run(self._bin / "pg_dump", *flags, uri).stdout.splitlines(keepends=True)
+        return "".join(
+            line for line in lines if not line.startswith(("--", "\\", "\n"))
+        )
+
     def sql(self, uri, statement, **options):
         return run(
             self._bin / "psql", "-XAtc", statement, uri, **options

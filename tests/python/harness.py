@@ -13,7 +13,10 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import grpc
 import pytest
+
+from reflexd import v1
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("REFLEXD_BIN", ROOT / "build/bin")).resolve()
@@ -108,7 +111,7 @@ def http_status(url):
 
 
 @contextlib.contextmanager
-def background(command, log_path, env=None):
+def background(command, log_path, env=None, quiet=False):
     """Runs a program, and ends it with all that it started."""
     with log_path.open("wb") as log:
         process = subprocess.Popen(
@@ -124,7 +127,18 @@ def background(command, log_path, env=None):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        print(log_path.read_text(errors="replace")[-4000:])  # Shown on a failure.
+        if not quiet:
+            print(log_path.read_text(errors="replace")[-4000:])  # Shown on a failure.
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_mebibytes(pid):
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def reflexctl(*arguments, **options):
@@ -215,6 +229,12 @@ class Server:
     def ctl(self, *arguments, **options):
         """Runs reflexctl against this server."""
         return reflexctl("--server", self.address, *arguments, **options)
+
+    @contextlib.contextmanager
+    def inference(self):
+        """Gives a raw stub."""
+        with grpc.insecure_channel(self.address) as channel:
+            yield v1.InferenceStub(channel)
 
     def metrics(self):
         """The text of /metrics."""

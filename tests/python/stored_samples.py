@@ -1,0 +1,81 @@
+"""Makes a sample of each stored format: stored_samples.py tests/data/stored/vN
+
+Run it when a format gets a new version, in a new folder with a copy of
+model.json. Never change an old folder: it stands for what users have on disk.
+"""
+
+import json
+import lzma
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import reflexd
+from database import running_database
+from harness import Server
+from reflexd import v1
+
+EPISODE = np.linspace(-1, 1, 8, dtype=np.float32).reshape(4, 1, 2)
+BATCH = {"x": EPISODE, "output": EPISODE[..., :1]}
+
+
+def step(stub, number, **fields):
+    request = v1.EvaluateStepRequest(
+        model="m",
+        sessions=["robot"],
+        steps=[number],
+        inputs=[v1.Tensor(values=EPISODE[number, 0])],
+        return_states=True,
+        **fields,
+    )
+    return stub.EvaluateStep(request)
+
+
+def fill(server, folder):
+    """Leaves a record of each kind. Returns what a later server must answer."""
+    with reflexd.Client(server.address) as client, server.inference() as stub:
+        models, training = client.models, client.training
+        models.update_normalization("m", EPISODE, prior_count=4, request_id="once")
+        models.update("m", keep_versions=5)
+        dataset = training.upload_dataset(BATCH)
+        training.wait(training.start("m", dataset, epochs=2, publish=True))
+        models.activate("m", 1)
+        job = training.start("m", optimizer="adam", learning_rate=0.1, window=4)
+        training.feed(job, BATCH)
+        training.cancel(job)
+
+        step(stub, 0)
+        (folder / "token").write_bytes(step(stub, 1).states[0])
+        server.ctl("export", "m", "-o", folder / "sessions")
+        models.download_to("m", folder / "model.safetensors")
+
+        # The job that was never stopped.
+        twin = training.start("m", optimizer="adam", learning_rate=0.1, window=4)
+        losses = [training.feed(twin, BATCH).loss for _ in range(3)]
+        training.cancel(twin)
+        training.delete(twin)
+        actions = [client.evaluate("m", EPISODE, version=v).ravel() for v in (1, 2)]
+        return {"actions": np.array(actions).tolist(), "losses": losses}
+
+
+def main(folder):
+    flags = [f"--model=m={folder / 'model.json'}", "--drain=0s"]
+    with tempfile.TemporaryDirectory() as scratch, running_database() as database:
+        local = Server(Path(scratch, "local"), flags).start()
+        expected = fill(local, folder)
+        local.stop()
+        contents = (local.data_dir / "reflexd.db").read_bytes()
+        (folder / "reflexd.db.xz").write_bytes(lzma.compress(contents))
+
+        uri = database.create()
+        replica = Server(Path(scratch, "replica"), [*flags, "--store", uri]).start()
+        assert fill(replica, folder) == expected
+        replica.stop()
+        (folder / "postgresql.sql").write_text(database.dump(uri))
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

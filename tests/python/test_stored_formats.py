@@ -1,0 +1,86 @@
+"""What earlier releases stored must open, whole. stored_samples.py made it."""
+
+import json
+import lzma
+
+import pytest
+
+import reflexd
+from harness import ROOT
+from reflexd import v1
+from stored_samples import BATCH, EPISODE, step
+
+
+@pytest.fixture(
+    params=sorted((ROOT / "tests/data/stored").iterdir()), ids=lambda path: path.name
+)
+def samples(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(samples):
+    return json.loads((samples / "expected.json").read_text())
+
+
+def near(values):
+    return pytest.approx(values, abs=1e-5)
+
+
+def check_store(server, expected):
+    first = expected["actions"][0]
+    with reflexd.Client(server.address) as client, server.inference() as stub:
+        assert step(stub, 1).outputs[0].values == near(first[1:2])  # A retry.
+        assert step(stub, 2).outputs[0].values == near(first[2:3])
+        for version, actions in enumerate(expected["actions"], 1):
+            assert client.evaluate("m", EPISODE, version=version).ravel() == near(
+                actions
+            )
+
+        models, training = client.models, client.training
+        model = models.get("m")
+        assert (model.active_version, model.settings.keep_versions) == (1, 5)
+        assert models.get_normalization("m", revision=0).mean == [0, 0]
+        again = models.update_normalization(
+            "m", EPISODE, prior_count=4, request_id="once"
+        )
+        assert (again.revision, again.count) == (1, 8)
+
+        done, cancelled = training.list()
+        assert done.state == v1.JOB_STATE_SUCCEEDED
+        training.resume(cancelled)
+        losses = [training.feed(cancelled, BATCH).loss for _ in range(2)]
+        assert losses == near(expected["losses"][1:])
+        (dataset,) = training.list_datasets()
+        job = training.wait(training.start("m", dataset, epochs=1))
+        assert job.progress.loss == near(expected["losses"][0])
+
+
+def test_a_data_directory(serve, samples, expected, tmp_path):
+    contents = lzma.decompress((samples / "reflexd.db.xz").read_bytes())
+    (tmp_path / "reflexd.db").write_bytes(contents)
+    model = f"--model=m={samples / 'model.json'}"
+    check_store(serve("--data-dir", tmp_path, model), expected)
+
+
+def test_a_postgresql_database(serve, samples, expected, database):
+    uri = database.create()
+    database.sql(uri, (samples / "postgresql.sql").read_text())
+    check_store(serve("--store", uri, "--session-ttl=0"), expected)
+
+
+@pytest.mark.parametrize("carrier", ["token", "sessions"])
+def test_a_native_file_and_a_session(serve, samples, expected, carrier):
+    server = serve(f"--model=m={samples / 'model.safetensors'}")
+    states = [(samples / "token").read_bytes()] if carrier == "token" else None
+    if carrier == "sessions":
+        server.ctl("import", "m", samples / "sessions")
+    with server.inference() as stub:
+        action = step(stub, 2, states=states).outputs[0].values
+    assert action == near(expected["actions"][0][2:3])
+
+
+def test_a_description_with_a_seed(serve, samples, expected):
+    with reflexd.Client(serve(f"--model=m={samples / 'model.json'}").address) as client:
+        client.models.update_normalization("m", EPISODE, prior_count=4)
+        assert client.evaluate("m", EPISODE).ravel() == near(expected["actions"][0])
