@@ -1,0 +1,191 @@
+"""Does everything at once to one server, for many minutes: soak.py [MINUTES]"""
+
+import contextlib
+import itertools
+import json
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import reflexd
+from harness import CARTPOLE, PATIENCE, QUADROTOR, ROOT, Server, resident_mebibytes
+from pinger import Pinger
+
+STEADY = f"--model=steady={QUADROTOR}"
+FLAGS = [STEADY, f"--model=cart={CARTPOLE}", "--session-ttl=5s"]
+FLAGS += [
+    "--model-option=cart:keep-versions=3,record-rows=10000,gather-statistics=true"
+]
+LEGGED = (ROOT / "tests/bench/policies/recurrent_legged.json").read_text()
+
+
+class Soak:
+    """Each activity is a generator that yields the pause before its next turn."""
+
+    def __init__(self, server):
+        self.server = server
+        self.turns = Counter()
+        self.longest_turn = defaultdict(float)
+        self._stopping = threading.Event()
+
+    def robots(self, client, dice, count):
+        """On a model that never changes, so every action can be checked."""
+        session = client.vector_session("steady", count, timeout=PATIENCE)
+        while True:
+            episode = dice.normal(size=(50, count, 22)).astype(np.float32)
+            expected = client.evaluate("steady", episode)
+            session.reset()
+            for observations, actions in zip(episode, expected, strict=True):
+                np.testing.assert_array_equal(session.step(observations), actions)
+                yield 0.02
+
+    def robots_on_changing_versions(self, client, dice):
+        session = client.vector_session("cart", 32, timeout=PATIENCE)
+        while True:
+            session.reset(dice.random(32) < 0.05)
+            assert np.isfinite(session.step(dice.normal(size=(32, 2)))).all()
+            yield 0.02
+
+    def churn(self, client, dice):
+        """Half of the sessions are closed, and half are left to expire."""
+        with self.server.inference() as stub:
+            for turn in itertools.count():
+                ids = [f"churn-{turn}-{row}" for row in range(200)]
+                inputs = [reflexd.v1.Tensor(values=dice.normal(size=400))]
+                named = {"model": "cart", "sessions": ids}
+                stub.EvaluateStep(
+                    reflexd.v1.EvaluateStepRequest(inputs=inputs, **named)
+                )
+                if turn % 2:
+                    stub.CloseSessions(reflexd.v1.CloseSessionsRequest(**named))
+                yield 0.1
+
+    def uploads(self, client, dice):
+        model = json.loads(CARTPOLE.read_text())
+        while True:
+            model["layers"][0]["parameters"]["mean"] = dice.normal(size=2).tolist()
+            client.models.upload("cart", json.dumps(model).encode())
+            yield 1
+
+    def deletions(self, client, dice):
+        while True:
+            client.models.upload("brief", LEGGED.encode())
+            with client.vector_session("brief", 100, timeout=PATIENCE) as session:
+                session.step(dice.normal(size=(100, 48)))
+                client.models.delete("brief", force=True)
+            yield 2
+
+    def normalization(self, client, dice):
+        while True:
+            samples = dice.normal(size=(100, 2))
+            client.models.update_normalization("cart", samples, prior_count=100)
+            yield 0.2
+
+    def training(self, client, dice):
+        while True:
+            seen = dice.normal(size=(20, 32, 2))
+            data = {"observation": seen, "force": seen[..., :1]}
+            job = client.training.train("cart", data, epochs=20, publish=True)
+            client.training.delete(job)
+            yield 1
+
+    def pings(self, client, dice):
+        with contextlib.closing(Pinger(self.server.address)) as pinger:
+            while True:
+                assert pinger.ping()
+                yield 10
+
+    def _repeat(self, seed, name, *arguments):
+        with reflexd.Client(self.server.address) as client:
+            began = time.monotonic()
+            for pause in getattr(self, name)(
+                client, np.random.default_rng(seed), *arguments
+            ):
+                self.turns[name] += 1
+                took = time.monotonic() - began
+                self.longest_turn[name] = max(self.longest_turn[name], took)
+                if self._stopping.wait(pause):
+                    return
+                began = time.monotonic()
+
+    @contextlib.contextmanager
+    def running(self):
+        """Gives a function that raises what any activity has raised."""
+        others = "robots_on_changing_versions churn uploads deletions normalization"
+        activities = [("robots", count) for count in (1, 1, 1, 64)]
+        activities += [(name,) for name in f"{others} training pings".split()]
+        self.names = {name for name, *_ in activities}
+        with ThreadPoolExecutor(len(activities)) as pool:
+            loops = [pool.submit(self._repeat, i, *a) for i, a in enumerate(activities)]
+            try:
+                yield lambda: [loop.result() for loop in loops if loop.done()]
+            finally:
+                self._stopping.set()
+            for loop in loops:
+                loop.result()
+
+
+def speed_beside_a_fresh_server(server, folder):
+    """Both meet the same noise, and the soak's own load on the machine."""
+
+    def rate(target):
+        flags = "--streams=16", "--warmup=50ms", "--duration=400ms", "--json"
+        return json.loads(target.ctl("bench", "steady", *flags).stdout)[
+            "steps_per_second"
+        ]
+
+    fresh = Server(folder, [STEADY]).start()
+    try:
+        return median(rate(server) / rate(fresh) for _ in range(40))
+    finally:
+        fresh.stop(signal.SIGINT)
+
+
+def main(minutes, folder):
+    server = Server(folder / "soaked", FLAGS).start()
+    soak, speeds, memories, began = Soak(server), [], [], time.monotonic()
+    try:
+        with soak.running() as check:
+            for minute in range(1, minutes + 1):
+                if minute in (1, minutes):
+                    speeds.append(speed_beside_a_fresh_server(server, folder / "fresh"))
+                time.sleep(max(began + 60 * minute - time.monotonic(), 0))
+                check()
+                memory = resident_mebibytes(server.process.pid)
+                memories.append(memory)
+                stored = (
+                    sum(f.stat().st_size for f in server.data_dir.iterdir()) / 2**20
+                )
+                print(
+                    f"minute {minute}: {memory:.1f} MiB resident, {stored:.1f} stored",
+                    flush=True,
+                )
+    finally:
+        server.stop(signal.SIGINT)
+    print(f"beside a fresh server: first {speeds[0]:.2f}×, last {speeds[-1]:.2f}×")
+    for name, turns in sorted(soak.turns.items()):
+        print(f"{name}: {turns} turns, the longest {soak.longest_turn[name]:.2f} s")
+    third = max(minutes // 3, 1)
+    growth = median(memories[-third:]) / median(memories[third:-third] or memories)
+    robots = [took for name, took in soak.longest_turn.items() if "robots" in name]
+    verdicts = {
+        f"memory levels off (last third {growth:.2f}× the middle one)": growth < 1.05,
+        "the last minute is within 10% of the first": speeds[-1] > 0.9 * speeds[0],
+        "no robot starves": max(robots) < 5,
+    }
+    for claim, holds in verdicts.items():
+        print(f"{claim}: {'met' if holds else 'MISSED'}")
+    return all(verdicts.values())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 30, Path(scratch)))
