@@ -43,6 +43,7 @@ struct LoadOptions {
   double rate_hz = 0;
   // From a tick to its reply; at most one period, which is what zero means.
   std::chrono::nanoseconds deadline{0};
+  bool send_deadline = false;  // As each message's `timeout`.
 
   bool close_sessions = true;
   uint64_t seed = 1;  // Of the observations.
@@ -64,6 +65,7 @@ struct LoadReport {
   // the wait for that reply, so a stall weighs as much as it lasted. Refusals
   // are left out.
   LatencyHistogram latency;
+  LatencyHistogram refusal_latency;  // Of those on a stream.
 
   // At a fixed rate: the ticks on the schedule; those of them that were
   // skipped, refused or answered late; and how far behind its schedule the

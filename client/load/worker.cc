@@ -74,6 +74,12 @@ void LoadWorker::Run(const LoadSchedule& schedule) {
     stream->first_tick =
         schedule_.start + schedule_.period / options_.streams * stream->index;
     tally_.ticks += schedule_.MeasuredTicks(stream->first_tick);
+    if (options_.send_deadline) {
+      auto& timeout = *stream->request.mutable_timeout();
+      timeout.set_seconds(schedule_.deadline.count() / std::nano::den);
+      timeout.set_nanos(
+          static_cast<int32_t>(schedule_.deadline.count() % std::nano::den));
+    }
   }
   const std::jthread pacer([this] { Pace(); });
   HandleEvents();
@@ -82,6 +88,7 @@ void LoadWorker::Run(const LoadSchedule& schedule) {
 void LoadWorker::AddTo(LoadReport& report) const {
   report.messages += tally_.messages;
   report.latency.Merge(tally_.latency);
+  report.refusal_latency.Merge(tally_.refusal_latency);
   report.ticks += tally_.ticks;
   report.missed_deadlines += tally_.ticks - on_time_;
   report.send_lag.Merge(tally_.send_lag);
@@ -189,6 +196,8 @@ void LoadWorker::OnReply(Stream& stream, Time now) {
     return;
   }
   if (stream.response.has_error()) {
+    if (schedule_.Measures(stream.due))
+      tally_.refusal_latency.Record(now - stream.due);
     RecordError(stream.response.error().code(),
                 stream.response.error().message());
     return;

@@ -10,8 +10,7 @@ function(reflexd_benchmark name)
   add_dependencies(benchmarks ${name})
 endfunction()
 
-reflexd_benchmark(echo_server PkgConfig::grpc absl::synchronization)
-reflexd_benchmark(serving_bench reflexd::e2e_client reflexd::e2e_harness reflexd::load)
+reflexd_benchmark(load reflexd::load nlohmann_json::nlohmann_json)
 reflexd_benchmark(lifecycle_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::formats reflexd::load)
 reflexd_benchmark(neighbour_bench reflexd::e2e_client reflexd::e2e_harness
@@ -25,11 +24,17 @@ find_library(ONNXRUNTIME_LIBRARY onnxruntime PATHS "${prefix}/lib")
 find_path(ONNXRUNTIME_INCLUDE onnxruntime_cxx_api.h PATHS "${prefix}/include"
           PATH_SUFFIXES onnxruntime onnxruntime/core/session)
 if(ONNXRUNTIME_LIBRARY AND ONNXRUNTIME_INCLUDE)
+  add_library(onnxruntime INTERFACE IMPORTED)
+  target_link_libraries(onnxruntime INTERFACE "${ONNXRUNTIME_LIBRARY}")
+  target_include_directories(onnxruntime INTERFACE "${ONNXRUNTIME_INCLUDE}")
+  # It needs the newer C++ library beside it, which is found only at run time.
+  target_link_options(onnxruntime INTERFACE LINKER:--allow-shlib-undefined)
   foreach(name kernel_bench onnx_bench)
     reflexd_benchmark(${name} reflexd::cpu reflexd::formats
-                      reflexd::test_support "${ONNXRUNTIME_LIBRARY}")
-    # It needs the newer C++ library beside it, which is found only at run time.
-    target_link_options(${name} PRIVATE LINKER:--allow-shlib-undefined)
-    target_include_directories(${name} SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE}")
+                      reflexd::test_support onnxruntime)
   endforeach()
+  target_sources(kernel_bench PRIVATE fma_peak.cc)
+  set_source_files_properties(fma_peak.cc PROPERTIES
+    COMPILE_OPTIONS -ffp-contract=fast)
 endif()
+add_subdirectory(peers)

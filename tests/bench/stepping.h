@@ -14,8 +14,9 @@ namespace reflexd {
 class BenchStepper {
  public:
   BenchStepper(Backend& backend, const Graph& graph,
-               absl::Span<const Tensor> inputs, int64_t rows)
-      : executable_(Must(backend.Compile(Must(MakePlan(graph)), {}))),
+               absl::Span<const Tensor> inputs, int64_t rows,
+               Precision precision = {})
+      : executable_(Must(backend.Compile(Must(MakePlan(graph)), {precision}))),
         lane_(Must(executable_->NewLane())),
         rows_(rows),
         slots_(3 * rows, kInitialSlot),

@@ -1,13 +1,14 @@
 // The floor that gRPC sets: answers each message of a stream with the bytes
-// that it read from stdin, and parses nothing. Prints its port.
+// of a file, and parses nothing. Prints its port.
 //
-//   echo_server callback | echo_server queue THREADS
+//   echo_server FILE callback | echo_server FILE queue THREADS
 
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <fstream>
 #include <iostream>
 #include <iterator>
 #include <string>
@@ -85,8 +86,10 @@ class QueuedCall {
 }  // namespace
 
 int main(int argc, char** argv) {
+  if (argc < 3) return 2;
+  std::ifstream file(argv[1], std::ios::binary);
   const grpc::Slice reply(
-      std::string(std::istreambuf_iterator<char>(std::cin), {}));
+      std::string(std::istreambuf_iterator<char>(file), {}));
   // The same two savings that reflexd makes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::ServerBuilder builder;
@@ -98,7 +101,7 @@ int main(int argc, char** argv) {
   CallbackService callback_service(reply);
   grpc::AsyncGenericService queue_service;
   std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(
-      argc > 2 ? std::stoi(argv[2]) : 0);
+      argc > 3 ? std::stoi(argv[3]) : 0);
   for (auto& queue : queues) queue = builder.AddCompletionQueue();
   if (queues.empty()) {
     builder.RegisterCallbackGenericService(&callback_service);

@@ -1,0 +1,31 @@
+"""Measures Reflexd beside its peers, and writes the results into the manual.
+
+`./dev bench` runs this. Each argument names a part; without any, all are run.
+"""
+
+import sys
+
+from compare import kernels, overload, replicas, scale, servers, transport, triton
+from compare.manual import write_section
+
+PARTS = {
+    "triton": triton.rates,
+    "policies": triton.policies,
+    "fleet": triton.fleet,
+    "transport": transport.measure,
+    "kernels": kernels.measure,
+    "scale": scale.measure,
+    "replicas": replicas.measure,
+    "overload": overload.measure,
+}
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"there is no part {unknown.pop()!r}; there are {', '.join(PARTS)}")
+servers.prepare_policies()
+for part in sys.argv[1:] or PARTS:
+    try:
+        for name, text in PARTS[part]().items():
+            print(text, end="\n\n", flush=True)
+            write_section(name, text)
+    except servers.MissingPeerError as missing:
+        print(f"SKIPPED {part}: {missing}")

@@ -1,0 +1,63 @@
+"""What is left of the useful rate when robots ask for five times too much."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from compare import servers
+from compare.manual import in_turns, middle, number, ratio, table, target
+
+HZ, SECONDS = 10, 3
+REFUSALS = ("RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED")
+
+
+def slowest_health_check(address, while_running):
+    slowest = 0
+    with grpc.insecure_channel(address) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        while not while_running.done():
+            began = time.perf_counter()
+            assert check(b"") == b"\x08\x01"
+            slowest = max(slowest, time.perf_counter() - began)
+            time.sleep(0.1)
+    return slowest
+
+
+def overloaded(server, rows, capacity):
+    streams = round(5 * capacity / rows / HZ)
+    load = {"streams": streams, "rows": rows, "hz": HZ, "send_deadline": True}
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.load, REFUSALS, warmup=1, seconds=SECONDS, **load)
+        health = slowest_health_check(server.address, running)
+    report = running.result()
+    sent = report["rate"] + report["refused"] * rows / SECONDS
+    useful = (report["ticks"] - report["missed"]) * rows / SECONDS
+    return report | {"rate": useful, "sent": sent / capacity, "health": health * 1e3}
+
+
+def row(policy, rows):
+    with servers.reflexd(policy) as server:
+
+        def peak():
+            return server.load(streams=16, rows=rows, seconds=1)
+
+        capacity = middle([peak() for _ in range(3)], "rate")
+        taken = in_turns(3, peak=peak, over=lambda: overloaded(server, rows, capacity))
+    kept, over = ratio(taken["over"], taken["peak"], "rate"), taken["over"]
+    return [
+        f"{servers.TITLES[policy]}, {rows}",
+        number(middle(taken["peak"], "rate")),
+        f"{middle(over, 'sent'):.1f}×",
+        f"{kept:.0%}",
+        target("80%", kept >= 0.8),
+        " / ".join(number(middle(over, f"refusal_{p}") / 1e3) for p in ("p50", "p99")),
+        number(max(report["health"] for report in over)),
+    ]
+
+
+def measure():
+    header = ["Policy, robots a message", "Peak, steps a second", "Sent", "On time"]
+    header += ["Target", "A refusal's p50 / p99, ms", "Slowest health check, ms"]
+    rows = [row("large_legged", 32), row("recurrent_legged", 64)]
+    return {"overload": table(header, rows)}
