@@ -127,9 +127,10 @@ inline void LayerNorm(const ops::LayerNorm& op, const float* x,
     }
     // What rounding left out of the mean, which counts at a large offset.
     const Vec rest = hn::SumOfLanes(kTag, sum) * share;
-    const Vec variance =
-        Relu(hn::SumOfLanes(kTag, squares) * share - rest * rest);
-    const Vec scale = Splat(1) / hn::Sqrt(variance + Splat(epsilon));
+    const Vec spread = hn::SumOfLanes(kTag, squares) * share - rest * rest;
+    // NaN after an overflow, which would otherwise pass for a line of zeros.
+    const Vec one = hn::MulAdd(spread, Splat(0), Splat(1));
+    const Vec scale = one / hn::Sqrt(Relu(spread) + Splat(epsilon));
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t left = width - i;
       StoreUpTo(hn::MulAdd((LoadUpTo(x + i, left) - mean - rest) * scale,

@@ -7,7 +7,7 @@
 
 namespace reflexd::cuda {
 
-// In fp32 with TF32 off, on a stream of its own.
+// Until SetPrecision, in fp32 with TF32 off, on a stream of its own.
 absl::StatusOr<std::unique_ptr<Engine>> NewCudaEngine(Device& device);
 
 }  // namespace reflexd::cuda

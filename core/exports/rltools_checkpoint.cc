@@ -44,7 +44,7 @@ class Contents final : public Tree {
   }
 
   absl::StatusOr<std::string> Hdf5() const {
-    static auto& library = *new Mutex;  // Guards all of HDF5.
+    static auto& library = *new Mutex;  // Guards the exports' use of HDF5.
     const MutexLock lock(library);
     hdf5::Writer writer;
     for (const auto& [path, group] : groups_) {
@@ -200,10 +200,12 @@ void AddActor(const Graph& graph, const Modules& modules, Contents& contents) {
       contents.AddGroup("/actor")[key] = text;
     }
     if (key != kLogStdKey) continue;
+    bool numbers = true;
     for (const absl::string_view word : absl::StrSplit(text, ',')) {
-      if (!absl::SimpleAtof(word, &log_std.values.emplace_back())) return;
+      numbers &= absl::SimpleAtof(word, &log_std.values.emplace_back());
     }
-    if (std::ssize(log_std.values) != arranger.mlp_outputs()) continue;
+    if (!numbers || std::ssize(log_std.values) != arranger.mlp_outputs())
+      continue;
     contents.AddDataset(arranger.mlp() + "/log_std/parameters",
                         std::make_shared<const Tensor>(log_std));
   }

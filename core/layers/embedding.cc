@@ -72,7 +72,7 @@ struct EmbeddingLookup : Layer {
     Term y = Take(in.parameters[0], 0, ids, {.padding_id = padding_id});
     if (scale) y = y * std::sqrt(static_cast<double>(dim));
     if (positional != kNone) {
-      y = y + in.emitter.Constant(Positions(ids.width()));
+      y = Reshape(y + in.emitter.Constant(Positions(ids.width())), y.shape);
     }
     if (!zero_padding_output) return {y};
     Shape column = y.shape;

@@ -24,7 +24,8 @@ struct Scaling : Layer {
   explicit Scaling(OptionReader& options)
       : low(options.Number("low", -1)), high(options.Number("high", 1)) {
     options.Require(high > low, "high", "above 'low'");
-    options.Require(low >= -1e30 && high <= 1e30, "high", "within +-1e30");
+    options.Require(low >= -1e30, "low", "within +-1e30");
+    options.Require(high <= 1e30, "high", "within +-1e30");
     const std::string names =
         options.Text("method", kInverse ? "min_max" : "mean_std");
     for (const absl::string_view name : absl::StrSplit(names, ',')) {

@@ -154,3 +154,11 @@ def test_refuses_other_ports(tmp_path):
     assert "output 'value'" in refusal(two, "rltools", tmp_path)
     lines = describe(tmp_path, "lines", inputs=[{"shape": [3, 4]}], layers=layers)
     assert "input 'input' of shape [3, 4]" in refusal(lines, "rltools", tmp_path)
+
+
+def test_a_log_std_that_is_no_list_of_numbers_costs_no_other_metadata(tmp_path):
+    model = {"inputs": VECTOR, "seed": 1, "layers": [DENSE]}
+    model["metadata"] = {"log_std": "unknown", "meta": "kept"}
+    (tmp_path / "m.json").write_text(json.dumps(model))
+    exported = convert(tmp_path / "m.json", "rltools", tmp_path / "m.h5")
+    assert contents(exported)[""]["meta"] in ("kept", b"kept")

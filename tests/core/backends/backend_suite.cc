@@ -286,6 +286,30 @@ TEST_P(BackendTest, ABadIdFailsItsRowEvenIfItsResultIsDropped) {
   EXPECT_THAT(stepping.finite, testing::ElementsAre(1, 0, 0, 0, 1));
 }
 
+TEST_P(BackendTest, ALoneIdWithAPositionHasTheShapeThatWasPromised) {
+  const auto graph = [](const char* id_shape) {
+    return Described(absl::StrFormat(R"("inputs": [{"shape": [3]}], "layers": [
+        {"type": "reduce", "method": "argmax", "axes": 0}, {"type": "reshape", "shape": %s},
+        {"type": "embedding_lookup", "name": "e", "vocabulary": 3, "dim": 4, "positional": "halves"},
+        {"type": "slice", "axis": -1, "start": 2, "count": 2}])",
+                                     id_shape));
+  };
+  const Tensor input{{1, 2, 3}, {0, 1, 0, 0, 0, 1}};
+  EXPECT_TRUE(AllNear(RunOn(*backend_, graph("[]"), {input})[0].values,
+                      RunReference(graph("[1]"), {input})[0].values, 1e-6));
+}
+
+TEST_P(BackendTest, ALayerNormThatOverflowsIsRightOrFlagged) {
+  const Graph graph = Chain({2}, {{"layer_norm"}});
+  const Tensor input{{1, 1, 2}, {1e20F, -1e20F}};
+  const std::vector<Slot> slots(1, kInitialSlot);
+  Stepping stepping(*backend_, graph);
+  const std::vector<float> output =
+      stepping.Step(input.values.data(), slots, slots);
+  EXPECT_TRUE(stepping.finite[0] == 0 ||
+              AllNear(output, RunReference(graph, {input})[0].values, 1e-5));
+}
+
 TEST_P(BackendTest, AnInfiniteStateIsFlaggedThoughTheOutputIsFinite) {
   Random random(6);
   Stepping stepping(*backend_, Chain({2}, {LstmLayer(3)}));
