@@ -107,7 +107,7 @@ class Catalog {
   Store& store() { return store_; }
   Devices& devices() { return devices_; }
   Dispatcher& dispatcher() { return dispatcher_; }
-  TransferBudget& transfers() { return transfers_; }
+  MemoryBudget& transfers() { return transfers_; }
 
  private:
   std::shared_ptr<const ModelState> StateOrBlank(const std::string& name) const;
@@ -123,7 +123,7 @@ class Catalog {
   Store& store_;
   Devices& devices_;
   Dispatcher& dispatcher_;
-  TransferBudget transfers_;
+  MemoryBudget transfers_;
 
   Mutex changing_;  // Held from reading a state to publishing the next.
   mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(changing_);

@@ -25,7 +25,7 @@ class Download {
                        api::DownloadCheckpointResponse& first);
 
   Catalog& catalog_;
-  TransferBudget::Share share_;
+  MemoryBudget::Share share_;
   uint64_t version_ = 0;
   int64_t size_ = 0;
   int64_t chunks_sent_ = 0;

@@ -37,7 +37,7 @@ class SessionImport {
 
  private:
   Catalog& catalog_;
-  TransferBudget::Share share_;
+  MemoryBudget::Share share_;
   std::shared_ptr<Stepper> stepper_;
   std::vector<SessionImage> images_;
 };

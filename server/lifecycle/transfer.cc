@@ -4,7 +4,7 @@
 
 namespace reflexd {
 
-absl::Status TransferBudget::Share::Grow(int64_t bytes) {
+absl::Status MemoryBudget::Share::Grow(int64_t bytes) {
   if (budget_.left_.fetch_sub(bytes) >= bytes) {
     bytes_ += bytes;
     return absl::OkStatus();

@@ -14,12 +14,12 @@ namespace reflexd {
 
 // Bytes that callers reserve before they allocate them. Transfers, training and
 // queued calls have separate budgets. Thread-safe.
-class TransferBudget {
+class MemoryBudget {
  public:
   // A part of the budget, given back when this is destroyed.
   class Share {
    public:
-    explicit Share(TransferBudget& budget) : budget_(budget) {}
+    explicit Share(MemoryBudget& budget) : budget_(budget) {}
     ~Share() { Release(); }
     Share(const Share&) = delete;
 
@@ -30,11 +30,11 @@ class TransferBudget {
     int64_t room() const { return std::max<int64_t>(budget_.left_, 0); }
 
    private:
-    TransferBudget& budget_;
+    MemoryBudget& budget_;
     int64_t bytes_ = 0;
   };
 
-  explicit TransferBudget(int64_t bytes) : left_(bytes) {}
+  explicit MemoryBudget(int64_t bytes) : left_(bytes) {}
 
  private:
   std::atomic<int64_t> left_;

@@ -27,7 +27,7 @@ class Upload {
 
  private:
   Catalog& catalog_;
-  TransferBudget::Share share_;
+  MemoryBudget::Share share_;
   std::optional<api::UploadCheckpointRequest> header_;
   GrowingBuffer buffer_;
   Sha256 hash_;

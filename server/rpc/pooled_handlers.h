@@ -17,7 +17,7 @@ namespace reflexd {
 // not stored.
 inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task) {
   constexpr int64_t kBytesPerCall = 16 * 1024;
-  auto share = std::make_shared<TransferBudget::Share>(queue.room);
+  auto share = std::make_shared<MemoryBudget::Share>(queue.room);
   if (!share->Grow(kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()))
            .ok()) {
     return call.Finish(absl::ResourceExhaustedError(

@@ -18,7 +18,7 @@ struct WorkQueue {
   WorkQueue(const std::string& name, int count)
       : threads(name, count, ThreadPool::Priority::kBackground) {}
 
-  TransferBudget room{int64_t{256} << 20};
+  MemoryBudget room{int64_t{256} << 20};
   ThreadPool threads;
 };
 

@@ -4,7 +4,7 @@
 #include "server/rpc/convert.h"
 #include "server/rpc/pooled_handlers.h"
 #include "server/rpc/router.h"
-#include "server/training/gradient_check.h"
+#include "server/training/compute_gradients.h"
 #include "server/training/jobs.h"
 #include "server/training/recording_download.h"
 
@@ -114,7 +114,7 @@ class DatasetUploadHandler final : public Handler {
 
   Jobs& jobs_;
   WorkQueue& queue_;
-  TransferBudget::Share share_;
+  MemoryBudget::Share share_;
   ArrayCollector collector_{share_};
   TensorReader reader_;
   api::UploadDatasetRequest request_;

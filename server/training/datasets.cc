@@ -96,7 +96,7 @@ absl::StatusOr<Arrays> ArrayCollector::Finish() && {
 
 absl::StatusOr<Arrays> ArraysOfBatch(absl::Span<const InputTensor> tensors,
                                      const Graph& graph, const Loss& loss,
-                                     TransferBudget::Share& share) {
+                                     MemoryBudget::Share& share) {
   ASSIGN_OR_RETURN(const auto targets, loss.TargetsOf(graph));
   const Port& first = graph.inputs()[0];
   const auto leader = std::ranges::find(tensors, absl::string_view(first.name),
@@ -182,7 +182,7 @@ absl::StatusOr<std::vector<api::Dataset>> Datasets::List() const {
 }
 
 absl::StatusOr<Arrays> Datasets::Read(const std::string& id,
-                                      TransferBudget::Share& share) const {
+                                      MemoryBudget::Share& share) const {
   ASSIGN_OR_RETURN(const api::Dataset dataset, Find(id));
   RETURN_IF_ERROR(
       TakeTrainingMemory(share, static_cast<int64_t>(dataset.bytes())));

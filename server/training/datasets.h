@@ -14,14 +14,14 @@ inline constexpr size_t kMaxArrays = 1024;
 // Joins the pieces of named arrays, within a share of the training memory.
 class ArrayCollector {
  public:
-  explicit ArrayCollector(TransferBudget::Share& share) : share_(share) {}
+  explicit ArrayCollector(MemoryBudget::Share& share) : share_(share) {}
 
   absl::Status Add(const InputTensor& piece);
   // Refuses an array that is not whole.
   absl::StatusOr<Arrays> Finish() &&;
 
  private:
-  TransferBudget::Share& share_;
+  MemoryBudget::Share& share_;
   Arrays arrays_;
 };
 
@@ -29,7 +29,7 @@ class ArrayCollector {
 // leave its shape out.
 absl::StatusOr<Arrays> ArraysOfBatch(absl::Span<const InputTensor> tensors,
                                      const Graph& graph, const Loss& loss,
-                                     TransferBudget::Share& share);
+                                     MemoryBudget::Share& share);
 
 std::string DigestOf(const Arrays& arrays);
 
@@ -45,7 +45,7 @@ class Datasets {
   absl::StatusOr<api::Dataset> Find(const std::string& id) const;
   absl::StatusOr<std::vector<api::Dataset>> List() const;
   absl::StatusOr<Arrays> Read(const std::string& id,
-                              TransferBudget::Share& share) const;
+                              MemoryBudget::Share& share) const;
   absl::Status Remove(const std::string& id);
 
  private:

@@ -12,6 +12,7 @@
 #include "server/observe/log.h"
 #include "server/store/shared_store.h"
 #include "server/training/job_record.h"
+#include "server/training/publishing.h"
 
 namespace reflexd {
 namespace {

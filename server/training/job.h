@@ -16,7 +16,8 @@ namespace reflexd {
 //
 // Whatever changes it is an errand. Errands run in order on the job's own
 // thread, between steps; the thread exists only while there is something to do.
-// An errand's callback is called once, on that thread.
+// An errand's callback is called once, on that thread, or at once if too many
+// wait.
 //
 // Each replica on a shared store has a Job for every job, but only the one with
 // the lease runs it. An errand first brings the lease here, and with it the

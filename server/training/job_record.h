@@ -18,15 +18,6 @@ absl::Status SaveJob(Store& store, stored::Job& record,
 absl::StatusOr<TrainerState> ReadJobState(Store& store,
                                           const stored::Job& record);
 
-// Makes a version of the stored checkpoint, unless it has one, and saves that
-// it has.
-absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
-                               bool only_if_improved,
-                               api::PublishJobResponse& response);
-
-// Why a job should not activate a version by itself now, or null.
-const char* ReasonToHold(const Catalog& catalog, const stored::Job& record);
-
 // "running", "succeeded" and so on.
 std::string JobStateName(api::JobState state);
 

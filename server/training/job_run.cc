@@ -240,7 +240,7 @@ absl::Status JobRun::Train(uint64_t last) {
 absl::StatusOr<Dataset> JobRun::CheckBatch(
     absl::Span<const InputTensor> tensors, std::string& digest) {
   const TrainerSettings& settings = trainer_->settings();
-  TransferBudget::Share share(context_.memory);
+  MemoryBudget::Share share(context_.memory);
   ASSIGN_OR_RETURN(Arrays arrays,
                    ArraysOfBatch(tensors, *plan_->graph, settings.loss, share));
   digest = DigestOf(arrays);

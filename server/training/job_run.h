@@ -13,7 +13,7 @@ namespace reflexd {
 struct TrainingContext {
   Catalog& catalog;
   Datasets& datasets;
-  TransferBudget& memory;
+  MemoryBudget& memory;
 };
 
 // A running job's trainer and data. It reports into the record. Steps run on a
@@ -63,7 +63,7 @@ class JobRun {
 
   const TrainingContext context_;
   stored::Job& record_;
-  TransferBudget::Share share_;
+  MemoryBudget::Share share_;
   ThreadPool worker_{"reflexd-train", 1, ThreadPool::Priority::kIdle};
   std::shared_ptr<const Plan> plan_;
   std::optional<Dataset> data_;

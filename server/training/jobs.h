@@ -61,7 +61,7 @@ class Jobs {
   absl::StatusOr<Graph> StartingPoint(const api::StartJobRequest& request,
                                       api::Job& job) const;
 
-  TransferBudget memory_;
+  MemoryBudget memory_;
   Datasets datasets_;
   const TrainingContext context_;
 

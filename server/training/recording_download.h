@@ -38,7 +38,7 @@ class RecordingDownload {
   void ListArrays(const Recorder::Ports& ports);
 
   Catalog& catalog_;
-  TransferBudget::Share share_;
+  MemoryBudget::Share share_;
   Recorder::Rows rows_;
   std::vector<absl::string_view> sessions_;
   Shape leading_;

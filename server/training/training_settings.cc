@@ -86,7 +86,7 @@ absl::StatusOr<Backend*> TrainingBackend(Devices& devices,
 }
 
 absl::StatusOr<std::unique_ptr<Trainer>> TrainerWithin(
-    TransferBudget::Share& share, Backend& backend, Graph graph,
+    MemoryBudget::Share& share, Backend& backend, Graph graph,
     TrainerSettings settings) {
   settings.max_bytes = share.room();
   auto trainer = Trainer::Create(backend, std::move(graph), settings);
@@ -100,7 +100,7 @@ absl::StatusOr<std::unique_ptr<Trainer>> TrainerWithin(
   return trainer;
 }
 
-absl::Status TakeTrainingMemory(TransferBudget::Share& share, int64_t bytes) {
+absl::Status TakeTrainingMemory(MemoryBudget::Share& share, int64_t bytes) {
   if (share.Grow(bytes).ok()) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "this needs %s of training memory, and %s is left; send less, wait for a "

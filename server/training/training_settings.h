@@ -17,10 +17,10 @@ absl::StatusOr<Backend*> TrainingBackend(Devices& devices,
 
 // Makes a trainer whose memory is taken from `share`.
 absl::StatusOr<std::unique_ptr<Trainer>> TrainerWithin(
-    TransferBudget::Share& share, Backend& backend, Graph graph,
+    MemoryBudget::Share& share, Backend& backend, Graph graph,
     TrainerSettings settings);
 
 // Takes from the training budget, or names the flag that sets it.
-absl::Status TakeTrainingMemory(TransferBudget::Share& share, int64_t bytes);
+absl::Status TakeTrainingMemory(MemoryBudget::Share& share, int64_t bytes);
 
 }  // namespace reflexd

@@ -1,4 +1,4 @@
-#include "server/training/gradient_check.h"
+#include "server/training/compute_gradients.h"
 
 #include <cmath>
 #include <numeric>
@@ -20,7 +20,7 @@ absl::Status ComputeGradients(const TrainingContext& context,
   ASSIGN_OR_RETURN(TrainerSettings settings,
                    TrainerSettingsOf(request.settings()));
 
-  TransferBudget::Share share(context.memory);
+  MemoryBudget::Share share(context.memory);
   ASSIGN_OR_RETURN(Arrays arrays,
                    ArraysOfBatch(tensors, graph, settings.loss, share));
   std::vector<std::string> notices;
