@@ -86,8 +86,6 @@ spec:
           {{- if or $postgresql .Values.extraEnv }}
           env:
             {{- if $postgresql }}
-            # The image sets it, and it excludes a store.
-            - {name: REFLEXD_DATA_DIR, value: ""}
             - name: REFLEXD_STORE
               valueFrom:
                 secretKeyRef:
