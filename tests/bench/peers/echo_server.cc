@@ -4,7 +4,6 @@
 //   echo_server FILE callback | echo_server FILE queue THREADS
 
 #include <grpcpp/generic/async_generic_service.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
@@ -15,7 +14,7 @@
 #include <thread>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include "tests/bench/peers/listen.h"
 
 namespace {
 
@@ -90,13 +89,9 @@ int main(int argc, char** argv) {
   std::ifstream file(argv[1], std::ios::binary);
   const grpc::Slice reply(
       std::string(std::istreambuf_iterator<char>(file), {}));
-  // The same two savings that reflexd makes.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::ServerBuilder builder;
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   int port = 0;
-  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(),
-                           &port);
+  reflexd::ListenAsPeer(builder, port);
 
   CallbackService callback_service(reply);
   grpc::AsyncGenericService queue_service;

@@ -3,7 +3,6 @@
 //
 //   onnx_server MODEL.onnx
 
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
@@ -12,8 +11,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "absl/synchronization/mutex.h"
 #include "reflex/v1/inference.grpc.pb.h"
+#include "tests/bench/peers/listen.h"
 #include "tests/bench/peers/onnx_policy.h"
 
 namespace {
@@ -76,13 +75,9 @@ class Service final : public reflex::v1::Inference::Service {
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
   Service service(argv[1]);
-  // The same two savings that reflexd makes.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::ServerBuilder builder;
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   int port = 0;
-  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(),
-                           &port);
+  reflexd::ListenAsPeer(builder, port);
   builder.RegisterService(&service);
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   std::cout << port << std::endl;
