@@ -27,6 +27,24 @@ std::string NewReplicaName() {
   return absl::StrFormat("%08x%08x", random(), random());
 }
 
+// PostgreSQL's own timeouts do not run while it waits for the rest of a
+// statement, or to send a result. A replica that froze or vanished there would
+// keep its locks for good. One that is alive has given such a statement up.
+absl::Status EndStalledConnections(Sql& database) {
+  return database.Run(
+      "SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity "
+      "WHERE datname = current_database() AND usename = session_user "
+      "AND application_name = current_setting('application_name') "
+      "AND (wait_event = 'ClientWrite' OR "
+      "wait_event = 'ClientRead' AND state = 'active') "
+      "AND state_change < now() - $1 * interval '1 s'",
+      {int64_t{Postgres::kUsualPatience.count()}}, [](const Sql::Row& row) {
+        Log(LogLevel::kWarning, "stalled_connection_ended",
+            {{"backend", row.Integer(0)}});
+        return absl::OkStatus();
+      });
+}
+
 }  // namespace
 
 PostgresLink::PostgresLink(std::string uri)
@@ -122,6 +140,8 @@ absl::Status PostgresLink::Listen(Postgres& database,
     if (Clock().Now() < due) continue;
     due = Clock().Now() + kRenewalPeriod;
     RETURN_IF_ERROR(RenewLeases(database));
+    // It may lack the right; a lost connection shows in the next round.
+    EndStalledConnections(database).IgnoreError();
   }
   return absl::OkStatus();
 }

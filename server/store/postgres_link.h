@@ -16,7 +16,8 @@
 namespace reflexd {
 
 // One replica's tie to PostgreSQL: a pool of connections, and a thread that
-// listens for changes, renews the leases and reconnects. Thread-safe.
+// listens for changes, renews the leases, frees the locks of lost replicas and
+// reconnects. Thread-safe.
 class PostgresLink {
  public:
   // The payloads of notifications, besides a model's name.

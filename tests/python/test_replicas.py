@@ -1,5 +1,6 @@
 """Replicas that share a real PostgreSQL."""
 
+import contextlib
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import reflexd
 from database import PASSWORD
 from harness import CARTPOLE, program, run, wait_for
 from reflexd import v1
+from silent_link import SilentLink
 
 MODEL = f"--model=cart={CARTPOLE}"
 OUTPUT = json.loads(CARTPOLE.read_text())["outputs"][0]["name"]
@@ -273,9 +275,38 @@ def test_a_job_outlives_its_replica_and_a_late_one_cannot_write(replicas, databa
     database.stop()
     wait_for("the job to pause", lambda: not running_on(servers))
     database.start()
+    # Until then it reports what it last knew, and catching up would pass for progress.
+    wait_for("a to reconnect", lambda: a.events("store_connected"))
     goes_on(a)
     assert len(running_on(servers)) == 1
     assert a.training.cancel(job).state == v1.JOB_STATE_CANCELLED
+
+
+def test_a_replica_lost_in_mid_statement_keeps_no_lock(
+    replicas, serve, store, database
+):
+    (survivor,) = replicas(1)
+    dataset = survivor.training.upload_dataset(batch(0, sequences=8))
+
+    def uploaded():
+        with contextlib.suppress(reflexd.UnavailableError):
+            return survivor.models.upload("cart", other_weights(2))
+
+    with contextlib.closing(SilentLink(database.port)) as link:
+        lost = serve("--store", store.replace(f":{database.port}/", f":{link.port}/"))
+        with (
+            reflexd.Client(lost.address, retry_for=0) as client,
+            ThreadPoolExecutor() as pool,
+        ):
+            client.training.start("cart", dataset, epochs=10**9, checkpoint_every=20)
+            link.marks = [b"INSERT INTO object_chunks", b"INSERT INTO chunks"]
+            pool.submit(client.models.upload, "cart", other_weights(1))
+            wait_for("both writes", lambda: link.silenced == set(link.marks))
+            lost.kill()
+
+        assert wait_for("the model's lock", uploaded).version == 2
+        wait_for("the job", lambda: running_on([survivor]))
+        assert survivor.events("stalled_connection_ended")
 
 
 def refusal(*flags):
