@@ -169,13 +169,14 @@ absl::Status Trainer::Resume(const TrainerState& state) {
   steps_ = state.steps;
   updates_ = state.updates;
   first_loss_ = state.first_loss;
+  resumed_loss_ = state.loss;
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<float>> Trainer::Observe(
     size_t node, absl::Span<const float> values) {
   Statistics& statistics = statistics_.at(node);
-  const std::vector<float>& weights = last_batch_->weights();
+  const absl::Span<const float> weights = row_weights_;
   const size_t size = values.size() / weights.size();
   Moments seen(statistics.mean.size());
   for (size_t row = 0; size % seen.mean.size() == 0 && row < weights.size();
@@ -218,7 +219,10 @@ bool Trainer::IsHuge(double loss) const {
 }
 
 absl::Status Trainer::Accumulate(Dataset batch, bool continues) {
-  const Dataset& data = last_batch_.emplace(std::move(batch));
+  const double total = batch.TotalWeight();
+  const Dataset& data =
+      total == 0 ? batch : last_batch_.emplace(std::move(batch));
+  row_weights_ = data.weights();
   if (!continues) carried_.clear();
   const uint64_t key =
       Random(settings_.seed, absl::StrFormat("%d/%d", steps_, pending_batches_))
@@ -227,7 +231,6 @@ absl::Status Trainer::Accumulate(Dataset batch, bool continues) {
       std::vector<Tensor> losses,
       pass_->Forward({data.tensors(), data.resets(), carried_, key}));
   ASSIGN_OR_RETURN(carried_, pass_->FinalStates());
-  const double total = data.TotalWeight();
   if (total == 0) return absl::OkStatus();
   const double loss = WeightedSum(data, losses[0]) / total;
   huge_batches_ = IsHuge(loss) ? huge_batches_ + 1 : 0;
@@ -307,8 +310,8 @@ absl::StatusOr<double> Trainer::Evaluate(const Dataset& data,
 }
 
 absl::StatusOr<TrainerState> Trainer::Snapshot() {
-  double loss = first_loss_;
-  if (last_batch_ && last_batch_->TotalWeight() > 0) {
+  double loss = resumed_loss_;
+  if (last_batch_) {
     std::vector<int64_t> all(last_batch_->sequences());
     std::iota(all.begin(), all.end(), 0);
     ASSIGN_OR_RETURN(loss, Evaluate(*last_batch_, all));

@@ -51,7 +51,7 @@ struct TrainerState {
   int64_t steps = 0;
   int64_t updates = 0;  // Steps in which some row had weight.
   double first_loss = 0;
-  double loss = 0;  // Of these weights, on the last batch.
+  double loss = 0;  // Of these weights, on the last batch that counted.
 };
 
 // Takes optimizer steps on its own copy of a model. OUT_OF_RANGE means that it
@@ -115,10 +115,12 @@ class Trainer {
   int64_t updates_ = 0;
   double first_loss_ = 0;
   double last_loss_ = 0;
+  double resumed_loss_ = 0;
   int huge_batches_ = 0;  // In a row.
   std::vector<Tensor> carried_;
-  std::optional<Dataset> last_batch_;
-  Report pending_;  // Its loss is still a sum.
+  std::optional<Dataset> last_batch_;    // In which some row had weight.
+  absl::Span<const float> row_weights_;  // Only during Accumulate.
+  Report pending_;                       // Its loss is still a sum.
   int64_t pending_batches_ = 0;
 };
 

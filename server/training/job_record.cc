@@ -44,10 +44,12 @@ absl::StatusOr<TrainerState> ReadJobState(Store& store,
   RETURN_IF_ERROR(ReadObjectData(store, {kJobKind, record.job().id()},
                                  {BytesOf(native), BytesOf(numbers)}));
   ASSIGN_OR_RETURN(Checkpoint checkpoint, ReadNative(native));
-  return TrainerState{std::move(checkpoint.graph), std::move(numbers),
+  return TrainerState{std::move(checkpoint.graph),
+                      std::move(numbers),
                       static_cast<int64_t>(record.job().checkpoint_step()),
                       static_cast<int64_t>(record.updates()),
-                      record.first_loss()};
+                      record.first_loss(),
+                      record.checkpoint_loss()};
 }
 
 std::string JobStateName(api::JobState state) {

@@ -214,6 +214,27 @@ TEST_F(TrainerTest, ALastStepThatRuinsTheWeightsIsCaughtBeforeTheyAreSaved) {
   }
 }
 
+TEST_F(TrainerTest, AMaskedBatchDoesNotHideTheLossOfTheWeights) {
+  const Graph graph = Chain({3}, {DenseLayer(2)});
+  Arrays arrays = Sequences(1, 2);
+  arrays["mask"] = {{1, 2}, {1, 0}};
+  const Dataset data = Must(DatasetFor(graph, arrays));
+  const auto after_step_on = [&](Trainer& trainer, int64_t sequence) {
+    Must(trainer.Accumulate(data.Take({sequence}, 0, 1), false));
+    Must(trainer.Step());
+    return Must(trainer.Snapshot());
+  };
+  const TrainerSettings settings{.learning_rate = 0.1};
+  const auto trainer = Must(Trainer::Create(*backend_, graph, settings));
+  const TrainerState state = after_step_on(*trainer, 0);
+  ASSERT_NE(state.loss, state.first_loss);
+  EXPECT_EQ(after_step_on(*trainer, 1).loss, state.loss);
+
+  const auto resumed = Must(Trainer::Create(*backend_, state.graph, settings));
+  ASSERT_OK(resumed->Resume(state));
+  EXPECT_EQ(after_step_on(*resumed, 1).loss, state.loss);
+}
+
 TEST_F(TrainerTest, AnOutlierIsNoDivergence) {
   const Graph graph = Chain({3}, {DenseLayer(2)});
   Arrays arrays = Sequences(1, 2);
