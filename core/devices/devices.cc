@@ -34,10 +34,6 @@ double SecondsAt(const Placement& placement, int64_t rows) {
       rows);
 }
 
-Precision NearestOnCpu(Precision precision) {
-  return precision == Precision::kTf32 ? Precision::kFp32 : precision;
-}
-
 // The notices are complete once the executable has had a lane.
 void Explain(Placement& placement, const std::string& reason) {
   const std::string notices = placement.executable->notices();
@@ -99,10 +95,6 @@ absl::StatusOr<Placement> Devices::Place(std::shared_ptr<const Plan> plan,
       return PlaceOnGpu(std::move(plan), options);
     case DeviceChoice::kAuto:
       break;
-  }
-  if (!parts_.gpu_seems_present && opened_gpu_ == nullptr) {
-    return PlaceOnCpu(std::move(plan), NearestOnCpu(options.precision),
-                      "no GPU was found");
   }
   return PlaceOnFaster(std::move(plan), options);
 }
@@ -183,25 +175,32 @@ absl::StatusOr<Placement> Devices::PlaceOnGpu(std::shared_ptr<const Plan> plan,
 
 absl::StatusOr<Placement> Devices::PlaceOnFaster(
     std::shared_ptr<const Plan> plan, const PlacementOptions& options) {
+  const Precision nearest_on_cpu = options.precision == Precision::kTf32
+                                       ? Precision::kFp32
+                                       : options.precision;
+  if (!parts_.gpu_seems_present && opened_gpu_ == nullptr)
+    return PlaceOnCpu(std::move(plan), nearest_on_cpu, "no GPU was found");
   absl::StatusOr<Placement> gpu = PlaceOnGpu(plan, options);
   if (!gpu.ok()) {
     return PlaceOnCpu(
-        std::move(plan), NearestOnCpu(options.precision),
+        std::move(plan), nearest_on_cpu,
         absl::StrFormat("the GPU was ruled out: %s", gpu.status().message()));
   }
   const int64_t rows = options.expected_batch;
-  ASSIGN_OR_RETURN(
-      Placement cpu,
-      PlaceOnCpu(std::move(plan), NearestOnCpu(options.precision), ""));
+  ASSIGN_OR_RETURN(Placement cpu,
+                   PlaceOnCpu(std::move(plan), nearest_on_cpu, ""));
   RETURN_IF_ERROR(Measure(cpu, rows));
   const double on_cpu = SecondsAt(cpu, rows);
   const double on_gpu = SecondsAt(*gpu, rows);
-  Placement& faster = on_gpu < on_cpu ? *gpu : cpu;
-  Explain(faster,
-          absl::StrFormat(
-              "faster at batch size %d: %.1f us on the CPU, %.1f us on the GPU",
-              rows, on_cpu * 1e6, on_gpu * 1e6));
-  return std::move(faster);
+  const std::string reason = absl::StrFormat(
+      "faster at batch size %d: %.1f us on the CPU, %.1f us on the GPU", rows,
+      on_cpu * 1e6, on_gpu * 1e6);
+  if (on_gpu < on_cpu) {
+    Explain(*gpu, reason);
+    return gpu;
+  }
+  Explain(cpu, reason + cpu.reason);  // It may have ruled 16 bits out.
+  return cpu;
 }
 
 absl::Status Devices::Measure(Placement& placement,

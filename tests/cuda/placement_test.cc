@@ -186,6 +186,13 @@ TEST_F(PlacementTest, TheCpuReportsTheErrorOfSixteenBitsOrRulesThemOut) {
   EXPECT_THAT(exact.reason, testing::HasSubstr("fp16 weights were ruled out"));
 }
 
+TEST_F(PlacementTest, AutoSaysWhyTheFasterCpuRuledSixteenBitsOut) {
+  ASSERT_OK(Open(DeviceChoice::kAuto));
+  cpu_.sabotage = [](const Batch& batch) { batch.outputs[0][0] += 1; };
+  EXPECT_THAT(Must(Place({.precision = Precision::kFp16})).reason,
+              testing::ContainsRegex("^faster at .*; fp16 weights were ruled"));
+}
+
 TEST_F(PlacementTest, AutoFallsBackWithTheCauseWhereCudaRefuses) {
   open_error_ = absl::UnavailableError("no driver");
   EXPECT_TRUE(IsError(Open(DeviceChoice::kCuda),
