@@ -181,7 +181,7 @@ void Stepper::TakeJobs(const Lineup& lineup, Shift& shift) {
   }
 }
 
-SessionSource::Wish Stepper::WishOf(const Lineup& lineup, const StepJob& job,
+SessionSource::Wish Stepper::WishOf(const Lineup& lineup, StepJob& job,
                                     const Admission& admission) {
   const StepRequest& request = job.request;
   SessionSource::Wish wish{.owner = request.owner};
@@ -189,7 +189,8 @@ SessionSource::Wish Stepper::WishOf(const Lineup& lineup, const StepJob& job,
     return wish;
   for (size_t i = 0; i < job.rows.size(); ++i) {
     if (job.rows[i].refused()) continue;
-    const Session* session = table_.Find({request.owner, request.sessions[i]});
+    const Session* session =
+        table_.Find({request.owner, request.sessions[i]}, job.positions[i]);
     const StateToken* token = job.rows[i].token;
     // The copy here is stale if the robot has been elsewhere meanwhile.
     if (session != nullptr && session->last_used >= admission.expired_before &&

@@ -78,7 +78,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What the source should be asked before the job runs. Nothing, if it has no
   // ids.
-  SessionSource::Wish WishOf(const Lineup& lineup, const StepJob& job,
+  SessionSource::Wish WishOf(const Lineup& lineup, StepJob& job,
                              const Admission& admission)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Notes a job whose time ran out while the source was asked.
