@@ -27,8 +27,7 @@ absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
   absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
   // As `command > file` leaves it, while the command runs or after it has
   // failed.
-  if (text.empty())
-    return Invalid("it has no token; write lines of NAME ROLE TOKEN");
+  if (text.empty()) return Tokens().CheckNotEmpty();
   if (absl::StrContains(text, '\0'))
     return Invalid("it is not plain text; save it as UTF-8");
   Tokens tokens;
@@ -38,6 +37,11 @@ absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
         Within(absl::StrFormat("line %d", ++number), tokens.Add(line)));
   }
   return tokens;
+}
+
+absl::Status Tokens::CheckNotEmpty() const {
+  if (!callers_.empty()) return absl::OkStatus();
+  return Invalid("it has no token; write lines of NAME ROLE TOKEN");
 }
 
 absl::Status Tokens::Add(absl::string_view line) {

@@ -17,7 +17,7 @@ class Tokens {
   // `authorization` is that header's value.
   absl::StatusOr<Caller> Identify(absl::string_view authorization) const;
 
-  bool empty() const { return callers_.empty(); }
+  absl::Status CheckNotEmpty() const;
 
  private:
   absl::Status Add(absl::string_view line);

@@ -53,8 +53,7 @@ absl::Status Security::Load(const SecurityFlags& flags, bool exposed) {
                   [](const auto& texts) { return Tokens::Parse(texts[0]); });
   RETURN_IF_ERROR(Within("--tokens", tokens_->Load()));
   // Later, removing the last one shuts everybody out.
-  if (tokens_->value()->empty())
-    return Invalid("--tokens: it has no token; write lines of NAME ROLE TOKEN");
+  RETURN_IF_ERROR(Within("--tokens", tokens_->value()->CheckNotEmpty()));
   if (exposed && !certificates_) {
     Log(LogLevel::kWarning, "tokens_in_plaintext",
         {{"remedy", "give --tls-cert, unless the network encrypts them"}});
