@@ -29,13 +29,13 @@ class Connection {
         request, Options(settings_.timeout, Resend::kNo)));
   }
 
-  // The same, within Settings::patience, for a request that has a request id
-  // and so can be sent again when the server was UNAVAILABLE.
+  // The same, within Settings::patience. By default it is sent again after
+  // UNAVAILABLE, so it must have a request id or be harmless to repeat.
   template <typename Response>
-  absl::StatusOr<Response> Change(
-      const google::protobuf::Message& request) const {
-    return Explain(client_.Unary<Response>(
-        request, Options(settings_.patience, Resend::kYes)));
+  absl::StatusOr<Response> Change(const google::protobuf::Message& request,
+                                  Resend resend = Resend::kYes) const {
+    return Explain(
+        client_.Unary<Response>(request, Options(settings_.patience, resend)));
   }
 
   // Each message may take Settings::patience. To resend, `talk` runs again.

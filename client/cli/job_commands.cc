@@ -108,8 +108,11 @@ class PublishJobCommand : public Command {
   }
 
   absl::Status Run(const Settings& settings) override {
+    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
+    // A job that has gone on meanwhile would make a second version.
     ASSIGN_OR_RETURN(const auto response,
-                     MakeChange<api::PublishJobResponse>(settings, request_));
+                     server.Change<api::PublishJobResponse>(
+                         request_, Connection::Resend::kNo));
     const api::Publication& made = response.publication();
     PrintReply(
         settings.json, response,

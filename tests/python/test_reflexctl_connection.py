@@ -1,11 +1,14 @@
 """reflexctl's connection flags, and so those of the C++ client under it."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
+import reflexd
 from authority import Authority
+from client_support import Relay
 from harness import CARTPOLE, reflexctl
 from reflexd.v1 import models_pb2
 
@@ -87,6 +90,19 @@ def test_tls(serve):
         ((secure, "--tls-ca=server.key"), "has no CERTIFICATE"),
     ]:
         assert words in refusal("models", "--timeout=1m", *flags), flags
+
+
+def test_a_job_is_not_published_again_when_the_reply_is_lost(serve):
+    server = serve(f"--model=m={CARTPOLE}")
+    with (
+        reflexd.Client(server.address) as client,
+        contextlib.closing(Relay(server.address)) as relay,
+    ):
+        job = client.training.start("m", window=4)
+        relay.lose_replies_to.append("PublishJob")
+        at = f"--server={relay.address}"
+        assert "UNAVAILABLE" in refusal(at, "job", "publish", job.id)
+        assert len(client.training.get(job).published) == 1
 
 
 def test_calls_about_sessions_carry_a_routing_key():
