@@ -217,7 +217,8 @@ absl::Status Explain(const ClientOptions& options, const absl::Status& error) {
                           WhyUnreachable(options, message)));
     }
   }
-  if (absl::IsUnavailable(error)) {
+  // The server's own refusals have their remedy after a semicolon.
+  if (absl::IsUnavailable(error) && !absl::StrContains(message, "; ")) {
     return absl::UnavailableError(
         absl::StrFormat("%s: %s; check that reflexd is running there",
                         options.server, message));

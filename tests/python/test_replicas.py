@@ -282,31 +282,51 @@ def test_a_job_outlives_its_replica_and_a_late_one_cannot_write(replicas, databa
     assert a.training.cancel(job).state == v1.JOB_STATE_CANCELLED
 
 
-def test_a_replica_lost_in_mid_statement_keeps_no_lock(
-    replicas, serve, store, database
-):
+@pytest.fixture
+def linked(serve, store, database):
+    """A replica, and the link through which it reaches the database."""
+    with contextlib.closing(SilentLink(database.port)) as link:
+        through = store.replace(f":{database.port}/", f":{link.port}/")
+        server = serve("--store", through)
+        yield server, link
+        if server.process is not None:
+            server.kill()
+
+
+def test_a_replica_lost_in_mid_statement_keeps_no_lock(replicas, linked):
     (survivor,) = replicas(1)
+    lost, link = linked
     dataset = survivor.training.upload_dataset(batch(0, sequences=8))
 
     def uploaded():
         with contextlib.suppress(reflexd.UnavailableError):
             return survivor.models.upload("cart", other_weights(2))
 
-    with contextlib.closing(SilentLink(database.port)) as link:
-        lost = serve("--store", store.replace(f":{database.port}/", f":{link.port}/"))
-        with (
-            reflexd.Client(lost.address, retry_for=0) as client,
-            ThreadPoolExecutor() as pool,
-        ):
-            client.training.start("cart", dataset, epochs=10**9, checkpoint_every=20)
-            link.marks = [b"INSERT INTO object_chunks", b"INSERT INTO chunks"]
-            pool.submit(client.models.upload, "cart", other_weights(1))
-            wait_for("both writes", lambda: link.silenced == set(link.marks))
-            lost.kill()
+    with (
+        reflexd.Client(lost.address, retry_for=0) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        client.training.start("cart", dataset, epochs=10**9, checkpoint_every=20)
+        link.marks = [b"INSERT INTO object_chunks", b"INSERT INTO chunks"]
+        pool.submit(client.models.upload, "cart", other_weights(1))
+        wait_for("both writes", lambda: link.silenced == set(link.marks))
+        lost.kill()
 
-        assert wait_for("the model's lock", uploaded).version == 2
-        wait_for("the job", lambda: running_on([survivor]))
-        assert survivor.events("stalled_connection_ended")
+    assert wait_for("the model's lock", uploaded).version == 2
+    wait_for("the job", lambda: running_on([survivor]))
+    wait_for("the log", lambda: survivor.events("stalled_connection_ended"))
+
+
+def test_a_change_that_is_cut_off_is_logged_as_unconfirmed(linked):
+    server, link = linked
+    link.marks = [b"INSERT INTO chunks"]
+    with ThreadPoolExecutor() as pool:
+        upload = pool.submit(server.ctl, "upload", "cart", CARTPOLE, check=False)
+        wait_for("the write", lambda: link.silenced)
+        link.close()
+    assert server.events("model_changed")[-1]["result"].startswith("unconfirmed")
+    assert "database" in upload.result().stderr
+    assert "check that reflexd is running" not in upload.result().stderr
 
 
 def refusal(*flags):
