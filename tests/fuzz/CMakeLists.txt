@@ -7,6 +7,9 @@ reflexd_folder(fuzz_targets
 
 if(REFLEXD_SANITIZE MATCHES fuzzer)
   add_executable(fuzzer fuzzer.cc)
-  target_link_libraries(fuzzer PRIVATE reflexd::fuzz_targets)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+else()
+  # Only libFuzzer has its main, but every build compiles and lints it.
+  add_library(fuzzer OBJECT fuzzer.cc)
 endif()
+target_link_libraries(fuzzer PRIVATE reflexd::fuzz_targets)
