@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 
 import pytest
 
@@ -26,9 +27,11 @@ def _starter(tmp_path_factory):
             server.stop(signal.SIGINT)
 
     with contextlib.ExitStack() as stack:
+        preparing = threading.Lock()  # Tests start several at once.
 
         def start(*flags, env=None):
-            server = Server(tmp_path_factory.mktemp("reflexd"), flags, env)
+            with preparing:
+                server = Server(tmp_path_factory.mktemp("reflexd"), flags, env)
             stack.callback(finish, server)
             return server.start()
 

@@ -196,6 +196,17 @@ def test_a_caller_without_a_token_cannot_leave_a_large_request(guarded):
     assert code_of(lambda: next(watch(request))) == Code.RESOURCE_EXHAUSTED
 
 
+def test_a_caller_without_a_token_cannot_open_watches_without_end(guarded):
+    watch = guarded.channel.unary_stream("/grpc.health.v1.Health/Watch")
+    series = 'reflexd_streams_open{service="grpc.health.v1.Health",method="Watch"}'
+    calls = [watch(b"") for _ in range(10_000)]
+    wait_for("the watches", lambda: guarded.metric(series) == len(calls))
+    assert code_of(lambda: next(watch(b""))) == Code.RESOURCE_EXHAUSTED
+    calls.pop().cancel()
+    wait_for("room for one", lambda: guarded.metric(series) == len(calls))
+    assert next(watch(b"")) == b"\x08\x01"
+
+
 def test_a_token_file_may_be_typed_on_any_system(serve, tokens):
     text = f"\ufeff# The fleet\r\n\r\n  arm\tRobot  {SECRETS['arm']}  # left\r\n"
     tokens.write_bytes(text.encode())
