@@ -1,5 +1,7 @@
 """What is left of the useful rate when robots ask for five times too much."""
 
+import contextlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,7 @@ import grpc
 from compare import servers
 from compare.manual import in_turns, middle, number, ratio, table, target
 
-HZ, SECONDS = 10, 3
+HZ, SECONDS, ROUNDS = 10, 3, 7
 REFUSALS = ("RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED")
 
 
@@ -36,17 +38,34 @@ def overloaded(server, rows, capacity):
     return report | {"rate": useful, "sent": sent / capacity, "health": health * 1e3}
 
 
-def row(policy, rows):
-    with servers.reflexd(policy) as server:
+@contextlib.contextmanager
+def apart(policy):
+    """A server on half of the CPUs. Its robots get the other half."""
+    cpus = sorted(os.sched_getaffinity(0))
+    half = len(cpus) // 2
+    os.sched_setaffinity(0, cpus[:half] or cpus)
+    try:
+        with servers.reflexd(policy, f"--threads={half}") as server:
+            os.sched_setaffinity(0, cpus[half:])
+            yield server
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
+def row(policy, rows, serving=servers.reflexd):
+    with serving(policy) as server:
 
         def peak():
             return server.load(streams=16, rows=rows, seconds=1)
 
         capacity = middle([peak() for _ in range(3)], "rate")
-        taken = in_turns(3, peak=peak, over=lambda: overloaded(server, rows, capacity))
+        taken = in_turns(
+            ROUNDS, peak=peak, over=lambda: overloaded(server, rows, capacity)
+        )
     kept, over = ratio(taken["over"], taken["peak"], "rate"), taken["over"]
     return [
         f"{servers.TITLES[policy]}, {rows}",
+        "split" if serving is apart else "shared",
         number(middle(taken["peak"], "rate")),
         f"{middle(over, 'sent'):.1f}×",
         f"{kept:.0%}",
@@ -57,7 +76,13 @@ def row(policy, rows):
 
 
 def measure():
-    header = ["Policy, robots a message", "Peak, steps a second", "Sent", "On time"]
-    header += ["Target", "A refusal's p50 / p99, ms", "Slowest health check, ms"]
+    header = ["Policy, robots a message", "CPUs", "Peak, steps a second", "Sent"]
+    header += [
+        "On time",
+        "Target",
+        "A refusal's p50 / p99, ms",
+        "Slowest health check, ms",
+    ]
     rows = [row("large_legged", 32), row("recurrent_legged", 64)]
+    rows.append(row("recurrent_legged", 64, apart))
     return {"overload": table(header, rows)}
