@@ -19,12 +19,23 @@ PARTS = {
     "overload": overload.measure,
 }
 
+
+def measure(part, tries=3):
+    """Triton dies once in several hundred runs of perf_analyzer."""
+    for _ in range(tries - 1):
+        try:
+            return PARTS[part]()
+        except servers.PeerDiedError as died:
+            print(f"REPEATING {part}: {died}", flush=True)
+    return PARTS[part]()
+
+
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"there is no part {unknown.pop()!r}; there are {', '.join(PARTS)}")
 servers.prepare_policies()
 for part in sys.argv[1:] or PARTS:
     try:
-        for name, text in PARTS[part]().items():
+        for name, text in measure(part).items():
             print(text, end="\n\n", flush=True)
             write_section(name, text)
     except servers.MissingPeerError as missing:

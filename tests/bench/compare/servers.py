@@ -43,6 +43,10 @@ class MissingPeerError(Exception):
     pass
 
 
+class PeerDiedError(Exception):
+    pass
+
+
 def source_of(policy):
     if policy == "quadrotor" and RAPTOR.exists():
         return RAPTOR
@@ -186,7 +190,12 @@ def triton_server(policy, instances, delay):
                 raise MissingPeerError(f"Triton ended: {log.read_text()[-1000:]}")
             server = Running(f"127.0.0.1:{port}", process.pid, policy)
             _check_actions(policy, lambda episode: _triton_actions(server, episode))
-            yield server
+            try:
+                yield server
+            finally:
+                if process.poll() is not None:
+                    last_words = log.read_text(errors="replace")[-1000:]
+                    raise PeerDiedError(f"Triton died ({process.poll()}): {last_words}")
 
 
 def _triton_actions(server, episode):

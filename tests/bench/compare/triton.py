@@ -54,7 +54,7 @@ def closed_loop(server, threads=16, streaming=True):
     with tempfile.NamedTemporaryFile("r") as file:
         flags = [f"--concurrency-range={ROBOTS}", f"--max-threads={threads}"]
         flags += ["-p", 400, "-f", file.name, *["--streaming"] * streaming]
-        perf_analyzer(server, *flags)
+        perf_analyzer(server, *flags, timeout=30)  # It waits for ever on a dead server.
         (row,) = csv.DictReader(file)
     return {"rate": float(row["Inferences/Second"])} | costs(
         server, before, served() - steps

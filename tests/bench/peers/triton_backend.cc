@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <unordered_map>
@@ -41,6 +42,7 @@ Handle TRITONBACKEND_ModelInstanceReportBatchStatistics(
     Handle instance, uint64_t rows, uint64_t start, uint64_t run_start,
     uint64_t run_end, uint64_t end);
 Handle TRITONBACKEND_RequestRelease(Handle request, uint32_t flags);
+const char* TRITONSERVER_ErrorMessage(Handle error);
 }
 
 namespace {
@@ -52,7 +54,10 @@ constexpr uint32_t kReleaseAll = 1;
 constexpr int kFloat32 = 11;
 
 void Check(Handle error) {
-  if (error != nullptr) std::abort();
+  if (error == nullptr) return;
+  std::fprintf(stderr, "policy backend: %s\n",
+               TRITONSERVER_ErrorMessage(error));
+  std::abort();
 }
 
 uint64_t Nanoseconds() {
