@@ -59,9 +59,16 @@ Stepper::Stepper(Lineup lineup, const StepperContext& context)
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
-  job.Prepare();
-  if (job.refused()) return job.done();
   job.arrival = context_.clock.Now();
+  job.refusal = {};
+  // Scanning a job is a sixth of what refusing it would cost.
+  if (overloaded_.load(std::memory_order_relaxed)) {
+    const std::shared_ptr<const Lineup> lineup = model_.lineup();
+    const MutexLock lock(mutex_);
+    job.refusal = {CheckRoom(*lineup->active, job)};
+  }
+  job.refused() ? job.rows.clear() : job.Prepare();
+  if (job.refused()) return job.done();
   Enqueue(job, receiver);
 }
 
@@ -81,8 +88,9 @@ void Stepper::Enqueue(StepJob& job, Receiver* receiver) {
   {
     const MutexLock lock(mutex_);
     // One that is back from the source is still counted.
-    if (!job.fetched) accepted = Accept(*lineup->active, job);
+    if (!job.fetched) accepted = CheckRoom(*lineup->active, job);
     if (accepted.ok()) {
+      if (!job.fetched) queued_bytes_ += Footprint(job);
       backlog_.Add(job.cost);
       (queue_head_ == nullptr ? queue_head_ : queue_tail_->next_in_queue) =
           &job;
@@ -120,20 +128,21 @@ void Stepper::StartBatch(const Lineup& lineup, Shift* shift) {
   IsCheap(shift->jobs) ? RunBatch(shift) : PostBatch(shift);
 }
 
-absl::Status Stepper::Accept(const Version& active, StepJob& job) {
+absl::Status Stepper::CheckRoom(const Version& active, StepJob& job) {
   if (queued_bytes_ >= kMaxQueuedBytes) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "model '%s' has too many steps waiting; slow down, or add a replica",
         model_.name()));
   }
   const int threads = active.placement().backend->concurrency();
-  job.cost = CostOfRows(active, std::ssize(job.rows));
+  job.cost = CostOfRows(active, std::ssize(job.request.sessions));
   const bool crowded = idle_shifts_.empty() && std::ssize(shifts_) >= threads &&
                        backlog_.owed() > CostOfFullBatch(active);
-  RETURN_IF_ERROR(backlog_.Judge(
-      {job.cost, job.arrival, job.request.deadline, threads, crowded}));
-  queued_bytes_ += Footprint(job);
-  return absl::OkStatus();
+  absl::Status status = backlog_.Judge(
+      {job.cost, job.arrival, job.request.deadline, threads, crowded});
+  if (!status.ok() || !crowded)
+    overloaded_.store(!status.ok(), std::memory_order_relaxed);
+  return status;
 }
 
 void Stepper::PostBatch(Shift* shift) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -73,8 +74,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   };
 
   void Enqueue(StepJob& job, Receiver* receiver);
-  // Counts the job as waiting, unless too much is.
-  absl::Status Accept(const Version& active, StepJob& job)
+  // Sets the job's cost, and refuses it if too much is waiting.
+  absl::Status CheckRoom(const Version& active, StepJob& job)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What the source should be asked before the job runs. Nothing, if it has no
   // ids.
@@ -99,6 +100,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   Model model_;
   Recorder recorder_;
   StepMetrics metrics_;
+  // From a refusal until the queue is no longer crowded. Only a hint.
+  std::atomic<bool> overloaded_ = false;
 
   mutable Mutex mutex_;
   SessionTable table_ ABSL_GUARDED_BY(mutex_);

@@ -431,8 +431,15 @@ TEST_F(StepperTest, WhatWouldWaitTooLongIsRefusedAndMovesNothing) {
   }
   EXPECT_TRUE(IsError(steps.back()->status(), StatusCode::kResourceExhausted,
                       {"overloaded", "deadline"}));
+  // The next is refused unscanned. Those with time to wait are not.
+  EXPECT_TRUE(absl::IsResourceExhausted(Step({{"", kX}}, soon)->status()));
+  EXPECT_TRUE(Refuses({{"", kX}}, StatusCode::kInvalidArgument));
+  PendingStep patient({{"b", kX, 0}}, {});
+  patient.Submit(*stepper_);
   clock_.Advance(std::chrono::milliseconds(11));
   busy->count_down();
+  patient.Wait();
+  EXPECT_EQ(patient.action(), ActionAfter(dear, {kX}));
   steps.pop_back();
   for (const auto& step : steps) {
     step->Wait();
