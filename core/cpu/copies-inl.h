@@ -73,8 +73,24 @@ HWY_INLINE void TransposeFourByFour(const float* x, int64_t x_stride, float* y,
 #endif
 }
 
+// Makes pixels of an image's three planes, too few for blocks of four.
+HWY_INLINE void InterleaveThree(const float* x, int64_t x_stride, int64_t width,
+                                float* y) {
+  int64_t j = 0;
+  for (; j + kLanes <= width; j += kLanes) {
+    hn::StoreInterleaved3(
+        hn::LoadU(kTag, x + j), hn::LoadU(kTag, x + x_stride + j),
+        hn::LoadU(kTag, x + 2 * x_stride + j), kTag, y + 3 * j);
+  }
+  for (; j < width; ++j) {
+    for (int i = 0; i < 3; ++i) y[3 * j + i] = x[i * x_stride + j];
+  }
+}
+
 inline void Transpose(const float* x, int64_t x_stride, int64_t lines,
                       int64_t width, float* y, int64_t y_stride) {
+  if (lines == 3 && y_stride == 3)
+    return InterleaveThree(x, x_stride, width, y);
   const int64_t whole_lines = lines / 4 * 4;
   const int64_t whole_width = width / 4 * 4;
   // Bands keep the cache lines that are being filled few.

@@ -135,6 +135,20 @@ TEST_P(BackendTest, OddShapesMatchTheReference) {
   }
 }
 
+TEST_P(BackendTest, PlanesBecomePixels) {
+  Random random(9);
+  for (const int planes : {2, 3, 4}) {
+    for (const int pixels : {3, 16, 35}) {
+      const Graph graph = Described(absl::StrFormat(
+          R"("inputs": [{"shape": [%d, %d]}],
+             "layers": [{"type": "transpose", "axes": [1, 0]}])",
+          planes, pixels));
+      ExpectMatchesReference(*backend_, graph,
+                             RandomInputs(graph, 1, 3, random));
+    }
+  }
+}
+
 TEST_P(BackendTest, RandomChainsMatchTheReference) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
