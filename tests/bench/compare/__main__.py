@@ -21,7 +21,7 @@ PARTS = {
 
 
 def measure(part, tries=3):
-    """Triton dies once in several hundred runs of perf_analyzer."""
+    """Triton has been seen to die, rarely, under perf_analyzer."""
     for _ in range(tries - 1):
         try:
             return PARTS[part]()
