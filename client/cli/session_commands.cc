@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "client/cli/connection.h"
 #include "client/cli/output.h"
 #include "client/cli/values.h"
@@ -36,6 +37,17 @@ absl::StatusOr<std::string> ReadStdin() {
   return text;
 }
 
+// The server's remedies name the fields of a request.
+absl::Status InOptions(const absl::Status& status) {
+  return {
+      status.code(),
+      absl::StrReplaceAll(
+          status.message(),
+          {{R"("resets":[true], or to go on, send its state token)", "--reset"},
+           {R"(fill in 'steps', such as "steps":[0])",
+            "add --step, such as --step 0"}})};
+}
+
 class StepCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
@@ -55,7 +67,9 @@ class StepCommand : public Command {
                     Count::kOptional, [this](const std::string& text) {
                       return ParseUnsigned(text, step_.emplace());
                     });
-    arguments.Flag("--reset", "Start a new episode", reset_);
+    arguments.Flag("--reset",
+                   "Start a new episode, as a session's first step must",
+                   reset_);
     arguments.ModelVersion(version_);
   }
 
@@ -66,12 +80,12 @@ class StepCommand : public Command {
     }
     ASSIGN_OR_RETURN(const auto inputs, ParseValues(text_));
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
-    ASSIGN_OR_RETURN(
-        const auto response,
+    const auto response =
         server.RoutedBy(sessions_.front())
-            .Call<reflex::v1::EvaluateStepResponse>(Request(inputs)));
-    if (!settings.json) return Print(response);
-    PrintJson(response);
+            .Call<reflex::v1::EvaluateStepResponse>(Request(inputs));
+    if (!response.ok()) return InOptions(response.status());
+    if (!settings.json) return Print(*response);
+    PrintJson(*response);
     return absl::OkStatus();
   }
 
@@ -185,7 +199,19 @@ class CloseCommand : public Command {
   void Declare(Arguments& arguments) override {
     arguments.ModelName(model_);
     arguments.Sessions("SESSION", "The sessions; unknown ones are ignored",
-                       Count::kAtLeastOne, sessions_);
+                       Count::kAny, sessions_);
+    arguments.Value("--owner", "TOKEN_NAME",
+                    "Close that token's sessions: all of them, unless some are "
+                    "named",
+                    Count::kOptional, [this](const std::string& name) {
+                      owner_ = name;
+                      return CheckUtf8(name);
+                    });
+  }
+
+  absl::Status Check() const override {
+    if (!sessions_.empty() || owner_) return absl::OkStatus();
+    return Invalid("name a SESSION to close, or give --owner");
   }
 
   absl::Status Run(const Settings& settings) override {
@@ -202,6 +228,8 @@ class CloseCommand : public Command {
     response.set_closed(closed);
     if (settings.json) {
       PrintJson(response);
+    } else if (sessions_.empty()) {
+      absl::PrintF("closed %d\n", response.closed());
     } else {
       absl::PrintF("closed %d of %d\n", response.closed(), sessions_.size());
     }
@@ -214,14 +242,16 @@ class CloseCommand : public Command {
     reflex::v1::CloseSessionsRequest request;
     request.set_model(model_);
     for (const std::string& session : group) request.add_sessions(session);
+    if (owner_) request.set_owner(*owner_);
     ASSIGN_OR_RETURN(const auto response,
-                     server.RoutedBy(group.front())
+                     server.RoutedBy(group.empty() ? "" : group.front())
                          .Call<reflex::v1::CloseSessionsResponse>(request));
     return response.closed();
   }
 
   std::string model_;
   std::vector<std::string> sessions_;
+  std::optional<std::string> owner_;
 };
 
 }  // namespace

@@ -1,58 +1,52 @@
 #include "client/cpp/episode.h"
 
+#include <algorithm>
+#include <random>
+
 #include "absl/status/status.h"
 
 namespace reflexd::client {
+namespace {
 
-void Episode::Reset() {
-  fresh_ = true;
-  server_has_state_ = false;
+// So that an earlier program's first step does not pass for this one's.
+uint32_t RandomMark() {
+  thread_local std::minstd_rand random{std::random_device()()};
+  return random();
 }
 
-void Episode::AddTo(reflex::v1::EvaluateStepRequest& request) {
+}  // namespace
+
+Episode::Episode() : mark_(RandomMark()) {}
+
+void Episode::AddTo(reflex::v1::EvaluateStepRequest& request) const {
   request.add_steps(number_);
-  request.add_resets(fresh_);
+  request.add_resets(token_.empty());
+  request.add_marks(mark_);
   std::string& state = *request.add_states();
-  if (server_has_state_ || repeat_bare_) {
-    sent_bare_ = true;
-  } else if (!fresh_) {
-    state = token_;
-  }
+  if (!server_has_state_) state = token_;
 }
 
 bool Episode::OnRefusal(const reflex::v1::StepError& error) {
   const bool lost =
       error.code() == static_cast<int>(absl::StatusCode::kNotFound);
   if (!lost && !error.has_expected_step()) return false;
-  if (server_has_state_ || repeat_bare_) {
-    // The server's copy is gone, stale or someone else's.
-    server_has_state_ = repeat_bare_ = sent_bare_ = false;
-  } else if (error.expected_step() <= number_) {
-    return false;
-  } else if (sent_bare_ && error.expected_step() == number_ + 1) {
-    // Most likely only the reply was lost, and the step must not run twice.
-    repeat_bare_ = true;
-    return true;
-  }
-  if (error.expected_step() > number_) {
-    number_ = error.expected_step();
-    sent_bare_ = false;
-  }
-  return true;
+  const bool changes =
+      (server_has_state_ && !token_.empty()) || error.expected_step() > number_;
+  server_has_state_ = false;
+  number_ = std::max(number_, error.expected_step());
+  return changes;
 }
 
-void Episode::OnNewStream() { server_has_state_ = repeat_bare_ = false; }
-
-void Episode::Commit(std::string& token) {
-  Abandon();
+void Episode::Commit(std::string& token, uint32_t mark) {
+  ++number_;
   token_.swap(token);
-  fresh_ = false;
-  server_has_state_ = true;
+  server_has_state_ = mark != 0;
+  if (mark != 0) mark_ = mark;
 }
 
 void Episode::Abandon() {
   ++number_;
-  server_has_state_ = repeat_bare_ = sent_bare_ = false;
+  server_has_state_ = false;
 }
 
 }  // namespace reflexd::client

@@ -9,36 +9,34 @@ namespace reflexd::client {
 
 // One robot's side of the step table: what to send so that a step runs on the
 // state after the last step whose action the robot got, and on no other.
+// tests/data/client_rules.json states the rules, for every client.
 //
-// The token is that state. It is left out of a request only when this very
-// stream answered the step before, as then the server's copy is known to be the
-// same. Any other server may hold a step that was given up, or the session of
-// an earlier program with this id.
+// The token is that state, and the mark is its name. Every request has the
+// mark, which the server checks. The token is left out while the server is
+// likely to hold the state.
 class Episode {
  public:
-  void Reset();
+  Episode();
 
-  // Appends this robot's number, reset and state.
-  void AddTo(reflex::v1::EvaluateStepRequest& request);
+  void Reset() { token_.clear(); }
+
+  // Appends this robot's number, reset, mark and state.
+  void AddTo(reflex::v1::EvaluateStepRequest& request) const;
 
   // The request was refused for this row. Whether to send it again.
   bool OnRefusal(const reflex::v1::StepError& error);
   // The stream broke, and the step will be sent again on another.
-  void OnNewStream();
+  void OnNewStream() { server_has_state_ = false; }
 
-  // Each step ends with one of these.
-  void Commit(std::string& token);
+  // Each step ends with one of these. A `mark` of 0 is none.
+  void Commit(std::string& token, uint32_t mark);
   void Abandon();
 
  private:
   uint64_t number_ = 0;
-  bool fresh_ = true;  // The step starts an episode.
-  std::string token_;
+  std::string token_;  // Empty if the step starts an episode.
+  uint32_t mark_;
   bool server_has_state_ = false;
-  // This number went out without the token, so it may have run in that form.
-  bool sent_bare_ = false;
-  // A new stream's server has run this number: ask for its stored reply.
-  bool repeat_bare_ = false;
 };
 
 }  // namespace reflexd::client

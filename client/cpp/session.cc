@@ -9,7 +9,7 @@
 namespace reflexd::client {
 namespace {
 
-// A step takes at most four rounds, unless others are using its sessions.
+// A step takes at most three rounds, unless others are using its sessions.
 constexpr int kMaxRounds = 16;
 
 absl::Status RowStatus(const reflex::v1::StepError& error) {
@@ -40,9 +40,15 @@ class VectorSession::Impl {
   absl::StatusOr<absl::Span<const float>> Step(
       absl::Span<const Input> inputs, std::optional<Deadline> deadline) {
     WriteInputs(inputs, *request_.mutable_inputs());
-    absl::Status status =
-        Run(deadline ? std::clamp(*deadline, After({}), After(kLongestWait))
-                     : After(options_.timeout));
+    const Deadline due =
+        deadline ? std::clamp(*deadline, After({}), After(kLongestWait))
+                 : After(options_.timeout);
+    absl::Status status = Run(due);
+    // This thread may have been held up while the reply waited for it.
+    if (status.ok() && Deadline::clock::now() > due) {
+      status = absl::DeadlineExceededError(
+          "the step missed its deadline: its reply was read too late");
+    }
     if (!status.ok()) {
       for (Episode& episode : episodes) episode.Abandon();
       return status;
@@ -77,8 +83,9 @@ class VectorSession::Impl {
     for (int round = 1;;) {
       request_.clear_steps();
       request_.clear_resets();
+      request_.clear_marks();
       request_.clear_states();
-      for (Episode& episode : episodes) episode.AddTo(request_);
+      for (const Episode& episode : episodes) episode.AddTo(request_);
       absl::Status status = stream_.Exchange(request_, reply_, deadline);
       if (absl::IsUnavailable(status)) {
         for (Episode& episode : episodes) episode.OnNewStream();
@@ -137,8 +144,10 @@ class VectorSession::Impl {
       rows[error.row()].status = RowStatus(error);
     }
     for (int row = 0; row < size; ++row) {
-      rows[row].status.ok() ? episodes[row].Commit(*reply_.mutable_states(row))
-                            : episodes[row].Abandon();
+      const uint32_t mark = row < reply_.marks_size() ? reply_.marks(row) : 0;
+      rows[row].status.ok()
+          ? episodes[row].Commit(*reply_.mutable_states(row), mark)
+          : episodes[row].Abandon();
     }
   }
 

@@ -9,8 +9,8 @@
 #include "server/app/repeat.h"
 #include "server/app/replication.h"
 #include "server/app/upkeep.h"
-#include "server/lifecycle/drained_sessions.h"
 #include "server/lifecycle/saved_sessions.h"
+#include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
 #include "server/observe/metrics_server.h"
 #include "server/open_inference/service.h"
@@ -65,10 +65,16 @@ bool KeepsNothing(const ServerOptions& options) {
   return options.data_dir.empty() && options.store.empty();
 }
 
+DirectoryStamp StampOf(const ServerOptions& options, Store& store) {
+  return {options.store.empty() ? options.data_dir : "", store};
+}
+
 absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
   if (KeepsNothing(options)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const int64_t saved, Within("cannot save the sessions",
-                                               SuspendSessions(catalog)));
+  ASSIGN_OR_RETURN(const int64_t saved,
+                   Within("cannot save the sessions",
+                          SuspendSessions(catalog.dispatcher(), catalog.store(),
+                                          StampOf(options, catalog.store()))));
   Log(LogLevel::kInfo, "sessions_saved", {{"sessions", saved}});
   return absl::OkStatus();
 }
@@ -117,7 +123,7 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   std::optional<Address>& metrics_address = door.metrics_address;
   Jobs jobs(catalog, options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
-  const SharedStore* const shared = catalog.store().shared();
+  SharedStore* const shared = catalog.store().shared();
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
@@ -144,9 +150,10 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
     metrics_address->port = metrics->port();
   }
 
-  ASSIGN_OR_RETURN(
-      const int64_t resumed,
-      Within("cannot resume the saved sessions", ResumeSessions(catalog)));
+  ASSIGN_OR_RETURN(const int64_t resumed,
+                   Within("cannot resume the saved sessions",
+                          ResumeSessions(catalog.dispatcher(), catalog.store(),
+                                         StampOf(options, catalog.store()))));
   // gRPC lets one thread poll at a time, so more loops mean more hand-overs.
   const int loops = std::max(options.threads / 2, 1);
   const auto server =
@@ -177,6 +184,8 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
        {"sessions_resumed", resumed}});
 
   const int signal = signals.Wait();
+  // Before a proxy moves any robot away.
+  if (shared != nullptr) shared->AnnounceDrain();
   health.Set(HealthService::Condition::kDraining);
   Log(LogLevel::kInfo, "draining",
       {{"signal", signal == SIGTERM ? "SIGTERM" : "SIGINT"}});
@@ -220,9 +229,10 @@ absl::Status Serve(const ServerOptions& options) {
                    .recent = recent,
                    .require_steps = options.require_steps},
                   *store, *devices, dispatcher);
-  std::optional<DrainedSessions> drained;
+  std::optional<StoredSessionSource> source;
   if (store->shared() != nullptr)
-    dispatcher.set_source(&drained.emplace(catalog, options.session_ttl));
+    dispatcher.set_source(
+        &source.emplace(*store->shared(), catalog, options.session_ttl));
   RETURN_IF_ERROR(StartModels(catalog, options.models));
   RETURN_IF_ERROR(Listen(catalog, options, door, signals));
   Log(LogLevel::kInfo, "stopped");

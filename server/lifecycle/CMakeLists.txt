@@ -1,5 +1,6 @@
 reflexd_folder(lifecycle
-  SOURCES analysis.cc catalog.cc download.cc drained_sessions.cc
+  SOURCES analysis.cc catalog.cc directory_stamp.cc download.cc
+          stored_session_source.cc
           layer_reports.cc normalization.cc saved_sessions.cc settings.cc
           start_up.cc stored_models.cc transfer.cc upload.cc versions.cc
   PUBLIC reflexd::sessions reflexd::store reflexd::stored_proto

@@ -21,7 +21,9 @@ Lineup LineupOf(const ModelState& state, bool require_steps) {
       .canary_share = record.canary_share(),
       .require_steps = require_steps || record.settings().require_steps(),
       .gather_statistics = record.settings().gather_statistics(),
-      .record_rows = record.settings().record_rows()};
+      .record_rows = record.settings().record_rows(),
+      .reset_every = record.settings().reset_every(),
+      .deleted_through = record.deleted_through()};
   for (const auto& [number, kept] : state.versions) {
     lineup.versions[number] = kept->loaded;
     if (kept->record.revoked()) lineup.revoked.insert(number);

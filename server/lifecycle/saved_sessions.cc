@@ -6,8 +6,10 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/models/state_origin.h"
 #include "server/observe/audit.h"
 #include "server/observe/log.h"
+#include "server/sessions/step_scan.h"
 
 namespace reflexd {
 namespace {
@@ -21,7 +23,12 @@ void Write(const SessionImage& image, api::SavedSession& message) {
   message.set_session(image.id);
   message.set_version(image.version->number());
   message.set_weights_digest(image.version->digest());
+  message.set_uploaded_statistics(image.version->uploaded_statistics_id());
+  message.set_statistics(image.last.statistics);
   message.set_step(image.last.number);
+  message.set_episode_steps(image.last.episode_steps);
+  message.set_mark(image.last.mark);
+  message.set_needs_mark(image.last.needs_mark);
   message.mutable_state()->Assign(image.state.begin(), image.state.end());
   WriteDuration(image.idle, *message.mutable_idle());
   if (image.last.outputs.empty()) return;
@@ -37,10 +44,15 @@ absl::StatusOr<VersionPtr> VersionFor(const Lineup& lineup,
                                       const api::SavedSession& message) {
   const std::string& digest = message.weights_digest();
   if (digest.empty()) return lineup.Find(message.version());
-  const VersionPtr* version = lineup.FindWeights(digest, message.version());
+  const VersionPtr* version =
+      FindVersion(lineup,
+                  {digest, message.version(), message.uploaded_statistics(),
+                   message.statistics()},
+                  message.version());
   if (version != nullptr && (*version)->digest() == digest) return *version;
   return absl::FailedPreconditionError(absl::StrFormat(
-      "no version of model '%s' has its weights; upload that checkpoint first",
+      "no version of model '%s' has its weights and statistics; upload that "
+      "checkpoint first",
       lineup.name));
 }
 
@@ -63,8 +75,16 @@ absl::StatusOr<SessionImage> Read(const Lineup& lineup,
   SessionImage image{.owner = message.owner(),
                      .id = message.session(),
                      .state = {message.state().begin(), message.state().end()},
-                     .last = {message.step()}};
+                     .last = {.number = message.step(),
+                              .episode_steps = message.episode_steps(),
+                              .statistics = message.statistics(),
+                              .mark = message.mark(),
+                              .needs_mark = message.needs_mark()}};
+  if (image.last.episode_steps == 0)
+    image.last.episode_steps = message.step() + 1;
   ASSIGN_OR_RETURN(image.version, VersionFor(lineup, message));
+  if (message.statistics() == 0 || message.weights_digest().empty())
+    image.last.statistics = image.version->revision()->statistics_id;
   const Plan& plan = image.version->plan();
   RETURN_IF_ERROR(CheckValues("state", image.state, plan.state_size()));
   image.idle = std::chrono::seconds(
@@ -116,9 +136,9 @@ absl::StatusOr<bool> SessionExport::Next(
   if (!position_) return false;
   ASSIGN_OR_RETURN(
       const SessionPage page,
-      stepper_->List(*position_,
-                     SessionsPerMessage(*stepper_->model().lineup()),
-                     /*with_state=*/true));
+      stepper_->sessions().List(*position_,
+                                SessionsPerMessage(*stepper_->model().lineup()),
+                                /*with_state=*/true));
   position_ = page.next;
   for (const SessionImage& image : page.sessions)
     Write(image, *message.add_sessions());
@@ -151,8 +171,9 @@ absl::Status SessionImport::Finish(api::ImportSessionsResponse& response,
   if (stepper_ == nullptr)
     return Invalid("the import has no message; send 'model'");
   if (cancelled()) return absl::CancelledError("the import was cancelled");
-  ASSIGN_OR_RETURN(const int64_t imported,
-                   stepper_->Restore(images_, /*beyond_limit=*/false));
+  ASSIGN_OR_RETURN(
+      const int64_t imported,
+      stepper_->sessions().Restore(images_, /*beyond_limit=*/false));
   response.set_imported(imported);
   response.set_skipped(images_.size() - imported);
   LogChange("model_changed", "model", stepper_->model().name(),
@@ -170,6 +191,11 @@ std::string StoredSessionKey(absl::string_view owner, absl::string_view id) {
   return absl::StrCat(owner.size(), ":", owner, id);
 }
 
+void MarkAsCopies(api::ExportSessionsResponse& saved) {
+  for (api::SavedSession& session : *saved.mutable_sessions())
+    session.set_needs_mark(true);
+}
+
 absl::StatusOr<int64_t> OpenSavedSessions(
     const api::ExportSessionsResponse& saved, Stepper& stepper) {
   const std::shared_ptr<const Lineup> lineup = stepper.model().lineup();
@@ -185,23 +211,25 @@ absl::StatusOr<int64_t> OpenSavedSessions(
            {"error", image.status().message()}});
     }
   }
-  return stepper.Restore(images, /*beyond_limit=*/true);
+  return stepper.sessions().Restore(images, /*beyond_limit=*/true);
 }
 
-absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog) {
+absl::StatusOr<int64_t> SuspendSessions(Dispatcher& dispatcher, Store& store,
+                                        DirectoryStamp stamp) {
   std::optional<std::vector<std::shared_ptr<Stepper>>> steppers;
   size_t position = 0;
   int64_t saved = 0;
   const auto next = [&]() -> std::optional<SessionChunk> {
     if (!steppers) {
-      // Only now, when a replica that these robots turn to will wait for the
-      // save.
-      catalog.dispatcher().Stop();
-      steppers = catalog.dispatcher().List();
+      // A moved robot may reach its new replica before its session is saved.
+      // So steps are refused only now that the store has taken the lock which
+      // that replica waits for.
+      dispatcher.Stop();
+      steppers = dispatcher.List();
     }
     while (!steppers->empty()) {
       const std::shared_ptr<Stepper> stepper = steppers->back();
-      const auto page = stepper->List(
+      const auto page = stepper->sessions().List(
           position, SessionsPerMessage(*stepper->model().lineup()),
           /*with_state=*/true);
       position = page.ok() ? page->next.value_or(0) : 0;
@@ -218,26 +246,29 @@ absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog) {
     }
     return std::nullopt;
   };
-  const absl::Status status = catalog.store().SaveSessions(next);
-  catalog.dispatcher().Stop();
+  absl::Status status = stamp.Renew();
+  if (status.ok()) status = store.SaveSessions(next);
+  dispatcher.Stop();
   RETURN_IF_ERROR(status);
   return saved;
 }
 
-absl::StatusOr<int64_t> ResumeSessions(Catalog& catalog) {
+absl::StatusOr<int64_t> ResumeSessions(Dispatcher& dispatcher, Store& store,
+                                       DirectoryStamp stamp) {
+  const bool copied = stamp.IsCopy();
+  stamp.Remove();
   int64_t resumed = 0;
-  RETURN_IF_ERROR(catalog.store().ResumeSessions(
-      [&](const std::string& model, const std::string& records) {
-        api::ExportSessionsResponse saved;
-        RETURN_IF_ERROR(ParseRecord(records, saved));
-        const auto stepper = catalog.dispatcher().Find(model);
-        if (!stepper.ok())
-          return absl::OkStatus();  // Deleted as they were saved.
-        ASSIGN_OR_RETURN(const int64_t count,
-                         OpenSavedSessions(saved, **stepper));
-        resumed += count;
-        return absl::OkStatus();
-      }));
+  RETURN_IF_ERROR(store.ResumeSessions([&](const std::string& model,
+                                           const std::string& records) {
+    api::ExportSessionsResponse saved;
+    RETURN_IF_ERROR(ParseRecord(records, saved));
+    if (copied) MarkAsCopies(saved);
+    const auto stepper = dispatcher.Find(model);
+    if (!stepper.ok()) return absl::OkStatus();  // Deleted as they were saved.
+    ASSIGN_OR_RETURN(const int64_t count, OpenSavedSessions(saved, **stepper));
+    resumed += count;
+    return absl::OkStatus();
+  }));
   return resumed;
 }
 

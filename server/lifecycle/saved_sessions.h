@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/lifecycle/catalog.h"
+#include "server/lifecycle/directory_stamp.h"
 
 namespace reflexd {
 
@@ -46,16 +47,21 @@ void WriteDuration(Duration duration, google::protobuf::Duration& message);
 
 std::string StoredSessionKey(absl::string_view owner, absl::string_view id);
 
+// For sessions from a backup, whose robots may have run on since.
+void MarkAsCopies(api::ExportSessionsResponse& saved);
+
 // Opens sessions from the store, and logs those that no version suits. Returns
 // how many.
 absl::StatusOr<int64_t> OpenSavedSessions(
     const api::ExportSessionsResponse& saved, Stepper& stepper);
 
 // Stops all steps, and saves every session. Returns how many.
-absl::StatusOr<int64_t> SuspendSessions(Catalog& catalog);
+absl::StatusOr<int64_t> SuspendSessions(Dispatcher& dispatcher, Store& store,
+                                        DirectoryStamp stamp);
 
 // Opens the saved sessions and removes them from the store, so that a later
 // crash cannot bring their old state back. Returns how many.
-absl::StatusOr<int64_t> ResumeSessions(Catalog& catalog);
+absl::StatusOr<int64_t> ResumeSessions(Dispatcher& dispatcher, Store& store,
+                                       DirectoryStamp stamp);
 
 }  // namespace reflexd

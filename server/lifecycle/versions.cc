@@ -132,7 +132,7 @@ absl::Status DeleteModel(Catalog& catalog,
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
         ASSIGN_OR_RETURN(const auto stepper,
                          catalog.dispatcher().Find(request.model()));
-        int64_t open = stepper->open_sessions();
+        int64_t open = stepper->sessions().open();
         for (const auto& [number, sessions] : edit.state.used_elsewhere) {
           if (edit.state.versions.contains(number)) open += sessions;
         }

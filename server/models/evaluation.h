@@ -24,12 +24,13 @@ class Evaluation {
 
   // Fills a buffer for each output port. An error from `keep_going` ends it.
   absl::Status Run(absl::Span<float* const> outputs,
-                   std::function<absl::Status()> keep_going) const;
+                   const std::function<absl::Status()>& keep_going) const;
 
  private:
   VersionPtr version_;
   RevisionPtr revision_;
   BoundInputs inputs_;
+  uint64_t reset_every_ = 0;
 };
 
 }  // namespace reflexd

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
@@ -19,22 +18,6 @@ absl::StatusOr<VersionPtr> Lineup::Find(uint64_t number) const {
   return absl::FailedPreconditionError(absl::StrFormat(
       "model '%s' version %d is revoked; use version 0, the active one", name,
       number));
-}
-
-const VersionPtr* Lineup::FindWeights(absl::string_view digest,
-                                      uint64_t preferred) const {
-  const auto fits = [&](const VersionPtr& version) {
-    return absl::StartsWith(version->digest(), digest);
-  };
-  const auto named = versions.find(preferred);
-  if (named != versions.end() && fits(named->second)) return &named->second;
-  if (fits(active)) return &active;
-  const VersionPtr* best = nullptr;
-  for (const auto& [number, version] : versions) {
-    if (fits(version) && (best == nullptr || !revoked.contains(number)))
-      best = &version;
-  }
-  return best;
 }
 
 absl::Status NoSuchVersion(absl::string_view model, uint64_t number,

@@ -23,14 +23,11 @@ struct Lineup {
   bool require_steps = false;
   bool gather_statistics = false;
   uint64_t record_rows = 0;
+  uint64_t reset_every = 0;      // Steps. 0 for never.
+  uint64_t deleted_through = 0;  // The last version before its last deletion.
 
   // A version that may run. 0 means the active one.
   absl::StatusOr<VersionPtr> Find(uint64_t number) const;
-
-  // The version whose digest starts with `digest`: number `preferred` if it
-  // does, and otherwise one that is not revoked if there is one. Null if none.
-  const VersionPtr* FindWeights(absl::string_view digest,
-                                uint64_t preferred) const;
 };
 
 // A name that robots call, and what it stands for now. Thread-safe.

@@ -6,13 +6,15 @@
 #include "core/base/status.h"
 #include "core/formats/digest.h"
 #include "core/plan/sequence.h"
+#include "server/models/state_origin.h"
 
 namespace reflexd {
 
 Revision::Revision(uint64_t number, Graph graph)
     : number(number),
       graph(std::move(graph)),
-      normalizers(Normalizers::Of(this->graph)) {}
+      normalizers(Normalizers::Of(this->graph)),
+      statistics_id(StatisticsId(this->graph)) {}
 
 absl::StatusOr<VersionPtr> Version::Load(Graph graph, Devices& devices,
                                          const PlacementOptions& options) {
@@ -34,6 +36,7 @@ Version::Version(Placement placement)
     : placement_(std::move(placement)),
       plan_(executable().plan()),
       digest_(WeightsDigest(graph())),
+      uploaded_statistics_id_(StatisticsId(graph())),
       step_lanes_(executable()),
       evaluation_lanes_(executable()),
       gatherer_(graph()),

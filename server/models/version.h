@@ -19,6 +19,7 @@ struct Revision {
   uint64_t number;
   Graph graph;  // The version's, with these statistics.
   Normalizers normalizers;
+  uint32_t statistics_id;  // See StatisticsId.
 };
 
 using RevisionPtr = std::shared_ptr<const Revision>;
@@ -39,6 +40,8 @@ class Version {
   // Once, before it is shared: only a version that loaded takes a number.
   void set_number(uint64_t number) { number_ = number; }
   const std::string& digest() const { return digest_; }
+  // The StatisticsId of revision 0.
+  uint32_t uploaded_statistics_id() const { return uploaded_statistics_id_; }
   const Placement& placement() const { return placement_; }
   Executable& executable() const { return *placement_.executable; }
   const Plan& plan() const { return plan_; }
@@ -80,6 +83,7 @@ class Version {
   const Placement placement_;
   const Plan& plan_;
   const std::string digest_;
+  const uint32_t uploaded_statistics_id_;
   LanePool step_lanes_;
   LanePool evaluation_lanes_;
   std::atomic<int64_t> sessions_ = 0;

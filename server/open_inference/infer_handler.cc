@@ -1,7 +1,6 @@
 #include "server/open_inference/infer_handler.h"
 
 #include <algorithm>
-#include <atomic>
 #include <optional>
 
 #include "absl/strings/match.h"
@@ -13,11 +12,6 @@
 
 namespace reflexd::open_inference {
 namespace {
-
-uint64_t NewStreamId() {
-  static std::atomic<uint64_t> last = 0;
-  return ++last;
-}
 
 // A client that left the batch axis out gets none back.
 absl::Span<const int64_t> LeadingAxesFor(const InputTensor& input,
@@ -32,10 +26,8 @@ absl::Span<const int64_t> LeadingAxesFor(const InputTensor& input,
 
 class InferHandler final : public Handler {
  public:
-  InferHandler(Dispatcher& dispatcher, Statistics& statistics, bool streaming)
-      : dispatcher_(dispatcher),
-        statistics_(statistics),
-        stream_(streaming ? NewStreamId() : 0) {}
+  InferHandler(StepEndpoint endpoint, Statistics& statistics, bool streaming)
+      : endpoint_(endpoint), statistics_(statistics), streaming_(streaming) {}
 
   Message& request() override { return buffers_->request; }
 
@@ -69,17 +61,17 @@ class InferHandler final : public Handler {
     Parameters& parameters = buffers_->parameters;
     StepRequest& request = buffers_->job.request;
     passage_.arrived = Clock().Now();
-    ASSIGN_OR_RETURN(stepper_, dispatcher_.Find(message.model_name()));
+    ASSIGN_OR_RETURN(lineup_,
+                     endpoint_.Find(call.caller(), message.model_name()));
     const absl::Status read = parameters.Read(message, passage_.arrived);
     ASSIGN_OR_RETURN(request.version, ParseVersion(message.model_version()));
-    const std::shared_ptr<const Lineup> lineup = stepper_->model().lineup();
-    ASSIGN_OR_RETURN(asked_, lineup->Find(request.version));
+    ASSIGN_OR_RETURN(asked_, lineup_->Find(request.version));
     RETURN_IF_ERROR(read);
     RETURN_IF_ERROR(buffers_->reader.Read(message, request.inputs));
     RETURN_IF_ERROR(ReadOutputNames(message, request.outputs));
     request.deadline = std::min(parameters.deadline, call.deadline());
-    return parameters.sequence.empty() ? SubmitEvaluation(call, *lineup)
-                                       : SubmitStep(call, *lineup);
+    return parameters.sequence.empty() ? SubmitEvaluation(call, *lineup_)
+                                       : SubmitStep(call, *lineup_);
   }
 
   absl::Status SubmitEvaluation(Call& call, const Lineup& lineup) {
@@ -94,8 +86,8 @@ class InferHandler final : public Handler {
     ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(lineup, request.version,
                                                       request.inputs));
     passage_.queued = Clock().Now();
-    return dispatcher_.evaluations().Submit(
-        evaluation_, request.deadline, [this, &call] {
+    return endpoint_.Evaluate(
+        call.caller(), evaluation_, request.deadline, [this, &call] {
           const absl::Status status = Evaluate(call);
           status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
                       : Refuse(call, status);
@@ -113,11 +105,11 @@ class InferHandler final : public Handler {
     passage_.rows = passage_.batch_rows =
         ElementCount(evaluation_.leading_axes());
     const std::vector<PlannedPort>& ports = asked_->plan().outputs;
-    job.outputs.resize(ports.size());
+    job.result.outputs.resize(ports.size());
     absl::InlinedVector<float*, 8> outputs;
     for (size_t i = 0; i < ports.size(); ++i) {
-      job.outputs[i].resize(passage_.rows * ports[i].size);
-      outputs.push_back(job.outputs[i].data());
+      job.result.outputs[i].resize(passage_.rows * ports[i].size);
+      outputs.push_back(job.result.outputs[i].data());
     }
     return evaluation_.Run(outputs, [&call] {
       return call.cancelled() ? absl::CancelledError("cancelled")
@@ -127,7 +119,7 @@ class InferHandler final : public Handler {
 
   absl::Status SubmitStep(Call& call, const Lineup& lineup) {
     const Parameters& parameters = buffers_->parameters;
-    if (lineup.require_steps && !parameters.step && stream_ == 0) {
+    if (lineup.require_steps && !parameters.step && !streaming_) {
       return Invalid(
           "model '%s' requires numbered steps; send each sequence on one "
           "stream, or number its requests with the parameter 'step'",
@@ -135,7 +127,6 @@ class InferHandler final : public Handler {
     }
     StepJob& job = buffers_->job;
     StepRequest& request = job.request;
-    request.owner = call.caller().name;
     request.sessions.assign(1, parameters.sequence);
     request.steps = {};
     if (parameters.step)
@@ -143,31 +134,32 @@ class InferHandler final : public Handler {
     request.resets = absl::MakeConstSpan(&parameters.start, 1);
     request.opens_only_at_reset = true;
     request.closes = parameters.end;
-    request.stream = stream_;
+    request.deadline_limits_only_the_wait = true;
+    request.channel = call.channel();
+    request.order_stands_for_numbers = streaming_;
     job.done = [this, &call] { OnStepped(call); };
-    // The answer may come, and this handler be gone, before Submit returns.
-    const std::shared_ptr<Stepper> stepper = stepper_;
-    stepper->Submit(job, &call);
+    endpoint_.Step(call.caller(), buffers_->request.model_name(), job, &call);
     return absl::OkStatus();
   }
 
   void OnStepped(Call& call) {
     const StepJob& job = buffers_->job;
-    if (job.refusal.row && job.rows[0].ruling.verdict == Verdict::kLost) {
+    const StepResult& result = job.result;
+    if (result.refusal.row && absl::IsNotFound(result.refusal.status)) {
       // Triton's code and words, which clients look for.
       return Refuse(
           call,
-          Invalid("sequence %s of model '%s' is not open: it ended, expired or "
-                  "is on another server; a request must specify the START flag "
-                  "to begin it",
-                  Quote(job.request.sessions[0]), stepper_->model().name()));
+          Invalid("sequence %s of model '%s' is not open: it ended, expired, "
+                  "is on another server or was cut off by a restart; a request "
+                  "must specify the START flag to begin it",
+                  Quote(job.request.sessions[0]), lineup_->name));
     }
-    if (job.refused()) return Refuse(call, job.refusal.status);
-    passage_.queued = job.arrival;
-    passage_.began = job.admitted;
-    passage_.rows = job.rows[0].runs() ? 1 : 0;
-    passage_.batch_rows = job.rows[0].batch_rows;
-    Answer(call, job.versions.front(), job.inputs.leading);
+    if (result.refused()) return Refuse(call, result.refusal.status);
+    passage_.queued = result.arrived;
+    passage_.began = result.admitted;
+    passage_.rows = result.rows[0].runs() ? 1 : 0;
+    passage_.batch_rows = result.rows[0].batch_rows;
+    Answer(call, result.versions.front(), job.claims.inputs.leading);
   }
 
   void Answer(Call& call, const VersionPtr& version,
@@ -176,36 +168,34 @@ class InferHandler final : public Handler {
     const StepJob& job = buffers_->job;
     const Graph& graph = version->graph();
     inference::ModelInferResponse& response = StartResponse();
-    response.set_model_name(stepper_->model().name());
+    response.set_model_name(lineup_->name);
     response.set_model_version(std::to_string(version->number()));
     WriteOutputs(graph, job.request.outputs,
                  LeadingAxesFor(job.request.inputs[0], graph, leading_axes),
-                 job.outputs, response);
+                 job.result.outputs, response);
     statistics_.AddSuccess(version, passage_);
     ReleaseModel();
-    stream_ == 0 ? call.Reply(response) : call.Reply(buffers_->reply);
+    streaming_ ? call.Reply(buffers_->reply) : call.Reply(response);
   }
 
   void Refuse(Call& call, const absl::Status& status) {
     const Parameters& parameters = buffers_->parameters;
-    if (stepper_ == nullptr || !parameters.start) {
+    if (lineup_ == nullptr || !parameters.start) {
       return SendRefusal(call, status);
     }
     // Or else the requests behind a failed start would run on the state of the
     // sequence that it was to replace.
-    const std::shared_ptr<Stepper> stepper = stepper_;
-    stepper->Fetch(
-        call.caller().name, {parameters.sequence}, [this, &call, status] {
-          stepper_->Close(call.caller().name, {buffers_->parameters.sequence})
-              .IgnoreError();
-          SendRefusal(call, status);
-        });
+    endpoint_.Close(call.caller(),
+                    {buffers_->request.model_name(), {parameters.sequence}},
+                    [this, &call, status](const absl::StatusOr<int64_t>&) {
+                      SendRefusal(call, status);
+                    });
   }
 
   void SendRefusal(Call& call, const absl::Status& status) {
     if (asked_ != nullptr) statistics_.AddFailure(asked_, passage_);
     ReleaseModel();
-    if (stream_ == 0 ||
+    if (!streaming_ ||
         absl::EqualsIgnoreCase(call.Header("triton_grpc_error"), "true")) {
       return call.Finish(status);
     }
@@ -224,7 +214,7 @@ class InferHandler final : public Handler {
     response.clear_outputs();
     response.clear_raw_output_contents();
     response.set_id(buffers_->request.id());
-    if (stream_ != 0 && response.parameters().empty()) {
+    if (streaming_ && response.parameters().empty()) {
       (*response.mutable_parameters())["triton_final_response"].set_bool_param(
           true);
     }
@@ -233,19 +223,19 @@ class InferHandler final : public Handler {
 
   // An idle stream keeps no weights alive.
   void ReleaseModel() {
-    buffers_->job.versions.clear();
+    buffers_->job.result.versions.clear();
     evaluation_ = {};
     asked_ = nullptr;
-    stepper_ = nullptr;
+    lineup_ = nullptr;
   }
 
-  Dispatcher& dispatcher_;
+  const StepEndpoint endpoint_;
   Statistics& statistics_;
-  const uint64_t stream_;  // 0 for a single call.
+  const bool streaming_;
   std::optional<Buffers> buffers_{std::in_place};
 
   // Of the request in progress.
-  std::shared_ptr<Stepper> stepper_;
+  std::shared_ptr<const Lineup> lineup_;
   VersionPtr asked_;
   Evaluation evaluation_;
   Passage passage_;
@@ -253,10 +243,10 @@ class InferHandler final : public Handler {
 
 }  // namespace
 
-std::unique_ptr<Handler> NewInferHandler(Dispatcher& dispatcher,
+std::unique_ptr<Handler> NewInferHandler(StepEndpoint endpoint,
                                          Statistics& statistics,
                                          bool streaming) {
-  return std::make_unique<InferHandler>(dispatcher, statistics, streaming);
+  return std::make_unique<InferHandler>(endpoint, statistics, streaming);
 }
 
 }  // namespace reflexd::open_inference

@@ -4,13 +4,13 @@
 
 #include "server/open_inference/statistics.h"
 #include "server/rpc/call.h"
-#include "server/sessions/dispatcher.h"
+#include "server/sessions/step_endpoint.h"
 
 namespace reflexd::open_inference {
 
 // Serves ModelInfer or ModelStreamInfer. A request in a sequence is a step of
 // the session that has its id; any other is an evaluation.
-std::unique_ptr<Handler> NewInferHandler(Dispatcher& dispatcher,
+std::unique_ptr<Handler> NewInferHandler(StepEndpoint endpoint,
                                          Statistics& statistics,
                                          bool streaming);
 

@@ -18,8 +18,8 @@ void AddOpenInferenceService(Router& router, Dispatcher& dispatcher,
   for (const bool streaming : {false, true}) {
     router.Add(prefix + (streaming ? "ModelStreamInfer" : "ModelInfer"),
                [&dispatcher, statistics, streaming] {
-                 return oip::NewInferHandler(dispatcher, *statistics,
-                                             streaming);
+                 return oip::NewInferHandler(StepEndpoint(dispatcher),
+                                             *statistics, streaming);
                });
   }
 

@@ -41,6 +41,9 @@ class Call : public Receiver {
   // The value of that request header, or empty. `name` is in lower case.
   virtual absl::string_view Header(const char* name) const = 0;
 
+  // Identifies its stream, or the connection of a single call.
+  virtual uint64_t channel() const = 0;
+
   virtual TimePoint deadline() const = 0;
   virtual bool cancelled() const = 0;
   // The size on the wire of the latest request and of the latest reply to it.

@@ -157,7 +157,7 @@ absl::Status ListSessions(Catalog& catalog,
                             ? kDefaultPageSize
                             : std::min(request.page_size(), kMaxPageSize);
   ASSIGN_OR_RETURN(const SessionPage page,
-                   stepper->List(start, size, /*with_state=*/false));
+                   stepper->sessions().List(start, size, /*with_state=*/false));
   for (const SessionImage& session : page.sessions) {
     api::SessionInfo& info = *response.add_sessions();
     info.set_session(session.id);

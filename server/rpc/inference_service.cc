@@ -7,7 +7,7 @@
 #include "server/rpc/convert.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
-#include "server/sessions/dispatcher.h"
+#include "server/sessions/step_endpoint.h"
 
 namespace reflexd {
 namespace {
@@ -19,47 +19,53 @@ void WriteRefusal(const Refusal& refusal, api::StepError& error) {
   if (refusal.expected_step) error.set_expected_step(*refusal.expected_step);
 }
 
-void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
-  const Graph& graph = job.versions.front()->graph();
-  for (size_t port = 0; port < job.outputs.size(); ++port) {
+void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {
+  const Graph& graph = result.versions.front()->graph();
+  for (size_t port = 0; port < result.outputs.size(); ++port) {
     std::ranges::copy(
-        job.outputs[port],
-        AddOutput(graph, graph.outputs()[port], {std::ssize(job.rows)},
+        result.outputs[port],
+        AddOutput(graph, graph.outputs()[port], {std::ssize(result.rows)},
                   *response.mutable_outputs()));
   }
-  const auto column = [rows = static_cast<int>(job.rows.size())](auto* field) {
+  const auto column = [rows =
+                           static_cast<int>(result.rows.size())](auto* field) {
     field->Reserve(rows);
     return field->AddNAlreadyReserved(rows);
   };
   uint64_t* steps = column(response.mutable_steps());
   uint64_t* versions = column(response.mutable_versions());
   uint64_t* revisions = column(response.mutable_revisions());
+  uint32_t* marks = column(response.mutable_marks());
   bool* started = column(response.mutable_started());
-  for (const StepRow& row : job.rows) {
-    *steps++ = row.refused() ? 0 : row.ruling.step;
+  for (const RowResult& row : result.rows) {
+    *steps++ = row.refused() ? 0 : row.step;
     *versions++ = row.refused() ? 0 : row.version->number();
     *revisions++ = row.refused() ? 0 : row.revision;
+    *marks++ = row.refused() ? 0 : row.mark;
     *started++ = !row.refused() && row.started;
     if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
   }
-  for (std::string& state : job.states) response.add_states()->swap(state);
+  for (std::string& state : result.states) response.add_states()->swap(state);
 }
 
 // Serves EvaluateStep and StreamSteps.
 class StepHandler final : public Handler {
  public:
-  StepHandler(Dispatcher& dispatcher, bool streaming)
-      : dispatcher_(dispatcher), streaming_(streaming) {}
+  StepHandler(StepEndpoint endpoint, bool streaming)
+      : endpoint_(endpoint), streaming_(streaming) {}
 
   Message& request() override { return buffers_->request; }
 
   void OnRequest(Call& call) override {
-    absl::Status status = Submit(call);
-    if (!status.ok()) OnBadRequest(call, std::move(status));
+    StepJob& job = buffers_->job;
+    if (absl::Status status = Read(call, job.request); !status.ok())
+      return OnBadRequest(call, std::move(status));
+    job.done = [this, &call] { Answer(call); };
+    endpoint_.Step(call.caller(), buffers_->request.model(), job, &call);
   }
 
   void OnBadRequest(Call& call, absl::Status why) override {
-    buffers_->job.refusal = {std::move(why)};
+    buffers_->job.result.refusal = {std::move(why)};
     Answer(call);
   }
 
@@ -76,49 +82,45 @@ class StepHandler final : public Handler {
     StepJob job;
   };
 
-  absl::Status Submit(Call& call) {
+  absl::Status Read(const Call& call, StepRequest& request) {
     const api::EvaluateStepRequest& message = buffers_->request;
-    ASSIGN_OR_RETURN(const auto stepper, dispatcher_.Find(message.model()));
-    StepJob& job = buffers_->job;
-    StepRequest& request = job.request;
     RETURN_IF_ERROR(buffers_->tensors.Read(message.inputs(), request.inputs));
     ASSIGN_OR_RETURN(request.deadline, DeadlineAfter(message.timeout()));
     request.deadline = std::min(request.deadline, call.deadline());
     request.version = message.version();
-    request.owner = call.caller().name;
     ViewStrings(message.sessions(), request.sessions);
     ViewStrings(message.states(), request.states);
     request.steps = message.steps();
     request.resets = message.resets();
+    request.marks = message.marks();
     request.return_states = message.return_states();
     request.partial = message.partial();
-    job.done = [this, &call] { Answer(call); };
-    stepper->Submit(job, &call);
+    request.channel = call.channel();
     return absl::OkStatus();
   }
 
   void Answer(Call& call) {
-    StepJob& job = buffers_->job;
+    StepResult& result = buffers_->job.result;
     api::EvaluateStepResponse& response = buffers_->response;
     response.Clear();
-    job.refused() ? WriteRefusal(job.refusal, *response.mutable_error())
-                  : WriteResult(job, response);
-    job.versions.clear();  // An idle stream keeps no weights alive.
-    if (streaming_ || !job.refused()) {
-      call.Reply(response, job.refusal.status.code());
+    result.refused() ? WriteRefusal(result.refusal, *response.mutable_error())
+                     : WriteResult(result, response);
+    result.versions.clear();  // An idle stream keeps no weights alive.
+    if (streaming_ || !result.refused()) {
+      call.Reply(response, result.refusal.status.code());
     } else {
-      call.Finish(job.refusal.status, &response.error());
+      call.Finish(result.refusal.status, &response.error());
     }
   }
 
-  Dispatcher& dispatcher_;
+  const StepEndpoint endpoint_;
   const bool streaming_;
   std::optional<Buffers> buffers_{std::in_place};
 };
 
 class EvaluateHandler final : public Handler {
  public:
-  explicit EvaluateHandler(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  explicit EvaluateHandler(StepEndpoint endpoint) : endpoint_(endpoint) {}
 
   Message& request() override { return request_; }
 
@@ -129,18 +131,18 @@ class EvaluateHandler final : public Handler {
 
  private:
   absl::Status Submit(Call& call) {
-    ASSIGN_OR_RETURN(const auto stepper, dispatcher_.Find(request_.model()));
+    ASSIGN_OR_RETURN(const auto lineup,
+                     endpoint_.Find(call.caller(), request_.model()));
     std::vector<InputTensor> inputs;
     RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
     ASSIGN_OR_RETURN(evaluation_,
-                     Evaluation::Prepare(*stepper->model().lineup(),
-                                         request_.version(), inputs));
-    return dispatcher_.evaluations().Submit(
-        evaluation_, call.deadline(), [this, &call] {
-          const absl::Status status = Run(call);
-          call.ReplyOrFinish(status, response_);
-          return status.ok();
-        });
+                     Evaluation::Prepare(*lineup, request_.version(), inputs));
+    return endpoint_.Evaluate(call.caller(), evaluation_, call.deadline(),
+                              [this, &call] {
+                                const absl::Status status = Run(call);
+                                call.ReplyOrFinish(status, response_);
+                                return status.ok();
+                              });
   }
 
   absl::Status Run(const Call& call) {
@@ -157,7 +159,7 @@ class EvaluateHandler final : public Handler {
     });
   }
 
-  Dispatcher& dispatcher_;
+  const StepEndpoint endpoint_;
   api::EvaluateRequest request_;
   api::EvaluateResponse response_;
   TensorReader tensors_;
@@ -166,45 +168,42 @@ class EvaluateHandler final : public Handler {
 
 class CloseHandler final : public Handler {
  public:
-  explicit CloseHandler(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  explicit CloseHandler(StepEndpoint endpoint) : endpoint_(endpoint) {}
 
   Message& request() override { return request_; }
 
   void OnRequest(Call& call) override {
-    const auto stepper = dispatcher_.Find(request_.model());
-    if (!stepper.ok()) return call.Finish(stepper.status());
-    ViewStrings(request_.sessions(), ids_);
-    (*stepper)->Fetch(call.caller().name, ids_,
-                      [this, &call, stepper = *stepper] {
-                        const absl::StatusOr<int64_t> closed =
-                            stepper->Close(call.caller().name, ids_);
-                        response_.set_closed(closed.value_or(0));
-                        call.ReplyOrFinish(closed.status(), response_);
-                      });
+    StepEndpoint::CloseRequest request{.model = request_.model()};
+    ViewStrings(request_.sessions(), request.sessions);
+    if (request_.has_owner()) request.owner = request_.owner();
+    endpoint_.Close(call.caller(), std::move(request),
+                    [this, &call](const absl::StatusOr<int64_t>& closed) {
+                      response_.set_closed(closed.value_or(0));
+                      call.ReplyOrFinish(closed.status(), response_);
+                    });
   }
 
  private:
-  Dispatcher& dispatcher_;
+  const StepEndpoint endpoint_;
   api::CloseSessionsRequest request_;
   api::CloseSessionsResponse response_;
-  std::vector<absl::string_view> ids_;
 };
 
 }  // namespace
 
 void AddInferenceService(Router& router, Dispatcher& dispatcher) {
-  router.Add("reflex.v1.Inference.Evaluate", [&dispatcher] {
-    return std::make_unique<EvaluateHandler>(dispatcher);
+  const StepEndpoint endpoint(dispatcher);
+  router.Add("reflex.v1.Inference.Evaluate", [endpoint] {
+    return std::make_unique<EvaluateHandler>(endpoint);
   });
-  router.Add("reflex.v1.Inference.EvaluateStep", [&dispatcher] {
-    return std::make_unique<StepHandler>(dispatcher, /*streaming=*/false);
+  router.Add("reflex.v1.Inference.EvaluateStep", [endpoint] {
+    return std::make_unique<StepHandler>(endpoint, /*streaming=*/false);
   });
-  router.Add("reflex.v1.Inference.StreamSteps", [&dispatcher] {
-    return std::make_unique<StepHandler>(dispatcher, /*streaming=*/true);
+  router.Add("reflex.v1.Inference.StreamSteps", [endpoint] {
+    return std::make_unique<StepHandler>(endpoint, /*streaming=*/true);
   });
-  router.Add("reflex.v1.Inference.CloseSessions", [&dispatcher] {
-    return std::make_unique<CloseHandler>(dispatcher);
-  });
+  router.Add("reflex.v1.Inference.CloseSessions",
+             [endpoint] { return std::make_unique<CloseHandler>(endpoint); });
 }
 
 }  // namespace reflexd

@@ -122,6 +122,16 @@ class ServerCall final : public Call {
     return {found->second.data(), found->second.size()};
   }
 
+  uint64_t channel() const override {
+    static std::atomic<uint64_t> streams = 0;
+    if (channel_ == 0) {
+      channel_ = route_->method->client_streaming()
+                     ? ++streams
+                     : std::hash<std::string>()(context_.peer());
+    }
+    return channel_;
+  }
+
   TimePoint deadline() const override { return deadline_; }
   bool cancelled() const override { return cancelled_; }
   size_t exchange_bytes() const override {
@@ -259,7 +269,8 @@ class ServerCall final : public Call {
 
   Route* route_ = nullptr;
   Caller caller_;
-  uint64_t tokens_seen_ = 0;  // The generation that admitted the caller.
+  mutable uint64_t channel_ = 0;  // Until it is asked for.
+  uint64_t tokens_seen_ = 0;      // The generation that admitted the caller.
   std::unique_ptr<Handler> handler_;
   TimePoint deadline_ = kNever;
   std::optional<TimePoint> request_time_;

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "server/sessions/replica_lookup.h"
+#include "server/sessions/step_rules.h"
+#include "server/sessions/step_scan.h"
 
 namespace reflexd {
 namespace {
@@ -11,15 +14,18 @@ namespace {
 absl::StatusOr<const VersionPtr*> VersionOfToken(const Lineup& lineup,
                                                  const StateToken& token,
                                                  uint64_t asked) {
-  const VersionPtr* version = lineup.FindWeights(
-      token.digest_prefix, asked != 0 ? asked : token.version);
-  if (version != nullptr &&
+  const VersionPtr* version =
+      FindVersion(lineup, token.origin(), asked != 0 ? asked : token.version);
+  // A token of format 1 does not name its statistics.
+  const bool may_be_deleted =
+      token.statistics == 0 && token.version <= lineup.deleted_through;
+  if (version != nullptr && !may_be_deleted &&
       (*version)->plan().state_size() == std::ssize(token.state)) {
     return version;
   }
   return absl::FailedPreconditionError(absl::StrFormat(
-      "its state token is for weights that model '%s' does not have: another "
-      "model's, or a removed version's; reset the session",
+      "its state token is for weights or statistics that model '%s' does not "
+      "have: another model's, or a removed version's; reset the session",
       lineup.name));
 }
 
@@ -29,40 +35,44 @@ bool IsInCanary(const Lineup& lineup, const std::string& session) {
   return static_cast<double>(hash >> 11) * 0x1p-53 < lineup.canary_share;
 }
 
-// Decides one job's rows.
-class Judge {
+// Decides one job's rows, whose sessions it has claimed.
+class RowAdmission {
  public:
-  Judge(const Lineup& lineup, const VersionPtr& asked, StepJob& job)
-      : lineup_(lineup), asked_(asked), job_(job), request_(job.request) {}
+  RowAdmission(SessionTable& table, const Lineup& lineup,
+               const VersionPtr& asked, TimePoint now, StepJob& job)
+      : table_(table),
+        lineup_(lineup),
+        asked_(asked),
+        now_(now),
+        job_(job),
+        request_(job.request),
+        result_(job.result) {}
 
-  // Sets the row's ruling and version.
+  // Applies the step table, and chooses the row's version.
   void Decide(size_t index) {
-    StepRow& row = job_.rows[index];
-    const Session& session = *row.session;
-    StepFacts facts{.repeats_last = row.fingerprint == session.last.request &&
-                                    !session.last.outputs.empty(),
-                    .reset = !request_.resets.empty() && request_.resets[index],
-                    .may_open = !request_.opens_only_at_reset};
-    if (session.version != nullptr) facts.last = session.last.number;
-    if (!request_.steps.empty()) facts.number = request_.steps[index];
-    if (row.token != nullptr) facts.token_step = row.token->step;
-    row.ruling = RuleOn(facts);
-
-    if (!row.ruling.accepted()) {
-      const bool numbered_wrongly =
-          row.ruling.verdict != Verdict::kLost &&
-          row.ruling.verdict != Verdict::kOutOfNumbers;
-      job_.RefuseRow(
-          index, RefusalFor(row.ruling),
-          numbered_wrongly ? std::optional(row.ruling.expected) : std::nullopt);
-    } else if (MayBeStale(row)) {
-      job_.RefuseRow(
-          index,
-          absl::FailedPreconditionError(
-              "its last step did not come on this stream, so this server's "
-              "copy may be out of date; start it again, or number its steps"));
-    } else if (absl::Status status = ChooseVersion(row); !status.ok()) {
+    const StepFacts facts = FactsOf(index);
+    const Ruling ruling = RuleOn(facts);
+    result_.rows[index].step = ruling.step;
+    if (ruling.accepted()) {
+      if (absl::Status status = Accept(index, ruling.verdict); !status.ok())
+        job_.RefuseRow(index, status);
+      return;
+    }
+    absl::Status status = RefusalFor(facts, ruling);
+    if (job_.lookup.may_arrive && (ruling.verdict == Verdict::kLost ||
+                                   ruling.verdict == Verdict::kAhead)) {
+      status = absl::UnavailableError(
+          "its state may be on its way from a replica that is stopping; send "
+          "this again, or send its state token");
+    }
+    if (absl::IsUnavailable(status)) {
+      // Clients send a whole request again for this code.
       job_.RefuseRow(index, status);
+      result_.refusal = result_.rows[index].refusal;
+    } else {
+      job_.RefuseRow(index, status,
+                     ruling.numbered_wrongly() ? std::optional(ruling.expected)
+                                               : std::nullopt);
     }
   }
 
@@ -70,17 +80,17 @@ class Judge {
   // refuses the rows on versions with other ports.
   absl::Status BindInputs() {
     // Last, the versions that refused rows were meant for.
-    for (const StepRow& row : job_.rows) {
-      if (!row.refused()) continue;
-      const bool open = row.session != nullptr && row.session->open();
-      job_.Hold(open ? row.session->version : asked_);
+    for (size_t i = 0; i < job_.size(); ++i) {
+      if (!result_.rows[i].refused()) continue;
+      const Session* session = job_.claims.rows[i].session;
+      Hold(session != nullptr && session->open() ? session->version : asked_);
     }
     absl::Status first_error;
-    for (VersionPtr& version : job_.versions) {
+    for (VersionPtr& version : result_.versions) {
       const absl::Status status = BindTo(*version);
       if (status.ok()) {
-        std::swap(version, job_.versions.front());
-        if (job_.versions.size() > 1) RefuseOtherPorts();
+        std::swap(version, result_.versions.front());
+        if (result_.versions.size() > 1) RefuseOtherPorts();
         RefuseBadWholeNumbers();
         return status;
       }
@@ -89,62 +99,151 @@ class Judge {
     return first_error;
   }
 
- private:
-  // A stream stays on one server and keeps its order. Between two streams, a
-  // session may have stepped elsewhere, which only numbers would show.
-  bool MayBeStale(const StepRow& row) const {
-    return lineup_.require_steps && request_.steps.empty() &&
-           row.ruling.verdict == Verdict::kContinue &&
-           row.session->stream != request_.stream;
+  // For the rows that open a session or move it to another version.
+  void TakeQuota() {
+    for (size_t i = 0; i < job_.size() && !job_.refused(); ++i) {
+      const RowResult& row = result_.rows[i];
+      RowClaim& claim = job_.claims.rows[i];
+      if (row.refused() || claim.session->version.get() == row.version)
+        continue;
+      const SessionLoad load = SessionLoad::Of(row.version) -
+                               SessionLoad::Of(claim.session->version.get());
+      if (const absl::Status status = table_.quota().Take(request_.owner, load);
+          status.ok()) {
+        claim.quota = load;
+      } else {
+        job_.RefuseRow(i, status);
+      }
+    }
   }
 
-  absl::Status ChooseVersion(StepRow& row) {
-    const Session& session = *row.session;
-    const Verdict verdict = row.ruling.verdict;
-    // The version that the row's state, or its stored reply, came from.
-    const VersionPtr* origin = nullptr;
-    if (verdict == Verdict::kResume) {
-      ASSIGN_OR_RETURN(origin,
-                       VersionOfToken(lineup_, *row.token, request_.version));
-    } else if (verdict != Verdict::kRestart) {
-      origin = &session.version;
+ private:
+  StepFacts FactsOf(size_t index) const {
+    const Session& session = *job_.claims.rows[index].session;
+    const RequestScan::Row& scanned = job_.scan.rows[index];
+    StepFacts facts{.number = request_.step(index),
+                    .reset = request_.reset(index)};
+    if (scanned.token != nullptr) facts.token_step = scanned.token->step;
+    if (session.version == nullptr) {
+      // Without a number, a new robot and one whose state is gone look alike.
+      facts.may_open =
+          !request_.opens_only_at_reset &&
+          (facts.number || !NewEpisodeVersion(session)->recurrent());
+      return facts;
+    }
+    facts.last = session.last.number;
+    facts.repeats_last = scanned.fingerprint == session.last.request &&
+                         !session.last.outputs.empty();
+    facts.doubt = DoubtAbout(session, index);
+    return facts;
+  }
+
+  Doubt DoubtAbout(const Session& session, size_t index) const {
+    if (const uint32_t mark = request_.mark(index); mark != 0)
+      return mark == session.last.mark ? Doubt::kNone : Doubt::kOtherMark;
+    if (!session.version->recurrent()) return Doubt::kNone;
+    if (session.last.needs_mark) return Doubt::kCopied;
+    const bool restored = session.arrival.proof == Arrival::Proof::kRestored;
+    if (!restored && session.arrival.channel == request_.channel)
+      return Doubt::kNone;
+
+    const std::optional<uint64_t> number = request_.step(index);
+    if (!number && restored) return Doubt::kMoved;
+    if (!number && lineup_.require_steps) return Doubt::kOtherStream;
+    const auto lost_after = [&](std::optional<uint64_t> step) {
+      return table_.HasLost(session, request_.channel, step);
+    };
+    // The second is for a retry of the step that it took last.
+    if (number ? lost_after(*number - 1) || lost_after(*number)
+               : lost_after(std::nullopt))
+      return Doubt::kTakenOver;
+    if (job_.lookup.asked && !job_.lookup.confirmed &&
+        !IsSurelyHeld(session, now_))
+      return Doubt::kUnconfirmed;
+    return Doubt::kNone;
+  }
+
+  const VersionPtr& NewEpisodeVersion(const Session& session) const {
+    return request_.version == 0 && IsInCanary(lineup_, session.id)
+               ? lineup_.canary
+               : asked_;
+  }
+
+  absl::Status Accept(size_t index, Verdict verdict) {
+    RowResult& row = result_.rows[index];
+    RowClaim& claim = job_.claims.rows[index];
+    const Session& session = *claim.session;
+    const LastStep& last = session.last;
+    if (verdict == Verdict::kRetry) {
+      RETURN_IF_ERROR(CheckAsked(session.version));
+      row.version = Hold(session.version);
+      row.revision = last.revision;
+      row.mark = last.mark;
+      row.started = last.started;
+      row.repeated = true;
+      claim.episode_steps = last.episode_steps;
+      claim.statistics = last.statistics;
+      return absl::OkStatus();
     }
 
-    if (verdict == Verdict::kRetry ||
-        (origin != nullptr && (*origin)->recurrent())) {
-      if (request_.version != 0 && *origin != asked_) {
-        return absl::FailedPreconditionError(absl::StrFormat(
-            "it is on version %d, not %d; a session changes version at a reset",
-            (*origin)->number(), request_.version));
-      }
-      if (verdict != Verdict::kRetry &&
-          lineup_.revoked.contains((*origin)->number())) {
-        return absl::FailedPreconditionError(absl::StrFormat(
-            "it is on version %d, which is revoked; reset the session",
-            (*origin)->number()));
-      }
-      row.version = job_.Hold(*origin);
-      row.revision = session.last.revision;  // Unless it runs.
-      row.started = verdict == Verdict::kRetry && session.last.started;
+    // The version that the row's state came from, if it has one.
+    const VersionPtr* origin = nullptr;
+    uint64_t earlier_steps = 0;
+    if (const StateToken* token = job_.scan.rows[index].token;
+        verdict == Verdict::kResume && !token->state.empty()) {
+      ASSIGN_OR_RETURN(origin,
+                       VersionOfToken(lineup_, *token, request_.version));
+      earlier_steps = token->episode_steps;
+    } else if (verdict == Verdict::kContinue && session.version->recurrent()) {
+      origin = &session.version;
+      earlier_steps = last.episode_steps;
+    }
+    if (origin != nullptr) {
+      RETURN_IF_ERROR(CheckAsked(*origin));
+      RETURN_IF_ERROR(CheckNotRevoked(**origin));
+      row.version = Hold(*origin);
+      row.started =
+          lineup_.reset_every != 0 && earlier_steps % lineup_.reset_every == 0;
     } else {
-      const bool canary =
-          request_.version == 0 && IsInCanary(lineup_, session.id);
-      row.version = job_.Hold(canary ? lineup_.canary : asked_);
+      row.version = Hold(NewEpisodeVersion(session));
       row.started = verdict == Verdict::kRestart || row.version->recurrent();
     }
+    row.mark = table_.NewMark();
+    claim.episode_steps = earlier_steps + 1;
     return absl::OkStatus();
   }
 
+  absl::Status CheckAsked(const VersionPtr& version) const {
+    if (request_.version == 0 || version == asked_) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "it is on version %d, not %d; a session changes version at a reset",
+        version->number(), request_.version));
+  }
+
+  absl::Status CheckNotRevoked(const Version& version) const {
+    if (!lineup_.revoked.contains(version.number())) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "it is on version %d, which is revoked; reset the session",
+        version.number()));
+  }
+
+  // Keeps the version alive for as long as the result.
+  Version* Hold(const VersionPtr& version) {
+    if (std::ranges::find(result_.versions, version) == result_.versions.end())
+      result_.versions.push_back(version);
+    return version.get();
+  }
+
   absl::Status BindTo(const Version& version) {
-    RETURN_IF_ERROR(job_.inputs.Bind(lineup_, version, request_.inputs));
+    BoundInputs& inputs = job_.claims.inputs;
+    RETURN_IF_ERROR(inputs.Bind(lineup_, version, request_.inputs));
     RETURN_IF_ERROR(CheckOutputNames(version, request_.outputs));
-    const Shape& leading = job_.inputs.leading;
-    const int64_t rows = std::ssize(job_.rows);
-    if (leading.back() != rows || ElementCount(leading) != rows) {
+    const int64_t rows = std::ssize(result_.rows);
+    if (inputs.leading.back() != rows || ElementCount(inputs.leading) != rows) {
       return Invalid(
           "the inputs hold %s rows for %d sessions; send one row of %d values "
           "for each, or call Evaluate for a sequence",
-          ShapeText(leading), rows, version.plan().inputs[0].size);
+          ShapeText(inputs.leading), rows, version.plan().inputs[0].size);
     }
     const int64_t token_floats =
         version.plan().state_size() + StateToken::kOverheadBytes / 4;
@@ -154,9 +253,9 @@ class Judge {
   }
 
   void RefuseOtherPorts() {
-    const Version& bound = *job_.versions.front();
-    for (size_t i = 0; i < job_.rows.size(); ++i) {
-      const StepRow& row = job_.rows[i];
+    const Version& bound = *result_.versions.front();
+    for (size_t i = 0; i < job_.size(); ++i) {
+      const RowResult& row = result_.rows[i];
       if (row.refused() || row.version->HasSamePorts(bound)) continue;
       job_.RefuseRow(
           i, absl::FailedPreconditionError(absl::StrFormat(
@@ -170,36 +269,73 @@ class Judge {
     const auto takes_whole_numbers = [](const VersionPtr& version) {
       return std::ranges::any_of(version->plan().inputs, &PlannedPort::whole);
     };
-    if (std::ranges::none_of(job_.versions, takes_whole_numbers)) return;
-    for (int64_t i = 0; i < std::ssize(job_.rows); ++i) {
-      const StepRow& row = job_.rows[i];
+    if (std::ranges::none_of(result_.versions, takes_whole_numbers)) return;
+    for (int64_t i = 0; i < std::ssize(result_.rows); ++i) {
+      const RowResult& row = result_.rows[i];
       if (row.refused()) continue;
       const absl::Status status =
-          job_.inputs.CheckWholeNumbers(*row.version, i, 1);
+          job_.claims.inputs.CheckWholeNumbers(*row.version, i, 1);
       if (!status.ok()) job_.RefuseRow(i, status);
     }
   }
 
+  SessionTable& table_;
   const Lineup& lineup_;
   const VersionPtr& asked_;
+  const TimePoint now_;
   StepJob& job_;
   const StepRequest& request_;
+  StepResult& result_;
 };
 
-void Claim(SessionTable& table, StepJob& job) {
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    StepRow& row = job.rows[i];
+absl::Status CheckRequest(const Lineup& lineup, const StepRequest& request,
+                          TimePoint now) {
+  if (lineup.require_steps && request.steps.empty() &&
+      !request.order_stands_for_numbers) {
+    return Invalid(
+        "model '%s' requires numbered steps; fill in 'steps', such as "
+        "\"steps\":[0] for the first",
+        lineup.name);
+  }
+  if (now > request.deadline) {
+    return absl::DeadlineExceededError(
+        "the step's time ran out before it could run; no session moved");
+  }
+  return absl::OkStatus();
+}
+
+// Returns false if another job holds one of the sessions.
+bool FindSessions(SessionTable& table, TimePoint now, StepJob& job) {
+  JobClaims& claims = job.claims;
+  claims.rows.assign(job.size(), RowClaim());
+  claims.positions.resize(job.size());
+  for (size_t i = 0; i < job.size(); ++i) {
+    Session* session = table.Find({job.request.owner, job.request.sessions[i]},
+                                  claims.positions[i]);
+    if (session == nullptr) continue;
+    if (session->claim != nullptr) {
+      claims.rows.clear();
+      return false;
+    }
+    if (!table.RemoveIfExpired(*session, now)) claims.rows[i].session = session;
+  }
+  return true;
+}
+
+void ClaimSessions(SessionTable& table, StepJob& job) {
+  for (size_t i = 0; i < job.size(); ++i) {
+    RowClaim& claim = job.claims.rows[i];
     const absl::string_view id = job.request.sessions[i];
     // A row that is already refused still counts as naming its session.
-    if (row.refused() && !CheckSessionId(id).ok()) continue;
-    if (row.session == nullptr)
-      row.session = &table.FindOrAdd({job.request.owner, id});
-    if (row.session->claim == nullptr) {
-      row.session->claim = &row;
+    if (job.result.rows[i].refused() && !CheckSessionId(id).ok()) continue;
+    if (claim.session == nullptr)
+      claim.session = &table.FindOrAdd({job.request.owner, id});
+    if (claim.session->claim == nullptr) {
+      claim.session->claim = &claim;
       continue;
     }
-    const size_t first = row.session->claim - job.rows.data();
-    row.session = nullptr;
+    const size_t first = claim.session->claim - job.claims.rows.data();
+    claim.session = nullptr;
     const absl::Status twice = Invalid(
         "the session is named twice, in rows %d and %d; send its steps one "
         "after the other",
@@ -209,129 +345,25 @@ void Claim(SessionTable& table, StepJob& job) {
   }
 }
 
-void Keep(SessionTable& table, const StepJob& job, size_t index, StepRow& row) {
-  Session& session = *row.session;
-  if (row.new_slots) {
-    table.Assign(
-        session,
-        *std::ranges::find(job.versions, row.version, &VersionPtr::get),
-        *std::exchange(row.new_slots, std::nullopt));
-    row.quota.reset();
-  }
-  std::swap(session.slots[0], session.slots[1]);
-  session.stream = job.request.stream;
-  session.last.number = row.ruling.step;
-  session.last.request = row.fingerprint;
-  session.last.started = row.started;
-  session.last.revision = row.revision;
-  session.last.outputs.resize(row.version->plan().output_size());
-  float* kept = session.last.outputs.data();
-  for (size_t port = 0; port < job.outputs.size(); ++port) {
-    const int64_t size = row.version->plan().outputs[port].size;
-    kept = std::copy_n(job.outputs[port].data() + index * size, size, kept);
-  }
-}
-
 }  // namespace
 
-bool Admission::MustWait(SessionTable& table, const StepJob& job) {
-  return std::ranges::any_of(job.request.sessions, [&](absl::string_view id) {
-    const Session* session = table.Find({job.request.owner, id});
-    return session != nullptr && session->claim != nullptr;
-  });
-}
-
-bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
-  const StepRequest& request = job.request;
-  const absl::StatusOr<VersionPtr> asked = lineup.Find(request.version);
-  job.gather = lineup.gather_statistics;
-  if (stopped) {
-    job.refusal = {CheckNotStopped()};
-  } else if (!asked.ok()) {
-    job.refusal = {asked.status()};
-  } else if (lineup.require_steps && request.steps.empty() &&
-             request.stream == 0) {
-    job.refusal = {Invalid(
-        "model '%s' requires numbered steps; fill in 'steps'", lineup.name)};
-  } else if (now > request.deadline) {
-    job.refusal = {absl::DeadlineExceededError(
-        "the step's time ran out before it could run; no session moved")};
-  }
-  if (job.refused()) {
-    job.rows.clear();
-    return true;
-  }
-
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    Session* session =
-        table.Find({request.owner, request.sessions[i]}, job.positions[i]);
-    if (session != nullptr && session->claim != nullptr) return false;
-    if (session != nullptr && RemoveIfExpired(*session)) session = nullptr;
-    job.rows[i].session = session;
-  }
-  Claim(table, job);
+bool Admit(SessionTable& table, const Lineup& lineup, TimePoint now,
+           StepJob& job) {
+  const absl::StatusOr<VersionPtr> asked = lineup.Find(job.request.version);
+  job.result.refusal = {asked.ok() ? CheckRequest(lineup, job.request, now)
+                                   : asked.status()};
+  if (job.refused()) return true;
+  if (!FindSessions(table, now, job)) return false;
+  ClaimSessions(table, job);
   if (job.refused()) return true;
 
-  Judge judge(lineup, *asked, job);
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    if (!job.rows[i].refused()) judge.Decide(i);
+  RowAdmission rows(table, lineup, *asked, now, job);
+  for (size_t i = 0; i < job.size(); ++i) {
+    if (!job.result.rows[i].refused()) rows.Decide(i);
   }
-  if (absl::Status status = judge.BindInputs(); !status.ok()) {
-    job.refusal = {std::move(status)};
-  }
-  for (size_t i = 0; i < job.rows.size() && !job.refused(); ++i) {
-    StepRow& row = job.rows[i];
-    if (row.refused() || row.session->version.get() == row.version) continue;
-    const SessionLoad load = SessionLoad::Of(row.version) -
-                             SessionLoad::Of(row.session->version.get());
-    if (const absl::Status status = table.quota().Take(load); status.ok()) {
-      row.quota = load;
-    } else {
-      job.RefuseRow(i, status);
-    }
-  }
-  return true;
-}
-
-void Admission::Commit(StepJob& job) const {
-  int64_t steps = 0;
-  int64_t retries = 0;
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    StepRow& row = job.rows[i];
-    if (row.session == nullptr) continue;
-    Session& session = *row.session;
-    if (!job.refused() && !row.refused()) {
-      if (row.runs()) Keep(table, job, i, row);
-      ++(row.runs() ? steps : retries);
-      session.last_used = now;
-      if (job.request.closes) session.closing = true;
-    }
-    if (row.new_slots) row.version->executable().slab().Free(*row.new_slots);
-    if (row.token_slot != kInitialSlot) {
-      row.version->executable().slab().Free({row.token_slot});
-    }
-    if (row.quota) table.quota().Return(*row.quota);
-    session.claim = nullptr;
-    if (!session.open()) table.Remove(session);
-  }
-  for (const VersionPtr& version : job.versions) version->MarkUsed(now);
-  metrics.steps.Add(steps);
-  if (retries > 0) metrics.retries.Add(retries);
-}
-
-absl::Status Admission::CheckNotStopped() const {
-  if (!stopped) return absl::OkStatus();
-  return absl::UnavailableError(
-      "the server is stopping and no session moved; send this again to its "
-      "successor");
-}
-
-bool Admission::RemoveIfExpired(Session& session) const {
-  if (session.last_used >= expired_before || session.claim != nullptr) {
-    return false;
-  }
-  table.Remove(session);
-  metrics.expired.Add();
+  if (absl::Status status = rows.BindInputs(); !status.ok())
+    job.result.refusal = {std::move(status)};
+  rows.TakeQuota();
   return true;
 }
 

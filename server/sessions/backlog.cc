@@ -24,7 +24,7 @@ absl::Status Backlog::Judge(const Arrival& arrival) {
     last_uncrowded_ = arrival.now;
     return absl::OkStatus();
   }
-  const double wait = Seconds(owed_) * slowdown_ / arrival.threads;
+  const double wait = Seconds(arrival.ahead) * slowdown_ / arrival.threads;
   if (longest_wait_ != Duration::zero() && wait > Seconds(longest_wait_)) {
     return Overloaded(wait, "--max-queue-time");
   }

@@ -15,6 +15,7 @@ class Backlog {
 
   struct Arrival {
     Duration cost;
+    Duration ahead;  // The cost of what would run before it.
     TimePoint now;
     TimePoint deadline;
     int threads;  // That work on the queue.
@@ -25,17 +26,11 @@ class Backlog {
 
   // OK, or RESOURCE_EXHAUSTED.
   absl::Status Judge(const Arrival& arrival);
-  // When work joins the queue, and when it leaves.
-  void Add(Duration cost) { owed_ += cost; }
-  void Remove(Duration cost) { owed_ -= cost; }
   // Only for work that ran as it would under load.
   void Learn(Duration cost, Duration took);
 
-  Duration owed() const { return owed_; }
-
  private:
   const Duration longest_wait_;
-  Duration owed_{};
   double slowdown_ = 0.5;  // Hopeful, so that a mere guess refuses little.
   TimePoint last_uncrowded_;
 };

@@ -1,7 +1,6 @@
 #include "server/sessions/batch_runner.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "core/base/status.h"
 
@@ -11,28 +10,45 @@ namespace {
 // A buffer that one large batch grew beyond this is not kept.
 constexpr size_t kMaxKeptFloats = size_t{1} << 22;
 
+// Enough that the fixed cost of a batch hardly counts.
+int64_t RowsInSlice(const Placement& placement) {
+  const double seconds = std::max(5e-3, 8 * placement.seconds_per_batch);
+  return static_cast<int64_t>(seconds / (placement.seconds_per_row + 1e-9)) + 1;
+}
+
 // Takes the slots that the row needs, and returns the one that it reads.
-absl::StatusOr<Slot> TakeSlots(StepRow& row) {
+absl::StatusOr<Slot> TakeSlots(StepJob& job, size_t index) {
+  const RowResult& row = job.result.rows[index];
+  RowClaim& claim = job.claims.rows[index];
   Slab& slab = row.version->executable().slab();
-  if (row.session->version.get() != row.version) {
+  if (claim.session->version.get() != row.version) {
     SlotPair slots;
     RETURN_IF_ERROR(slab.Allocate(absl::MakeSpan(slots)));
-    row.new_slots = slots;
+    claim.new_slots = slots;
   }
   if (row.started || !row.version->recurrent()) return kInitialSlot;
-  if (row.token == nullptr) return row.session->slots[0];
-  RETURN_IF_ERROR(slab.Allocate({&row.token_slot, 1}));
-  RETURN_IF_ERROR(slab.Write(row.token_slot, row.token->state));
-  return row.token_slot;
+  const StateToken* token = job.scan.rows[index].token;
+  if (token == nullptr) return claim.session->slots[0];
+  RETURN_IF_ERROR(slab.Allocate({&claim.token_slot, 1}));
+  RETURN_IF_ERROR(slab.Write(claim.token_slot, token->state));
+  return claim.token_slot;
+}
+
+void SizeOutputs(StepResult& result) {
+  const Plan& plan = result.versions.front()->plan();
+  result.outputs.resize(plan.outputs.size());
+  for (size_t port = 0; port < plan.outputs.size(); ++port)
+    result.outputs[port].resize(result.rows.size() * plan.outputs[port].size);
 }
 
 }  // namespace
 
-void BatchRunner::Run(absl::Span<StepJob* const> jobs, Histogram& batch_rows) {
+bool BatchRunner::RunSlice(absl::Span<StepJob* const> jobs,
+                           Histogram& batch_rows) {
   used_ = 0;
-  for (StepJob* job : jobs) {
-    if (!job->refused()) Enlist(*job);
-  }
+  full_ = false;
+  for (; next_job_ < jobs.size() && Enlist(*jobs[next_job_]); ++next_job_)
+    next_row_ = 0;
   const absl::Span<Group> groups(groups_.data(), used_);
   // All start before any is waited for, so that a GPU can overlap them.
   for (Group& group : groups) {
@@ -40,35 +56,36 @@ void BatchRunner::Run(absl::Span<StepJob* const> jobs, Histogram& batch_rows) {
     group.status = Start(group);
   }
   for (Group& group : groups) Finish(group);
-  for (StepJob* job : jobs) {
-    if (!job->refused()) CompleteReply(*job);
-  }
+  if (next_job_ < jobs.size()) return false;
+  next_job_ = 0;
+  return true;
 }
 
-void BatchRunner::Enlist(StepJob& job) {
-  const Plan& plan = job.versions.front()->plan();
-  job.outputs.resize(plan.outputs.size());
-  for (size_t port = 0; port < plan.outputs.size(); ++port) {
-    job.outputs[port].resize(job.rows.size() * plan.outputs[port].size);
-  }
-  for (int64_t i = 0; i < std::ssize(job.rows) && !job.refused(); ++i) {
-    StepRow& row = job.rows[i];
+bool BatchRunner::Enlist(StepJob& job) {
+  if (job.refused()) return true;
+  if (next_row_ == 0) SizeOutputs(job.result);
+  for (; next_row_ < std::ssize(job.result.rows) && !job.refused();
+       ++next_row_) {
+    const RowResult& row = job.result.rows[next_row_];
     if (!row.runs()) continue;
-    const absl::StatusOr<Slot> from = TakeSlots(row);
+    if (full_) return false;
+    const absl::StatusOr<Slot> from = TakeSlots(job, next_row_);
     if (!from.ok()) {
-      job.RefuseRow(i, from.status());
+      job.RefuseRow(next_row_, from.status());
       continue;
     }
     Group& group = GroupFor(row.version);
-    std::vector<Stretch>& stretches = group.stretches;
-    if (stretches.empty() || stretches.back().job != &job ||
-        stretches.back().first + stretches.back().count != i) {
-      stretches.push_back({&job, i, 0});
+    std::vector<RowRange>& ranges = group.ranges;
+    if (ranges.empty() || ranges.back().job != &job ||
+        ranges.back().first + ranges.back().count != next_row_) {
+      ranges.push_back({&job, next_row_, 0});
     }
-    ++stretches.back().count;
+    ++ranges.back().count;
     group.from.push_back(*from);
-    group.to.push_back(row.next_slot());
+    group.to.push_back(job.next_slot(next_row_));
+    if (--group.room == 0) full_ = true;
   }
+  return true;
 }
 
 BatchRunner::Group& BatchRunner::GroupFor(Version* version) {
@@ -78,7 +95,8 @@ BatchRunner::Group& BatchRunner::GroupFor(Version* version) {
   if (used_ == groups_.size()) groups_.emplace_back();
   Group& group = groups_[used_++];
   group.version = version;
-  group.stretches.clear();
+  group.room = RowsInSlice(version->placement());
+  group.ranges.clear();
   group.from.clear();
   group.to.clear();
   return group;
@@ -98,9 +116,9 @@ absl::Status BatchRunner::Start(Group& group) {
   for (size_t port = 0; port < plan.inputs.size(); ++port) {
     const int64_t size = plan.inputs[port].size;
     group.ports.push_back(next);
-    for (const auto& [job, first, count] : group.stretches) {
-      next = std::copy_n(job->inputs.ports[port] + first * size, count * size,
-                         next);
+    for (const auto& [job, first, count] : group.ranges) {
+      next = std::copy_n(job->claims.inputs.ports[port] + first * size,
+                         count * size, next);
     }
   }
   for (const PlannedPort& output : plan.outputs) {
@@ -124,68 +142,27 @@ void BatchRunner::Finish(Group& group) {
   group.lane.reset();
   const Plan& plan = group.version->plan();
   int64_t at = 0;  // In the batch.
-  for (const auto& [job, first, count] : group.stretches) {
+  for (const auto& [job, first, count] : group.ranges) {
     for (size_t port = 0; port < plan.outputs.size() && group.status.ok();
          ++port) {
       const int64_t size = plan.outputs[port].size;
       std::copy_n(group.ports[plan.inputs.size() + port] + at * size,
-                  count * size, job->outputs[port].data() + first * size);
+                  count * size,
+                  job->result.outputs[port].data() + first * size);
     }
     for (int64_t row = first; row < first + count; ++row, ++at) {
       if (!group.status.ok()) {
         job->RefuseRow(row, group.status);
-      } else if (group.finite[at] == 0) {
-        job->RefuseRow(
-            row, absl::OutOfRangeError(
-                     "the model's result is not finite, so the session did not "
-                     "move; check the scale of the input, or reset it"));
-      } else {
-        job->rows[row].revision = group.revision->number;
-        job->rows[row].batch_rows = std::ssize(group.from);
+        continue;
       }
+      job->claims.rows[row].finite = group.finite[at] != 0;
+      job->claims.rows[row].statistics = group.revision->statistics_id;
+      job->result.rows[row].revision = group.revision->number;
+      job->result.rows[row].batch_rows = std::ssize(group.from);
     }
   }
   group.revision = nullptr;
   if (group.values.size() > kMaxKeptFloats) group.values = std::vector<float>();
-}
-
-void BatchRunner::CompleteReply(StepJob& job) {
-  const Plan& plan = job.versions.front()->plan();
-  job.states.resize(job.request.return_states ? job.rows.size() : 0);
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    const StepRow& row = job.rows[i];
-    if (job.request.return_states && !row.refused()) {
-      Slab& slab = row.version->executable().slab();
-      state_.resize(slab.row_size());
-      const absl::Status read =
-          state_.empty() ? absl::OkStatus()
-                         : slab.Read(row.next_slot(), absl::MakeSpan(state_));
-      if (!read.ok()) job.RefuseRow(i, read);
-      EncodeStateToken(job.request.sessions[i], row.ruling.step,
-                       row.version->number(), row.version->digest(), state_,
-                       job.states[i]);
-    }
-    if (row.runs()) {
-      if (job.gather)
-        row.version->gatherer().Observe(job.inputs.ports,
-                                        static_cast<int64_t>(i));
-      continue;
-    }
-
-    // A retry gets its stored reply, and a refused row nothing like an action.
-    if (row.refused() && job.request.return_states) job.states[i].clear();
-    int64_t offset = 0;
-    for (size_t port = 0; port < plan.outputs.size(); ++port) {
-      const int64_t size = plan.outputs[port].size;
-      float* output = job.outputs[port].data() + i * size;
-      if (row.refused()) {
-        std::fill_n(output, size, std::numeric_limits<float>::quiet_NaN());
-      } else {
-        std::copy_n(row.session->last.outputs.data() + offset, size, output);
-      }
-      offset += size;
-    }
-  }
 }
 
 }  // namespace reflexd

@@ -8,16 +8,18 @@
 
 namespace reflexd {
 
-// Runs admitted jobs as one batch for each version, and fills in their replies.
-// It writes only slots that no session has kept yet, so it needs no lock. Used
-// by one thread at a time; it keeps its buffers from batch to batch.
+// Runs admitted jobs' rows on their devices, as one batch for each version. It
+// writes only slots that no session has kept yet, so it needs no lock. Used by
+// one thread at a time; it keeps its buffers from batch to batch.
 class BatchRunner {
  public:
-  void Run(absl::Span<StepJob* const> jobs, Histogram& batch_rows);
+  // Runs the next few milliseconds' worth of rows, so that a large job can let
+  // others have the thread. Returns true after the last, and then starts over.
+  bool RunSlice(absl::Span<StepJob* const> jobs, Histogram& batch_rows);
 
  private:
   // Rows of one job that follow each other.
-  struct Stretch {
+  struct RowRange {
     StepJob* job;
     int64_t first;
     int64_t count;
@@ -27,7 +29,8 @@ class BatchRunner {
   struct Group {
     Version* version = nullptr;
     RevisionPtr revision;
-    std::vector<Stretch> stretches;
+    int64_t room = 0;  // For further rows in this slice.
+    std::vector<RowRange> ranges;
     std::vector<Slot> from;
     std::vector<Slot> to;
     std::vector<uint8_t> finite;
@@ -37,15 +40,17 @@ class BatchRunner {
     absl::Status status;
   };
 
-  void Enlist(StepJob& job);
+  // Adds the job's rows from `next_row_` on. Returns whether all had room.
+  bool Enlist(StepJob& job);
   Group& GroupFor(Version* version);
   static absl::Status Start(Group& group);
   static void Finish(Group& group);
-  void CompleteReply(StepJob& job);
 
-  std::vector<Group> groups_;  // The first `used_` are this batch's.
+  std::vector<Group> groups_;  // The first `used_` are this slice's.
   size_t used_ = 0;
-  std::vector<float> state_;
+  bool full_ = false;  // Whether one of them has no room left.
+  size_t next_job_ = 0;
+  int64_t next_row_ = 0;
 };
 
 }  // namespace reflexd

@@ -42,6 +42,14 @@ void Dispatcher::Remove(const std::string& model) {
   removed = steppers_.extract(model);
 }
 
+void Dispatcher::PostChore(std::function<void()> chore) {
+  step_workers_.Post(StepWorkers::Pace::kSlow,
+                     [this, chore = std::move(chore)] {
+                       chore();
+                       step_workers_.Finished();
+                     });
+}
+
 void Dispatcher::Stop() {
   stopped_ = true;
   for (const auto& stepper : List()) {
@@ -82,7 +90,7 @@ std::vector<std::shared_ptr<Stepper>> Dispatcher::List() const {
 }
 
 void Dispatcher::Sweep() {
-  for (const auto& stepper : List()) stepper->Sweep();
+  for (const auto& stepper : List()) stepper->sessions().Sweep();
 }
 
 }  // namespace reflexd

@@ -27,6 +27,8 @@ class Dispatcher {
 
   // Before the first model. It must outlive the last step.
   void set_source(SessionSource* source) { source_ = source; }
+  // Null for a server on its own.
+  SessionSource* source() const { return source_; }
 
   // Adds the model, or changes it between two batches.
   void Publish(Lineup lineup);
@@ -38,6 +40,8 @@ class Dispatcher {
   std::vector<std::shared_ptr<Stepper>> List() const;
 
   EvaluationQueue& evaluations() { return evaluations_; }
+  // For slow work on sessions, on a thread that no control loop needs.
+  void PostChore(std::function<void()> chore);
 
   // Refuses all further changes to sessions, as UNAVAILABLE, and waits for the
   // steps in flight. After it, sessions can be saved.

@@ -55,10 +55,10 @@ void Dispatcher::Collect(MetricSink& sink) const {
                     "Rows answered with their stored reply.", labels,
                     metrics.retries.value());
     sink.AddGauge("reflexd_sessions_open", "Open sessions.", labels,
-                  static_cast<double>(stepper->open_sessions()));
+                  static_cast<double>(stepper->sessions().open()));
     sink.AddCounter("reflexd_sessions_expired_total",
                     "Sessions dropped for being idle.", labels,
-                    metrics.expired.value());
+                    stepper->sessions().expired());
     sink.AddHistogram("reflexd_queue_duration_seconds",
                       "How long a step request waited for its batch.", labels,
                       metrics.queue_time);

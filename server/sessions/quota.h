@@ -5,6 +5,7 @@
 #include "absl/status/status.h"
 #include "core/base/mutex.h"
 #include "server/models/version.h"
+#include "server/sessions/fair_budget.h"
 
 namespace reflexd {
 
@@ -24,21 +25,30 @@ struct SessionLoad {
   }
 };
 
-// The server's limits on open sessions, shared by its models. Thread-safe.
+// The server's limits on open sessions, shared by its models and divided fairly
+// among their owners. Thread-safe.
 class SessionQuota {
  public:
-  explicit SessionQuota(SessionLoad limit) : limit_(limit) {}
+  explicit SessionQuota(SessionLoad limit)
+      : sessions_(limit.sessions), bytes_(limit.bytes) {}
 
-  // Refuses only what would grow beyond a limit.
-  absl::Status Take(SessionLoad load);
-  // For sessions that were open before a limit was lowered.
-  void TakeRegardless(SessionLoad load);
-  void Return(SessionLoad load) { TakeRegardless(SessionLoad() - load); }
+  // Refuses only what would grow beyond a limit, or beyond the owner's share.
+  absl::Status Take(absl::string_view owner, SessionLoad load);
+  // Whether `load` fits the limits, whoever owns it.
+  absl::Status CheckRoom(SessionLoad load) const;
+  // For sessions that come from elsewhere.
+  void TakeRegardless(absl::string_view owner, SessionLoad load);
+  void Return(absl::string_view owner, SessionLoad load) {
+    TakeRegardless(owner, SessionLoad() - load);
+  }
 
  private:
-  const SessionLoad limit_;
-  Mutex mutex_;
-  SessionLoad taken_ ABSL_GUARDED_BY(mutex_);
+  absl::Status CheckLimits(SessionLoad load) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  mutable Mutex mutex_;
+  FairBudget sessions_ ABSL_GUARDED_BY(mutex_);
+  FairBudget bytes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace reflexd

@@ -36,9 +36,9 @@ void Recorder::Trim() {
   }
 }
 
-void Recorder::Add(const StepJob& job) {
-  if (job.refused()) return;
-  const Version& version = *job.versions.front();
+void Recorder::Observe(const Lineup& /*lineup*/, const StepJob& job) {
+  if (!on()) return;
+  const Version& version = *job.result.versions.front();
   const Plan& plan = version.plan();
   const MutexLock lock(mutex_);
   if (std::exchange(ports_version_, version.number()) != version.number()) {
@@ -46,13 +46,13 @@ void Recorder::Add(const StepJob& job) {
     if (ports_ == nullptr || *ports_ != ports)
       ports_ = std::make_shared<const Ports>(std::move(ports));
   }
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    const StepRow& step = job.rows[i];
+  for (size_t i = 0; i < job.size(); ++i) {
+    const RowResult& step = job.result.rows[i];
     if (!step.runs()) continue;
     Row row{ports_,
             std::string(job.request.owner),
             std::string(job.request.sessions[i]),
-            step.ruling.step,
+            step.step,
             step.version->number(),
             step.started};
     row.values.reserve(plan.input_size() + plan.output_size());
@@ -60,9 +60,9 @@ void Recorder::Add(const StepJob& job) {
       row.values.insert(row.values.end(), all + i * size, all + (i + 1) * size);
     };
     for (size_t port = 0; port < plan.inputs.size(); ++port)
-      append(job.inputs.ports[port], plan.inputs[port].size);
+      append(job.claims.inputs.ports[port], plan.inputs[port].size);
     for (size_t port = 0; port < plan.outputs.size(); ++port)
-      append(job.outputs[port].data(), plan.outputs[port].size);
+      append(job.result.outputs[port].data(), plan.outputs[port].size);
     bytes_ += BytesIn(row);
     rows_.push_back(std::make_shared<const Row>(std::move(row)));
     Trim();

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "server/sessions/step_job.h"
+#include "server/sessions/step_observer.h"
 
 namespace reflexd {
 
@@ -15,7 +15,7 @@ inline constexpr int64_t kMaxRecordingBytes = int64_t{256} << 20;
 
 // The latest steps that a model has served. Rows are shared with those who are
 // reading them. Thread-safe.
-class Recorder {
+class Recorder final : public StepObserver {
  public:
   struct Ports {
     struct Named {
@@ -43,8 +43,7 @@ class Recorder {
   void SetLimit(uint64_t rows);
   bool on() const { return limit_ > 0; }
 
-  // Adds the job's rows that ran.
-  void Add(const StepJob& job);
+  void Observe(const Lineup& lineup, const StepJob& job) override;
   // Those with the ports of the latest, oldest first.
   Rows Read() const;
 

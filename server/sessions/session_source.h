@@ -5,28 +5,50 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "server/observe/clock.h"
 
 namespace reflexd {
 
 class Stepper;
 
-// Where a replica looks for the sessions that it lacks, before it takes one for
-// new or lost. Thread-safe.
+// Where a replica learns what the others have done with a session: whether one
+// saved it when it stopped, and whether one has taken it over. Thread-safe.
 class SessionSource {
  public:
-  struct Wish {
-    std::shared_ptr<Stepper> stepper;
-    // These last until `then`.
-    absl::string_view owner;
-    std::vector<absl::string_view> ids;
-    bool lacks_weights =
-        false;  // A token is for a version that it may not have heard of yet.
-    std::function<void()> then;
+  // The store names one replica as the holder of each session that is stepped
+  // without marks. A mark proves a state by itself, and needs no holder.
+  enum class Need {
+    kSaved,  // Only a saved copy, if there is one.
+    kFind,   // That, or else whether its holder is about to save one.
+    kKeep,   // That this replica is still the holder.
+    kTake,   // To become the holder.
+    kOpen,   // That, and to wait until the last holder would ask again.
   };
 
-  // Restores what it finds into the stepper. Calls `then` once, on another
-  // thread.
-  virtual void Fetch(Wish wish) = 0;
+  struct Answer {
+    bool confirmed = false;  // Every need was met.
+    bool may_arrive = false;
+    TimePoint answered;  // By the store, before any wait for the last holder.
+  };
+
+  struct FetchRequest {
+    struct Entry {
+      absl::string_view id;
+      Need need;
+    };
+
+    std::shared_ptr<Stepper> stepper;
+    // The owner and the ids last until `then`.
+    absl::string_view owner;
+    std::vector<Entry> sessions;
+    // Whether a token is for a version that this replica may not know yet.
+    bool lacks_weights = false;
+    std::function<void(const Answer&)> then;
+  };
+
+  // Closes the stepper's copies of sessions that another replica has held, and
+  // restores the saved ones. Calls `then` once, on another thread.
+  virtual void Fetch(FetchRequest request) = 0;
 
  protected:
   ~SessionSource() = default;

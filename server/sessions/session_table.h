@@ -1,13 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
+#include "core/base/random.h"
 #include "server/models/version.h"
 #include "server/observe/clock.h"
 #include "server/sessions/fingerprint.h"
@@ -15,19 +18,33 @@
 
 namespace reflexd {
 
-struct StepRow;
+struct RowClaim;
 
 // Two rows of a version's slab: the state, and room for the next one. Owning
 // both, an open session can step even when the device has no memory left.
 using SlotPair = std::array<Slot, 2>;
 
-// Kept to answer a retry.
+// What a session keeps of its last step, to go on from it or to answer a retry.
 struct LastStep {
   uint64_t number = 0;
+  uint64_t episode_steps = 0;
   Fingerprint request;
   absl::InlinedVector<float, 4> outputs;  // Empty if imported without them.
   uint64_t revision = 0;
+  uint32_t statistics = 0;  // That revision's StatisticsId; 0 if unknown.
+  uint32_t mark = 0;        // Names the state that it left; 0 if unknown.
   bool started = false;
+  bool needs_mark = false;  // The robot may have had later steps elsewhere.
+};
+
+// How a session's last step reached this server. It is never saved.
+struct Arrival {
+  enum class Proof : uint8_t { kRestored, kOrder, kNumber, kMark };
+
+  Proof proof = Proof::kRestored;
+  uint64_t channel = 0;  // See StepRequest.
+  // Until when the store is known to name this replica as the session's holder.
+  TimePoint confirmed_until = TimePoint::min();
 };
 
 // Each owner, which is a token's name, has a space of session ids to itself.
@@ -46,12 +63,12 @@ struct Session {
   TimePoint last_used;
 
   LastStep last;
-  uint64_t stream = 0;  // The last step's StepRequest::stream. Never saved.
+  Arrival arrival;
 
   bool closing = false;  // Closed while claimed; it goes when the claim ends.
   uint32_t position = 0;
   // The row in flight. Only its batch changes or removes the session meanwhile.
-  StepRow* claim = nullptr;
+  RowClaim* claim = nullptr;
 
   bool open() const { return version != nullptr && !closing; }
 };
@@ -60,7 +77,8 @@ struct Session {
 // thread-safe.
 class SessionTable {
  public:
-  explicit SessionTable(SessionQuota& quota) : quota_(quota) {}
+  // With a `ttl` of zero, sessions never expire.
+  SessionTable(SessionQuota& quota, Duration ttl);
   ~SessionTable();
   SessionTable(const SessionTable&) = delete;
 
@@ -84,6 +102,27 @@ class SessionTable {
   // The caller has taken the difference from the quota; Remove returns it all.
   void Assign(Session& session, VersionPtr version, SlotPair slots);
   void Remove(Session& session);
+  // Removes it behind its client's back: now, or when its claim ends.
+  void Close(Session& session);
+
+  // Whether a session that was last used then is gone.
+  bool HasExpired(TimePoint last_used, TimePoint now) const {
+    return ttl_ != Duration::zero() && last_used < now - ttl_;
+  }
+  // Returns whether it removed the session. A claimed one never expires.
+  bool RemoveIfExpired(Session& session, TimePoint now);
+  int64_t expired() const { return expired_; }
+
+  // A client that sends no marks is not told when it loses its session, and a
+  // new one with that id may reach the same step. So the table remembers the
+  // channel and the step of such losses, for the latest 100,000 or more.
+  void NoteLoss(const Session& session);
+  // `last_step` is unset for a client without numbers.
+  bool HasLost(const Session& session, uint64_t channel,
+               std::optional<uint64_t> last_step) const;
+
+  // Never 0.
+  uint32_t NewMark() { return std::max<uint32_t>(marks_.Next(), 1); }
 
   // For walking the table. Some entries are unused.
   size_t positions() const { return entries_.size(); }
@@ -111,10 +150,15 @@ class SessionTable {
   void Unassign(Session& session);
 
   SessionQuota& quota_;
+  const Duration ttl_;
   std::deque<Session> entries_;
   std::vector<uint32_t> unused_;
   absl::flat_hash_set<Session*, ByKey, ByKey> by_key_;
   int64_t size_ = 0;  // Sessions that have a version.
+  int64_t expired_ = 0;
+  absl::flat_hash_set<size_t> losses_;
+  absl::flat_hash_set<size_t> earlier_losses_;
+  Random marks_;
 };
 
 }  // namespace reflexd

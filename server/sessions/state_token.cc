@@ -2,7 +2,7 @@
 
 #include <array>
 #include <bit>
-#include <charconv>
+#include <cstddef>
 #include <cstring>
 
 #include "absl/strings/escaping.h"
@@ -14,7 +14,7 @@
 namespace reflexd {
 namespace {
 
-constexpr uint8_t kFormatVersion = 1;
+constexpr uint8_t kFormatVersion = 2;
 
 struct Header {
   std::array<char, 3> magic = {'R', 'X', 'S'};
@@ -24,6 +24,10 @@ struct Header {
   uint64_t version = 0;
   std::array<uint8_t, 16> digest = {};
   Fingerprint session;
+  // Format 1 ends here.
+  uint32_t uploaded_statistics = 0;
+  uint32_t statistics = 0;
+  uint64_t episode_steps = 0;
 };
 static_assert(sizeof(Header) + sizeof(Fingerprint) ==
               StateToken::kOverheadBytes);
@@ -40,48 +44,60 @@ absl::Status Damaged() {
 absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
                                               absl::string_view session) {
   if (bytes.size() < 4 || !absl::StartsWith(bytes, "RXS")) return Damaged();
-  if (const auto format = static_cast<uint8_t>(bytes[3]);
-      format > kFormatVersion) {
+  const auto format = static_cast<uint8_t>(bytes[3]);
+  if (format > kFormatVersion) {
     return Invalid(
         "its state token has format version %d, but this server reads up to "
         "%d; upgrade the server, or reset the session",
         format, kFormatVersion);
   }
-  if (std::ssize(bytes) < kOverheadBytes) return Damaged();
   Header header;
   Fingerprint checksum;
+  const size_t header_size =
+      format < 2 ? offsetof(Header, uploaded_statistics) : sizeof(header);
+  if (bytes.size() < header_size + sizeof(checksum)) return Damaged();
   const size_t checked = bytes.size() - sizeof(checksum);
-  std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof(header));
+  std::memcpy(static_cast<void*>(&header), bytes.data(), header_size);
   std::memcpy(static_cast<void*>(&checksum), bytes.data() + checked,
               sizeof(checksum));
   if (checksum != Fingerprint::Of(bytes.data(), checked) ||
-      checked != sizeof(header) + header.state_size * sizeof(float)) {
+      checked != header_size + header.state_size * sizeof(float)) {
     return Damaged();
   }
   if (header.session != Fingerprint::Of(session.data(), session.size())) {
     return Invalid("its state token belongs to another session");
   }
-  StateToken token{.step = header.step,
-                   .version = header.version,
-                   .digest_prefix = absl::BytesToHexString(
-                       {reinterpret_cast<const char*>(header.digest.data()),
-                        header.digest.size()}),
-                   .state = std::vector<float>(header.state_size)};
-  bytes.copy(reinterpret_cast<char*>(token.state.data()),
-             checked - sizeof(header), sizeof(header));
+  StateToken token{
+      .step = header.step,
+      .episode_steps = format < 2 ? header.step + 1 : header.episode_steps,
+      .state = std::vector<float>(header.state_size),
+      .digest_prefix = absl::BytesToHexString(
+          {reinterpret_cast<const char*>(header.digest.data()),
+           header.digest.size()}),
+      .version = header.version,
+      .uploaded_statistics = header.uploaded_statistics,
+      .statistics = header.statistics};
+  bytes.copy(reinterpret_cast<char*>(token.state.data()), checked - header_size,
+             header_size);
   if (FindNonFinite(token.state)) return Damaged();
   return token;
 }
 
 void EncodeStateToken(absl::string_view session, uint64_t step,
-                      uint64_t version, absl::string_view digest,
+                      uint64_t episode_steps, const StateOrigin& origin,
                       absl::Span<const float> state, std::string& bytes) {
   Header header{.state_size = static_cast<uint32_t>(state.size()),
                 .step = step,
-                .version = version,
-                .session = Fingerprint::Of(session.data(), session.size())};
+                .version = origin.version,
+                .session = Fingerprint::Of(session.data(), session.size()),
+                .uploaded_statistics = origin.uploaded_statistics,
+                .statistics = origin.statistics,
+                .episode_steps = episode_steps};
+  // The digest is in lower-case hex.
+  const auto nibble = [](char c) { return c <= '9' ? c - '0' : c - 'a' + 10; };
   for (size_t i = 0; i < header.digest.size(); ++i) {
-    std::from_chars(&digest[2 * i], &digest[2 * i] + 2, header.digest[i], 16);
+    header.digest[i] =
+        nibble(origin.digest[2 * i]) << 4 | nibble(origin.digest[2 * i + 1]);
   }
   bytes.assign(reinterpret_cast<const char*>(&header), sizeof(header));
   bytes.append(reinterpret_cast<const char*>(state.data()),

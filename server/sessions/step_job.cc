@@ -1,123 +1,21 @@
 #include "server/sessions/step_job.h"
 
-#include <algorithm>
-
 #include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace reflexd {
-namespace {
-
-// Seeds that keep the parts of a fingerprint apart. Stored sessions rely on
-// fingerprints staying the same.
-constexpr uint64_t kResetSeed = 1;
-constexpr uint64_t kStateSeed = 2;
-
-absl::Status CheckCounts(const StepRequest& request) {
-  const size_t rows = request.sessions.size();
-  if (rows == 0) {
-    return Invalid(
-        "the request names no session; give an id for each row in 'sessions', "
-        "or call Evaluate");
-  }
-  if (rows > kMaxRowsPerStep) {
-    return Invalid("the request names %d sessions; the limit is %d", rows,
-                   kMaxRowsPerStep);
-  }
-  for (const auto& [field, count] : {std::pair{"steps", request.steps.size()},
-                                     {"resets", request.resets.size()},
-                                     {"states", request.states.size()}}) {
-    if (count != 0 && count != rows) {
-      return Invalid(
-          "'%s' has %d entries for %d sessions; give one each or none", field,
-          count, rows);
-    }
-  }
-  return absl::OkStatus();
-}
-
-void ScanInput(const InputTensor& input, StepJob& job) {
-  const size_t size = input.values.size() / job.rows.size();
-  // A wrong size is reported later, against the version's ports.
-  if (size == 0 || input.values.size() % job.rows.size() != 0) return;
-  // A lone input's name is optional, so it must not count.
-  const uint64_t seed =
-      job.request.inputs.size() == 1
-          ? 0
-          : Fingerprint::Of(input.name.data(), input.name.size()).low;
-  const bool clean = !FindNonFinite(input.values);
-  for (size_t row = 0; row < job.rows.size() && !job.refused(); ++row) {
-    const auto values = input.values.subspan(row * size, size);
-    job.rows[row].fingerprint +=
-        Fingerprint::Of(values.data(), size * sizeof(float), seed);
-    if (const auto index = clean ? std::nullopt : FindNonFinite(values)) {
-      job.RefuseRow(row, NonFiniteInput({input.name, {}, values}, *index));
-    }
-  }
-}
-
-absl::Status ScanRow(size_t index, StepJob& job) {
-  const StepRequest& request = job.request;
-  StepRow& row = job.rows[index];
-  const absl::string_view id = request.sessions[index];
-  RETURN_IF_ERROR(CheckSessionId(id));
-  const bool reset = !request.resets.empty() && request.resets[index];
-  if (reset) row.fingerprint += Fingerprint::Of("", 0, kResetSeed);
-  if (request.states.empty() || request.states[index].empty()) {
-    return absl::OkStatus();
-  }
-  if (reset) return Invalid("it has both a reset and a state; send only one");
-  const absl::string_view state = request.states[index];
-  row.fingerprint += Fingerprint::Of(state.data(), state.size(), kStateSeed);
-  job.tokens.reserve(job.rows.size());  // Rows point into it.
-  ASSIGN_OR_RETURN(StateToken token, StateToken::Decode(state, id));
-  row.token = &job.tokens.emplace_back(std::move(token));
-  return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::Status CheckSessionId(absl::string_view id) {
-  constexpr size_t kMaxBytes = 256;
-  if (!id.empty() && id.size() <= kMaxBytes) return absl::OkStatus();
-  return Invalid("a session id must have 1 to %d bytes, not %d", kMaxBytes,
-                 id.size());
-}
-
-void StepJob::Prepare() {
-  refusal = {CheckCounts(request)};
-  fetched = false;
-  versions.clear();
-  tokens.clear();
-  rows.clear();
-  if (refused()) return;
-  rows.assign(request.sessions.size(), StepRow());
-  positions.resize(rows.size());
-  for (size_t row = 0; row < rows.size() && !refused(); ++row) {
-    if (absl::Status status = ScanRow(row, *this); !status.ok()) {
-      RefuseRow(row, status);
-    }
-  }
-  for (const InputTensor& input : request.inputs) ScanInput(input, *this);
-}
 
 void StepJob::RefuseRow(size_t row, const absl::Status& status,
                         std::optional<uint64_t> expected_step) {
-  if (rows[row].refused()) return;
-  rows[row].refusal = {Within(absl::StrFormat("row %d (session %s)", row,
-                                              Quote(request.sessions[row])),
-                              status),
-                       row, expected_step};
-  if (!request.partial && (!refused() || refusal.row > row)) {
-    refusal = rows[row].refusal;
+  Refusal& refusal = result.rows[row].refusal;
+  if (!refusal.status.ok()) return;
+  refusal = {Within(absl::StrFormat("row %d (session %s)", row,
+                                    Quote(request.sessions[row])),
+                    status),
+             row, expected_step};
+  if (!request.partial && (!refused() || result.refusal.row > row)) {
+    result.refusal = refusal;
   }
-}
-
-Version* StepJob::Hold(const VersionPtr& version) {
-  if (std::ranges::find(versions, version) == versions.end()) {
-    versions.push_back(version);
-  }
-  return version.get();
 }
 
 }  // namespace reflexd

@@ -9,13 +9,27 @@
 
 namespace reflexd {
 
+// Why the stored state may not be the one that a row's robot last saw.
+enum class Doubt {
+  kNone,
+  kOtherMark,
+  // The rest is for rows without a mark.
+  kTakenOver,    // Another client has opened the session since.
+  kCopied,       // It comes from a backup or a copy of the store.
+  kMoved,        // It comes from another server, and the row has no number.
+  kOtherStream,  // It may have stepped elsewhere, and the row has no number.
+  kUnconfirmed,  // It may have stepped on a replica that cannot be asked.
+};
+
 struct StepFacts {
   std::optional<uint64_t> last;    // The session's last step; unset if unknown.
   std::optional<uint64_t> number;  // The row's, if it has one.
-  bool repeats_last = false;       // Same input, reset and state as `last` had.
+  bool repeats_last = false;       // It has the fingerprint that `last` had.
   bool reset = false;
   std::optional<uint64_t> token_step;  // The step that its state follows.
-  bool may_open = true;  // Whether step 0 opens a session without a reset.
+  // Whether it may open a session without a reset or a token, as step 0.
+  bool may_open = true;
+  Doubt doubt = Doubt::kNone;
 };
 
 enum class Verdict {
@@ -27,6 +41,7 @@ enum class Verdict {
   kBehind,
   kAhead,
   kLost,
+  kDoubtful,
   kTokenNotEarlier,
   kOutOfNumbers,
 };
@@ -37,11 +52,15 @@ struct Ruling {
   uint64_t expected = 0;  // The lowest number that would run.
 
   bool accepted() const { return verdict <= Verdict::kContinue; }
+  bool numbered_wrongly() const {
+    return verdict == Verdict::kBehind || verdict == Verdict::kAhead ||
+           verdict == Verdict::kTokenNotEarlier;
+  }
 };
 
 Ruling RuleOn(const StepFacts& facts);
 
 // OK for an accepted row.
-absl::Status RefusalFor(const Ruling& ruling);
+absl::Status RefusalFor(const StepFacts& facts, const Ruling& ruling);
 
 }  // namespace reflexd

@@ -13,12 +13,15 @@ namespace reflexd {
 // Work expected to take less than this runs on the thread that received it,
 // because handing it over would cost about as much.
 inline constexpr double kInlineSeconds = 100e-6;
+// No control loop should wait behind work that takes longer than this.
+inline constexpr double kLongWorkSeconds = 10e-3;
 
-// The threads that run batches of steps. A slow model has its own, at a lower
-// priority, so that no control loop waits for it. Thread-safe.
+// The threads that run batches of steps. Slow models and large jobs have their
+// own, at a lower priority, so that no control loop waits for them.
+// Thread-safe.
 class StepWorkers {
  public:
-  static constexpr double kSlowRowSeconds = 1e-3;
+  enum class Pace { kQuick, kSlow };
 
   explicit StepWorkers(int threads)
       : quick_("reflexd-step", threads),
@@ -31,11 +34,10 @@ class StepWorkers {
     }
   }
 
-  // `row_seconds` is what the model takes for one row. `batch` must end by
-  // calling Finished.
-  void Post(double row_seconds, std::function<void()> batch) {
+  // `task` must end by calling Finished.
+  void Post(Pace pace, std::function<void()> task) {
     ++unfinished_;
-    (row_seconds > kSlowRowSeconds ? slow_ : quick_).Post(std::move(batch));
+    (pace == Pace::kSlow ? slow_ : quick_).Post(std::move(task));
   }
   void Finished() { --unfinished_; }
 

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "server/store/postgres_link.h"
+#include "server/store/postgres_sessions.h"
 #include "server/store/sql_store.h"
 
 namespace reflexd {
@@ -42,21 +43,20 @@ constexpr const char* kPostgresMigrations[] = {R"(
   CREATE TABLE leases (
     name TEXT PRIMARY KEY, holder TEXT NOT NULL, expires TIMESTAMPTZ NOT NULL,
     heir TEXT);
+)",
+                                               R"(
+  CREATE TABLE session_holders (
+    model TEXT, key BYTEA, replica TEXT NOT NULL, changed_hands TIMESTAMPTZ,
+    renewed TIMESTAMPTZ NOT NULL, PRIMARY KEY (model, key));
+  ALTER TABLE sessions ADD COLUMN written BIGINT;
+  ALTER TABLE sessions ALTER written SET DEFAULT txid_current();
 )"};
-
-// Held alone by a replica that saves its sessions.
-constexpr char kSessionsLock[] = "/sessions";
-constexpr std::chrono::seconds kClaimPatience(1);
 
 // Until the transaction ends.
 absl::Status LockName(Sql& database, absl::string_view name) {
   return database.Run(
       "SELECT pg_advisory_xact_lock(hashtextextended('reflexd:' || $1, 0))",
       {name});
-}
-
-int64_t InMilliseconds(Duration duration) {
-  return std::chrono::ceil<std::chrono::milliseconds>(duration).count();
 }
 
 std::string LeaseName(const ObjectKey& key) {
@@ -98,13 +98,17 @@ class PostgresStore final : public SqlStore, public SharedStore {
   }
 
   absl::Status SaveSessions(const SessionChunks& next) override {
-    return Locked(kSessionsLock, [&](Sql& database) -> absl::Status {
-      while (true) {
-        ASSIGN_OR_RETURN(std::optional<SessionChunk> chunk, next());
-        if (!chunk) return absl::OkStatus();
-        RETURN_IF_ERROR(SaveChunk(database, *chunk));
-      }
-    });
+    absl::Status status =
+        Locked(kSessionsLock, [&](Sql& database) -> absl::Status {
+          while (true) {
+            ASSIGN_OR_RETURN(std::optional<SessionChunk> chunk, next());
+            if (!chunk) return absl::OkStatus();
+            RETURN_IF_ERROR(
+                SaveSessionChunk(database, link_.replica(), *chunk));
+          }
+        });
+    link_.ReturnLease(kDrainLease + link_.replica());
+    return status;
   }
 
   // Whichever replica a robot comes to claims its session then.
@@ -112,29 +116,17 @@ class PostgresStore final : public SqlStore, public SharedStore {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::string> ClaimSessions(const std::string& model,
-                                            absl::Span<const std::string> keys,
-                                            Duration ttl) override {
-    std::string records;
-    const auto claim = [&](Sql& database) {
-      // A statement of its own, or the next would not see what it waited for.
-      RETURN_IF_ERROR(
-          database.Run("SELECT pg_advisory_xact_lock_shared("
-                       "hashtextextended('reflexd:' || $1, 0))",
-                       {kSessionsLock}));
-      return database.Run(
-          "WITH claimed AS (DELETE FROM sessions WHERE model = $1 AND "
-          "key = ANY($2::bytea[]) RETURNING used, record) "
-          "SELECT record FROM claimed "
-          "WHERE $3 = 0 OR used > now() - $3 * interval '1 ms'",
-          {model, Sql::Blob{Postgres::ArrayOfBlobs(keys)}, InMilliseconds(ttl)},
-          [&](const Sql::Row& row) {
-            records += row.Bytes(0);
-            return absl::OkStatus();
-          });
-    };
-    RETURN_IF_ERROR(link_.Use(claim, kClaimPatience));
-    return records;
+  absl::Status ClaimSessions(const std::string& model,
+                             const SessionQuery& query, Duration ttl,
+                             SessionNews& news) override {
+    return link_.Use([&](Postgres& database) {
+      return SessionClaim{database, link_.replica(), model, query, news}.Run(
+          ttl);
+    });
+  }
+
+  void AnnounceDrain() override {
+    link_.TakeLease(kDrainLease + link_.replica(), /*ask=*/false).IgnoreError();
   }
 
   absl::Status ReportUse(absl::Span<const VersionUse> uses) override {
@@ -183,10 +175,7 @@ class PostgresStore final : public SqlStore, public SharedStore {
           database.Run("DELETE FROM uses WHERE used < now() - interval '1 h' - "
                        "$1 * interval '1 ms'",
                        {InMilliseconds(recent)}));
-      return database.Run(
-          "DELETE FROM sessions WHERE $1 > 0 AND used < now() - $1 * interval "
-          "'1 ms'",
-          {InMilliseconds(session_ttl)});
+      return ForgetOldSessions(database, session_ttl);
     });
   }
 
@@ -254,28 +243,6 @@ class PostgresStore final : public SqlStore, public SharedStore {
           database.Run("INSERT INTO schema_versions VALUES ($1)", {version}));
     }
     return absl::OkStatus();
-  }
-
-  static absl::Status SaveChunk(Sql& database, SessionChunk& chunk) {
-    std::vector<std::string> keys;
-    std::vector<int64_t> idle;
-    std::vector<std::string> records;
-    for (StoredSession& session : chunk.sessions) {
-      keys.push_back(std::move(session.key));
-      idle.push_back(InMilliseconds(session.idle));
-      records.push_back(std::move(session.record));
-    }
-    // A replica that a robot has left still has a copy, so the latest one wins.
-    return database.Run(
-        "INSERT INTO sessions SELECT $1, k, clock_timestamp() - i * interval "
-        "'1 ms', r "
-        "FROM unnest($2::bytea[], $3::bigint[], $4::bytea[]) AS s (k, i, r) "
-        "ON CONFLICT (model, key) DO UPDATE "
-        "SET used = excluded.used, record = excluded.record "
-        "WHERE excluded.used > sessions.used",
-        {chunk.model, Sql::Blob{Postgres::ArrayOfBlobs(keys)},
-         Sql::Blob{Postgres::ArrayOfIntegers(idle)},
-         Sql::Blob{Postgres::ArrayOfBlobs(records)}});
   }
 
   absl::Status Use(const Work& work) override { return link_.Use(work); }

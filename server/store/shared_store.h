@@ -22,6 +22,23 @@ class SharedStore {
     bool leased = false;
   };
 
+  // Keys of sessions. Those kept or taken are watched, and all are in `keys`.
+  struct SessionQuery {
+    std::vector<std::string> keys;     // To claim, if they are saved.
+    std::vector<std::string> watched;  // To learn the holder of.
+    std::set<std::string> kept;        // To go on holding, unless another does.
+    std::set<std::string> taken;       // To hold from now on, whoever did.
+  };
+
+  struct SessionNews {
+    std::string records;            // Of the claimed sessions.
+    std::string copied_records;     // Instead, if they come from a backup.
+    std::set<std::string> foreign;  // Another replica was their holder.
+    std::set<std::string> leaving;  // That replica is about to save them.
+    // How long ago each went from one running replica to another, if lately.
+    std::map<std::string, Duration> changed_hands;
+  };
+
   enum class Lease { kNone, kHeld, kWantedElsewhere };
 
   virtual bool connected() const = 0;
@@ -35,12 +52,15 @@ class SharedStore {
   virtual absl::Status Exclusively(
       const std::string& name, const std::function<absl::Status()>& task) = 0;
 
-  // Removes those of the saved sessions with these keys, and returns the
-  // records of the ones idle for at most `ttl`. So one replica gets each. It
-  // waits for a replica that is saving its sessions, but only for a second.
-  virtual absl::StatusOr<std::string> ClaimSessions(
-      const std::string& model, absl::Span<const std::string> keys,
-      Duration ttl) = 0;
+  // Removes the saved sessions that `query` names, and gives the records of the
+  // ones idle for at most `ttl`. So one replica gets each, and becomes its
+  // holder if it is watched. It waits for a replica that is saving its
+  // sessions, but only for a second. After an error, `news` has what is known.
+  virtual absl::Status ClaimSessions(const std::string& model,
+                                     const SessionQuery& query, Duration ttl,
+                                     SessionNews& news) = 0;
+  // Tells the others that this replica will save its sessions soon, if it can.
+  virtual void AnnounceDrain() = 0;
 
   // Says which versions this replica is using now. Call it every two seconds.
   virtual absl::Status ReportUse(absl::Span<const VersionUse> uses) = 0;

@@ -30,3 +30,5 @@ add_dependencies(lifecycle_test reflexctl reflexd_cuda_emulated)
 
 add_executable(test_robots robots.cc)
 target_link_libraries(test_robots PRIVATE reflexd::client)
+add_executable(scripted_robot scripted_robot.cc)
+target_link_libraries(scripted_robot PRIVATE reflexd::client)

@@ -65,11 +65,12 @@ class OneExchange final : public Call {
   const Caller& caller() const override { return caller_; }
   Author author() const override { return {}; }
   absl::string_view Header(const char* /*name*/) const override { return ""; }
+  uint64_t channel() const override { return 1; }
   TimePoint deadline() const override { return kNever; }
   bool cancelled() const override { return false; }
   size_t exchange_bytes() const override { return 0; }
 
-  Caller caller_;
+  Caller caller_{.role = Role::kRobot};
   std::unique_ptr<Handler> handler_;
   std::shared_ptr<std::promise<bool>> answered_ =
       std::make_shared<std::promise<bool>>();

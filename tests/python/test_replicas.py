@@ -141,7 +141,7 @@ def test_a_drained_session_goes_to_the_one_replica_that_is_asked(replicas):
     a, b, c = replicas(3)
     expected = episode(a, 5)
     assert step(b, 0, "stale") == expected[0]
-    for session in ("s", "retried", "unnumbered", "closed", "stale"):
+    for session in ("s", "retried", "closed", "stale"):
         assert [step(a, n, session) for n in range(2)] == expected[:2]
     assert step(b, 2) == Code.NOT_FOUND
     a.stop()
@@ -150,7 +150,7 @@ def test_a_drained_session_goes_to_the_one_replica_that_is_asked(replicas):
     assert step(c, 2) == Code.NOT_FOUND
     assert step(c, 1, "retried") == expected[1]
     assert c.metric('reflexd_step_retries_total{model="cart"}') == 1
-    assert step(c, None, "unnumbered") == expected[2]
+    assert step(c, None, "retried") == Code.INVALID_ARGUMENT
     assert step(b, 2, "stale") == expected[2]
     with grpc.insecure_channel(c.address) as channel:
         request = v1.CloseSessionsRequest(model="cart", sessions=["closed", "\0"])
@@ -183,6 +183,9 @@ def test_retention_spares_a_version_that_another_replica_uses(replicas):
 def test_serving_outlasts_the_database(replicas, database, outage):
     a, b = replicas(2)
     expected = episode(a, 3)
+    # gRPC shares its connection with the later channels, so they are one robot's.
+    kept = grpc.insecure_channel(a.address)
+    grpc.channel_ready_future(kept).result()
     assert step(a, 0) == expected[0]
     b.process.send_signal(signal.SIGSTOP)  # So that it misses the notification.
     database.stop()
@@ -196,6 +199,8 @@ def test_serving_outlasts_the_database(replicas, database, outage):
         assert step(a, 1) == expected[1]
         assert step(a, 0, "new") == expected[0]
         wait_for("a to notice", lambda: a.metric("reflexd_store_connected") == 0)
+        stranger = a.ctl("step", "cart", "0,0.05", "-s", "s", "--step=2", check=False)
+        assert "stepped on another replica" in stranger.stderr
         with pytest.raises(reflexd.UnavailableError, match="database is out of reach"):
             a.models.upload("cart", other_weights(1))
         assert versions(a) == [1]
@@ -206,6 +211,7 @@ def test_serving_outlasts_the_database(replicas, database, outage):
     wait_for("a to reconnect", lambda: a.metric("reflexd_store_connected") == 1)
     assert a.models.upload("cart", other_weights(1)).version == 2
     assert step(a, 2) == expected[2]
+    kept.close()
 
 
 def batch(seed, sequences=2):
@@ -348,5 +354,5 @@ def test_a_store_that_cannot_be_used_is_explained(replicas, store, database):
     (server,) = replicas(1)
     with pytest.raises(reflexd.NotFoundError):
         server.training.delete_dataset("'\0")
-    database.sql(store, "INSERT INTO reflexd.schema_versions VALUES (2)")
+    database.sql(store, "INSERT INTO reflexd.schema_versions VALUES (3)")
     assert "a newer reflexd wrote it" in refusal("--store", store)

@@ -13,14 +13,15 @@ using std::chrono::milliseconds;
 struct SimulatedQueue {
   void Arrive(Duration timeout) {
     for (; !ends.empty() && ends.front() <= now; ends.pop_front()) {
-      backlog.Remove(cost);
       backlog.Learn(cost, milliseconds(1));
     }
-    if (!backlog.Judge({cost, now, now + timeout, 1, ends.size() > 2}).ok()) {
+    if (!backlog
+             .Judge({cost, std::ssize(ends) * cost, now, now + timeout, 1,
+                     ends.size() > 2})
+             .ok()) {
       ++refused;
       return;
     }
-    backlog.Add(cost);
     ends.push_back((ends.empty() ? now : ends.back()) + milliseconds(1));
     longest = std::max(longest, ends.back() - now);
     if (ends.back() <= now + timeout) ++on_time;

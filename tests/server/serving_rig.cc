@@ -12,12 +12,18 @@ PendingStep::PendingStep(std::vector<Row> rows, const StepOptions& options)
     resets_[request.sessions.size()] = row.reset;
     request.sessions.emplace_back(row.session);
     request.states.emplace_back(row.state);
+    marks_.push_back(row.mark);
     values_.insert(values_.end(), row.input.begin(), row.input.end());
     if (row.step) steps_.push_back(*row.step);
   }
   request.inputs = {{.values = values_}};
   request.steps = steps_;
   request.resets = absl::MakeConstSpan(resets_.get(), rows_.size());
+  request.marks = marks_;
+  request.owner = options.owner;
+  request.channel = options.channel;
+  request.opens_only_at_reset = options.sequence;
+  request.order_stands_for_numbers = options.sequence;
   request.return_states = true;
   request.version = options.version;
   request.partial = options.partial;
@@ -27,13 +33,13 @@ PendingStep::PendingStep(std::vector<Row> rows, const StepOptions& options)
 }
 
 const absl::Status& PendingStep::status(size_t row) const {
-  return job.refused() ? status() : job.rows[row].refusal.status;
+  return job.refused() ? status() : result().rows[row].refusal.status;
 }
 
 std::vector<float> PendingStep::action(size_t row) const {
   Must(status(row));
-  const size_t size = job.outputs[0].size() / rows_.size();
-  const float* first = job.outputs[0].data() + row * size;
+  const size_t size = result().outputs[0].size() / rows_.size();
+  const float* first = result().outputs[0].data() + row * size;
   return {first, first + size};
 }
 

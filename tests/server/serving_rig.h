@@ -29,12 +29,16 @@ struct Row {
   std::optional<uint64_t> step;  // Of all rows of a request, or of none.
   bool reset = false;
   std::string state;
+  uint32_t mark = 0;
 };
 
 struct StepOptions {
   uint64_t version = 0;
   bool partial = false;
   TimePoint deadline = kNever;
+  uint64_t channel = 1;
+  bool sequence = false;  // As on a stream of the Open Inference Protocol.
+  absl::string_view owner;
 };
 
 // A request that owns its data, and after Wait its result.
@@ -45,7 +49,8 @@ class PendingStep {
   void Submit(Stepper& stepper) { stepper.Submit(job); }
   void Wait() { answered_->get_future().wait(); }
 
-  const absl::Status& status() const { return job.refusal.status; }
+  const StepResult& result() const { return job.result; }
+  const absl::Status& status() const { return result().refusal.status; }
   // The request's refusal, or else the row's.
   const absl::Status& status(size_t row) const;
   std::vector<float> action(size_t row = 0) const;
@@ -56,6 +61,7 @@ class PendingStep {
   std::vector<Row> rows_;
   std::vector<float> values_;
   std::vector<uint64_t> steps_;
+  std::vector<uint32_t> marks_;
   std::unique_ptr<bool[]> resets_;
   std::shared_ptr<std::promise<void>> answered_ =
       std::make_shared<std::promise<void>>();

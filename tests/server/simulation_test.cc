@@ -1,12 +1,16 @@
-// Robots that follow docs/api.md, and three servers, on a network that loses,
-// repeats and reorders messages.
+// Robots of every kind that docs/api.md allows, and servers that crash, drain
+// and start from backups, on a network that loses, repeats and reorders
+// messages.
 
 #include <algorithm>
 #include <cstdlib>
 #include <map>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "core/formats/json.h"
 #include "tests/server/serving_rig.h"
+#include "tests/server/simulated_store.h"
 
 namespace reflexd {
 namespace {
@@ -26,81 +30,140 @@ Graph TellingPolicy(int version) {
       .graph;
 }
 
+// A protection that a run does without, to show that the run would notice.
+enum class Without {
+  kNothing,
+  kTokenAfterAMiss,
+  kMarks,
+  kChannels,
+  kHolders,
+  kCopyDetection,
+};
+
 class Simulation {
  public:
-  // A careless robot sends no token after a missed deadline.
-  Simulation(uint64_t seed, bool careless)
-      : random_(seed), careless_(careless) {
+  // One server stands alone, and several are replicas.
+  Simulation(uint64_t seed, size_t servers, Without without)
+      : random_(seed), without_(without), servers_(servers) {
+    store_.tracks_holders = without != Without::kHolders;
+    lineup_.require_steps = servers > 1;
     for (int number = 1; number <= kSimulatedVersions; ++number) {
       lineup_.active = lineup_.versions[number] =
           Must(Version::Load(TellingPolicy(number), *devices_, {}));
       lineup_.active->set_number(number);
     }
-    for (auto& server : servers_) server = NewServer();
-    for (size_t i = 0; i < robots_.size(); ++i)
-      robots_[i].id = std::to_string(i);
+    for (Server& server : servers_) server = NewServer();
+    for (const Sends sends : {kMarks, kTokens, kNumbers, kNothing}) {
+      AddRobot(sends, "alone", /*shares_id=*/false);
+      AddRobot(sends, "twins", /*shares_id=*/true);
+      AddRobot(sends, "twins", /*shares_id=*/true);
+    }
+    for (const Sends sends : {kMarks, kNumbers}) {
+      AddRobot(sends, "", /*shares_id=*/true);
+      robots_.back().id = "mixed";
+    }
   }
 
   void Operate() {
-    const uint64_t dice = random_.Below(1000);
-    if (dice < 200) return Act(robots_[random_.Below(robots_.size())]);
-    if (dice < 590) return Carry(requests_, &Simulation::Serve);
-    if (dice < 985) return Carry(replies_, &Simulation::Hear);
-    if (dice < 992) return Move(robots_[random_.Below(robots_.size())]);
-    const size_t server = random_.Below(servers_.size());
-    if (dice < 996) return Activate(*servers_[server]);
-    if (dice < 999) return Replace(server, /*drain=*/dice < 998);
-    Expire();
+    clock_.Advance(std::chrono::microseconds(random_.Below(2000)));
+    const int64_t dice = random_.Below(1000);
+    Robot& robot = robots_[random_.Below(std::ssize(robots_))];
+    if (dice < 200) return Act(robot);
+    if (dice < 585) return Carry(requests_, &Simulation::Serve);
+    if (dice < 970) return Carry(replies_, &Simulation::Hear);
+    if (dice < 983) return Reconnect(robot);
+    if (dice < 995) return RunAgain(robot);
+    const size_t server = random_.Below(std::ssize(servers_));
+    if (dice < 997) return Activate(*servers_[server].stepper);
+    if (dice < 998) return Replace(server, /*drain=*/!OneIn(3));
+    if (dice < 999) return StartFromBackup(server);
+    if (OneIn(3)) Expire();
   }
 
   std::map<std::string, int64_t> seen;
 
  private:
+  // The most that a robot sends: each kind lacks what the one before it has.
+  enum Sends { kMarks, kTokens, kNumbers, kNothing };
+
   struct Robot {
+    Sends sends;
     std::string id;
+    bool shares_id;
     size_t server = 0;
-    int64_t connection = 0;
+    uint64_t connection = 0;
+
     uint64_t next_number = 0;
-    std::string token;  // Empty before an episode.
+    bool starts = true;  // Its next step begins an episode.
+    std::string token;
+    uint32_t mark = 0;
     bool server_is_current = false;
     std::optional<Row> pending;
 
-    // The plain model: its episode, from the actions that it has accepted.
+    // The plain model: its episode, from the steps that count.
     uint64_t version = 0;
     std::vector<float> frames;
+  };
+
+  struct Server {
+    std::unique_ptr<SimulatedStore::Replica> source;
+    std::shared_ptr<Stepper> stepper;
   };
 
   struct Packet {
     Robot* robot;
     size_t server;
-    int64_t connection;
+    uint64_t connection;
     Row row;
     std::shared_ptr<PendingStep> answer;
   };
 
-  std::shared_ptr<Stepper> NewServer() {
-    return std::make_shared<Stepper>(
-        lineup_, StepperContext{clock_, kTtl, quota_, workers_, stopped_});
+  void AddRobot(Sends sends, const std::string& name, bool shares_id) {
+    robots_.push_back({.sends = sends,
+                       .id = name + std::to_string(sends),
+                       .shares_id = shares_id,
+                       .connection = ++connections_,
+                       .mark = NewMark()});
   }
 
-  bool OneIn(uint64_t count) { return random_.Below(count) == 0; }
+  Server NewServer() {
+    Server server;
+    if (servers_.size() > 1) server.source = store_.NewReplica();
+    server.stepper = std::make_shared<Stepper>(
+        lineup_, StepperContext{clock_, kTtl, quota_, workers_, stopped_,
+                                server.source.get()});
+    return server;
+  }
+
+  bool OneIn(int64_t count) { return random_.Below(count) == 0; }
+  uint32_t NewMark() { return random_.Next() | 1; }
 
   void Act(Robot& robot) {
-    if (robot.pending && OneIn(3)) {
+    if (robot.pending && (robot.sends == kNothing || OneIn(5))) {
       ++seen["missed deadline"];
-      robot.pending.reset();
-      robot.server_is_current = careless_;
+      GiveUp(robot);
+      robot.server_is_current = without_ == Without::kTokenAfterAMiss;
     }
     if (!robot.pending) {
-      if (OneIn(30)) robot.token.clear();
+      if (OneIn(30)) robot.starts = true;
       // Few values, so that different steps often look alike.
-      robot.pending = {robot.id,
-                       {static_cast<float>(random_.Below(5))},
-                       robot.next_number++,
-                       robot.token.empty(),
-                       robot.server_is_current ? "" : robot.token};
+      Row row{.session = robot.id,
+              .input = {static_cast<float>(random_.Below(5))},
+              .reset = robot.starts};
+      if (robot.sends != kNothing) row.step = robot.next_number++;
+      if (robot.sends == kMarks && without_ != Without::kMarks)
+        row.mark = robot.mark;
+      if (!robot.starts && !robot.server_is_current) row.state = robot.token;
+      robot.pending = row;
     }
     Send(robot);
+  }
+
+  // Without a token, a robot cannot take back a step that may have run.
+  static void GiveUp(Robot& robot) {
+    robot.pending.reset();
+    robot.server_is_current = false;
+    if (robot.sends == kNumbers) robot.starts = true;
   }
 
   void Send(Robot& robot) {
@@ -110,14 +173,23 @@ class Simulation {
 
   void Carry(std::vector<Packet>& flying, void (Simulation::*arrive)(Packet)) {
     if (flying.empty()) return;
-    std::swap(flying[random_.Below(flying.size())], flying.back());
+    std::swap(flying[random_.Below(std::ssize(flying))], flying.back());
     const Packet packet = flying.back();
     if (!OneIn(8)) flying.pop_back();  // Or else it comes again.
     if (!OneIn(10)) (this->*arrive)(packet);
   }
 
   void Serve(Packet packet) {
-    packet.answer = StepOn(*servers_[packet.server], {packet.row});
+    Robot& robot = *packet.robot;
+    packet.answer = StepOn(
+        *servers_[packet.server].stepper, {packet.row},
+        {.channel = without_ == Without::kChannels ? 1 : packet.connection,
+         // Replicas take steps without numbers only as Triton's streams.
+         .sequence = robot.sends == kNothing &&
+                     (servers_.size() > 1 || robot.shares_id)});
+    // Without a number, each request that arrives is a step of its own.
+    if (robot.sends == kNothing && packet.answer->status().ok())
+      Judge(robot, packet.row, *packet.answer);
     replies_.push_back(std::move(packet));
   }
 
@@ -127,23 +199,42 @@ class Simulation {
         packet.row.step != robot.pending->step) {
       return;
     }
-    const Refusal& refusal = packet.answer->job.refusal;
+    const Refusal& refusal = packet.answer->result().refusal;
     if (refusal.status.ok()) return Accept(robot, *packet.answer);
-    if (refusal.expected_step > packet.row.step) {
-      ++seen["behind"];  // It ran in another form, whose reply is lost.
-      robot.pending.reset();
-      robot.server_is_current = false;
-      return;
+    NoteRefusal(refusal);
+    if (refusal.expected_step > packet.row.step && robot.sends != kNothing) {
+      robot.next_number = *refusal.expected_step;
+      GiveUp(robot);
+    } else if (robot.sends > kTokens) {
+      GiveUp(robot);
+      robot.starts = true;
+    } else if (!robot.pending->reset) {
+      robot.pending->state = robot.token;
+      Send(robot);
     }
-    ++seen[refusal.expected_step ? "stale copy" : "lost session"];
-    robot.pending->state = robot.token;
-    Send(robot);
+  }
+
+  void NoteRefusal(const Refusal& refusal) {
+    for (const char* cause :
+         {"in the past", "skip ahead", "no state to go on from", "its mark",
+          "another client", "a copy", "a restart or a move", "this stream"}) {
+      if (absl::StrContains(refusal.status.message(), cause))
+        ++seen[absl::StrCat("refused: ", cause)];
+    }
   }
 
   void Accept(Robot& robot, const PendingStep& answer) {
     const Row asked = *std::exchange(robot.pending, std::nullopt);
-    const StepRow& row = answer.job.rows[0];
-    if (asked.reset) {
+    if (robot.sends != kNothing) Judge(robot, asked, answer);
+    if (robot.sends <= kTokens) robot.token = answer.result().states[0];
+    robot.mark = answer.result().rows[0].mark;
+    robot.starts = false;
+    robot.server_is_current = true;
+  }
+
+  void Judge(Robot& robot, const Row& asked, const PendingStep& answer) {
+    const RowResult& row = answer.result().rows[0];
+    if (asked.reset || robot.frames.empty()) {
       robot.version = row.version->number();
       robot.frames.assign(kFrames, 0);
     }
@@ -154,17 +245,57 @@ class Simulation {
                        row.started == asked.reset &&
                        row.version->number() == robot.version;
     ++seen[!right       ? "wrong action"
-           : row.runs() ? "action"
+           : row.runs() ? absl::StrCat("action of kind ", robot.sends)
                         : "action of a retry"];
-    robot.token = answer.job.states[0];
-    robot.server_is_current = true;
   }
 
-  // What it sent before may still arrive.
-  void Move(Robot& robot) {
-    robot.server = random_.Below(servers_.size());
-    ++robot.connection;
+  void Reconnect(Robot& robot) {
+    robot.server = random_.Below(std::ssize(servers_));
+    robot.connection = ++connections_;
+    if (robot.sends == kMarks) {
+      // What it sent before may still arrive, and it need not notice the move.
+      robot.server_is_current &= OneIn(2);
+      return;
+    }
+    Forget(robot);
     robot.server_is_current = false;
+    if (!robot.shares_id) {
+      if (robot.sends == kTokens && robot.pending && !robot.pending->reset &&
+          OneIn(2))
+        robot.pending->state = robot.token;
+      return;
+    }
+    // Only its connection told it from its twin.
+    GiveUp(robot);
+    if (robot.sends != kTokens) robot.starts = true;
+  }
+
+  // Without a mark, a message counts as the robot's wherever it arrives. So it
+  // must not outlive its connection or its program.
+  void Forget(const Robot& robot) {
+    std::erase_if(requests_,
+                  [&](const Packet& p) { return p.robot == &robot; });
+  }
+
+  // The robot's program ends, and a new one uses its id from step 0.
+  void RunAgain(Robot& robot) {
+    ++seen["reused id"];
+    if (!OneIn(4)) Close(servers_[robot.server], robot.id);
+    if (robot.sends != kMarks) Forget(robot);
+    robot.connection = ++connections_;
+    robot.pending.reset();
+    robot.next_number = 0;
+    robot.starts = true;
+    robot.mark = NewMark();
+  }
+
+  void Close(Server& server, const std::string& id) {
+    if (server.source != nullptr) {
+      server.source->Fetch({.stepper = server.stepper,
+                            .sessions = {{id, SessionSource::Need::kSaved}},
+                            .then = [](const SessionSource::Answer&) {}});
+    }
+    Must(server.stepper->sessions().Close("", {id}));
   }
 
   void Activate(Stepper& server) {
@@ -173,19 +304,33 @@ class Simulation {
   }
 
   void Replace(size_t server, bool drain) {
-    const auto old = std::exchange(servers_[server], NewServer());
+    const Server old = std::exchange(servers_[server], NewServer());
     if (drain) {
-      const SessionPage page =
-          Must(old->List(0, robots_.size(), /*with_state=*/true));
-      seen["drained session"] +=
-          Must(servers_[random_.Below(servers_.size())]->Restore(page.sessions,
-                                                                 false));
+      backup_ =
+          Must(old.stepper->sessions().List(0, robots_.size(), true)).sessions;
+      seen["drained session"] += std::ssize(backup_);
+      Save(backup_, old, servers_[server]);
     }
     std::erase_if(requests_,
                   [&](const Packet& p) { return p.server == server; });
     for (Robot& robot : robots_) {
-      if (robot.server == server) Move(robot);
+      if (robot.server == server) Reconnect(robot);
     }
+  }
+
+  void StartFromBackup(size_t server) {
+    ++seen["restored backup"];
+    Replace(server, /*drain=*/false);
+    std::vector<SessionImage> copies = backup_;
+    for (SessionImage& copy : copies)
+      copy.last.needs_mark |= without_ != Without::kCopyDetection;
+    Save(copies, {}, servers_[server]);
+  }
+
+  void Save(const std::vector<SessionImage>& images, const Server& from,
+            Server& successor) {
+    if (servers_.size() > 1) return store_.Save(images, from.source.get());
+    Must(successor.stepper->sessions().Restore(images, false));
   }
 
   // No message is on its way for as long as a session lasts.
@@ -193,22 +338,27 @@ class Simulation {
     requests_.clear();
     replies_.clear();
     clock_.Advance(2 * kTtl);
+    store_.ForgetSaved();
   }
 
   static constexpr std::chrono::minutes kTtl{10};
 
   Random random_;
-  const bool careless_;
+  const Without without_;
   FakeClock clock_;
   std::atomic<bool> stopped_ = false;
-  // Exactly enough, so that a leak shows.
-  SessionQuota quota_{{.sessions = 6 * 4, .bytes = 1 << 20}};
+  // Exactly enough for nine ids on three servers and a fourth that is starting,
+  // so that a leak shows.
+  SessionQuota quota_{{.sessions = 9 * 4, .bytes = 1 << 20}};
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
-  StepWorkers workers_{1};
   Lineup lineup_{.name = "m"};
-  std::array<std::shared_ptr<Stepper>, 3> servers_;
-  std::array<Robot, 6> robots_;
+  SimulatedStore store_{clock_};
+  std::vector<Server> servers_;
+  StepWorkers workers_{1};
+  std::vector<SessionImage> backup_;
+  std::vector<Robot> robots_;
+  uint64_t connections_ = 1;
   std::vector<Packet> requests_;
   std::vector<Packet> replies_;
 };
@@ -216,22 +366,40 @@ class Simulation {
 TEST(Simulation, NoRobotGetsAWrongAction) {
   const char* asked = std::getenv("REFLEXD_SIMULATED_OPERATIONS");
   const int64_t operations = asked == nullptr ? 100'000 : std::atoll(asked);
-  Simulation simulation(/*seed=*/operations, /*careless=*/false);
-  for (int64_t i = 0; i < operations; ++i) simulation.Operate();
-  EXPECT_FALSE(simulation.seen.contains("wrong action"));
-  for (const char* event :
-       {"action", "action of a retry", "behind", "drained session",
-        "lost session", "missed deadline", "stale copy"}) {
-    EXPECT_GT(simulation.seen[event], 0) << event;
+  std::map<std::string, int64_t> seen;
+  for (const size_t servers : {1, 3}) {
+    Simulation simulation(/*seed=*/operations, servers, Without::kNothing);
+    for (int64_t i = 0; i < operations; ++i) simulation.Operate();
+    for (const auto& [event, count] : simulation.seen) seen[event] += count;
   }
-  for (const auto& [event, count] : simulation.seen)
+  EXPECT_FALSE(seen.contains("wrong action"));
+  for (const char* event :
+       {"action of kind 0", "action of kind 1", "action of kind 2",
+        "action of kind 3", "action of a retry", "drained session",
+        "missed deadline", "restored backup", "reused id",
+        "refused: in the past", "refused: skip ahead",
+        "refused: no state to go on from", "refused: its mark",
+        "refused: another client", "refused: a copy",
+        "refused: a restart or a move", "refused: this stream"}) {
+    EXPECT_GT(seen[event], 0) << event;
+  }
+  for (const auto& [event, count] : seen)
     absl::PrintF("%s: %d\n", event, count);
 }
 
-TEST(Simulation, NoticesARobotThatIgnoresTheRuleForDeadlines) {
-  Simulation simulation(/*seed=*/1, /*careless=*/true);
-  for (int i = 0; i < 10'000; ++i) simulation.Operate();
-  EXPECT_GT(simulation.seen["wrong action"], 0);
+TEST(Simulation, NoticesWhenAProtectionIsTakenOut) {
+  for (const auto& [without, servers] :
+       {std::pair{Without::kTokenAfterAMiss, 1},
+        {Without::kMarks, 1},
+        {Without::kChannels, 1},
+        {Without::kCopyDetection, 1},
+        {Without::kHolders, 3}}) {
+    Simulation simulation(/*seed=*/1, servers, without);
+    for (int i = 0; i < 2'000'000 && !simulation.seen.contains("wrong action");
+         ++i)
+      simulation.Operate();
+    EXPECT_GT(simulation.seen["wrong action"], 0) << static_cast<int>(without);
+  }
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <latch>
 #include <limits>
 #include <map>
+#include <thread>
 
 #include "tests/server/allocations.h"
 #include "tests/server/serving_rig.h"
@@ -70,13 +71,13 @@ TEST(StepWorkers, AQuickBatchRunsWhileSlowOnesHoldAllTheirThreads) {
   {
     StepWorkers workers(1);
     for (int i = 0; i < 3; ++i) {
-      workers.Post(0.03, [&] {
+      workers.Post(StepWorkers::Pace::kSlow, [&] {
         if (released.wait_for(minutes(1)) == std::future_status::ready)
           ++released_in_time;
         workers.Finished();
       });
     }
-    workers.Post(1e-5, [&] {
+    workers.Post(StepWorkers::Pace::kQuick, [&] {
       quick_ran.set_value();
       workers.Finished();
     });
@@ -87,22 +88,22 @@ TEST(StepWorkers, AQuickBatchRunsWhileSlowOnesHoldAllTheirThreads) {
 TEST_F(StepperTest, ARetryGetsTheSameReplyAndMovesNothing) {
   const auto first = Step({{"a", kX, 0}});
   const auto again = Step({{"a", kX, 0}});
-  EXPECT_EQ(again->job.outputs, first->job.outputs);
-  EXPECT_EQ(again->job.states, first->job.states);
-  EXPECT_TRUE(again->job.rows[0].started);
+  EXPECT_EQ(again->result().outputs, first->result().outputs);
+  EXPECT_EQ(again->result().states, first->result().states);
+  EXPECT_TRUE(again->result().rows[0].started);
   EXPECT_EQ(Step({{"a", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
   EXPECT_EQ(stepper_->metrics().retries.value(), 1);
 }
 
 TEST_F(StepperTest, NumbersNeverGoBack) {
   Step({{"a", kX, 0}});
-  const std::string token = Step({{"a", kX, 1}})->job.states[0];
+  const std::string token = Step({{"a", kX, 1}})->result().states[0];
   for (const Row& row :
        {Row{"a", kX, 0}, Row{"a", kY, 1}, Row{"a", kX, 1, true},
         Row{"a", kX, 0, true}, Row{"a", kX, 1, false, token}}) {
     const auto step = Step({row});
     EXPECT_TRUE(IsError(step->status(), StatusCode::kFailedPrecondition));
-    EXPECT_EQ(step->job.refusal.expected_step, 2);
+    EXPECT_EQ(step->result().refusal.expected_step, 2);
   }
   EXPECT_TRUE(Refuses({{"a", kX, 3}}, StatusCode::kFailedPrecondition,
                       {"expected step 2"}));
@@ -117,7 +118,7 @@ TEST_F(StepperTest, TheLastNumberIsRefusedSoThatNoneWraps) {
 }
 
 TEST_F(StepperTest, ABadRowRefusesTheRequestAndMovesNoSession) {
-  const std::string token = Step({{"a", kX, 0}})->job.states[0];
+  const std::string token = Step({{"a", kX, 0}})->result().states[0];
   const struct {
     Row row;
     StatusCode code;
@@ -148,33 +149,35 @@ TEST_F(StepperTest, ABadRowRefusesTheRequestAndMovesNoSession) {
                       {.version = 9}));
   EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kDeadlineExceeded, {},
                       {.deadline = clock_.Now() - minutes(1)}));
-  EXPECT_EQ(stepper_->open_sessions(), 1);
+  EXPECT_EQ(stepper_->sessions().open(), 1);
   EXPECT_EQ(Step({{"a", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
 }
 
 TEST_F(StepperTest, PartialRefusesBothRowsOfASessionNamedTwice) {
-  const auto step =
-      Step({{"a", kX}, {"b", kY}, {"a", {kNaN, 0, 0}}}, {.partial = true});
+  const auto step = Step({{"a", kX, 0}, {"b", kY, 0}, {"a", {kNaN, 0, 0}, 0}},
+                         {.partial = true});
   EXPECT_TRUE(IsInvalid(step->status(0), {"twice"}));
   EXPECT_EQ(step->action(1), ActionAfter(policy_, {kY}));
   EXPECT_FALSE(step->status(2).ok());
-  EXPECT_THAT(step->job.states, ElementsAre("", testing::Ne(""), ""));
-  EXPECT_EQ(stepper_->open_sessions(), 1);
+  EXPECT_THAT(step->result().states, ElementsAre("", testing::Ne(""), ""));
+  EXPECT_EQ(stepper_->sessions().open(), 1);
 }
 
 TEST_F(StepperTest, SessionsAreNeverEvictedToMakeRoom) {
-  Step({{"a", kX}, {"b", kX}, {"c", kX}, {"d", kX}});
-  EXPECT_TRUE(Refuses({{"e", kX}, {"f", kX}}, StatusCode::kResourceExhausted));
-  const auto step = Step({{"e", kX}, {"f", kX}, {"a", kY}}, {.partial = true});
+  Step({{"a", kX, 0}, {"b", kX, 0}, {"c", kX, 0}, {"d", kX, 0}});
+  EXPECT_TRUE(
+      Refuses({{"e", kX, 0}, {"f", kX, 0}}, StatusCode::kResourceExhausted));
+  const auto step =
+      Step({{"e", kX, 0}, {"f", kX, 0}, {"a", kY, 1}}, {.partial = true});
   EXPECT_OK(step->status(0));
   EXPECT_TRUE(IsError(step->status(1), StatusCode::kResourceExhausted));
   EXPECT_EQ(step->action(2), ActionAfter(policy_, {kX, kY}));
-  EXPECT_EQ(Must(stepper_->Close("", {"b"})), 1);
-  EXPECT_OK(Step({{"f", kX}})->status());
+  EXPECT_EQ(Must(stepper_->sessions().Close("", {"b"})), 1);
+  EXPECT_OK(Step({{"f", kX, 0}})->status());
 }
 
 TEST_F(StepperTest, SessionsAreLimitedInBytesToo) {
-  Step({{"a", kX}, {"b", kX}});
+  Step({{"a", kX, 0}, {"b", kX, 0}});
   Activate(Chain({3}, {DenseLayer(2), LstmLayer(600)}));  // 12 KB a session.
   EXPECT_OK(Step({{"a", kX, {}, true}})->status());
   for (const char* id : {"b", "c"}) {
@@ -182,49 +185,51 @@ TEST_F(StepperTest, SessionsAreLimitedInBytesToo) {
                         {"--max-session-bytes"}));
   }
   EXPECT_OK(Step({{"a", kX, {}, true}}, {.version = 1})->status());
-  EXPECT_OK(Step({{"c", kX}})->status());
+  EXPECT_OK(Step({{"c", kX, 0}})->status());
 }
 
 TEST_F(StepperTest, RestoringIsAllOrNothingAndNeverGoesBack) {
   Step({{"a", kX, 0}, {"b", kX, 0}, {"c", kX, 0}});
-  std::vector<SessionImage> images = Must(stepper_->List(0, 10, true)).sessions;
+  std::vector<SessionImage> images =
+      Must(stepper_->sessions().List(0, 10, true)).sessions;
   Restart();
   Step({{"a", kY, 3, true}, {"x", kX, 0}, {"y", kX, 0}, {"z", kX, 0}});
-  EXPECT_TRUE(IsError(stepper_->Restore(images, false).status(),
+  EXPECT_TRUE(IsError(stepper_->sessions().Restore(images, false).status(),
                       StatusCode::kResourceExhausted));
-  EXPECT_EQ(stepper_->open_sessions(), 4);
+  EXPECT_EQ(stepper_->sessions().open(), 4);
 
   images.push_back(images.back());
-  EXPECT_EQ(Must(stepper_->Restore(images, true)), 2);
+  EXPECT_EQ(Must(stepper_->sessions().Restore(images, true)), 2);
   EXPECT_EQ(Step({{"a", kY, 4}})->action(), ActionAfter(policy_, {kY, kY}));
   EXPECT_EQ(Step({{"b", kX, 0}})->action(), ActionAfter(policy_, {kX}));
   EXPECT_EQ(Step({{"c", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
-  EXPECT_EQ(Must(stepper_->Close("", {"x", "y"})), 2);
-  EXPECT_OK(Step({{"new", kX}})->status());
-  EXPECT_TRUE(Refuses({{"newer", kX}}, StatusCode::kResourceExhausted));
+  EXPECT_EQ(Must(stepper_->sessions().Close("", {"x", "y"})), 2);
+  EXPECT_OK(Step({{"new", kX, 0}})->status());
+  EXPECT_TRUE(Refuses({{"newer", kX, 0}}, StatusCode::kResourceExhausted));
 }
 
 TEST_F(StepperTest, ALargeRestoreOpensThemAllAndTheyExpire) {
   Step({{"a", kX, 0}});
   std::vector<SessionImage> images(
-      2000, Must(stepper_->List(0, 1, true)).sessions.at(0));
+      2000, Must(stepper_->sessions().List(0, 1, true)).sessions.at(0));
   for (size_t i = 0; i < images.size(); ++i) images[i].id = std::to_string(i);
-  EXPECT_EQ(Must(stepper_->Restore(images, true)), 2000);
+  EXPECT_EQ(Must(stepper_->sessions().Restore(images, true)), 2000);
   EXPECT_EQ(Step({{"1999", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
   clock_.Advance(minutes(11));
-  stepper_->Sweep();
-  EXPECT_EQ(stepper_->open_sessions(), 0);
+  stepper_->sessions().Sweep();
+  EXPECT_EQ(stepper_->sessions().open(), 0);
 }
 
 TEST_F(StepperTest, NoSessionChangesOnceTheyAreBeingSaved) {
   Step({{"a", kX, 0}});
   stopped_ = true;
   EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kUnavailable));
-  EXPECT_TRUE(
-      IsError(stepper_->Close("", {"a"}).status(), StatusCode::kUnavailable));
-  const SessionPage page = Must(stepper_->List(0, 10, true));
-  EXPECT_TRUE(IsError(stepper_->Restore(page.sessions, true).status(),
+  EXPECT_TRUE(IsError(stepper_->sessions().Close("", {"a"}).status(),
                       StatusCode::kUnavailable));
+  const SessionPage page = Must(stepper_->sessions().List(0, 10, true));
+  EXPECT_TRUE(
+      IsError(stepper_->sessions().Restore(page.sessions, true).status(),
+              StatusCode::kUnavailable));
   EXPECT_EQ(page.sessions.at(0).last.number, 0);
 }
 
@@ -232,19 +237,19 @@ TEST_F(StepperTest, OnlyIdleSessionsExpireSweptOrNot) {
   Step({{"idle", kX, 0}, {"swept", kX, 0}, {"busy", kX, 0}});
   clock_.Advance(minutes(9));
   Step({{"busy", kX, 0}});  // A retry is a sign of life too.
-  stepper_->Sweep();
-  EXPECT_EQ(stepper_->open_sessions(), 3);
+  stepper_->sessions().Sweep();
+  EXPECT_EQ(stepper_->sessions().open(), 3);
   clock_.Advance(minutes(2));
   EXPECT_TRUE(Refuses({{"idle", kY, 1}}, StatusCode::kNotFound));
-  stepper_->Sweep();
-  EXPECT_EQ(stepper_->open_sessions(), 1);
+  stepper_->sessions().Sweep();
+  EXPECT_EQ(stepper_->sessions().open(), 1);
   clock_.Advance(minutes(9));
-  stepper_->Sweep();
-  EXPECT_EQ(stepper_->metrics().expired.value(), 3);
+  stepper_->sessions().Sweep();
+  EXPECT_EQ(stepper_->sessions().expired(), 3);
 }
 
 TEST_F(StepperTest, ATokenSurvivesTheLossOfTheSession) {
-  const std::string token = Step({{"a", kX, 4, true}})->job.states[0];
+  const std::string token = Step({{"a", kX, 4, true}})->result().states[0];
   Restart();
   EXPECT_TRUE(Refuses({{"a", kY, 4, false, token}},
                       StatusCode::kFailedPrecondition, {"expected step 5"}));
@@ -252,14 +257,14 @@ TEST_F(StepperTest, ATokenSurvivesTheLossOfTheSession) {
   for (const uint64_t number : {5, 6}) {
     const auto step = Step({{"a", kY, number, false, token}});
     EXPECT_EQ(step->action(), ActionAfter(policy_, {kX, kY}));
-    EXPECT_FALSE(step->job.rows[0].started);
+    EXPECT_FALSE(step->result().rows[0].started);
   }
   Restart();
-  EXPECT_EQ(Step({{"a", kY, {}, false, token}})->job.rows[0].ruling.step, 5);
+  EXPECT_EQ(Step({{"a", kY, {}, false, token}})->result().rows[0].step, 5);
 }
 
 TEST_F(StepperTest, AnyDamageToATokenIsNoticed) {
-  const std::string token = Step({{"a", kX, 0}})->job.states[0];
+  const std::string token = Step({{"a", kX, 0}})->result().states[0];
   for (size_t i = 0; i < token.size(); ++i) {
     std::string flipped = token;
     flipped[i] ^= 4;
@@ -270,9 +275,9 @@ TEST_F(StepperTest, AnyDamageToATokenIsNoticed) {
     }
   }
   std::string newer = token;
-  newer[3] = 2;
+  newer[3] = 3;
   EXPECT_TRUE(Refuses({{"a", kY, 1, false, newer}},
-                      StatusCode::kInvalidArgument, {"format version 2"}));
+                      StatusCode::kInvalidArgument, {"format version 3"}));
   lineup_.versions.clear();
   Activate(TinyPolicy(2));
   Restart();
@@ -282,15 +287,15 @@ TEST_F(StepperTest, AnyDamageToATokenIsNoticed) {
 
 TEST_F(StepperTest, ARecurrentSessionKeepsItsVersionUntilItResets) {
   const Graph second = TinyPolicy(2);
-  Step({{"old", kX}, {"resetting", kX}});
+  Step({{"old", kX, 0}, {"resetting", kX, 0}});
   Activate(second);
   EXPECT_TRUE(Refuses({{"old", kY}}, StatusCode::kFailedPrecondition,
                       {"version 1, not 2"}, {.version = 2}));
   // All or nothing, across versions.
-  EXPECT_TRUE(
-      Refuses({{"old", kY}, {"new", kOverflow}}, StatusCode::kOutOfRange));
+  EXPECT_TRUE(Refuses({{"old", kY}, {"new", kOverflow, {}, true}},
+                      StatusCode::kOutOfRange));
   const auto step =
-      Step({{"old", kY}, {"new", kY}, {"resetting", kY, {}, true}});
+      Step({{"old", kY}, {"new", kY, {}, true}, {"resetting", kY, {}, true}});
   EXPECT_EQ(step->action(0), ActionAfter(policy_, {kX, kY}));
   EXPECT_EQ(step->action(1), ActionAfter(second, {kY}));
   EXPECT_EQ(step->action(2), ActionAfter(second, {kY}));
@@ -306,12 +311,12 @@ TEST_F(StepperTest, AStatelessSessionFollowsTheActiveVersion) {
     Activate(graph);
     const auto step = Step({{"a", kX}});
     EXPECT_EQ(step->action(), ActionAfter(graph, {kX}));
-    EXPECT_EQ(step->job.rows[0].started, &graph != &graphs[1]);
+    EXPECT_EQ(step->result().rows[0].started, &graph != &graphs[1]);
   }
 }
 
 TEST_F(StepperTest, ARequestCannotSpanVersionsWithOtherPorts) {
-  Step({{"old", kX}});
+  Step({{"old", kX, 0}});
   Activate(Chain({3}, {DenseLayer(7)}));
   const auto step = Step({{"new", kY}, {"old", kY}}, {.partial = true});
   EXPECT_EQ(step->action(0).size(), 7);
@@ -325,8 +330,9 @@ TEST_F(StepperTest, RowsThatArriveMeanwhileFormTheNextBatch) {
       Chain({3}, {DenseLayer(1500), DenseLayer(1500), GruLayer(2)});
   Activate(dear);
   const auto busy = std::make_shared<std::latch>(1);
-  for (const double row_seconds : {0, 1}) {
-    workers_.Post(row_seconds, [this, busy] {
+  for (const auto pace :
+       {StepWorkers::Pace::kQuick, StepWorkers::Pace::kSlow}) {
+    workers_.Post(pace, [this, busy] {
       busy->wait();
       workers_.Finished();
     });
@@ -357,7 +363,7 @@ TEST_F(StepperTest, AReusedJobIsNotMisledByWhereItsSessionWas) {
   step.Submit(*stepper_);
   EXPECT_TRUE(absl::IsNotFound(step.status()));
   step.job.request.owner = "";
-  Must(stepper_->Close("", {"a"}));
+  Must(stepper_->sessions().Close("", {"a"}));
   Step({{"b", kX, 0}});
   step.Submit(*stepper_);
   EXPECT_TRUE(absl::IsNotFound(step.status()));
@@ -378,15 +384,17 @@ TEST_F(StepperTest, JobsThatAreReadTogetherShareABatch) {
   reader.tasks[0]();
   EXPECT_EQ(a.action(), ActionAfter(policy_, {kX}));
   EXPECT_EQ(b.action(), ActionAfter(policy_, {kY}));
-  EXPECT_EQ(b.job.rows[0].batch_rows, 2);
+  EXPECT_EQ(b.result().rows[0].batch_rows, 2);
 }
 
 TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
   struct SlowSource final : SessionSource {
-    void Fetch(Wish wish) override {
+    void Fetch(FetchRequest request) override {
       ++asked;
       clock->Advance(std::chrono::milliseconds(30));
-      thread.Post(std::move(wish.then));
+      thread.Post([then = std::move(request.then), now = clock->Now()] {
+        then({.confirmed = true, .answered = now});
+      });
     }
     FakeClock* clock = nullptr;
     int asked = 0;
@@ -405,7 +413,7 @@ TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
   ASSERT_OK(first->status());
   // Later it misses steps 2 and 3 for some other cause.
   clock_.Advance(minutes(1));
-  EXPECT_EQ(in_time({"a", kY, 4, false, first->job.states[0]})->action(),
+  EXPECT_EQ(in_time({"a", kY, 4, false, first->result().states[0]})->action(),
             ActionAfter(policy_, {kX, kY}));
   EXPECT_EQ(source.asked, 1);
 }
@@ -415,7 +423,7 @@ TEST_F(StepperTest, WhatWouldWaitTooLongIsRefusedAndMovesNothing) {
       Chain({3}, {DenseLayer(1500), DenseLayer(1500), GruLayer(2)});
   Activate(dear);
   const auto busy = std::make_shared<std::latch>(1);
-  workers_.Post(0, [this, busy] {
+  workers_.Post(StepWorkers::Pace::kQuick, [this, busy] {
     busy->wait();
     workers_.Finished();
   });
@@ -448,6 +456,113 @@ TEST_F(StepperTest, WhatWouldWaitTooLongIsRefusedAndMovesNothing) {
   EXPECT_EQ(Step({{"a", kY, 0}})->action(), ActionAfter(dear, {kY}));
 }
 
+// Holds the one thread of a pool until it is destroyed.
+class BusyWorkers {
+ public:
+  explicit BusyWorkers(StepWorkers& workers, StepWorkers::Pace pace) {
+    workers.Post(pace, [&workers, released = released_] {
+      released->wait();
+      workers.Finished();
+    });
+  }
+  ~BusyWorkers() { released_->count_down(); }
+
+ private:
+  std::shared_ptr<std::latch> released_ = std::make_shared<std::latch>(1);
+};
+
+std::vector<Row> ManyRows(const std::string& prefix, int count) {
+  std::vector<Row> rows;
+  rows.reserve(count);
+  for (int i = 0; i < count; ++i)
+    rows.push_back({prefix + std::to_string(i), kX, 0});
+  return rows;
+}
+
+class CrowdedStepperTest : public StepperTest {
+ protected:
+  void SetUp() override {
+    Activate(dear_);
+    stepper_ = std::make_shared<Stepper>(
+        lineup_, StepperContext{clock_, {}, roomy_, workers_, stopped_});
+  }
+  void TearDown() override {
+    while (!stepper_->idle()) std::this_thread::yield();
+    stepper_ = nullptr;
+  }
+
+  const Graph dear_ =
+      Chain({3}, {DenseLayer(1500), DenseLayer(1500), GruLayer(2)});
+  SessionQuota roomy_{{.sessions = 100'000, .bytes = 1 << 30}};
+};
+
+TEST_F(CrowdedStepperTest, ALargeJobRunsInSlicesAndHoldsUpNoSmallOne) {
+  // At least 20 ms of work, on any machine.
+  const int rows =
+      static_cast<int>(20e-3 / lineup_.active->placement().seconds_per_row +
+                       16 * lineup_.active->placement().seconds_per_batch /
+                           lineup_.active->placement().seconds_per_row +
+                       16);
+  PendingStep large(ManyRows("large", rows), {});
+  {
+    const BusyWorkers slow(workers_, StepWorkers::Pace::kSlow);
+    large.Submit(*stepper_);
+    if (lineup_.active->EstimateSeconds(1) < 1e-3) {  // Or it is slow as well.
+      EXPECT_EQ(Step({{"small", kY, 0}})->action(), ActionAfter(dear_, {kY}));
+    }
+  }
+  large.Wait();
+  EXPECT_LT(large.result().rows[0].batch_rows, rows);
+  for (const int row : {0, rows / 2, rows - 1})
+    EXPECT_EQ(large.action(row), ActionAfter(dear_, {kX}));
+}
+
+TEST_F(CrowdedStepperTest, OneNameCannotFillTheQueueOrDelayAnother) {
+  std::vector<std::unique_ptr<PendingStep>> flood;
+  PendingStep other({{"a", kY, 0}}, {.owner = "other"});
+  std::atomic<int> answered = 0;
+  int answered_before_other = 0;
+  const StepOptions greedy{.deadline = clock_.Now() + minutes(60),
+                           .owner = "greedy"};
+  {
+    const BusyWorkers quick(workers_, StepWorkers::Pace::kQuick);
+    const BusyWorkers slow(workers_, StepWorkers::Pace::kSlow);
+    while (answered == 0) {  // Nothing runs, so an answer is a refusal.
+      flood.push_back(std::make_unique<PendingStep>(
+          std::vector{Row{std::to_string(flood.size()), kX, 0}}, greedy));
+      flood.back()->job.done = [&] { ++answered; };
+      flood.back()->Submit(*stepper_);
+    }
+    EXPECT_TRUE(IsError(flood.back()->status(), StatusCode::kResourceExhausted,
+                        {"from 'greedy'"}));
+    other.job.done = [&, done = other.job.done] {
+      answered_before_other = answered;
+      done();
+    };
+    other.Submit(*stepper_);
+    clock_.Advance(minutes(61));  // So that the flood need not be computed.
+  }
+  other.Wait();
+  EXPECT_EQ(other.action(), ActionAfter(dear_, {kY}));
+  EXPECT_LT(answered_before_other, std::ssize(flood) / 4);
+  while (answered < std::ssize(flood)) std::this_thread::yield();
+}
+
+TEST_F(StepperTest, AStepThatEndsLateIsRefusedAndMovesNothing) {
+  struct RunningClock final : Clock {
+    TimePoint Now() const override { return now += minutes(1); }
+    mutable TimePoint now;
+  } clock;
+  stepper_ = std::make_shared<Stepper>(
+      lineup_, StepperContext{clock, {}, quota_, workers_, stopped_});
+  Step({{"a", kX, 0}});
+  // The clock is read when a step arrives, is admitted, and has run.
+  EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kDeadlineExceeded,
+                      {"while it ran"}, {.deadline = clock.now + minutes(2)}));
+  EXPECT_EQ(Step({{"a", kY, 1}})->action(), ActionAfter(policy_, {kX, kY}));
+  stepper_ = nullptr;
+}
+
 TEST_F(StepperTest, AWarmStepAllocatesNothing) {
   const int64_t before_set_up = AllocationsOnThisThread();
   Activate(Chain({3}, {{"standardize"},
@@ -461,6 +576,7 @@ TEST_F(StepperTest, AWarmStepAllocatesNothing) {
   if (AllocationsOnThisThread() == before_set_up) {
     GTEST_SKIP() << "a sanitizer has its own operator new";
   }
+  Step({{"a", kX, 0}});
   PendingStep step({{"a", kX}, {"b", kY, {}, true}}, {});
   int answers = 0;
   step.job.done = [&] { ++answers; };
@@ -469,7 +585,7 @@ TEST_F(StepperTest, AWarmStepAllocatesNothing) {
   for (int i = 0; i < 100; ++i) step.Submit(*stepper_);
   EXPECT_EQ(AllocationsOnThisThread(), before);
   EXPECT_EQ(answers, 103);
-  EXPECT_EQ(step.job.rows[0].ruling.step, 102);
+  EXPECT_EQ(step.result().rows[0].step, 103);
 }
 
 // The step table again, as plainly as it can be written. A state is the list of
@@ -527,7 +643,8 @@ TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
     std::vector<Row> rows;
     for (const std::string id : {"a", "b", "c", "d"}) {
       if (random.Below(40) == 0) {
-        ASSERT_EQ(Must(stepper_->Close("", {id})), model.robots.erase(id));
+        ASSERT_EQ(Must(stepper_->sessions().Close("", {id})),
+                  model.robots.erase(id));
       }
       if (random.Below(2) == 0) continue;
       const bool known = model.robots.contains(id);
@@ -561,7 +678,8 @@ TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
     if (!partial &&
         std::ranges::count(codes, StatusCode::kOk) < std::ssize(codes)) {
       ASSERT_FALSE(step->status().ok()) << round;
-      ASSERT_EQ(step->status().code(), codes[step->job.refusal.row.value()])
+      ASSERT_EQ(step->status().code(),
+                codes[step->result().refusal.row.value()])
           << round;
       continue;
     }
@@ -571,19 +689,24 @@ TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
       if (codes[i] != StatusCode::kOk) continue;
       const auto& robot = model.robots[rows[i].session] = *model.After(rows[i]);
       ASSERT_EQ(step->action(i), ActionAfter(policy_, robot.episode)) << round;
-      ASSERT_EQ(step->job.rows[i].started, robot.episode.size() == 1) << round;
-      model.tokens[step->job.states[i]] = {*rows[i].step, robot.episode};
+      ASSERT_EQ(step->result().rows[i].started, robot.episode.size() == 1)
+          << round;
+      model.tokens[step->result().states[i]] = {*rows[i].step, robot.episode};
       if (random.Below(3) == 0)
-        kept_tokens[rows[i].session] = step->job.states[i];
+        kept_tokens[rows[i].session] = step->result().states[i];
     }
-    ASSERT_EQ(stepper_->open_sessions(), model.robots.size());
+    ASSERT_EQ(stepper_->sessions().open(), model.robots.size());
   }
   EXPECT_EQ(seen.size(), 4);
   // Nothing leaked: the slab never grew, and the whole quota is there to take.
   EXPECT_LE(lineup_.active->executable().slab().bytes(), 64 * 1024);
   Restart();
-  EXPECT_OK(
-      Step({{"1", kX}, {"2", kX}, {"3", kX}, {"4", kX}, {"5", kX}})->status());
+  EXPECT_OK(Step({{"1", kX, 0},
+                  {"2", kX, 0},
+                  {"3", kX, 0},
+                  {"4", kX, 0},
+                  {"5", kX, 0}})
+                ->status());
 }
 
 }  // namespace

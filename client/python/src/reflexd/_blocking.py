@@ -186,6 +186,7 @@ class Client(BaseClient):
 
     evaluate = _method(_inference.evaluate)
     evaluate_all = _method(_inference.evaluate_all)
+    close_sessions = _method(_inference.close_sessions)
 
     @property
     def models(self) -> Models:

@@ -1,5 +1,7 @@
 """Plans for the unary calls of the service Inference."""
 
+from collections.abc import Sequence
+
 from reflexd import v1
 from reflexd._calls import Plan, Rpc, call
 from reflexd._tensors import Floats, Inputs, choose_output, to_array, to_tensors
@@ -29,3 +31,20 @@ def evaluate_all(
     """Like `evaluate`, but returns every output by name."""
     reply = yield from _evaluate(model, inputs, version)
     return {tensor.name: to_array(tensor) for tensor in reply.outputs}
+
+
+def close_sessions(
+    model: str = "", ids: Sequence[str] = (), *, owner: str | None = None
+) -> Plan[int]:
+    """Closes sessions by id, and returns how many were open.
+
+    An operator can name the token whose sessions are meant as `owner`. Without `ids`
+    that closes all of that name's, and without `model` in every model.
+    """
+    if isinstance(ids, str):
+        raise TypeError("ids must be a list of session ids")
+    request = v1.CloseSessionsRequest(model=model, sessions=ids, owner=owner)
+    rpc = Rpc("Inference/CloseSessions", v1.CloseSessionsResponse, request)
+    rpc.routing_key = ids[0] if ids else None
+    reply = yield from call(rpc)
+    return reply.closed

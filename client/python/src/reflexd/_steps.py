@@ -1,12 +1,14 @@
 """The protocol of stepping, for the blocking and the asyncio sessions alike.
 
 The truth about a robot is its token: the state after the last action that it was
-given. A step that raised never counts, whether or not a server ran it. Tokens stay
-home only when the server is known to hold that same state, which is when it has just
-answered the step before on the same stream.
+given. A step that raised never counts, whether or not a server ran it. Every request
+has that state's mark, which the server checks, so the token stays home while the
+server is likely to hold the state. tests/data/client_rules.json states the rules, for
+every client.
 """
 
 import logging
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -128,6 +130,8 @@ class Stepper(Generic[StreamT]):
         self._added_axes = () if has_row_axis else (1,)
 
         self._tokens = tokens  # An empty one starts an episode.
+        # Random, so that an earlier program's first step does not pass for this one's.
+        self._marks: Sequence[int] = [secrets.randbits(32) or 1] * self._rows
         self._resets: deque[Sequence[int]] = deque()  # Not yet in `_tokens`.
         self._next_number = 0
         self.last: StepResult | None = None
@@ -180,15 +184,17 @@ class Stepper(Generic[StreamT]):
             for _ in range(taken):
                 self._resets.popleft()
             request.resets.extend([not token for token in self._tokens])
+        request.marks.extend(self._marks)
 
+        deadline = now + timeout
         self._interrupted = True
         try:
-            reply = yield from self._negotiate(request, bare, now + timeout)
+            reply = yield from self._negotiate(request, bare, deadline)
         except Error:
             self._interrupted = False
             raise
         self._interrupted = False
-        return self._accept(reply, request.steps[0])
+        return self._accept(reply, request.steps[0], deadline)
 
     def _number(self, request: v1.EvaluateStepRequest, number: int) -> None:
         self._next_number = number + 1
@@ -199,7 +205,6 @@ class Stepper(Generic[StreamT]):
     ) -> Waits[StreamT, v1.EvaluateStepResponse]:
         """Sends the step until it has run. A bare request has no tokens."""
         self._number(request, self._next_number)
-        bare_may_have_run = asked_again = False
         jumps = 0
         outage: Error | None = None
         backoff = pauses()
@@ -220,8 +225,7 @@ class Stepper(Generic[StreamT]):
                 if not (reused or is_transient(reply)):
                     raise reply
                 _log.debug("reconnecting: %s", reply)
-                bare_may_have_run |= bare
-                outage, bare, asked_again = reply, False, False
+                outage, bare = reply, False
                 yield None, max(0, min(next(backoff), deadline - time.monotonic()))
                 continue
 
@@ -236,21 +240,17 @@ class Stepper(Generic[StreamT]):
 
             number, expected = request.steps[0], refusal.expected_step
             if bare and expected <= number:
-                bare = False  # The server's copy is lost or stale.
-            elif expected == number + 1 and bare_may_have_run and not asked_again:
-                # It did run. Only the same request gets its reply again.
-                bare = asked_again = True
-                del request.states[:]
+                bare = False  # The server's copy is lost, stale or another's.
             elif expected > number and jumps < _MAX_JUMPS:
                 # Another run of the program got further. A refusal names only one
                 # of many rows, so later jumps overshoot.
-                if bare and not asked_again:
+                if bare:
                     _log.warning(
                         "another client steps this session: %s", refusal.message
                     )
                 self._number(request, min(expected + 16**jumps - 1, 2**64 - 1))
                 jumps += 1
-                bare = bare_may_have_run = False
+                bare = False
             else:
                 raise from_refusal(refusal)
 
@@ -291,7 +291,9 @@ class Stepper(Generic[StreamT]):
                 if sent and self._unanswered == 0:
                     return event
 
-    def _accept(self, reply: v1.EvaluateStepResponse, number: int) -> Floats:
+    def _accept(
+        self, reply: v1.EvaluateStepResponse, number: int, deadline: float
+    ) -> Floats:
         refused = len(reply.row_errors) > 0
         if len(reply.states) != self._rows or not (refused or reply.steps[0] == number):
             self._drop_stream()
@@ -299,11 +301,19 @@ class Stepper(Generic[StreamT]):
         skipped_axes = len(self._added_axes)
         action = to_array(choose_output(reply.outputs, self._output), skipped_axes)
         tokens: Sequence[bytes] = reply.states
+        has_marks = len(reply.marks) == self._rows
+        marks: Sequence[int] = reply.marks if has_marks else self._marks
         if refused:
-            tokens = list(tokens)
+            tokens, marks = list(tokens), list(marks)
             for refusal in reply.row_errors:
                 tokens[refusal.row] = self._tokens[refusal.row]
+                marks[refusal.row] = self._marks[refusal.row]
+        # This thread or task may have been held up while the reply waited for it.
+        if time.monotonic() > deadline:
+            raise DeadlineExceededError(
+                f"step {number} missed its deadline: its reply was read too late"
+            )
         self.last = StepResult(reply, number, skipped_axes)
-        self._tokens = tokens
-        self._server_is_current = not refused
+        self._tokens, self._marks = tokens, marks
+        self._server_is_current = has_marks and not refused
         return action

@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <utility>
+
+#include "server/sessions/admission.h"
+#include "server/sessions/replica_lookup.h"
+
+namespace reflexd {
+namespace {
+
+void KeepStep(SessionTable& table, StepJob& job, size_t index) {
+  const RowResult& row = job.result.rows[index];
+  RowClaim& claim = job.claims.rows[index];
+  Session& session = *claim.session;
+  if (claim.new_slots) {
+    table.Assign(
+        session,
+        *std::ranges::find(job.result.versions, row.version, &VersionPtr::get),
+        *std::exchange(claim.new_slots, std::nullopt));
+    claim.quota.reset();
+  }
+  std::swap(session.slots[0], session.slots[1]);
+
+  LastStep& last = session.last;
+  last.number = row.step;
+  last.episode_steps = claim.episode_steps;
+  last.request = job.scan.rows[index].fingerprint;
+  last.revision = row.revision;
+  last.statistics = claim.statistics;
+  last.mark = row.mark;
+  last.started = row.started;
+  last.needs_mark = false;
+  const Plan& plan = row.version->plan();
+  last.outputs.resize(plan.output_size());
+  float* kept = last.outputs.data();
+  for (size_t port = 0; port < plan.outputs.size(); ++port) {
+    const int64_t size = plan.outputs[port].size;
+    kept =
+        std::copy_n(job.result.outputs[port].data() + index * size, size, kept);
+  }
+}
+
+void NoteArrival(const StepJob& job, size_t index, TimePoint now,
+                 Arrival& arrival) {
+  using enum Arrival::Proof;
+  arrival.channel = job.request.channel;
+  if (job.request.mark(index) != 0) {
+    arrival.proof = kMark;
+    arrival.confirmed_until = TimePoint::min();
+    return;
+  }
+  arrival.proof = job.request.steps.empty() ? kOrder : kNumber;
+  if (job.lookup.asked) {
+    arrival.confirmed_until =
+        job.lookup.confirmed ? now + kHolderRenewal : TimePoint::min();
+  }
+}
+
+}  // namespace
+
+void Commit(SessionTable& table, TimePoint now, StepJob& job) {
+  for (size_t i = 0; i < job.claims.rows.size(); ++i) {
+    RowClaim& claim = job.claims.rows[i];
+    if (claim.session == nullptr) continue;
+    const RowResult& row = job.result.rows[i];
+    Session& session = *claim.session;
+    if (!job.refused() && !row.refused()) {
+      const bool replaces =
+          job.request.reset(i) || job.scan.rows[i].token != nullptr;
+      if (replaces && session.arrival.channel != job.request.channel)
+        table.NoteLoss(session);
+      if (row.runs()) KeepStep(table, job, i);
+      NoteArrival(job, i, now, session.arrival);
+      session.last_used = now;
+      if (session.closing) table.NoteLoss(session);
+      if (job.request.closes) session.closing = true;
+    }
+    if (claim.new_slots)
+      row.version->executable().slab().Free(*claim.new_slots);
+    if (claim.token_slot != kInitialSlot)
+      row.version->executable().slab().Free({claim.token_slot});
+    if (claim.quota) table.quota().Return(session.owner, *claim.quota);
+    session.claim = nullptr;
+    if (!session.open()) table.Remove(session);
+  }
+  for (const VersionPtr& version : job.result.versions) version->MarkUsed(now);
+}
+
+}  // namespace reflexd

@@ -1,0 +1,92 @@
+#include "server/sessions/replica_lookup.h"
+
+#include <algorithm>
+
+namespace reflexd {
+namespace {
+
+using Need = SessionSource::Need;
+
+// Whether the robot has been elsewhere since this copy's last step.
+bool IsBehindRobot(const Session& session, const StepJob& job, size_t row) {
+  const StateToken* token = job.scan.rows[row].token;
+  return job.request.step(row) > session.last.number + 1 &&
+         (token == nullptr || token->step > session.last.number);
+}
+
+Need NeedWithoutMark(const Session* session, const StepJob& job, size_t row) {
+  if (job.scan.rows[row].token != nullptr) return Need::kTake;
+  if (job.request.reset(row) || job.request.step(row) == 0U) return Need::kOpen;
+  return session == nullptr ? Need::kFind : Need::kKeep;
+}
+
+}  // namespace
+
+std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
+    SessionTable& table, const Lineup& lineup, TimePoint now, StepJob& job) {
+  const StepRequest& request = job.request;
+  if (job.lookup.slow) NoteSlowAnswer(request, now);
+  if (job.lookup.asked) return std::nullopt;
+
+  const bool has_state = std::ranges::any_of(
+      lineup.versions,
+      [](const auto& kept) { return kept.second->recurrent(); });
+  const auto find = [&](size_t row) -> const Session* {
+    const Session* session = table.Find({request.owner, request.sessions[row]},
+                                        job.claims.positions[row]);
+    return session != nullptr && !table.HasExpired(session->last_used, now)
+               ? session
+               : nullptr;
+  };
+  const auto needs_holder = [&](size_t row) {
+    return has_state && request.mark(row) == 0;
+  };
+  const auto must_ask = [&](size_t row) {
+    if (job.result.rows[row].refused()) return false;
+    const Session* session = find(row);
+    return session == nullptr || IsBehindRobot(*session, job, row) ||
+           (needs_holder(row) && !IsSurelyHeld(*session, now));
+  };
+  job.claims.positions.resize(job.size());
+  size_t first = 0;
+  while (first < job.size() && !must_ask(first)) ++first;
+  if (first == job.size()) return std::nullopt;
+
+  SessionSource::FetchRequest fetch{.owner = request.owner};
+  for (size_t row = 0; row < job.size(); ++row) {
+    if (job.result.rows[row].refused()) continue;
+    // The answer holds for the whole job, so all such rows are asked about.
+    if (needs_holder(row)) {
+      fetch.sessions.push_back(
+          {request.sessions[row], NeedWithoutMark(find(row), job, row)});
+    } else if (must_ask(row)) {
+      fetch.sessions.push_back({request.sessions[row], Need::kSaved});
+    }
+    const StateToken* token = job.scan.rows[row].token;
+    if (token != nullptr && token->version > lineup.versions.rbegin()->first)
+      fetch.lacks_weights = true;
+  }
+  job.lookup.asked = true;
+  if (!WasSlow(fetch, now)) return fetch;
+  job.lookup.may_arrive = true;
+  return std::nullopt;
+}
+
+void ReplicaLookup::NoteSlowAnswer(const StepRequest& request, TimePoint now) {
+  if (now >= slow_until_) {
+    slow_.clear();
+    slow_until_ = now + std::chrono::seconds(2);
+  }
+  for (const absl::string_view id : request.sessions)
+    slow_.insert(absl::HashOf(request.owner, id));
+}
+
+bool ReplicaLookup::WasSlow(const SessionSource::FetchRequest& request,
+                            TimePoint now) const {
+  return now < slow_until_ &&
+         std::ranges::all_of(request.sessions, [&](const auto& session) {
+           return slow_.contains(absl::HashOf(request.owner, session.id));
+         });
+}
+
+}  // namespace reflexd

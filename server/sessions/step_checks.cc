@@ -1,0 +1,32 @@
+#include "server/sessions/step_checks.h"
+
+namespace reflexd {
+namespace {
+
+void RefuseNonFinite(StepJob& job) {
+  for (size_t i = 0; i < job.claims.rows.size(); ++i) {
+    if (job.claims.rows[i].finite) continue;
+    job.RefuseRow(
+        i, absl::OutOfRangeError(
+               "the model's result is not finite, so the session did not move; "
+               "check the scale of the input, or reset it"));
+  }
+}
+
+}  // namespace
+
+void RefuseIfLate(StepJob& job, const Clock& clock) {
+  const StepRequest& request = job.request;
+  if (job.refused() || request.deadline == kNever ||
+      request.deadline_limits_only_the_wait || clock.Now() <= request.deadline)
+    return;
+  job.result.refusal = {absl::DeadlineExceededError(
+      "the step's time ran out while it ran; no session moved")};
+}
+
+void CheckResult(StepJob& job, const Clock& clock) {
+  RefuseNonFinite(job);
+  RefuseIfLate(job, clock);
+}
+
+}  // namespace reflexd

@@ -1,0 +1,87 @@
+#include "server/sessions/step_endpoint.h"
+
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "server/sessions/step_scan.h"
+
+namespace reflexd {
+
+absl::StatusOr<std::shared_ptr<Stepper>> StepEndpoint::StepperFor(
+    const Caller& caller, absl::string_view model) const {
+  if (caller.role >= Role::kRobot) return dispatcher_.Find(model);
+  return absl::PermissionDeniedError(
+      "running a model needs a robot's or an operator's token");
+}
+
+absl::StatusOr<std::shared_ptr<const Lineup>> StepEndpoint::Find(
+    const Caller& caller, absl::string_view model) const {
+  ASSIGN_OR_RETURN(const auto stepper, StepperFor(caller, model));
+  return stepper->model().lineup();
+}
+
+void StepEndpoint::Step(const Caller& caller, absl::string_view model,
+                        StepJob& job, Receiver* receiver) const {
+  const auto stepper = StepperFor(caller, model);
+  job.request.owner = caller.name;
+  if (stepper.ok()) return (*stepper)->Submit(job, receiver);
+  job.result.refusal = {stepper.status()};
+  job.done();
+}
+
+absl::Status StepEndpoint::Evaluate(const Caller& caller,
+                                    const Evaluation& evaluation,
+                                    TimePoint deadline,
+                                    std::function<bool()> run) const {
+  return dispatcher_.evaluations().Submit(caller.name, evaluation, deadline,
+                                          std::move(run));
+}
+
+void StepEndpoint::Close(const Caller& caller, CloseRequest request,
+                         Closed then) const {
+  const absl::string_view owner = request.owner.value_or(caller.name);
+  if (owner != caller.name && caller.role < Role::kOperator) {
+    return then(absl::PermissionDeniedError(absl::StrFormat(
+        "closing the sessions of %s needs an operator's token", Quote(owner))));
+  }
+  const bool all = request.owner && request.sessions.empty();
+  if (all && request.model.empty())
+    return CloseAll(owner, dispatcher_.List(), std::move(then));
+  const auto stepper = StepperFor(caller, request.model);
+  if (!stepper.ok()) return then(stepper.status());
+  if (all) return CloseAll(owner, {*stepper}, std::move(then));
+
+  SessionSource* source = dispatcher_.source();
+  if (source == nullptr)
+    return then((*stepper)->sessions().Close(owner, request.sessions));
+  // Or else a copy that a stopped replica saved would outlive the close.
+  SessionSource::FetchRequest fetch{.stepper = *stepper, .owner = owner};
+  for (const absl::string_view id : request.sessions) {
+    if (CheckSessionId(id).ok())
+      fetch.sessions.push_back({id, SessionSource::Need::kSaved});
+  }
+  fetch.then = [stepper = *stepper, owner, ids = std::move(request.sessions),
+                then = std::move(then)](const SessionSource::Answer&) {
+    then(stepper->sessions().Close(owner, ids));
+  };
+  source->Fetch(std::move(fetch));
+}
+
+void StepEndpoint::CloseAll(absl::string_view owner,
+                            std::vector<std::shared_ptr<Stepper>> steppers,
+                            Closed then) const {
+  // It walks whole tables, which takes too long for the caller's thread.
+  dispatcher_.PostChore(
+      [owner, steppers = std::move(steppers), then = std::move(then)] {
+        int64_t closed = 0;
+        for (const auto& stepper : steppers) {
+          const auto count = stepper->sessions().CloseAll(owner);
+          if (!count.ok()) return then(count);
+          closed += *count;
+        }
+        then(closed);
+      });
+}
+
+}  // namespace reflexd

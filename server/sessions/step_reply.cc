@@ -1,0 +1,59 @@
+#include "server/sessions/step_reply.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/base/status.h"
+
+namespace reflexd {
+namespace {
+
+absl::Status WriteToken(StepJob& job, size_t index, std::vector<float>& state) {
+  const RowResult& row = job.result.rows[index];
+  const RowClaim& claim = job.claims.rows[index];
+  const Version& version = *row.version;
+  const Slab& slab = version.executable().slab();
+  state.resize(slab.row_size());
+  if (!state.empty())
+    RETURN_IF_ERROR(slab.Read(job.next_slot(index), absl::MakeSpan(state)));
+  EncodeStateToken(job.request.sessions[index], row.step, claim.episode_steps,
+                   {version.digest(), version.number(),
+                    version.uploaded_statistics_id(), claim.statistics},
+                   state, job.result.states[index]);
+  return absl::OkStatus();
+}
+
+// A retry gets its stored reply, and a refused row nothing like an action.
+void WriteOutputsWithoutRun(StepJob& job, size_t index) {
+  const Plan& plan = job.result.versions.front()->plan();
+  int64_t offset = 0;
+  for (size_t port = 0; port < plan.outputs.size(); ++port) {
+    const int64_t size = plan.outputs[port].size;
+    float* output = job.result.outputs[port].data() + index * size;
+    if (job.result.rows[index].refused()) {
+      std::fill_n(output, size, std::numeric_limits<float>::quiet_NaN());
+    } else {
+      const LastStep& last = job.claims.rows[index].session->last;
+      std::copy_n(last.outputs.data() + offset, size, output);
+    }
+    offset += size;
+  }
+}
+
+}  // namespace
+
+void CompleteReply(StepJob& job, std::vector<float>& scratch) {
+  const bool tokens = job.request.return_states;
+  job.result.states.resize(tokens ? job.size() : 0);
+  for (size_t i = 0; i < job.size(); ++i) {
+    const RowResult& row = job.result.rows[i];
+    if (tokens && !row.refused()) {
+      if (absl::Status status = WriteToken(job, i, scratch); !status.ok())
+        job.RefuseRow(i, status);
+    }
+    if (tokens && row.refused()) job.result.states[i].clear();
+    if (!row.runs()) WriteOutputsWithoutRun(job, i);
+  }
+}
+
+}  // namespace reflexd

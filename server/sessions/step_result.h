@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/models/version.h"
+
+namespace reflexd {
+
+struct Refusal {
+  absl::Status status;
+  std::optional<uint32_t> row;
+  std::optional<uint64_t> expected_step;
+};
+
+// What became of one row. The rest is valid unless it was refused.
+struct RowResult {
+  Refusal refusal;
+  Version* version = nullptr;  // One of StepResult::versions.
+  uint64_t step = 0;
+  uint64_t revision = 0;
+  int64_t batch_rows = 0;  // Of the batch that ran it.
+  uint32_t mark = 0;
+  bool started = false;   // It ran from the initial state.
+  bool repeated = false;  // It was a retry, and got the stored reply.
+
+  bool refused() const { return !refusal.status.ok(); }
+  bool runs() const { return !refused() && !repeated; }
+};
+
+struct StepResult {
+  Refusal refusal;  // Of the whole request. If it is OK, the rest is valid.
+  std::vector<RowResult> rows;
+  // Those that the rows use. The first has the ports of `outputs`.
+  std::vector<VersionPtr> versions;
+  std::vector<std::vector<float>> outputs;  // For each port, [rows, size].
+  std::vector<std::string> states;          // If asked for.
+  TimePoint arrived;
+  TimePoint admitted;
+
+  bool refused() const { return !refusal.status.ok(); }
+};
+
+}  // namespace reflexd

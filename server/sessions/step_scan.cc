@@ -1,0 +1,103 @@
+#include "server/sessions/step_scan.h"
+
+#include "core/base/status.h"
+
+namespace reflexd {
+namespace {
+
+// Seeds that keep the parts of a fingerprint apart. Stored sessions rely on
+// fingerprints staying the same.
+constexpr uint64_t kResetSeed = 1;
+constexpr uint64_t kStateSeed = 2;
+constexpr uint64_t kMarkFactor = 0x9e3779b97f4a7c15;
+
+absl::Status CheckCounts(const StepRequest& request) {
+  const size_t rows = request.sessions.size();
+  if (rows == 0) {
+    return Invalid(
+        "the request names no session; give an id for each row in 'sessions', "
+        "or call Evaluate");
+  }
+  if (rows > kMaxRowsPerStep) {
+    return Invalid("the request names %d sessions; the limit is %d", rows,
+                   kMaxRowsPerStep);
+  }
+  for (const auto& [field, count] : {std::pair{"steps", request.steps.size()},
+                                     {"resets", request.resets.size()},
+                                     {"marks", request.marks.size()},
+                                     {"states", request.states.size()}}) {
+    if (count != 0 && count != rows) {
+      return Invalid(
+          "'%s' has %d entries for %d sessions; give one each or none", field,
+          count, rows);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void ScanInput(const InputTensor& input, StepJob& job) {
+  const size_t size = input.values.size() / job.size();
+  // A wrong size is reported later, against the version's ports.
+  if (size == 0 || input.values.size() % job.size() != 0) return;
+  // A lone input's name is optional, so it must not count.
+  const uint64_t seed =
+      job.request.inputs.size() == 1
+          ? 0
+          : Fingerprint::Of(input.name.data(), input.name.size()).low;
+  const bool clean = !FindNonFinite(input.values);
+  for (size_t row = 0; row < job.size() && !job.refused(); ++row) {
+    const auto values = input.values.subspan(row * size, size);
+    job.scan.rows[row].fingerprint +=
+        Fingerprint::Of(values.data(), size * sizeof(float), seed);
+    if (const auto index = clean ? std::nullopt : FindNonFinite(values)) {
+      job.RefuseRow(row, NonFiniteInput({input.name, {}, values}, *index));
+    }
+  }
+}
+
+absl::Status ScanRow(size_t index, StepJob& job) {
+  const StepRequest& request = job.request;
+  RequestScan::Row& row = job.scan.rows[index];
+  const absl::string_view id = request.sessions[index];
+  RETURN_IF_ERROR(CheckSessionId(id));
+  const bool reset = request.reset(index);
+  if (reset) row.fingerprint += Fingerprint::Of("", 0, kResetSeed);
+  row.fingerprint.high += request.mark(index) * kMarkFactor;
+  if (request.states.empty() || request.states[index].empty()) {
+    return absl::OkStatus();
+  }
+  if (reset) return Invalid("it has both a reset and a state; send only one");
+  const absl::string_view state = request.states[index];
+  // A mark names the state already, so adding the token makes no other step.
+  if (request.mark(index) == 0)
+    row.fingerprint += Fingerprint::Of(state.data(), state.size(), kStateSeed);
+  job.scan.tokens.reserve(job.size());  // Rows point into it.
+  ASSIGN_OR_RETURN(StateToken token, StateToken::Decode(state, id));
+  row.token = &job.scan.tokens.emplace_back(std::move(token));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckSessionId(absl::string_view id) {
+  constexpr size_t kMaxBytes = 256;
+  if (!id.empty() && id.size() <= kMaxBytes) return absl::OkStatus();
+  return Invalid("a session id must have 1 to %d bytes, not %d", kMaxBytes,
+                 id.size());
+}
+
+void ScanRequest(StepJob& job) {
+  job.result.refusal = {CheckCounts(job.request)};
+  if (job.refused()) return;
+  job.result.rows.assign(job.size(), RowResult());
+  job.scan.rows.assign(job.size(), RequestScan::Row());
+  job.scan.tokens.clear();
+  for (size_t row = 0; row < job.size() && !job.refused(); ++row) {
+    if (absl::Status status = ScanRow(row, job); !status.ok()) {
+      job.RefuseRow(row, status);
+    }
+  }
+  for (const InputTensor& input : job.request.inputs) ScanInput(input, job);
+}
+
+}  // namespace reflexd
