@@ -210,7 +210,8 @@ void InviteToStep(const LocalServer& server) {
   absl::PrintF(
       "%s, send it a position and an angle from another terminal:\n\n"
       R"(  %s -plaintext -d '{"model":"%s","sessions":["cart-1"],)"
-      R"("inputs":[{"values":[0,0.05]}]}' %s reflex.v1.Inference/EvaluateStep)"
+      R"("resets":[true],"inputs":[{"values":[0,0.05]}]}' )"
+      "%s reflex.v1.Inference/EvaluateStep"
       "\n",
       stays_up ? "It is still running. To try it" : "Then",
       grpcurl.value_or("grpcurl"), kModel, server.address());

@@ -302,9 +302,10 @@ TEST(Grpcurl, ListsDescribesAndStepsRaptorWithoutProtoFiles) {
         extra, nlohmann::json(values.subspan(step * 44, 22)).dump());
   };
   for (size_t step = 0; step < 3; ++step) {
-    const Outcome outcome = grpcurl(
-        request(step, ""), step < 2 ? "reflex.v1.Inference/EvaluateStep"
-                                    : "reflex.v1.Inference/StreamSteps");
+    const Outcome outcome =
+        grpcurl(request(step, step == 0 ? R"("resets":[true],)" : ""),
+                step < 2 ? "reflex.v1.Inference/EvaluateStep"
+                         : "reflex.v1.Inference/StreamSteps");
     ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
     const std::vector<float> action =
         nlohmann::json::parse(outcome.out).at("outputs").at(0).at("values");

@@ -118,6 +118,8 @@ def requests():
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], steps=[0, 0], **step)),
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], resets=[1, 0], **step)),
         (0, v1.EvaluateStepRequest(model="two", inputs=[x, ids], version=1, **step)),
+        (0, v1.EvaluateStepRequest(model="gru", inputs=[x], marks=[7, 0], **step)),
+        (2, v1.CloseSessionsRequest(owner="")),
         (1, v1.EvaluateRequest(model="two", inputs=[x, ids])),
         (2, v1.CloseSessionsRequest(model="gru", sessions=["a"])),
         (3, infer(model_name="gru", inputs=[tensor | typed], parameters=start)),

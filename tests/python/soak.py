@@ -73,7 +73,9 @@ class Soak:
                 inputs = [reflexd.v1.Tensor(values=dice.normal(size=400))]
                 named = {"model": "cart", "sessions": ids}
                 stub.EvaluateStep(
-                    reflexd.v1.EvaluateStepRequest(inputs=inputs, **named)
+                    reflexd.v1.EvaluateStepRequest(
+                        inputs=inputs, steps=[0] * 200, **named
+                    )
                 )
                 if turn % 2:
                     stub.CloseSessions(reflexd.v1.CloseSessionsRequest(**named))

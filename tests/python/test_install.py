@@ -58,7 +58,7 @@ def test_the_package_holds_working_programs(
         monkeypatch.setattr(harness, "BIN", root / "bin")
         server = serve()
         server.ctl("upload", "cartpole", CARTPOLE)
-        assert "force: " in server.ctl("step", "cartpole", "0,0.05").stdout
+        assert "force: " in server.ctl("step", "cartpole", "--reset", "0,0.05").stdout
         for binary in [*root.glob("bin/*"), *root.glob("lib/*.so")]:
             assert "PATH)" not in run("readelf", "--dynamic", binary).stdout
 

@@ -74,7 +74,9 @@ def test_a_client_that_never_reads_is_no_longer_read_from(serve):
         return answered() == before > 0
 
     with server.inference() as stub:
-        replies = stub.StreamSteps(iter([request] * messages))
+        first = v1.EvaluateStepRequest(resets=[True] * rows)
+        first.MergeFrom(request)
+        replies = stub.StreamSteps(iter([first] + [request] * (messages - 1)))
         wait_for("the server to stop reading", has_stopped)
         others_are_served(server)
         assert answered() < messages / 4

@@ -11,10 +11,11 @@ from reflexd import v1
 
 def test_raw_stubs_reach_a_server_across_a_restart(serve):
     server = serve("--model", f"cart={CARTPOLE}")
-    request = v1.EvaluateStepRequest(
-        model="cart", sessions=["a"], inputs=[v1.Tensor(values=[0, 0.05])]
-    )
+    inputs = [v1.Tensor(values=[0, 0.05])]
     for step in (0, 1):
+        request = v1.EvaluateStepRequest(
+            model="cart", sessions=["a"], steps=[step], inputs=inputs
+        )
         with grpc.insecure_channel(server.address) as channel:
             assert v1.InferenceStub(channel).EvaluateStep(request).steps == [step]
         server.restart()

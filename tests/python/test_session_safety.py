@@ -240,9 +240,9 @@ def test_a_copied_directory_continues_only_what_a_mark_proves(serve, raw, tmp_pa
     for start in (server.start, server.restart):
         robot = raw(start())
         assert robot.step(2) == Code.NOT_FOUND
-        with client_of(server) as client:
-            with pytest.raises(InferenceServerException, match="START flag"):
-                sequence_step(client)
+        refused = pytest.raises(InferenceServerException, match="START flag")
+        with client_of(server) as client, refused:
+            sequence_step(client)
     assert robot.step(1, session="marked", marks=marks) == expected[1]
 
 

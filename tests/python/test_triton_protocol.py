@@ -414,7 +414,7 @@ def test_required_steps_take_numbers_or_one_stream(serve, flags):
 
     server.restart()
     with stream_to(server) as stream:
-        with refused("may be out of date"):
+        with refused("cut off by a restart"):
             add(stream, 1, "flow")
         assert add(stream, 1, "call", step=2) == 3
 

@@ -24,7 +24,8 @@ def start_up():
             events = map(json.loads, process.stderr)
             ready = next(event for event in events if event["event"] == "ready")
             server = servers.Running(ready["listen"], process.pid, "quadrotor")
-            (reply,) = server.stream([servers.request_for(["first"], np.zeros(22))])
+            first = servers.request_for(["first"], np.zeros(22), steps=[0])
+            (reply,) = server.stream([first])
             took = time.perf_counter() - began
             assert reply.outputs
             return {"ms": took * 1e3, "MiB": resident_mebibytes(process.pid)}
@@ -38,15 +39,16 @@ class Crowd:
     def __init__(self, server, count):
         self.server, self.count = server, count
         idle = resident_mebibytes(server.pid)
-        self.send(self.messages_for(np.arange(count)))
+        self.send(self.messages_for(np.arange(count), resets=[True] * ROWS))
         self.messages = self.messages_for(np.random.default_rng(0).permutation(count))
         self.send(self.messages)
         self.memory = resident_mebibytes(server.pid) - idle
 
     @staticmethod
-    def messages_for(robots):
+    def messages_for(robots, **fields):
         # On the wire, two messages joined are one with the fields of both.
-        inputs = servers.request_for([], np.full((ROWS, 22), 0.5)).SerializeToString()
+        inputs = servers.request_for([], np.full((ROWS, 22), 0.5), **fields)
+        inputs = inputs.SerializeToString()
         return [
             inputs
             + servers.v1.EvaluateStepRequest(

@@ -135,7 +135,9 @@ def onnx_server(policy):
     with _printing_its_port(policy, *command) as server:
 
         def actions_for(episode):
-            replies = server.stream([request_for(["check"], x) for x in episode])
+            replies = server.stream(
+                [request_for(["check"], x, steps=[n]) for n, x in enumerate(episode)]
+            )
             return [reply.outputs[0].values for reply in replies]
 
         _check_actions(policy, actions_for)
