@@ -1,6 +1,7 @@
 #include "server/sessions/replica_lookup.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace reflexd {
 namespace {
@@ -25,7 +26,7 @@ Need NeedWithoutMark(const Session* session, const StepJob& job, size_t row) {
 std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
     SessionTable& table, const Lineup& lineup, TimePoint now, StepJob& job) {
   const StepRequest& request = job.request;
-  if (job.lookup.slow) NoteSlowAnswer(request, now);
+  if (std::exchange(job.lookup.slow, false)) NoteSlowAnswer(job, now);
   if (job.lookup.asked) return std::nullopt;
 
   const bool has_state = std::ranges::any_of(
@@ -67,26 +68,34 @@ std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
       fetch.lacks_weights = true;
   }
   job.lookup.asked = true;
-  if (!WasSlow(fetch, now)) return fetch;
-  job.lookup.may_arrive = true;
-  return std::nullopt;
+  if (AnswerInstead(fetch, now, job.lookup)) return std::nullopt;
+  return fetch;
 }
 
-void ReplicaLookup::NoteSlowAnswer(const StepRequest& request, TimePoint now) {
+void ReplicaLookup::NoteSlowAnswer(const StepJob& job, TimePoint now) {
   if (now >= slow_until_) {
     slow_.clear();
     slow_until_ = now + std::chrono::seconds(2);
   }
-  for (const absl::string_view id : request.sessions)
-    slow_.insert(absl::HashOf(request.owner, id));
+  const bool settled = job.lookup.confirmed && !job.lookup.may_arrive;
+  for (const absl::string_view id : job.request.sessions) {
+    slow_[absl::HashOf(job.request.owner, id)] =
+        settled ? now + kHolderTrust : now;
+  }
 }
 
-bool ReplicaLookup::WasSlow(const SessionSource::FetchRequest& request,
-                            TimePoint now) const {
-  return now < slow_until_ &&
-         std::ranges::all_of(request.sessions, [&](const auto& session) {
-           return slow_.contains(absl::HashOf(request.owner, session.id));
-         });
+bool ReplicaLookup::AnswerInstead(const SessionSource::FetchRequest& request,
+                                  TimePoint now, LookupOutcome& outcome) const {
+  if (now >= slow_until_) return false;
+  bool holds = true;
+  for (const auto& [id, need] : request.sessions) {
+    const auto found = slow_.find(absl::HashOf(request.owner, id));
+    if (found == slow_.end()) return false;
+    holds &= now < found->second;
+  }
+  outcome.confirmed = holds;
+  outcome.may_arrive = !holds;
+  return true;
 }
 
 }  // namespace reflexd

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/flat_hash_map.h"
 #include "server/sessions/session_source.h"
 #include "server/sessions/step_job.h"
 
@@ -32,13 +32,15 @@ class ReplicaLookup {
                                                         StepJob& job);
 
  private:
-  void NoteSlowAnswer(const StepRequest& request, TimePoint now);
-  bool WasSlow(const SessionSource::FetchRequest& request, TimePoint now) const;
+  void NoteSlowAnswer(const StepJob& job, TimePoint now);
+  // Answers for the store, if it was too slow for these sessions a moment ago.
+  bool AnswerInstead(const SessionSource::FetchRequest& request, TimePoint now,
+                     LookupOutcome& outcome) const;
 
-  // Hashes of the sessions whose last look-up outlasted the robot's deadline.
-  // They skip the look-up for 2 s, or a slow store would make them miss every
-  // step.
-  absl::flat_hash_set<size_t> slow_;
+  // The sessions whose last look-up outlasted the robot's deadline, by their
+  // hash, and until when its answer holds. They skip the look-up for 2 s, or a
+  // slow store would make them miss every step.
+  absl::flat_hash_map<size_t, TimePoint> slow_;
   TimePoint slow_until_;
 };
 

@@ -294,7 +294,7 @@ def test_a_token_follows_its_statistics_to_another_server(serve, connect):
     client.models.update_normalization("cart", [MINE, THEIRS], prior_count=1e6)
     robot.step(MINE)
     other = connect(there.address)
-    other.models.upload("cart", client.models.download("cart"))
+    other.models.upload("cart", client.models.download("cart").data)
     moved = other.session("cart", "s", state=robot.state)
     assert moved.step(MINE) == robot.step(MINE)
     assert np.isfinite(client.session("cart", "s", state=before_update).step(MINE))

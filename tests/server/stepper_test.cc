@@ -411,9 +411,16 @@ TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
   EXPECT_TRUE(absl::IsDeadlineExceeded(in_time({"a", kX, 0, true})->status()));
   const auto first = in_time({"a", kX, 1, true});
   ASSERT_OK(first->status());
-  // Later it misses steps 2 and 3 for some other cause.
+  // A steady robot is not asked about again.
+  for (uint64_t step = 2; step < 100; ++step) {
+    clock_.Advance(std::chrono::milliseconds(100));
+    ASSERT_OK(in_time({"a", kX, step})->status());
+  }
+  // Nor is one with marks that has missed some steps for another cause.
   clock_.Advance(minutes(1));
-  EXPECT_EQ(in_time({"a", kY, 4, false, first->result().states[0]})->action(),
+  EXPECT_EQ(in_time({"a", kY, 104, false, first->result().states[0],
+                     first->result().rows[0].mark})
+                ->action(),
             ActionAfter(policy_, {kX, kY}));
   EXPECT_EQ(source.asked, 1);
 }
