@@ -1,6 +1,6 @@
 #pragma once
 
-// What this process may use, after affinity and a container's limits.
+// What this process may use, after its affinity and its control groups' limits.
 
 #include <cstdint>
 

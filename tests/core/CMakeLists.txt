@@ -13,7 +13,8 @@ reflexd_folder(onnx_file
   PRIVATE PkgConfig::archive "${ONNX_LIBRARY}" onnx_schema)
 
 reflexd_test(core_test
-  SOURCES base/base_test.cc cpu/cpu_backend_test.cc formats/isolated_test.cc
+  SOURCES base/base_test.cc base/cgroup_test.cc
+          cpu/cpu_backend_test.cc formats/isolated_test.cc
           formats/own_formats_test.cc formats/rltools_images_test.cc
           formats/rltools_test.cc
           graph/builder_test.cc layers/layers_test.cc
