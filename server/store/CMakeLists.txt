@@ -2,4 +2,4 @@ reflexd_folder(store
   SOURCES postgres.cc postgres_link.cc postgres_store.cc sql.cc sql_store.cc
           sqlite.cc sqlite_store.cc
   PUBLIC reflexd::observe
-  PRIVATE PostgreSQL::PostgreSQL SQLite::SQLite3)
+  PRIVATE OpenSSL::SSL PostgreSQL::PostgreSQL SQLite::SQLite3)
