@@ -1,6 +1,7 @@
 #include "server/store/postgres.h"
 
 #include <libpq-fe.h>
+#include <openssl/ssl.h>
 #include <poll.h>
 
 #include <algorithm>
@@ -123,8 +124,17 @@ absl::Status StatusOfResult(const PGresult* result) {
   return absl::InternalError("the database failed: " + message);
 }
 
-// Returns false if nothing happened in time.
+// libpq may ask OpenSSL for as little as 8 KiB of a TLS record, and poolers
+// write records of 16 KiB. The rest has then left the socket, so poll() does
+// not see it, and only libpq's blocking calls look for it.
+bool HasDecryptedInput(PGconn* connection) {
+  const auto* tls = static_cast<const SSL*>(PQsslStruct(connection, "OpenSSL"));
+  return tls != nullptr && SSL_pending(tls) > 0;
+}
+
+// Waits for `events`, which include input. Returns false if none came in time.
 bool AwaitSocket(PGconn* connection, int16_t events, TimePoint deadline) {
+  if (HasDecryptedInput(connection)) return true;
   pollfd socket{PQsocket(connection), events};
   const auto left =
       std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock().Now());
@@ -263,9 +273,11 @@ absl::StatusOr<std::vector<std::string>> Postgres::Notifications(
   take();
   if (payloads.empty())
     AwaitSocket(connection_.get(), POLLIN, Clock().Now() + wait);
-  if (PQconsumeInput(connection_.get()) == 0)
-    return Lost(PQerrorMessage(connection_.get()));
-  take();
+  do {
+    if (PQconsumeInput(connection_.get()) == 0)
+      return Lost(PQerrorMessage(connection_.get()));
+    take();
+  } while (HasDecryptedInput(connection_.get()));
   return payloads;
 }
 
