@@ -129,7 +129,10 @@ class Arranger {
       if (chain.size() == 1) return;
       return Place(chain.subspan(1), ChildOf(origin, "head"), path + "/head");
     }
-    if (chain.size() == 1 && first.origin == origin) {
+    // RLtools' multi-agent actors are the wrapper itself, with nothing around.
+    const bool lone_wrapper = first.type == "multi_agent_wrapper" &&
+                              !IsUnder(first, ChildOf(origin, "layers/0"));
+    if (chain.size() == 1 && (first.origin == origin || lone_wrapper)) {
       return PlaceModule(first, path);
     }
     if (WasMlp(chain, origin)) return PlaceMlp(chain, path);
@@ -179,10 +182,14 @@ class Arranger {
                   ChildOf(module.origin, "pipeline_a"))) {
         child = older;
       }
-      Place(part,
-            module.type == "resnet_block" ? part[0].origin
-                                          : ChildOf(module.origin, child),
-            absl::StrCat(path, "/", child));
+      std::string origin = ChildOf(module.origin, child);
+      if (module.type == "resnet_block") {
+        origin = part[0].origin;
+      } else if (module.type == "multi_agent_wrapper" &&
+                 !IsUnder(part[0], origin)) {
+        origin = ChildOf(module.origin, "content");  // See the import.
+      }
+      Place(part, origin, absl::StrCat(path, "/", child));
     }
   }
 

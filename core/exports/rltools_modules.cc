@@ -342,9 +342,10 @@ class ModuleFinder {
     for (const Node* node; (node = Producer(value)) != nullptr;) {
       if (Reshapes(node) && Maps(*node, 1, 2) && !content.empty()) {
         std::ranges::reverse(content);
-        chain.push_back({.type = "multi_agent_wrapper",
-                         .origin = join.name,
-                         .parts = {{"content", std::move(content)}}});
+        chain.push_back(
+            {.type = "multi_agent_wrapper",
+             .origin = join.name,
+             .parts = {{"multi_agent_wrapper/content", std::move(content)}}});
         return node->inputs[0];
       }
       ASSIGN_OR_RETURN(value, Take(value, depth + 1, content));

@@ -17,7 +17,7 @@ struct Module {
   std::string origin;  // The name of the node that it came from.
   std::map<std::string, std::string> attributes;
   std::map<std::string, std::shared_ptr<const Tensor>> datasets;
-  // The chains inside it, by the names of their groups.
+  // The chains inside it, by their paths below its group.
   std::map<std::string, std::vector<Module>> parts;
 };
 

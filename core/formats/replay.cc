@@ -24,12 +24,17 @@ constexpr int64_t kWorkPerOp = 256;  // The cost of a call, in multiply-adds.
 // An output's tolerance is the sum of four terms. Three cover rounding at the
 // scale of its feature, of its port and of 1. The last covers models that
 // amplify rounding: it is measured by nudging the inputs by about two ulps.
+struct Tolerances {
+  double feature;
+  double port;
+  double absolute;
+  double drift;  // A multiple of what the nudge changes.
+  float nudge;
+};
 // Mistaking FAST_TANH for tanh costs about 1e-2 of a feature's scale.
-constexpr double kFeatureTolerance = 2e-4;
-constexpr double kPortTolerance = 1e-5;
-constexpr double kAbsoluteTolerance = 1e-6;
-constexpr double kNudgeTolerance = 16;
-constexpr float kNudge = 0x1p-22F;
+constexpr Tolerances kFloat32Tolerances = {2e-4, 1e-5, 1e-6, 16, 0x1p-22F};
+// Each sum of a layer may have been rounded to eight bits.
+constexpr Tolerances kBfloat16Tolerances = {2e-2, 2e-2, 1e-6, 2, 0x1p-7F};
 
 absl::Status CheckTensors(const Graph& graph, const std::vector<Port>& ports,
                           const std::vector<Tensor>& tensors,
@@ -77,7 +82,8 @@ int64_t AffordableRows(const Plan& plan) {
 }
 
 void Compare(const std::string& port, const Tensor& expected,
-             const Tensor& actual, const Tensor& nudged, Replay& replay) {
+             const Tensor& actual, const Tensor& nudged,
+             const Tolerances& allowed, Replay& replay) {
   const int64_t rows = expected.shape[1];
   const int64_t step_size = std::ssize(expected.values) / expected.shape[0];
   const int64_t features = step_size / rows;
@@ -87,7 +93,7 @@ void Compare(const std::string& port, const Tensor& expected,
     scale = std::max(scale, std::abs(expected.values[i]));
   }
   const double floor =
-      kAbsoluteTolerance + kPortTolerance * *std::ranges::max_element(scales);
+      allowed.absolute + allowed.port * *std::ranges::max_element(scales);
 
   double drift = 0;  // The most that nudging has changed, up to this step.
   for (int64_t step = 0; step < expected.shape[0]; ++step) {
@@ -97,8 +103,8 @@ void Compare(const std::string& port, const Tensor& expected,
                        std::abs(double{nudged.values[i]} - actual.values[i]));
     }
     for (int64_t i = start; i < start + step_size; ++i) {
-      const double tolerance = floor + kNudgeTolerance * drift +
-                               kFeatureTolerance * scales[i % features];
+      const double tolerance = floor + allowed.drift * drift +
+                               allowed.feature * scales[i % features];
       const double misfit =
           std::abs(double{actual.values[i]} - expected.values[i]) / tolerance;
       if (misfit <= replay.misfit) continue;
@@ -125,8 +131,8 @@ absl::Status Replay::Accept(std::vector<std::string>& notices) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Replay> ReplayExample(const Graph& graph,
-                                     const Example& example) {
+absl::StatusOr<Replay> ReplayExample(const Graph& graph, const Example& example,
+                                     ExamplePrecision precision) {
   if (example.inputs.size() != graph.inputs().size() ||
       example.outputs.size() != graph.outputs().size() ||
       example.inputs[0].shape.size() < 2) {
@@ -168,16 +174,21 @@ absl::StatusOr<Replay> ReplayExample(const Graph& graph,
     return replay;
   }
   RETURN_IF_ERROR(actual.status());
+  replay.computed = {inputs, *actual};
+  const Tolerances& allowed = precision == ExamplePrecision::kBfloat16
+                                  ? kBfloat16Tolerances
+                                  : kFloat32Tolerances;
   Random random(0);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (plan->inputs[i].whole) continue;
     for (float& x : inputs[i].values)
-      x *= 1 + (random.Below(2) ? kNudge : -kNudge);
+      x *= 1 + (random.Below(2) ? allowed.nudge : -allowed.nudge);
   }
   const auto nudged = RunSequences(*executable, inputs);
   for (size_t i = 0; i < actual->size(); ++i) {
     Compare(graph.outputs()[i].name, Prefix(example.outputs[i], steps, rows),
-            (*actual)[i], (nudged.ok() ? *nudged : *actual)[i], replay);
+            (*actual)[i], (nudged.ok() ? *nudged : *actual)[i], allowed,
+            replay);
   }
   return replay;
 }

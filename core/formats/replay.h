@@ -7,12 +7,16 @@
 
 namespace reflexd {
 
+// The precision in which an example's author computed it.
+enum class ExamplePrecision { kFloat32, kBfloat16 };
+
 // How well a graph reproduces an example.
 struct Replay {
   // The largest error, as a multiple of what rounding can explain.
   double misfit = 0;
   std::string worst;   // Where that is, with both values.
   std::string notice;  // Set if not all of the example was run.
+  Example computed;  // The inputs that were run, with the graph's own outputs.
 
   // Refuses a misfit above 1, and otherwise passes the notice on.
   absl::Status Accept(std::vector<std::string>& notices) const;
@@ -20,7 +24,8 @@ struct Replay {
 
 // Runs on the CPU, with a bounded amount of work. Fails only for an example
 // that is not finite or has the wrong shapes, or a graph that cannot run.
-absl::StatusOr<Replay> ReplayExample(const Graph& graph,
-                                     const Example& example);
+absl::StatusOr<Replay> ReplayExample(
+    const Graph& graph, const Example& example,
+    ExamplePrecision precision = ExamplePrecision::kFloat32);
 
 }  // namespace reflexd

@@ -179,7 +179,9 @@ absl::StatusOr<Graph> Assemble(const Actor& actor, const Guess& guess) {
 
 // Whether a TD3 head, which a tar leaves out, could follow the last layer.
 bool MayHideTd3Head(const Actor& actor, Format format) {
-  if (format != Format::kRltoolsTar) return false;
+  // Only PPO's actors have a log_std.
+  if (format != Format::kRltoolsTar || !actor.chain.log_std.empty())
+    return false;
   return !actor.example ||
          std::ranges::all_of(actor.example->outputs[0].values,
                              [](float y) { return std::abs(y) <= 1; });
@@ -238,6 +240,80 @@ void ExplainGuess(const Actor& actor, const Guess& guess, Format format,
   }
 }
 
+// A guess, and how well its graph reproduces the example.
+struct Fit {
+  const Guess* guess;
+  Graph graph;
+  Replay replay;
+};
+
+// `plainest` is the graph of the first guess.
+absl::StatusOr<Fit> BestFit(const Actor& actor,
+                            const std::vector<Guess>& guesses,
+                            const Graph& plainest, ExamplePrecision precision) {
+  std::optional<Fit> best;
+  for (const Guess& guess : guesses) {
+    ASSIGN_OR_RETURN(Graph graph, best ? Assemble(actor, guess) : plainest);
+    ASSIGN_OR_RETURN(Replay replay,
+                     ReplayExample(graph, *actor.example, precision));
+    const double factor =
+        best && best->replay.misfit <= 1 ? kDecisiveFactor : 1;
+    if (!best || replay.misfit * factor < best->replay.misfit) {
+      best = Fit{&guess, std::move(graph), std::move(replay)};
+    }
+    if (best->replay.misfit <= kPerfectFit) break;
+  }
+  return *std::move(best);
+}
+
+bool IsAllBfloat16(const Tensor& tensor) {
+  return std::ranges::all_of(tensor.values, [](float value) {
+    return (std::bit_cast<uint32_t>(value) & 0xffff) == 0;
+  });
+}
+
+// No file records the type of its sums, and one may hold bfloat16 numbers as
+// float32. So this goes by the values of the outputs or of the weights.
+bool MayComputeInBfloat16(const Actor& actor) {
+  if (IsAllBfloat16(actor.example->outputs[0])) return true;
+  bool found = false;
+  for (const NodeSpec& spec : actor.chain.nodes) {
+    for (const auto& [name, tensor] : spec.parameters) {
+      if (!name.starts_with("weights")) continue;
+      if (!IsAllBfloat16(tensor)) return false;
+      found = true;
+    }
+  }
+  return found;
+}
+
+// The fit that reproduces the example, or a refusal.
+absl::StatusOr<Fit> FitExample(Actor& actor, const std::vector<Guess>& guesses,
+                               const Graph& plainest,
+                               const ImportOptions& options,
+                               std::vector<std::string>& notices) {
+  ASSIGN_OR_RETURN(
+      Fit fit, BestFit(actor, guesses, plainest, ExamplePrecision::kFloat32));
+  if (fit.replay.misfit > 1 && MayComputeInBfloat16(actor)) {
+    ASSIGN_OR_RETURN(
+        fit, BestFit(actor, guesses, plainest, ExamplePrecision::kBfloat16));
+    // Stored and exported files check their example at float32's precision.
+    actor.example = fit.replay.computed;
+    notices.emplace_back(
+        "The example matches at the precision of bfloat16. The model is "
+        "computed in float32, and its example now holds those results.");
+  }
+  const absl::Status status = fit.replay.Accept(notices);
+  if (!status.ok() && options.gru_fast_tanh && !fit.guess->fast_tanh.empty()) {
+    return Invalid(
+        "%s, or the FAST_TANH import option is wrong: leave it unset to let "
+        "the example decide",
+        status.message());
+  }
+  RETURN_IF_ERROR(status);
+  return fit;
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
@@ -250,25 +326,10 @@ absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
   if (actor.example) {
     ShapeAsSequences(actor.example->outputs[0],
                      std::ssize(graph.shape(graph.outputs()[0].value)));
-    ASSIGN_OR_RETURN(Replay fit, ReplayExample(graph, *actor.example));
-    for (size_t i = 1; i < guesses.size() && fit.misfit > kPerfectFit; ++i) {
-      ASSIGN_OR_RETURN(Graph other, Assemble(actor, guesses[i]));
-      ASSIGN_OR_RETURN(Replay replay, ReplayExample(other, *actor.example));
-      const double factor = fit.misfit <= 1 ? kDecisiveFactor : 1;
-      if (replay.misfit * factor < fit.misfit) {
-        best = &guesses[i];
-        graph = std::move(other);
-        fit = std::move(replay);
-      }
-    }
-    const absl::Status status = fit.Accept(notices);
-    if (!status.ok() && options.gru_fast_tanh && !best->fast_tanh.empty()) {
-      return Invalid(
-          "%s, or the FAST_TANH import option is wrong: leave it unset to let "
-          "the example decide",
-          status.message());
-    }
-    RETURN_IF_ERROR(status);
+    ASSIGN_OR_RETURN(Fit fit,
+                     FitExample(actor, guesses, graph, options, notices));
+    best = fit.guess;
+    graph = std::move(fit.graph);
   }
   ExplainGuess(actor, *best, format, options, notices);
   return Checkpoint{std::move(graph), std::move(actor.example), format,

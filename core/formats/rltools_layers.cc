@@ -45,6 +45,7 @@ std::string TypeOf(const Group& group) {
       {"precision", "standardize"},
       {"log_alpha", "sample_and_squash"},
       {"pre_squashing", "sample_and_squash"},
+      {"multi_agent_wrapper", "multi_agent_wrapper"},
       {"content", "multi_agent_wrapper"},
       {"pipeline_a", "parallel"},
       {"branch_0", "parallel"}};
@@ -166,7 +167,7 @@ class ChainReader {
     if (type == "unflatten") return ReadUnflatten(path, group);
     if (type == "resnet_block") return ReadResidualBlock(path, group, depth);
     if (type == "parallel") return ReadParallel(path, group, depth);
-    if (type == "multi_agent_wrapper") return ReadAgents(path, depth);
+    if (type == "multi_agent_wrapper") return ReadAgents(path, group, depth);
     if (type.empty()) {
       return BadLayer(path,
                       "it has no type, and its contents fit no known layer");
@@ -345,12 +346,17 @@ class ChainReader {
   }
 
   // The agents become the lines of a matrix, which dense layers take as it is.
-  absl::Status ReadAgents(const std::string& path, int depth) {
+  absl::Status ReadAgents(const std::string& path, const Group& group,
+                          int depth) {
+    // Files that Reflexd 0.1 exported lack RLtools' group around the content.
+    const std::string content = path + (group.children.contains("content")
+                                            ? "/content"
+                                            : "/multi_agent_wrapper/content");
     Expect(kAgents);
     const size_t split = chain_.nodes.size();
     Add({NodeName(path) + ".split"});
     first_features_ = 0;
-    RETURN_IF_ERROR(ReadLayer(path + "/content", depth + 1));
+    RETURN_IF_ERROR(ReadLayer(content, depth + 1));
     if (first_features_ == 0) return BadLayer(path, "it holds no dense layer");
     ASSIGN_OR_RETURN(
         chain_.nodes[split].layer,

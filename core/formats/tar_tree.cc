@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "core/base/float16.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/tree.h"
@@ -22,7 +23,9 @@ constexpr size_t kMaxEntries = 200'000;
 constexpr size_t kMaxMetaBytes = size_t{1} << 20;
 
 // From a path that starts with a slash to that file's part of the archive.
-using Files = std::map<std::string, absl::string_view>;
+// RLtools adds a group's 'meta' each time that it writes the attributes, so
+// that name can repeat.
+using Files = std::multimap<std::string, absl::string_view>;
 
 template <typename T>
 absl::StatusOr<Tensor> Convert(absl::string_view data, Shape shape) {
@@ -57,7 +60,8 @@ class TarTree final : public Tree {
       group.children.insert(
           file->first.substr(prefix.size(), end - prefix.size()));
     }
-    if (!path.empty() && group.children.empty() && group.attributes.empty()) {
+    if (!path.empty() && group.children.empty() &&
+        !files_.contains(path + "/meta")) {
       return Invalid("%s: it is missing", Quote(path));
     }
     return group;
@@ -72,16 +76,25 @@ class TarTree final : public Tree {
 
   absl::StatusOr<Meta> ReadMeta(const std::string& path) const {
     Meta meta;
-    const auto file = files_.find(path + "/meta");
-    if (file == files_.end()) return meta;
-    if (file->second.size() > kMaxMetaBytes) {
-      return Invalid("its 'meta' is larger than the limit of %s",
-                     FormatBytes(kMaxMetaBytes));
-    }
-    for (const absl::string_view line : absl::StrSplit(file->second, '\n')) {
-      const size_t colon = line.find(": ");
-      if (colon == line.npos) continue;
-      meta.emplace(line.substr(0, colon), line.substr(colon + 2));
+    size_t bytes = 0;
+    const auto [first, last] = files_.equal_range(path + "/meta");
+    for (auto file = first; file != last; ++file) {
+      if ((bytes += file->second.size()) > kMaxMetaBytes) {
+        return Invalid("its 'meta' is larger than the limit of %s",
+                       FormatBytes(kMaxMetaBytes));
+      }
+      for (const absl::string_view line : absl::StrSplit(file->second, '\n')) {
+        const size_t colon = line.find(": ");
+        if (colon == line.npos) continue;
+        const absl::string_view value = line.substr(colon + 2);
+        const auto entry = meta.emplace(line.substr(0, colon), value).first;
+        if (file != first && entry->second != value) {
+          return Invalid(
+              "the archive holds its 'meta' twice, with different values for "
+              "%s; make the archive anew",
+              Quote(entry->first));
+        }
+      }
     }
     return meta;
   }
@@ -90,6 +103,12 @@ class TarTree final : public Tree {
     const auto file = files_.find(path + "/data");
     if (file == files_.end()) return Invalid("it is missing");
     ASSIGN_OR_RETURN(Meta meta, ReadMeta(path));
+    // Early tars describe a matrix in words of its own.
+    if (meta["type"] == "matrix") {
+      meta.insert({{"num_dims", "2"},
+                   {"dim_0", meta["rows"]},
+                   {"dim_1", meta["cols"]}});
+    }
     int rank = 0;
     if (!absl::SimpleAtoi(meta["num_dims"], &rank) || rank < 0 ||
         rank > kMaxRank) {
@@ -105,6 +124,7 @@ class TarTree final : public Tree {
     const std::string& dtype = meta["dtype"];
     if (dtype == "float32") return Convert<float>(data, shape);
     if (dtype == "float64") return Convert<double>(data, shape);
+    if (dtype == "bf16") return Convert<Bfloat16>(data, shape);
     if (dtype == "int32") return Convert<int32_t>(data, shape);
     if (dtype == "int64") return Convert<int64_t>(data, shape);
     if (dtype == "uint8" || dtype == "bool")
@@ -157,9 +177,16 @@ absl::StatusOr<std::unique_ptr<Tree>> OpenTar(absl::string_view bytes) {
       return Invalid("it has more than the limit of %d entries", kMaxEntries);
     }
     const std::string path = absl::StrCat("/", absl::StripPrefix(name, "./"));
-    if (!files.emplace(path, bytes.substr(start, size)).second) {
-      return Invalid("it holds %s twice; make the archive anew", Quote(name));
+    const absl::string_view contents = bytes.substr(start, size);
+    // RLtools would read the first of two different files, and tar the last.
+    const auto earlier = files.find(path);
+    if (earlier != files.end() && earlier->second != contents &&
+        !path.ends_with("/meta")) {
+      return Invalid(
+          "it holds %s twice, with different contents; make the archive anew",
+          Quote(name));
     }
+    files.emplace(path, contents);
   }
   // Cut between two entries, an archive would pass for a shorter model.
   if (archive_read_header_position(reader) + kBlockBytes > std::ssize(bytes)) {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from export_cases import case_name, convert, corpus_cases, describe, inspect, refusal
-from harness import reflexctl
+from harness import corpus, reflexctl
 
 VECTOR = [{"shape": [4]}]
 IMAGE = [{"shape": [6, 6, 2]}]
@@ -58,6 +58,18 @@ def test_corpus_comes_back_unchanged(case, tmp_path):
                     ours[name], np.float32(theirs[name]), name, strict=False
                 )
                 assert np.shape(ours[name]) == np.shape(theirs[name]), name
+
+
+def test_agents_come_back_where_rltools_looks_for_them(tmp_path):
+    theirs = corpus("faults/agents.h5")
+    ours = convert(theirs, "rltools", tmp_path / "m.h5")
+    assert contents(ours) == contents(theirs)
+
+    # Reflexd 0.1 exported them without RLtools' group around the content.
+    with h5py.File(ours, "r+") as file:
+        file.move("actor/multi_agent_wrapper/content", "actor/content")
+        del file["actor/multi_agent_wrapper"]
+    assert contents(convert(ours, "rltools", tmp_path / "2.h5")) == contents(theirs)
 
 
 MODELS = {
@@ -115,6 +127,13 @@ def test_other_models_get_an_example_and_import(name, tmp_path):
     assert convert(path, "rltools", tmp_path / "2.h5").read_bytes() == path.read_bytes()
     fast = [x["options"]["fast_tanh"] for x in info["layers"] if x["type"] == "gru"]
     assert fast == (["true", "false"] if name == "fast_gru" else [])
+
+
+def test_a_described_multi_agent_model_is_the_wrapper_itself(tmp_path):
+    inputs, layers = MODELS["agents"]
+    model = describe(tmp_path, "m", inputs=inputs, layers=layers)
+    written = contents(convert(model, "rltools", tmp_path / "m.h5"))
+    assert "multi_agent_wrapper/content/layers/1/weights/parameters" in written
 
 
 def test_says_what_the_file_does_not_record(tmp_path):
