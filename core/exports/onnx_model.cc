@@ -9,6 +9,7 @@
 #include "core/base/text.h"
 #include "core/exports/onnx_builder.h"
 #include "core/exports/writers.h"
+#include "core/formats/onnx_element_types.h"
 #include "core/graph/builder.h"
 #include "core/plan/fusion.h"
 #include "core/plan/lower.h"
@@ -22,11 +23,7 @@ constexpr int64_t kOnnxIrVersion = 8;
 constexpr int64_t kMaxOnnxBytes = (int64_t{1} << 31) - 1;  // Protobuf's limit.
 
 onnx::TensorProto::DataType OnnxType(ElementType type) {
-  constexpr onnx::TensorProto::DataType kTypes[] = {
-      onnx::TensorProto::FLOAT, onnx::TensorProto::UINT8,
-      onnx::TensorProto::INT32, onnx::TensorProto::INT64,
-      onnx::TensorProto::BOOL};
-  return kTypes[static_cast<int>(type)];
+  return static_cast<onnx::TensorProto::DataType>(OnnxCodeOf(type));
 }
 
 void Declare(const std::string& name, const Shape& shape, ElementType type,

@@ -82,15 +82,15 @@ void ReleaseUnusedConstants(ops::Program& program) {
 
 PlannedPort PlanInput(const ops::Program& program, BufferId id,
                       ElementType type) {
-  PlannedPort port{program.buffers[id].size, type != ElementType::kFloat32,
-                   -kLargestWhole, kLargestWhole};
+  PlannedPort port{program.buffers[id].size, /*whole=*/false, -kLargestWhole,
+                   kLargestWhole};
   const auto narrow = [&](int64_t lowest, int64_t highest) {
     port.whole = true;
     port.lowest = std::max(port.lowest, static_cast<float>(lowest));
     port.highest = std::min(port.highest, static_cast<float>(highest));
   };
-  if (type == ElementType::kUint8) narrow(0, 255);
-  if (type == ElementType::kBool) narrow(0, 1);
+  if (const auto range = WholeRangeOf(type))
+    narrow(range->lowest, range->highest);
   for (const ops::Op& op : program.ops) {
     const auto* lookup = op.As<ops::Lookup>();
     if (lookup != nullptr && op.inputs[1] == id) {

@@ -12,6 +12,7 @@
 #include "core/formats/onnx/rows.h"
 #include "core/formats/onnx/states.h"
 #include "core/formats/onnx/trace.h"
+#include "core/formats/onnx_element_types.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -20,7 +21,14 @@ namespace {
 constexpr size_t kMaxMetadataBytes = size_t{2} << 20;
 constexpr size_t kMaxMetadataEntries = 4096;
 
-ElementType PortType(Type type) {
+// The type that the file declares for a port, if its value is of that kind.
+ElementType PortType(const std::vector<DeclaredPort>& ports,
+                     const std::string& name, Type type) {
+  const auto port = std::ranges::find(ports, name, &DeclaredPort::name);
+  if (port != ports.end() && port->type == type) {
+    if (const auto declared = ElementTypeOfOnnxCode(port->type_code))
+      return *declared;
+  }
   switch (type) {
     case Type::kFloat:
       return ElementType::kFloat32;
@@ -333,8 +341,9 @@ class Conversion {
       workbench_.Reserve(name);
       if (IsState(i)) continue;
       workbench_.Place(term,
-                       OrRefuse(builder.AddInput(name, InputRowShape(i),
-                                                 PortType(term->type))),
+                       OrRefuse(builder.AddInput(
+                           name, InputRowShape(i),
+                           PortType(model_.graph.inputs, name, term->type))),
                        RowMajor(term->size()));
     }
     std::vector<NamedTerm> ports = outputs_;
@@ -370,7 +379,9 @@ class Conversion {
     for (const NamedTerm& port : ports) {
       const ValueId value = workbench_.Get(
           port.term, RowMajor(port.term->size()), OutputRowShape(port));
-      OrRefuse(builder.AddOutput(port.name, value, PortType(port.term->type)));
+      OrRefuse(builder.AddOutput(
+          port.name, value,
+          PortType(model_.graph.outputs, port.name, port.term->type)));
     }
   }
 

@@ -54,6 +54,7 @@ struct DeclaredPort {
   std::string name;
   std::optional<Type> type;  // Unset unless it is a tensor of numbers.
   std::optional<std::vector<Dimension>> dimensions;
+  int type_code = 0;  // A TensorProto.DataType, which also tells the width.
 };
 
 // A graph, a branch or a function.

@@ -295,6 +295,7 @@ class ProtoReader {
   DeclaredPort ReadPort(const onnx::ValueInfoProto& proto) {
     const onnx::TypeProto::Tensor& tensor = proto.type().tensor_type();
     DeclaredPort port{proto.name(), NoteType(tensor.elem_type())};
+    port.type_code = tensor.elem_type();
     if (!tensor.has_shape()) return port;
     port.dimensions.emplace();
     for (const onnx::TensorShapeProto::Dimension& dim : tensor.shape().dim()) {
