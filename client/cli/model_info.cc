@@ -10,6 +10,8 @@
 #include "absl/strings/strip.h"
 #include "core/base/text.h"
 #include "core/formats/digest.h"
+#include "core/graph/sources.h"
+#include "core/layers/standardize.h"
 
 namespace reflexd::cli {
 namespace {
@@ -42,7 +44,9 @@ void SetPort(const std::string& name, const Shape& shape,
   port.set_name(AsUtf8(name));
   reflex::v1::DataType dtype = {};
   reflex::v1::DataType_Parse(
-      "DATA_TYPE_" + absl::AsciiStrToUpper(ElementTypeName(type)), &dtype);
+      "DATA_TYPE_" +
+          absl::AsciiStrToUpper(ElementTypeName(ApiElementType(type))),
+      &dtype);
   port.set_dtype(dtype);
   port.mutable_shape()->Add(shape.begin(), shape.end());
 }
@@ -57,6 +61,10 @@ void SetLayer(const Graph& graph, const Node& node,
   const Shape& shape = graph.shape(node.outputs.front());
   layer.mutable_output_shape()->Add(shape.begin(), shape.end());
   layer.set_parameter_count(node.ParameterCount());
+  if (node.layer->type() == Standardize::kType) {
+    for (const std::string& port : SourcePorts(graph, node))
+      layer.add_source_ports(port);
+  }
 }
 
 std::map<std::string, std::string> Sorted(

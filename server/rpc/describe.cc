@@ -7,6 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/graph/sources.h"
+#include "core/layers/standardize.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/rpc/convert.h"
 
@@ -34,8 +36,9 @@ api::PortInfo& AddPort(const std::string& name, const Shape& shape,
   port.set_name(name);
   port.mutable_shape()->Assign(shape.begin(), shape.end());
   api::DataType dtype = {};
-  api::DataType_Parse(
-      "DATA_TYPE_" + absl::AsciiStrToUpper(ElementTypeName(type)), &dtype);
+  api::DataType_Parse("DATA_TYPE_" + absl::AsciiStrToUpper(
+                                         ElementTypeName(ApiElementType(type))),
+                      &dtype);
   port.set_dtype(dtype);
   return port;
 }
@@ -104,6 +107,10 @@ void WriteDetails(const Graph& graph, api::ModelInfo& info) {
     const Shape& shape = graph.shape(node.outputs[0]);
     layer.mutable_output_shape()->Assign(shape.begin(), shape.end());
     layer.set_parameter_count(node.ParameterCount());
+    if (node.layer->type() == Standardize::kType) {
+      for (const std::string& port : SourcePorts(graph, node))
+        layer.add_source_ports(port);
+    }
   }
 }
 
