@@ -8,6 +8,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/base/float16.h"
+#include "core/base/narrow.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/graph/builder.h"
@@ -19,23 +21,6 @@ static_assert(std::endian::native == std::endian::little);
 
 using Contents = inference::InferTensorContents;
 using Input = inference::ModelInferRequest::InferInputTensor;
-
-struct Half {
-  explicit operator float() const {
-    // Lined up with a float's fields, only the exponent's bias differs.
-    const float size = std::bit_cast<float>((bits & 0x7fffU) << 13) * 0x1p112F;
-    if (size >= 0x1p16F) return (bits & 0x3ffU) == 0 ? INFINITY : NAN;
-    return (bits & 0x8000U) == 0 ? size : -size;
-  }
-  uint16_t bits;
-};
-
-struct Bfloat16 {
-  explicit operator float() const {
-    return std::bit_cast<float>(uint32_t{bits} << 16);
-  }
-  uint16_t bits;
-};
 
 struct Boolean {
   explicit operator float() const { return byte == 0 ? 0 : 1; }
@@ -74,6 +59,97 @@ absl::Status Widen(const google::protobuf::RepeatedField<T>& field,
                   values);
 }
 
+template <typename T>
+T ElementOf(float value) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return {RoundToHalf(value)};
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    return {RoundToBfloat16(value)};
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return value;
+  } else {
+    // The range keeps the conversion defined, whatever a model computes.
+    constexpr float kLimit = 0x1p62F;
+    return static_cast<T>(
+        static_cast<int64_t>(std::clamp(value, -kLimit, kLimit)));
+  }
+}
+
+// Packs `values` as elements of type T.
+template <typename T>
+void Narrow(absl::Span<const float> values, std::string& bytes) {
+  bytes.resize(values.size() * sizeof(T));
+  for (size_t i = 0; i < values.size(); ++i) {
+    const T element = ElementOf<T>(values[i]);
+    std::memcpy(&bytes[i * sizeof(T)], &element, sizeof(T));
+  }
+}
+
+// How the protocol names and packs each type of port.
+constexpr struct WireType {
+  ElementType type;
+  Datatype datatype;
+  absl::Status (*read)(absl::string_view, std::vector<float>&);
+  void (*write)(absl::Span<const float>, std::string&);
+} kWireTypes[] = {
+    {ElementType::kFloat32,
+     {"FP32", inference::TYPE_FP32},
+     Widen<float>,
+     Narrow<float>},
+    {ElementType::kUint8,
+     {"UINT8", inference::TYPE_UINT8},
+     Widen<uint8_t>,
+     Narrow<uint8_t>},
+    {ElementType::kFloat64,
+     {"FP64", inference::TYPE_FP64},
+     Widen<double>,
+     Narrow<double>},
+    {ElementType::kFloat16,
+     {"FP16", inference::TYPE_FP16},
+     Widen<Half>,
+     Narrow<Half>},
+    {ElementType::kBfloat16,
+     {"BF16", inference::TYPE_BF16},
+     Widen<Bfloat16>,
+     Narrow<Bfloat16>},
+    {ElementType::kBool,
+     {"BOOL", inference::TYPE_BOOL},
+     Widen<Boolean>,
+     Narrow<bool>},
+    {ElementType::kInt8,
+     {"INT8", inference::TYPE_INT8},
+     Widen<int8_t>,
+     Narrow<int8_t>},
+    {ElementType::kInt16,
+     {"INT16", inference::TYPE_INT16},
+     Widen<int16_t>,
+     Narrow<int16_t>},
+    {ElementType::kInt32,
+     {"INT32", inference::TYPE_INT32},
+     Widen<int32_t>,
+     Narrow<int32_t>},
+    {ElementType::kInt64,
+     {"INT64", inference::TYPE_INT64},
+     Widen<int64_t>,
+     Narrow<int64_t>},
+    {ElementType::kUint16,
+     {"UINT16", inference::TYPE_UINT16},
+     Widen<uint16_t>,
+     Narrow<uint16_t>},
+    {ElementType::kUint32,
+     {"UINT32", inference::TYPE_UINT32},
+     Widen<uint32_t>,
+     Narrow<uint32_t>},
+    {ElementType::kUint64,
+     {"UINT64", inference::TYPE_UINT64},
+     Widen<uint64_t>,
+     Narrow<uint64_t>},
+};
+
+const WireType& WireTypeOf(ElementType type) {
+  return *std::ranges::find(kWireTypes, type, &WireType::type);
+}
+
 absl::Status NoSuchDatatype(absl::string_view datatype) {
   return Invalid(
       "models take numbers, not %s; send FP16, BF16, FP32, FP64, BOOL, INT8 to "
@@ -83,19 +159,9 @@ absl::Status NoSuchDatatype(absl::string_view datatype) {
 
 absl::Status ReadRaw(absl::string_view datatype, absl::string_view bytes,
                      std::vector<float>& values) {
-  if (datatype == "FP32") return Widen<float>(bytes, values);
-  if (datatype == "UINT8") return Widen<uint8_t>(bytes, values);
-  if (datatype == "FP64") return Widen<double>(bytes, values);
-  if (datatype == "FP16") return Widen<Half>(bytes, values);
-  if (datatype == "BF16") return Widen<Bfloat16>(bytes, values);
-  if (datatype == "BOOL") return Widen<Boolean>(bytes, values);
-  if (datatype == "INT8") return Widen<int8_t>(bytes, values);
-  if (datatype == "INT16") return Widen<int16_t>(bytes, values);
-  if (datatype == "INT32") return Widen<int32_t>(bytes, values);
-  if (datatype == "INT64") return Widen<int64_t>(bytes, values);
-  if (datatype == "UINT16") return Widen<uint16_t>(bytes, values);
-  if (datatype == "UINT32") return Widen<uint32_t>(bytes, values);
-  if (datatype == "UINT64") return Widen<uint64_t>(bytes, values);
+  for (const WireType& wire : kWireTypes) {
+    if (datatype == wire.datatype.name) return wire.read(bytes, values);
+  }
   return NoSuchDatatype(datatype);
 }
 
@@ -151,52 +217,9 @@ absl::Status ReadInput(const Input& input, const std::string* raw,
   return absl::OkStatus();
 }
 
-template <typename T>
-void Narrow(absl::Span<const float> values, std::string& bytes) {
-  bytes.resize(values.size() * sizeof(T));
-  for (size_t i = 0; i < values.size(); ++i) {
-    // The range keeps the conversion defined, whatever a model computes.
-    constexpr float kLimit = 0x1p62F;
-    const auto element = static_cast<T>(
-        static_cast<int64_t>(std::clamp(values[i], -kLimit, kLimit)));
-    std::memcpy(&bytes[i * sizeof(T)], &element, sizeof(T));
-  }
-}
-
-void WriteRaw(ElementType type, absl::Span<const float> values,
-              std::string& bytes) {
-  switch (type) {
-    case ElementType::kUint8:
-      return Narrow<uint8_t>(values, bytes);
-    case ElementType::kInt32:
-      return Narrow<int32_t>(values, bytes);
-    case ElementType::kInt64:
-      return Narrow<int64_t>(values, bytes);
-    case ElementType::kBool:
-      return Narrow<bool>(values, bytes);
-    case ElementType::kFloat32:
-      bytes.assign(reinterpret_cast<const char*>(values.data()),
-                   values.size() * sizeof(float));
-  }
-}
-
 }  // namespace
 
-Datatype DatatypeOf(ElementType type) {
-  switch (type) {
-    case ElementType::kUint8:
-      return {"UINT8", inference::TYPE_UINT8};
-    case ElementType::kInt32:
-      return {"INT32", inference::TYPE_INT32};
-    case ElementType::kInt64:
-      return {"INT64", inference::TYPE_INT64};
-    case ElementType::kBool:
-      return {"BOOL", inference::TYPE_BOOL};
-    case ElementType::kFloat32:
-      break;
-  }
-  return {"FP32", inference::TYPE_FP32};
-}
+Datatype DatatypeOf(ElementType type) { return WireTypeOf(type).datatype; }
 
 absl::Status InputReader::Read(const inference::ModelInferRequest& request,
                                std::vector<InputTensor>& views) {
@@ -258,7 +281,8 @@ void WriteOutputs(const Graph& graph, absl::Span<const absl::string_view> names,
     tensor.set_datatype(DatatypeOf(port.type).name);
     for (const int64_t size : leading_axes) tensor.add_shape(size);
     for (const int64_t size : graph.shape(port.value)) tensor.add_shape(size);
-    WriteRaw(port.type, values[index], *response.add_raw_output_contents());
+    WireTypeOf(port.type).write(values[index],
+                                *response.add_raw_output_contents());
   }
 }
 
