@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <random>
 
 #include "absl/cleanup/cleanup.h"
 #include "core/base/status.h"
@@ -53,14 +54,24 @@ absl::StatusOr<std::string> ReadFile(const std::string& path,
 }
 
 absl::Status WriteFile(const std::string& path, absl::string_view contents) {
-  const std::string partial = absl::StrFormat("%s.%d.partial", path, getpid());
+  // The name is unguessable and new, so that nobody can have put a link there,
+  // and short, since the target's own name may take all the room for one.
+  std::random_device random;
+  const std::string partial =
+      absl::StrFormat("%s.reflexd-%08x%08x.partial",
+                      path.substr(0, path.rfind('/') + 1), random(), random());
+  // A private file must not become readable by being replaced.
+  struct stat old {};
+  const bool replaces = stat(path.c_str(), &old) == 0;
+  const mode_t mode = replaces ? old.st_mode & 0777 : 0666;
   const int file =
-      open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+      open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
   if (file < 0) return FileError("create", path);
   const absl::Cleanup closer = [&] {
     close(file);
     unlink(partial.c_str());
   };
+  if (replaces) fchmod(file, mode);  // Restores what the umask took away.
   while (!contents.empty()) {
     const ssize_t count = write(file, contents.data(), contents.size());
     if (count < 0 && errno == EINTR) continue;

@@ -13,7 +13,7 @@ absl::StatusOr<std::string> ReadFile(const std::string& path,
                                      int64_t max_bytes);
 
 // Replaces `path` in one step: a reader, or a crash, sees the old contents or
-// the new ones.
+// the new ones. A file that exists keeps its permissions.
 absl::Status WriteFile(const std::string& path, absl::string_view contents);
 
 }  // namespace reflexd
