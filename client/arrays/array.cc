@@ -1,29 +1,14 @@
 #include "client/arrays/array.h"
 
 #include <bit>
-#include <cmath>
 #include <cstring>
+
+#include "core/base/float16.h"
 
 namespace reflexd::arrays {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-
-struct Half {
-  uint16_t bits;
-
-  explicit operator double() const {
-    const int exponent = bits >> 10 & 31;
-    const int fraction = bits & 1023;
-    double size = fraction == 0 ? HUGE_VAL : std::nan("");
-    if (exponent == 0) {
-      size = std::ldexp(fraction, -24);
-    } else if (exponent < 31) {
-      size = std::ldexp(1024 + fraction, exponent - 25);
-    }
-    return (bits & 0x8000) != 0 ? -size : size;
-  }
-};
 
 template <typename T>
 void Widen(const char* bytes, absl::Span<double> out) {

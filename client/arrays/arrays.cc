@@ -57,7 +57,7 @@ absl::StatusOr<File> Parse(std::string bytes, const Options& options) {
         "that you need");
   }
   if (zip) return ReadNpz(bytes, options.names);
-  File file;
+  File file{.is_table = true};
   ASSIGN_OR_RETURN(file.arrays[""], ReadNpy(std::move(bytes)));
   return file;
 }

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/arrays/array.h"
+#include "client/arrays/csv_ports.h"
 
 namespace reflexd::arrays {
 
@@ -17,7 +18,10 @@ struct CsvOptions {
   std::optional<bool> header;
   std::optional<char> decimal_mark;
   // Names, numbers from 1 or ranges such as "2-5". Empty for all but an index.
+  // They are taken in this order, but a lone range only selects.
   std::vector<std::string> columns;
+  // Where the header names these, their columns go by name.
+  std::vector<CsvPort> ports;
 };
 
 struct Options {
@@ -28,8 +32,10 @@ struct Options {
 
 struct File {
   // An array that was not unpacked has the reason in its place, so that it
-  // spoils no other. The one array of an .npy or a CSV is named "".
+  // spoils no other. The one array of an .npy is named "", and so is that of a
+  // CSV whose header does not name the ports.
   std::map<std::string, absl::StatusOr<Array>> arrays;
+  bool is_table = false;  // Whether it is an .npy or a CSV.
   // What was left out, in sentences for the user.
   std::vector<std::string> notices;
 

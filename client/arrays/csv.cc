@@ -44,6 +44,11 @@ bool IsText(absl::string_view cell) {
   return !ParseNumber(cell);
 }
 
+// The "(m/s)" of "speed (m/s)", once spaces have split it off.
+bool IsUnit(absl::string_view cell) {
+  return absl::StartsWith(cell, "(") || absl::StartsWith(cell, "[");
+}
+
 // "1,234" or "1.234", where the mark might group thousands.
 bool LooksGrouped(absl::string_view cell) {
   absl::ConsumePrefix(&cell, "-");
@@ -116,19 +121,27 @@ bool CountsFromZero(absl::Span<const absl::string_view> cells) {
 class CsvReader {
  public:
   CsvReader(absl::string_view text, char separator, const CsvOptions& options)
-      : records_(text, separator), separator_(separator), options_(options) {}
+      : text_(text),
+        records_(text, separator),
+        separator_(separator),
+        options_(options) {}
 
   absl::StatusOr<File> Read() && {
     RETURN_IF_ERROR(ReadHeader());
+    FindNamesAboveSamples();
     RETURN_IF_ERROR(ChooseColumns());
+    std::vector<Array> arrays(groups_.size());
     int64_t rows = 0;
     for (bool more = true; more; ++rows) {
-      RETURN_IF_ERROR(AddRow());
+      RETURN_IF_ERROR(AddRow(arrays));
       ASSIGN_OR_RETURN(more, records_.Next(row_));
     }
     RETURN_IF_ERROR(CheckDecimalMarks());
-    array_.shape = {rows, std::ssize(columns_)};
-    file_.arrays[""] = std::move(array_);
+    for (size_t i = 0; i < groups_.size(); ++i) {
+      arrays[i].shape = groups_[i].row_shape;
+      arrays[i].shape.insert(arrays[i].shape.begin(), rows);
+      file_.arrays[groups_[i].array] = std::move(arrays[i]);
+    }
     return std::move(file_);
   }
 
@@ -189,10 +202,47 @@ class CsvReader {
     return absl::OkStatus();
   }
 
+  // The ports may be named by a line that was not taken for the header: a
+  // comment, as numpy.savetxt writes it, a line with another separator, or one
+  // below a title that has as many cells.
+  void FindNamesAboveSamples() {
+    if (options_.header == false || options_.ports.empty()) return;
+    const int64_t first =
+        names_.empty() ? row_.line - kLeadingRecords : width_line_ + 1;
+    int64_t most = CountNamedPorts(names_, options_.ports);
+    int64_t number = 0;
+    for (absl::string_view line : absl::StrSplit(text_, '\n')) {
+      if (++number == row_.line) return;
+      if (number < first) continue;
+      line.remove_prefix(std::min(line.find_first_not_of("#% "), line.size()));
+      for (const char separator : {separator_, ',', ';', '\t', ' '}) {
+        Record record;
+        if (!RecordReader(line, separator).Next(record).value_or(false))
+          continue;
+        if (separator == ' ') std::erase_if(record.cells, IsUnit);
+        if (record.cells.size() != width_) continue;
+        const int64_t named = CountNamedPorts(record.cells, options_.ports);
+        if (named <= most) continue;
+        most = named;
+        names_ = record.cells;
+      }
+    }
+  }
+
   absl::Status ChooseColumns() {
     for (const std::string& choice : options_.columns)
       RETURN_IF_ERROR(Choose(absl::StripAsciiWhitespace(choice)));
-    if (!columns_.empty()) return absl::OkStatus();
+    if (columns_.empty()) ChooseAllButAnIndex();
+    // A list of columns is an order, and the user's word. A range only selects.
+    if (options_.columns.size() <= 1) {
+      const absl::Status status = GroupByName();
+      if (options_.columns.empty()) RETURN_IF_ERROR(status);
+    }
+    if (groups_.empty()) groups_ = {{"", {std::ssize(columns_)}, columns_}};
+    return absl::OkStatus();
+  }
+
+  void ChooseAllButAnIndex() {
     size_t first = 0;
     while (first + 1 < names_.size() &&
            (names_[first].empty() ||
@@ -202,6 +252,30 @@ class CsvReader {
     }
     for (size_t column = first; column < width_; ++column)
       columns_.push_back(column);
+  }
+
+  // Leaves `groups_` empty if the columns are to be taken in their order.
+  absl::Status GroupByName() {
+    if (names_.empty()) return absl::OkStatus();
+    std::vector<absl::string_view> names;
+    for (const size_t column : columns_) names.push_back(names_[column]);
+    // ONNX exporters also number ports, but pandas' numbers are positions.
+    if (std::ranges::none_of(names, IsText)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(groups_, GroupColumns(names, options_.ports));
+    if (groups_.empty()) return absl::OkStatus();
+    std::vector<bool> used(names.size());
+    for (ColumnGroup& group : groups_) {
+      for (size_t& column : group.columns) {
+        used[column] = true;
+        column = columns_[column];
+      }
+    }
+    const auto unused = std::ranges::count(used, false);
+    if (unused == 0) return absl::OkStatus();
+    file_.notices.push_back(absl::StrFormat(
+        "Left out column %s%s, which the model does not name.",
+        Quote(names[std::find(used.begin(), used.end(), false) - used.begin()]),
+        unused > 1 ? absl::StrCat(" and ", unused - 1, " more") : ""));
     return absl::OkStatus();
   }
 
@@ -236,7 +310,7 @@ class CsvReader {
                            Quote(row_.cells[column]));
   }
 
-  absl::Status AddRow() {
+  absl::Status AddRow(std::vector<Array>& arrays) {
     // Empty cells at the end are harmless unless their columns are chosen.
     if (row_.cells.size() < width_ && row_.width >= width_)
       row_.cells.resize(width_);
@@ -247,28 +321,35 @@ class CsvReader {
           row_.line, std::min(row_.cells.size(), width_) + 1, row_.cells.size(),
           width_line_, width_);
     }
-    for (const size_t column : columns_) {
-      const absl::string_view cell = row_.cells[column];
-      const std::optional<double> value = ParseNumber(cell);
-      if (!value || !(std::abs(*value) <= std::numeric_limits<float>::max()))
-        return BadCell(column);
-      if (const size_t mark = cell.find_first_of(".,"); mark != cell.npos) {
-        if (options_.decimal_mark.value_or(cell[mark]) != cell[mark]) {
-          return Invalid(
-              "%s does not fit --decimal; save the numbers without thousands "
-              "separators",
-              Place(column));
-        }
-        Sighting& seen = cell[mark] == ',' ? comma_ : point_;
-        if (seen.place.empty()) seen.place = Place(column);
-        seen.may_all_be_grouped = seen.may_all_be_grouped && LooksGrouped(cell);
-      }
-      array_.bytes.append(reinterpret_cast<const char*>(&*value),
-                          sizeof *value);
+    int64_t bytes = 0;
+    for (size_t i = 0; i < groups_.size(); ++i) {
+      for (const size_t column : groups_[i].columns)
+        RETURN_IF_ERROR(AddCell(column, arrays[i]));
+      bytes += std::ssize(arrays[i].bytes);
     }
-    if (std::ssize(array_.bytes) <= kMaxBytes) return absl::OkStatus();
+    if (bytes <= kMaxBytes) return absl::OkStatus();
     return Invalid("it has over %d values; split the file",
                    kMaxBytes / sizeof(double));
+  }
+
+  absl::Status AddCell(size_t column, Array& array) {
+    const absl::string_view cell = row_.cells[column];
+    const std::optional<double> value = ParseNumber(cell);
+    if (!value || !(std::abs(*value) <= std::numeric_limits<float>::max()))
+      return BadCell(column);
+    if (const size_t mark = cell.find_first_of(".,"); mark != cell.npos) {
+      if (options_.decimal_mark.value_or(cell[mark]) != cell[mark]) {
+        return Invalid(
+            "%s does not fit --decimal; save the numbers without thousands "
+            "separators",
+            Place(column));
+      }
+      Sighting& seen = cell[mark] == ',' ? comma_ : point_;
+      if (seen.place.empty()) seen.place = Place(column);
+      seen.may_all_be_grouped = seen.may_all_be_grouped && LooksGrouped(cell);
+    }
+    array.bytes.append(reinterpret_cast<const char*>(&*value), sizeof *value);
+    return absl::OkStatus();
   }
 
   absl::Status BadCell(size_t column) const {
@@ -279,8 +360,7 @@ class CsvReader {
     }
     return Invalid(
         "%s is not a plain number like -1234.5; correct it, or choose other "
-        "columns with "
-        "--columns%s",
+        "columns with --columns%s",
         Place(column),
         row_.line == width_line_ ? ", or pass --header if that line is one"
                                  : "");
@@ -303,18 +383,19 @@ class CsvReader {
         odd.place, separator_ == ';' ? "point" : "comma");
   }
 
+  const absl::string_view text_;
   RecordReader records_;
   const char separator_;
   const CsvOptions& options_;
   Record row_;
   std::vector<absl::string_view> names_;
   size_t width_ = 0;
-  int64_t width_line_ = 0;  // The line that set `width_`.
-  std::vector<size_t> columns_;
+  int64_t width_line_ = 0;       // The line that set `width_`.
+  std::vector<size_t> columns_;  // Those that were chosen.
+  std::vector<ColumnGroup> groups_;
   Sighting comma_;
   Sighting point_;
-  Array array_;
-  File file_;
+  File file_{.is_table = true};
 };
 
 }  // namespace

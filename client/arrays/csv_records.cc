@@ -7,36 +7,12 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
+#include "core/base/text.h"
 
 namespace reflexd::arrays {
 namespace {
 
 constexpr size_t kMaxColumns = size_t{1} << 24;
-
-void AppendUtf8(uint32_t code, std::string& text) {
-  constexpr uint8_t kLeads[] = {0, 0xc0, 0xe0, 0xf0};
-  const int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  text += static_cast<char>(kLeads[extra] | code >> 6 * extra);
-  for (int i = extra - 1; i >= 0; --i)
-    text += static_cast<char>(0x80 | (code >> 6 * i & 0x3f));
-}
-
-std::string FromUtf16(absl::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t at) -> uint32_t {
-    return static_cast<uint8_t>(bytes[at + !big_endian]) << 8 |
-           static_cast<uint8_t>(bytes[at + big_endian]);
-  };
-  std::string text;
-  for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    uint32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 3 < bytes.size() &&
-        unit(at + 2) >> 10 == 0x37) {
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at += 2) & 0x3ff));
-    }
-    AppendUtf8(code, text);
-  }
-  return text;
-}
 
 // A spreadsheet's error also starts with '#', and its row must not vanish.
 bool IsComment(absl::string_view line) {
@@ -51,17 +27,16 @@ bool IsComment(absl::string_view line) {
 }  // namespace
 
 absl::StatusOr<std::string> DecodeText(std::string bytes) {
-  if (bytes.size() >= 2 && bytes.size() % 2 == 0) {
-    if (absl::StartsWith(bytes, "\xfe\xff") || bytes[0] == '\0') {
-      bytes = FromUtf16(bytes, /*big_endian=*/true);
-    } else if (absl::StartsWith(bytes, "\xff\xfe") || bytes[1] == '\0') {
-      bytes = FromUtf16(bytes, /*big_endian=*/false);
-    }
+  if (bytes.starts_with("\xfe\xff") || bytes.starts_with("\xff\xfe")) {
+    absl::StatusOr<std::string> text = Recode(bytes, "UTF-16", "UTF-8");
+    if (!text.ok())
+      return Invalid("%s; save it as UTF-8", text.status().message());
+    bytes = *std::move(text);
   }
   if (bytes.find('\0') != bytes.npos) {
     return Invalid(
-        "it is not .npy, .npz or CSV text in UTF-8 or UTF-16; save it as one "
-        "of those");
+        "it is not .npy, .npz, or CSV text in UTF-8 or in UTF-16 with a "
+        "byte-order mark; save it as one of those");
   }
   absl::StrReplaceAll({{"\r\r\n", "\n"},
                        {"\r\n", "\n"},

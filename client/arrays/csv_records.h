@@ -11,8 +11,9 @@
 
 namespace reflexd::arrays {
 
-// From UTF-16, or from UTF-8 or another superset of ASCII, to text whose lines
-// end in '\n', with no byte-order marks and with plain spaces and minus signs.
+// From UTF-16 with a byte-order mark, or from UTF-8 or another superset of
+// ASCII, to text whose lines end in '\n', with no byte-order marks and with
+// plain spaces and minus signs.
 absl::StatusOr<std::string> DecodeText(std::string bytes);
 
 struct Record {

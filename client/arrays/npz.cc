@@ -5,6 +5,7 @@
 #include <array>
 #include <memory>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "client/arrays/readers.h"
@@ -41,6 +42,26 @@ absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget) {
 
 }  // namespace
 
+std::string MemberName(absl::string_view array) {
+  std::string member;
+  for (size_t i = 0; i < array.size(); ++i) {
+    const absl::string_view rest = array.substr(i);
+    const char c = rest[0];
+    const bool dots = c == '.' && (i == 0 || array[i - 1] == '.' ||
+                                   absl::StartsWith(rest, ".."));
+    const bool drive = c == ':' && i == 1 && absl::ascii_isalpha(array[0]);
+    const bool escape = c == '%' && rest.size() > 2 &&
+                        absl::ascii_isxdigit(rest[1]) &&
+                        absl::ascii_isxdigit(rest[2]);
+    if (c == '/' || c == '\\' || dots || drive || escape) {
+      absl::StrAppendFormat(&member, "%%%02X", c);
+    } else {
+      member += c;
+    }
+  }
+  return member;
+}
+
 absl::StatusOr<File> ReadNpz(absl::string_view bytes,
                              const std::vector<std::string>& names) {
   const Utf8Names utf8;
@@ -51,6 +72,11 @@ absl::StatusOr<File> ReadNpz(absl::string_view bytes,
       ARCHIVE_OK) {
     return Damaged(zip.get());
   }
+  // NumPy writes a name as it is, and WriteNpz escapes it.
+  std::map<std::string, absl::string_view> names_by_member;
+  for (const std::string& name : names) names_by_member[name] = name;
+  for (const std::string& name : names)
+    names_by_member[MemberName(name)] = name;
   File file;
   int64_t budget = kMaxBytes;
   for (int members = 0;; ++members) {
@@ -65,8 +91,10 @@ absl::StatusOr<File> ReadNpz(absl::string_view bytes,
     if (!absl::ConsumeSuffix(&path, ".npy") ||
         absl::StartsWith(path, "__MACOSX/"))
       continue;
-    const std::string name(path);
-    if (names.empty() || std::ranges::count(names, name) > 0) {
+    const auto asked = names_by_member.find(std::string(path));
+    const std::string name(asked == names_by_member.end() ? path
+                                                          : asked->second);
+    if (names.empty() || asked != names_by_member.end()) {
       file.arrays[name] = Unpack(zip.get(), archive_entry_size(entry), budget);
     } else {
       file.arrays[name] = absl::FailedPreconditionError("it was not asked for");

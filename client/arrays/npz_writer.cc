@@ -4,12 +4,13 @@
 #include <archive_entry.h>
 
 #include <algorithm>
-#include <bit>
 #include <memory>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/arrays/readers.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
 
 namespace reflexd::arrays {
 namespace {
@@ -26,27 +27,20 @@ std::string NpyHeaderOf(const RawArray& array) {
   return absl::StrCat(kNpyMagic, absl::string_view(start, 4), text);
 }
 
-std::u32string CodePoints(const std::string& text) {
-  std::u32string points;
-  for (const unsigned char byte : text) {
-    const int ones = std::countl_one(byte);
-    if (ones != 1 || points.empty()) points += U'\0';
-    points.back() = points.back() << 6 | (byte & 0x7fU >> ones);
-  }
-  return points;
-}
-
 }  // namespace
 
-RawArray TextArray(const std::vector<std::string>& texts) {
-  size_t width = 1;
-  for (const std::string& text : texts)
-    width = std::max(width, CodePoints(text).size());
-  RawArray array{absl::StrCat("<U", width), {std::ssize(texts)}};
+absl::StatusOr<RawArray> TextArray(const std::vector<std::string>& texts) {
+  std::vector<std::string> wide;
+  size_t bytes = sizeof(char32_t);
   for (const std::string& text : texts) {
-    std::u32string points = CodePoints(text);
-    points.resize(width);
-    array.bytes.append(reinterpret_cast<const char*>(points.data()), 4 * width);
+    ASSIGN_OR_RETURN(wide.emplace_back(), Recode(text, "UTF-8", "UCS-4LE"));
+    bytes = std::max(bytes, wide.back().size());
+  }
+  RawArray array{absl::StrCat("<U", bytes / sizeof(char32_t)),
+                 {std::ssize(texts)}};
+  for (std::string& text : wide) {
+    text.resize(bytes);
+    array.bytes += text;
   }
   return array;
 }
@@ -71,7 +65,8 @@ absl::StatusOr<std::string> WriteNpz(
     const std::string header = NpyHeaderOf(array);
     const std::unique_ptr<archive_entry, void (*)(archive_entry*)> entry(
         archive_entry_new(), archive_entry_free);
-    archive_entry_set_pathname(entry.get(), (name + ".npy").c_str());
+    archive_entry_set_pathname(entry.get(),
+                               (MemberName(name) + ".npy").c_str());
     archive_entry_set_mode(entry.get(), AE_IFREG | 0644);
     archive_entry_set_size(entry.get(),
                            std::ssize(header) + std::ssize(array.bytes));

@@ -16,9 +16,9 @@ struct RawArray {
 };
 
 // Text as NumPy's own kind of string. It must be UTF-8.
-RawArray TextArray(const std::vector<std::string>& texts);
+absl::StatusOr<RawArray> TextArray(const std::vector<std::string>& texts);
 
-// As numpy.savez writes it.
+// As numpy.savez writes it, except that no name becomes a path: see MemberName.
 absl::StatusOr<std::string> WriteNpz(
     const std::map<std::string, RawArray>& arrays);
 

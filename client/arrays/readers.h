@@ -27,10 +27,14 @@ class Utf8Names {
   const locale_t before_ = uselocale(utf8_);
 };
 
+// An array's name as the name of a file in an .npz, without ".npy". Whatever
+// would make it a path is percent-encoded, as in a URL.
+std::string MemberName(absl::string_view array);
+
 absl::StatusOr<Array> ReadNpy(std::string bytes);
 absl::StatusOr<File> ReadNpz(absl::string_view bytes,
                              const std::vector<std::string>& names);
-// The array is [rows, columns].
+// Its array is [rows, columns], or it has one for each port that it names.
 absl::StatusOr<File> ReadCsv(std::string bytes, const CsvOptions& options);
 
 }  // namespace reflexd::arrays

@@ -24,7 +24,10 @@ class RecordingCommand : public Command {
                                    api::DownloadRecordingResponse>(
         Connection::Resend::kNo,
         [&](client::Call& call) { return Receive(call); })));
-    arrays_.emplace("session_names", arrays::TextArray(sessions_));
+    // A port keeps its name, as it does beside the server's own arrays.
+    std::string name = "session_names";
+    while (arrays_.contains(name)) name += "_";
+    ASSIGN_OR_RETURN(arrays_[name], arrays::TextArray(sessions_));
     ASSIGN_OR_RETURN(const std::string file, arrays::WriteNpz(arrays_));
     return output_.Write(
         settings, file,

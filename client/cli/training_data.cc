@@ -56,6 +56,23 @@ std::vector<NeededArray> NeededArrays(const api::ModelInfo& model,
   return needed;
 }
 
+// What a CSV's header may name.
+std::vector<arrays::CsvPort> TrainingColumns(
+    const std::vector<NeededArray>& needed, bool classes) {
+  std::vector<arrays::CsvPort> ports;
+  for (const auto& [name, row, target] : needed) {
+    std::vector<Shape>& shapes =
+        ports.emplace_back(arrays::CsvPort{name, {row}}).row_shapes;
+    // A class may be given by its number.
+    if (classes && target && !row.empty()) shapes.emplace_back(row).back() = 1;
+  }
+  for (const char* name : {"mask", "weights"}) {
+    if (std::ranges::count(needed, name, &NeededArray::name) > 0) continue;
+    ports.push_back({name, {Shape()}, arrays::CsvPort::Use::kOptional});
+  }
+  return ports;
+}
+
 absl::StatusOr<ArrayParts> PartsOfArchive(
     const arrays::File& file, const std::vector<NeededArray>& needed) {
   for (const NeededArray& wanted : needed) {
@@ -178,23 +195,24 @@ absl::StatusOr<std::string> UploadTrainingData(
   const std::vector<NeededArray> needed = NeededArrays(model, settings);
   arrays::Options options{.names = {"resets", "mask", "weights"}, .csv = csv};
   for (const NeededArray& wanted : needed) options.names.push_back(wanted.name);
+  const bool classes = settings.loss() == api::LOSS_CROSS_ENTROPY;
+  options.csv.ports = TrainingColumns(needed, classes);
   ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
   for (const std::string& notice : file.notices) PrintNotice(notice);
 
-  ArrayParts parts;
-  if (!file.arrays.contains("")) {
-    ASSIGN_OR_RETURN(parts, Within(Quote(path), PartsOfArchive(file, needed)));
-  } else if (!model.states().empty()) {
+  if (file.is_table && !model.states().empty()) {
     return Invalid(
         "%s is a table, but the model has state and trains on sequences; save "
         "an .npz of arrays [steps, sequences, ...]",
         Quote(path));
-  } else {
+  }
+  ArrayParts parts;
+  if (file.arrays.contains("")) {
     ASSIGN_OR_RETURN(const arrays::Array* table, file.Find(""));
     ASSIGN_OR_RETURN(
-        parts, Within(Quote(path), PartsOfTable(*table, needed,
-                                                settings.loss() ==
-                                                    api::LOSS_CROSS_ENTROPY)));
+        parts, Within(Quote(path), PartsOfTable(*table, needed, classes)));
+  } else {
+    ASSIGN_OR_RETURN(parts, Within(Quote(path), PartsOfArchive(file, needed)));
   }
   api::Dataset dataset;
   RETURN_IF_ERROR(Within(Quote(path),

@@ -1,8 +1,13 @@
 #include "core/base/text.h"
 
-#include <array>
+#include <iconv.h>
 
+#include <array>
+#include <cerrno>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "core/base/status.h"
 
 namespace reflexd {
 namespace {
@@ -59,6 +64,29 @@ bool IsUtf8(absl::string_view text) {
     text.remove_prefix(length);
   }
   return true;
+}
+
+absl::StatusOr<std::string> Recode(absl::string_view text, const char* from,
+                                   const char* to) {
+  const iconv_t converter = iconv_open(to, from);
+  if (reinterpret_cast<intptr_t>(converter) == -1) {
+    return absl::UnimplementedError(absl::StrFormat(
+        "this system's C library cannot convert %s to %s", from, to));
+  }
+  const absl::Cleanup closer = [converter] { iconv_close(converter); };
+  std::string result;
+  char* next = const_cast<char*>(text.data());
+  for (size_t left = text.size(); left > 0;) {
+    std::array<char, 1 << 14> block;
+    char* end = block.data();
+    size_t room = block.size();
+    if (iconv(converter, &next, &left, &end, &room) == SIZE_MAX &&
+        errno != E2BIG) {
+      return Invalid("it is not valid %s at byte %d", from, text.size() - left);
+    }
+    result.append(block.data(), end);
+  }
+  return result;
 }
 
 std::string FormatBytes(int64_t bytes) {

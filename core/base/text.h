@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
 namespace reflexd {
@@ -15,6 +16,11 @@ std::string Quote(absl::string_view text);
 std::string Printable(absl::string_view text);
 
 bool IsUtf8(absl::string_view text);
+
+// Converts between encodings, which have iconv's names. Malformed text is
+// INVALID_ARGUMENT.
+absl::StatusOr<std::string> Recode(absl::string_view text, const char* from,
+                                   const char* to);
 
 // "512 B", "1.5 KiB", "2.0 GiB".
 std::string FormatBytes(int64_t bytes);

@@ -122,26 +122,21 @@ TEST(Moments, CheckTheShapeAndTheValues) {
 
 TEST(Csv, ReadsFilesAsPeopleSaveThem) {
   for (const std::string& text : std::vector<std::string>{
-           "1.5,-2\n3,0.25",
-           "\uFEFFx,y\r\n1.5,-2\r\n\r\n3,0.25\r\n,\r\n",
-           "1.5, -2\r+3,\t2.5E-1\r",
-           "x;y\n1,5;-2\n3;0,25\n",
-           "1.5;\u22122;\n3;.25;\n",
-           "x\ty\n1,5\t-2\n3\t0,25\n",
+           "1.5,-2\n3,0.25", "\uFEFFx,y\r\n1.5,-2\r\n\r\n3,0.25\r\n,\r\n",
+           "1.5, -2\r+3,\t2.5E-1\r", "x;y\n1,5;-2\n3;0,25\n",
+           "1.5;\u22122;\n3;.25;\n", "x\ty\n1,5\t-2\n3\t0,25\n",
            "  1.5   -2\n\t3 0.25  \n",
            "cart position  pole angle\n1,5 -2\n3 0,25\n",
            "# x,y\n1.5,-2\n# half \"way\n3,0.25\n",
            "\"x, \"\"m\"\"\",\"y\nrad\"\n\"1,5\",\"-2\"\n\"3\",\"0,25\"\n",
-           ",x,y\n0,1.5,-2\n1,3,0.25\n",
-           ",0,1\n0,1.5,-2\n1,3,0.25\n",
+           ",x,y\n0,1.5,-2\n1,3,0.25\n", ",0,1\n0,1.5,-2\n1,3,0.25\n",
            ",x,y\n2024-01-01 10:00,1.5,-2\n2024-01-01 10:01,3,0.25\n",
            "\"\",\"x\",\"y\"\n\"1\",1.5,-2\n\"2\",3,0.25\n",
            "sep=;\nx;y\n1,5;-2\n3;0,25\n",
            "Run 7 of 9\n\nx,y\nm,rad\n1.5,-2\n3,0.25\n",
            "Ma\xdf|y\n1.5|-2\n3|0.25\n",
            Utf16(u"\uFEFF\U0001F916\ty\r\n1.5\t-2\r\n3\t0.25\r\n", false),
-           Utf16(u"\uFEFF1.5,-2\n3,0.25", true),
-           Utf16(u"1.5,-2\n3,0.25", false)}) {
+           Utf16(u"\uFEFF1.5,-2\n3,0.25", true)}) {
     SCOPED_TRACE(text);
     ASSERT_OK(Parse(text));
     EXPECT_THAT(Only(text).shape, ElementsAre(2, 2));
@@ -170,6 +165,8 @@ TEST(Csv, NamesTheLineAndColumnOfAFault) {
            {"1,5;2\n1.234;3", "one decimal mark"},
            {"x,y\n", "no row of numbers"},
            {"\n# nothing\n", "no samples"},
+           {Utf16(u"1.5,-2\n3,0.25", false), "byte-order mark; save it"},
+           {Utf16(u"\uFEFF1.5,-2", false) + "3", "not valid UTF-16 at byte 14"},
            {std::string("ab\0c", 4), "not .npy"}}) {
     EXPECT_TRUE(IsInvalid(Parse(text), {words})) << text;
   }
