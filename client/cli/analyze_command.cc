@@ -7,6 +7,7 @@
 #include "client/cli/analysis_view.h"
 #include "client/cli/connection.h"
 #include "client/cli/csv_arguments.h"
+#include "client/cli/model_columns.h"
 #include "client/cli/output.h"
 #include "client/cli/values.h"
 #include "core/base/text.h"
@@ -62,8 +63,8 @@ class AnalyzeCommand : public Command {
                       return AddTypedValues(text, *request_.mutable_targets());
                     });
     arguments.Text("--data", "FILE",
-                   "An .npz of inputs and any targets by port, or an .npy or "
-                   "CSV of the only input",
+                   "An .npz or a CSV of inputs and any targets by port, or a "
+                   "table of the only input",
                    data_);
     csv_.Declare(arguments);
     arguments.Choice("--loss",
@@ -121,7 +122,7 @@ class AnalyzeCommand : public Command {
 
  private:
   absl::Status ReadData(const api::ModelInfo& model) {
-    arrays::Options options{.csv = csv_.options()};
+    arrays::Options options{.csv = csv_.options(AnalysisColumns(model))};
     for (const auto* ports : {&model.inputs(), &model.outputs()}) {
       for (const auto& port : *ports) options.names.push_back(port.name());
     }
@@ -145,7 +146,9 @@ class AnalyzeCommand : public Command {
   // A model with state takes a list of observations as one sequence.
   absl::Status AddTable(const api::ModelInfo& model, const arrays::File& file) {
     if (model.inputs_size() > 1) {
-      return Invalid("the model has several inputs; save an .npz of them");
+      return Invalid(
+          "the model has several inputs; name them in a CSV's header, or save "
+          "an .npz of them");
     }
     ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(""));
     const api::PortInfo& port = model.inputs(0);

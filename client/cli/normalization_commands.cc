@@ -8,6 +8,7 @@
 #include "client/arrays/moments.h"
 #include "client/cli/connection.h"
 #include "client/cli/csv_arguments.h"
+#include "client/cli/model_columns.h"
 #include "client/cli/output.h"
 #include "core/base/text.h"
 
@@ -110,10 +111,11 @@ struct SampleFile {
     csv.Declare(arguments);
   }
 
-  absl::StatusOr<arrays::Moments> Summarize(int64_t features) const {
+  absl::StatusOr<arrays::Moments> Summarize(
+      int64_t features, std::vector<arrays::CsvPort> ports) const {
     arrays::Options options;
     if (!array.empty()) options.names = {array};
-    options.csv = csv.options();
+    options.csv = csv.options(std::move(ports));
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
     for (const std::string& notice : file.notices) PrintNotice(notice);
     ASSIGN_OR_RETURN(const arrays::Array* samples,
@@ -174,7 +176,11 @@ class UpdateNormalizationCommand : public Command {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     if (!file_.path.empty()) {
       ASSIGN_OR_RETURN(const int features, CountFeatures(server));
-      ASSIGN_OR_RETURN(moments_, file_.Summarize(features));
+      ASSIGN_OR_RETURN(const api::ModelInfo model,
+                       server.GetModel(request_.model(), version_));
+      ASSIGN_OR_RETURN(moments_,
+                       file_.Summarize(features, StandardizerColumns(
+                                                     model, request_.layer())));
     }
     if (gathered_) {
       request_.set_gathered(true);

@@ -401,7 +401,7 @@ TEST_F(TrainingTest, ReflexctlTrainsFromNpzAndPublishesOnlyWhenAsked) {
       "train",
       "m",
       "--data",
-      Npz("d.npz", data, {{"notes", arrays::TextArray({"a"})}}),
+      Npz("d.npz", data, {{"notes", Must(arrays::TextArray({"a"}))}}),
       "--loss",
       "mse",
       "--optimizer",
