@@ -1,6 +1,6 @@
 reflexd_folder(client
-  SOURCES client.cc credentials.cc episode.cc models.cc session.cc
-          step_stream.cc tensors.cc transport.cc wire.cc
+  SOURCES client.cc credentials.cc episode.cc models.cc onnx_bundle.cc
+          session.cc step_stream.cc tensors.cc transport.cc wire.cc
   PUBLIC reflexd::proto absl::span absl::status absl::statusor
   PRIVATE absl::cleanup absl::strings absl::str_format Threads::Threads)
 target_include_directories(reflexd_client

@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "client/cpp/onnx_bundle.h"
 
 namespace reflexd::client {
 namespace {
@@ -58,6 +59,9 @@ absl::StatusOr<api::UploadCheckpointResponse> Upload(
 absl::StatusOr<api::UploadCheckpointResponse> UploadFile(
     const Client& client, const std::string& model, const std::string& path,
     const api::UploadCheckpointRequest& options) {
+  const auto bundle = BundleOnnx(path);
+  if (!bundle.ok()) return bundle.status();
+  if (bundle->has_value()) return UploadBytes(client, model, **bundle, options);
   const std::string context = absl::StrFormat("cannot read '%s'", path);
   FILE* file = std::fopen(path.c_str(), "rbe");
   if (file == nullptr) return absl::ErrnoToStatus(errno, context);

@@ -6,10 +6,12 @@
 #include <csignal>
 #include <random>
 
+#include "core/base/file.h"
 #include "reflexd/models.h"
 #include "reflexd/session.h"
 #include "tests/e2e/harness.h"
 #include "tests/e2e/relay.h"
+#include "tests/support/corpus.h"
 
 namespace reflexd::client {
 namespace {
@@ -225,6 +227,18 @@ TEST_F(CppClientTest, ReportsRefusalsAndFollowsVersionsAtAReset) {
   robot.Reset();
   ASSERT_OK(robot.Step(Observe(), Deadline::max()));
   EXPECT_EQ(robot.info().version, 2);
+}
+
+TEST_F(CppClientTest, UploadsExternalDataFromBesideTheModel) {
+  SKIP_WITHOUT_CORPUS();
+  const Client client = ClientOf(address_);
+  const std::string path = ReadOnnxCase("mjlab_g1_external_data").model_path;
+  EXPECT_EQ(Must(UploadFile(client, "walk", path)).version(), 1);
+  const TempDir files;
+  const std::string alone =
+      files.Write("m.onnx", Must(ReadFile(path, 1 << 30)));
+  EXPECT_TRUE(IsInvalid(UploadFile(client, "walk", alone),
+                        {"'policy.onnx.data'", "not beside it"}));
 }
 
 TEST_F(CppClientTest, UploadsNormalizesAndTrains) {

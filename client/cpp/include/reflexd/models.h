@@ -14,8 +14,8 @@
 namespace reflexd::client {
 
 // Adds a version, and the model if it is new. `options` may set any field but
-// the model and the data, such as `hold`. An ONNX model with external data must
-// be a tar or zip of its files.
+// the model and the data, such as `hold`. The path of an ONNX model also sends
+// the external data beside it; as bytes, it must be a tar or zip of its files.
 absl::StatusOr<reflex::v1::UploadCheckpointResponse> UploadFile(
     const Client& client, const std::string& model, const std::string& path,
     const reflex::v1::UploadCheckpointRequest& options = {});
