@@ -1,4 +1,5 @@
 reflexd_test(client_test
-  SOURCES arrays_test.cc load_test.cc saved_test.cc
-  DEPS reflexd::arrays reflexd::load reflexd::proto reflexd::saved
-       reflexd::test_support)
+  SOURCES arrays_test.cc csv_ports_test.cc load_test.cc onnx_bundle_test.cc
+          saved_test.cc
+  DEPS reflexd::arrays reflexd::client reflexd::formats reflexd::load
+       reflexd::onnx_file reflexd::proto reflexd::saved reflexd::test_support)

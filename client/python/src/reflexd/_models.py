@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
 from reflexd._endpoint import FilePath
 from reflexd._errors import error_for
+from reflexd._model_files import size_of, upload_parts
 from reflexd._tensors import Inputs, to_tensor, to_tensors
 
 
@@ -65,7 +65,10 @@ def upload(
     settings: v1.ModelSettings | None = None,
     request_id: str | None = None,
 ) -> Plan[v1.UploadCheckpointResponse]:
-    """Adds a version from a path or from a file's bytes. Unless held, it is active."""
+    """Adds a version from a path or from a file's bytes. Unless held, it is active.
+
+    A path to an ONNX model also sends the external data that lies beside it.
+    """
     first = v1.UploadCheckpointRequest(
         model=model,
         hold=hold,
@@ -75,24 +78,24 @@ def upload(
         settings=settings,
         request_id=new_id(request_id),
     )
-    if not isinstance(checkpoint, bytes):
-        if Path(checkpoint).is_file():
-            first.size = os.path.getsize(checkpoint)
-        else:
-            # A pipe can be read only once, and a wrong path raises here.
-            checkpoint = Path(checkpoint).read_bytes()
+    source = checkpoint if isinstance(checkpoint, bytes) else Path(checkpoint)
+    if isinstance(source, Path) and not source.is_file():
+        # A pipe can be read only once, and a wrong path raises here.
+        source = source.read_bytes()
 
     def requests() -> Iterator[v1.UploadCheckpointRequest]:
+        # Files are read here, since this does not run on asyncio's loop.
+        parts = [source] if isinstance(source, bytes) else upload_parts(source)
+        first.size = sum(map(size_of, parts))
+        yield first
         digest = hashlib.sha256()
-        with (
-            io.BytesIO(checkpoint)
-            if isinstance(checkpoint, bytes)
-            else open(checkpoint, "rb")
-        ) as file:
-            yield first
-            while data := file.read(CHUNK_BYTES):
-                digest.update(data)
-                yield v1.UploadCheckpointRequest(data=data)
+        for part in parts:
+            with (
+                io.BytesIO(part) if isinstance(part, bytes) else open(part, "rb")
+            ) as file:
+                while data := file.read(CHUNK_BYTES):
+                    digest.update(data)
+                    yield v1.UploadCheckpointRequest(data=data)
         yield v1.UploadCheckpointRequest(sha256=digest.hexdigest())
 
     return call(Rpc("Models/UploadCheckpoint", v1.UploadCheckpointResponse, requests))
