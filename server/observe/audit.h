@@ -14,6 +14,8 @@ struct Author {
   std::string name = "reflexd";
   std::string peer;    // The address that the request came from, if any.
   std::string action;  // A method, a flag, a setting or a job.
+  // False for what the server does by itself, also on a job's behalf.
+  bool is_person = false;
 };
 
 // While it lives, the changes that this thread makes are that author's.
