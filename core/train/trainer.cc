@@ -285,6 +285,12 @@ absl::StatusOr<Graph> Trainer::CurrentGraph() const {
 absl::StatusOr<double> Trainer::Evaluate(const Dataset& data,
                                          absl::Span<const int64_t> sequences) {
   ASSIGN_OR_RETURN(const Graph graph, CurrentGraph());
+  return Evaluate(graph, data, sequences);
+}
+
+absl::StatusOr<double> Trainer::Evaluate(const Graph& graph,
+                                         const Dataset& data,
+                                         absl::Span<const int64_t> sequences) {
   RETURN_IF_ERROR(evaluator_->SetValues(graph));
   double sum = 0;
   double total = 0;

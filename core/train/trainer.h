@@ -84,6 +84,9 @@ class Trainer {
   // The weighted mean loss of the model as it would be served.
   absl::StatusOr<double> Evaluate(const Dataset& data,
                                   absl::Span<const int64_t> sequences);
+  // The same for other weights of this model, such as those that it began with.
+  absl::StatusOr<double> Evaluate(const Graph& graph, const Dataset& data,
+                                  absl::Span<const int64_t> sequences);
   // It checks that the latest step has not ruined the weights.
   absl::StatusOr<TrainerState> Snapshot();
 
