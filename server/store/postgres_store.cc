@@ -80,21 +80,27 @@ class PostgresStore final : public SqlStore, public SharedStore {
     return Locked(model, [&](Sql& database) -> absl::Status {
       ASSIGN_OR_RETURN(const std::optional<StoreChange> change, decide());
       if (!change) return absl::OkStatus();
-      RETURN_IF_ERROR(WriteChange(database, *change));
+      const auto write = [&](Sql& sql) { return WriteChange(sql, *change); };
+      RETURN_IF_ERROR(change->object
+                          ? UnderLease(database, change->object->key, write)
+                          : write(database));
       return PostgresLink::Notify(database, model);
     });
   }
 
   absl::Status PutObject(const ObjectKey& key, const std::string& record,
-                         absl::Span<const absl::string_view> parts) override {
+                         absl::Span<const absl::string_view> parts,
+                         const std::optional<Receipt>& receipt) override {
     return ChangeObject(key, [&](Sql& database) {
-      return WriteObject(database, key, record, parts);
+      return WriteObject(database, key, record, parts, receipt);
     });
   }
 
-  absl::Status RemoveObject(const ObjectKey& key) override {
-    return ChangeObject(
-        key, [&](Sql& database) { return EraseObject(database, key); });
+  absl::Status RemoveObject(const ObjectKey& key,
+                            const std::optional<Receipt>& receipt) override {
+    return ChangeObject(key, [&](Sql& database) {
+      return EraseObject(database, key, receipt);
+    });
   }
 
   absl::Status SaveSessions(const SessionChunks& next) override {
@@ -294,15 +300,19 @@ class PostgresStore final : public SqlStore, public SharedStore {
   }
 
   absl::Status ChangeObject(const ObjectKey& key, const Work& write) {
-    return InTransaction([&](Sql& database) {
-      // A replica that freezes here must not hold a job for longer than its
-      // lease.
-      RETURN_IF_ERROR(
-          database.Run("SET LOCAL idle_in_transaction_session_timeout = '5s'"));
-      RETURN_IF_ERROR(write(database));
-      RETURN_IF_ERROR(link_.CheckLease(database, LeaseName(key)));
-      return PostgresLink::Notify(database, PostgresLink::kObjectsChanged);
-    });
+    return InTransaction(
+        [&](Sql& database) { return UnderLease(database, key, write); });
+  }
+
+  absl::Status UnderLease(Sql& database, const ObjectKey& key,
+                          const Work& write) {
+    // A replica that freezes here must not hold a job for longer than its
+    // lease.
+    RETURN_IF_ERROR(
+        database.Run("SET LOCAL idle_in_transaction_session_timeout = '5s'"));
+    RETURN_IF_ERROR(write(database));
+    RETURN_IF_ERROR(link_.CheckLease(database, LeaseName(key)));
+    return PostgresLink::Notify(database, PostgresLink::kObjectsChanged);
   }
 
   PostgresLink link_;
