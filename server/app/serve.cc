@@ -115,14 +115,16 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
                     FrontDoor& door, const StopSignals& signals) {
   HealthService& health = door.health;
   std::optional<Address>& metrics_address = door.metrics_address;
-  Jobs jobs(catalog, options.max_training_bytes);
+  Jobs jobs(catalog, catalog.store(), catalog.devices(),
+            options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
   const SharedStore* const shared = catalog.store().shared();
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
   AddInferenceService(router, catalog.dispatcher());
-  AddModelsService(router, catalog, models_threads);
+  AddModelsService(router, catalog, catalog.store(), catalog.devices(),
+                   catalog.dispatcher(), catalog.transfers(), models_threads);
   AddTrainingService(router, jobs, training_threads);
   AddOpenInferenceService(router, catalog.dispatcher(), health,
                           options.session_ttl);
@@ -163,7 +165,7 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   const Upkeep upkeep(catalog, health);
   std::optional<Replication> replication;
   if (shared != nullptr)
-    replication.emplace(catalog, jobs, options.session_ttl);
+    replication.emplace(catalog, jobs, catalog.store(), options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", Address{options.listen.host, (*server)->port()}.Text()},
@@ -223,7 +225,7 @@ absl::Status Serve(const ServerOptions& options) {
   std::optional<DrainedSessions> drained;
   if (store->shared() != nullptr)
     dispatcher.set_source(&drained.emplace(catalog, options.session_ttl));
-  RETURN_IF_ERROR(StartModels(catalog, options.models));
+  RETURN_IF_ERROR(StartModels(catalog, *store, *devices, options.models));
   RETURN_IF_ERROR(Listen(catalog, options, door, signals));
   Log(LogLevel::kInfo, "stopped");
   return absl::OkStatus();
