@@ -68,10 +68,14 @@ void Arguments::Version(Count count, uint64_t& target) {
         });
 }
 
-void Arguments::RequestId(std::string& target) {
+std::string RandomRequestId() {
   std::random_device random;
-  target = absl::StrFormat("reflexctl-%08x%08x%08x%08x", random(), random(),
-                           random(), random());
+  return absl::StrFormat("reflexctl-%08x%08x%08x%08x", random(), random(),
+                         random(), random());
+}
+
+void Arguments::RequestId(std::string& target) {
+  target = RandomRequestId();
   Text(
       "--request-id", "ID",
       "Repeated with the same id, the change is applied once (default: random)",

@@ -71,6 +71,9 @@ class Arguments {
                 std::chrono::nanoseconds& target);
 };
 
+// A new one at each call.
+std::string RandomRequestId();
+
 // For a Setter.
 absl::Status ParseUnsigned(const std::string& text, uint64_t& target);
 absl::Status ParseFinite(const std::string& text, double& target);

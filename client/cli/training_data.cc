@@ -196,11 +196,13 @@ absl::StatusOr<std::string> UploadTrainingData(
                                                 settings.loss() ==
                                                     api::LOSS_CROSS_ENTROPY)));
   }
+  api::UploadDatasetRequest first;
+  first.set_request_id(RandomRequestId());
   api::Dataset dataset;
   RETURN_IF_ERROR(Within(Quote(path),
                          server.Stream<api::UploadDatasetRequest, api::Dataset>(
                              Connection::Resend::kYes, [&](client::Call& call) {
-                               SendParts(parts, call);
+                               if (call.Write(first)) SendParts(parts, call);
                                while (call.Read(dataset)) {
                                }
                                return absl::OkStatus();
