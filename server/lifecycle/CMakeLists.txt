@@ -1,6 +1,7 @@
 reflexd_folder(lifecycle
   SOURCES analysis.cc catalog.cc download.cc drained_sessions.cc
           layer_reports.cc normalization.cc saved_sessions.cc settings.cc
+          receipts.cc
           start_up.cc stored_models.cc transfer.cc upload.cc versions.cc
   PUBLIC reflexd::sessions reflexd::store reflexd::stored_proto
   PRIVATE reflexd::cpu reflexd::exports reflexd::train)

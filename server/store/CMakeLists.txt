@@ -1,5 +1,5 @@
 reflexd_folder(store
-  SOURCES postgres.cc postgres_link.cc postgres_store.cc sql.cc sql_store.cc
-          sqlite.cc sqlite_store.cc
+  SOURCES data_directory.cc postgres.cc postgres_link.cc postgres_store.cc
+          sql.cc sql_store.cc sqlite.cc sqlite_store.cc
   PUBLIC reflexd::observe
   PRIVATE PostgreSQL::PostgreSQL SQLite::SQLite3)

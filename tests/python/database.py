@@ -85,6 +85,10 @@ class Database:
             line for line in lines if not line.startswith(("--", "\\", "\n"))
         )
 
+    def psql(self, uri, **options):
+        """A session that stays open."""
+        return subprocess.Popen([self._bin / "psql", "-XAtq", uri], **options)
+
     def sql(self, uri, statement, **options):
         return run(
             self._bin / "psql", "-XAtc", statement, uri, **options

@@ -101,7 +101,8 @@ def test_a_job_is_not_published_again_when_the_reply_is_lost(serve):
         job = client.training.start("m", window=4)
         relay.lose_replies_to.append("PublishJob")
         at = f"--server={relay.address}"
-        assert "UNAVAILABLE" in refusal(at, "job", "publish", job.id)
+        assert "version 2" in reflexctl(at, "job", "publish", job.id).stdout
+        assert not relay.lose_replies_to
         assert len(client.training.get(job).published) == 1
 
 

@@ -224,7 +224,7 @@ def running_on(servers):
     return [server for server in servers if is_running(server)]
 
 
-def test_a_job_follows_its_errands_and_trains_as_on_one_server(replicas, serve):
+def test_a_job_follows_its_commands_and_trains_as_on_one_server(replicas, serve):
     servers = a, b, c = replicas(3)
     settings = {"window": 4, "publish": True, "request_id": "once"}
     job = a.training.start("cart", **settings)
