@@ -1,5 +1,6 @@
 #include "server/store/sql_store.h"
 
+#include <algorithm>
 #include <ctime>
 
 #include "core/base/status.h"
@@ -12,11 +13,15 @@ absl::Status RemoveObjectData(Sql& database, const ObjectKey& key) {
                       {key.kind, key.id});
 }
 
-absl::Status RemoveWhatGoes(Sql& database, const StoreChange& change) {
+absl::Status RemoveWhatGoes(Sql& database, const StoreChange& change,
+                            bool with_data) {
   for (const uint64_t version : change.removed_versions) {
+    RETURN_IF_ERROR(
+        database.Run("DELETE FROM versions WHERE model = $1 AND version = $2",
+                     {change.model, version}));
+    if (!with_data) continue;
     for (const char* sql :
-         {"DELETE FROM versions WHERE model = $1 AND version = $2",
-          "DELETE FROM chunks WHERE model = $1 AND version = $2",
+         {"DELETE FROM chunks WHERE model = $1 AND version = $2",
           "DELETE FROM revisions WHERE model = $1 AND version = $2"}) {
       RETURN_IF_ERROR(database.Run(sql, {change.model, version}));
     }
@@ -32,8 +37,28 @@ absl::Status RemoveWhatGoes(Sql& database, const StoreChange& change) {
                      {change.model, change.revision->version,
                       change.revision->number - kRevisionsKept}));
   }
-  return database.Run("DELETE FROM receipts WHERE unix_time < $1",
-                      {std::time(nullptr) - kReceiptSeconds});
+  return absl::OkStatus();
+}
+
+absl::Status WriteReceipt(Sql& database,
+                          const std::optional<Receipt>& receipt) {
+  if (!receipt) return absl::OkStatus();
+  const Sql::Blob id{receipt->request_id};
+  // Only a few at a time, so that the transaction fits on a nearly full disk.
+  RETURN_IF_ERROR(database.Run(
+      "DELETE FROM receipts WHERE request_id IN "
+      "(SELECT request_id FROM receipts WHERE unix_time < $1 LIMIT 8)",
+      {std::time(nullptr) - kReceiptSeconds}));
+  const absl::Status taken =
+      database.Value("SELECT 1 FROM receipts WHERE request_id = $1", {id})
+          .status();
+  if (taken.ok()) {
+    return absl::AlreadyExistsError(
+        "another request has just used this request id; give each its own");
+  }
+  if (!absl::IsNotFound(taken)) return taken;
+  return database.Run("INSERT INTO receipts VALUES ($1, $2, $3)",
+                      {id, std::time(nullptr), Sql::Blob{receipt->record}});
 }
 
 }  // namespace
@@ -106,9 +131,11 @@ absl::StatusOr<std::string> SqlStore::ReadObjectChunk(const ObjectKey& key,
       {key.kind, key.id, index});
 }
 
-absl::Status SqlStore::WriteChange(Sql& database, const StoreChange& change) {
+absl::Status SqlStore::WriteChange(Sql& database, const StoreChange& change,
+                                   DataRemoval removal) {
   using Blob = Sql::Blob;
-  RETURN_IF_ERROR(RemoveWhatGoes(database, change));
+  RETURN_IF_ERROR(
+      RemoveWhatGoes(database, change, removal == DataRemoval::kNow));
   const std::string& model = change.model;
   RETURN_IF_ERROR(
       database.Run("INSERT INTO models VALUES ($1, $2) "
@@ -121,27 +148,43 @@ absl::Status SqlStore::WriteChange(Sql& database, const StoreChange& change) {
         {model, version, Blob{record}}));
   }
   if (const auto& checkpoint = change.checkpoint) {
-    for (int64_t i = 0; i * kChunkBytes < std::ssize(checkpoint->bytes); ++i) {
-      RETURN_IF_ERROR(database.Run(
-          "INSERT INTO chunks VALUES ($1, $2, $3, $4)",
-          {model, checkpoint->version, i,
-           Blob{checkpoint->bytes.substr(i * kChunkBytes, kChunkBytes)}}));
-    }
+    RETURN_IF_ERROR(WriteChunks(database, model, *checkpoint, 0,
+                                std::ssize(checkpoint->bytes)));
   }
   if (const auto& revision = change.revision) {
     RETURN_IF_ERROR(database.Run(
         "INSERT INTO revisions VALUES ($1, $2, $3, $4)",
         {model, revision->version, revision->number, Blob{revision->record}}));
   }
-  if (!change.receipt) return absl::OkStatus();
-  return database.Run("INSERT INTO receipts VALUES ($1, $2, $3)",
-                      {Blob{change.receipt->request_id}, std::time(nullptr),
-                       Blob{change.receipt->record}});
+  if (const auto& object = change.object)
+    RETURN_IF_ERROR(WriteObject(database, object->key, object->record, {}, {}));
+  return WriteReceipt(database, change.receipt);
+}
+
+absl::Status SqlStore::WriteChunks(Sql& database, const std::string& model,
+                                   const StoreChange::Checkpoint& checkpoint,
+                                   int64_t offset, int64_t size) {
+  // An upload that failed half way may have left some under this number.
+  if (offset == 0) {
+    RETURN_IF_ERROR(
+        database.Run("DELETE FROM chunks WHERE model = $1 AND version = $2",
+                     {model, checkpoint.version}));
+  }
+  const int64_t end =
+      std::min<int64_t>(offset + size, std::ssize(checkpoint.bytes));
+  for (; offset < end; offset += kChunkBytes) {
+    RETURN_IF_ERROR(database.Run(
+        "INSERT INTO chunks VALUES ($1, $2, $3, $4)",
+        {model, checkpoint.version, offset / kChunkBytes,
+         Sql::Blob{checkpoint.bytes.substr(offset, kChunkBytes)}}));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status SqlStore::WriteObject(Sql& database, const ObjectKey& key,
                                    const std::string& record,
-                                   absl::Span<const absl::string_view> parts) {
+                                   absl::Span<const absl::string_view> parts,
+                                   const std::optional<Receipt>& receipt) {
   // First, so that two writers of one object take turns.
   RETURN_IF_ERROR(database.Run(
       "INSERT INTO objects VALUES ($1, $2, $3) "
@@ -157,13 +200,17 @@ absl::Status SqlStore::WriteObject(Sql& database, const ObjectKey& key,
                         Sql::Blob{part.substr(0, kChunkBytes)}}));
     }
   }
-  return absl::OkStatus();
+  return WriteReceipt(database, receipt);
 }
 
-absl::Status SqlStore::EraseObject(Sql& database, const ObjectKey& key) {
+absl::Status SqlStore::EraseObject(Sql& database, const ObjectKey& key,
+                                   const std::optional<Receipt>& receipt,
+                                   DataRemoval removal) {
   RETURN_IF_ERROR(database.Run(
       "DELETE FROM objects WHERE (kind, id) = ($1, $2)", {key.kind, key.id}));
-  return RemoveObjectData(database, key);
+  if (removal == DataRemoval::kNow)
+    RETURN_IF_ERROR(RemoveObjectData(database, key));
+  return WriteReceipt(database, receipt);
 }
 
 absl::Status SqlStore::CheckSchemaVersion(uint64_t found, size_t latest) {

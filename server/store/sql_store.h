@@ -28,12 +28,23 @@ class SqlStore : public Store {
   // Lends `work` a connection.
   virtual absl::Status Use(const Work& work) = 0;
 
+  // When the chunks and revisions of a removed version or object are deleted.
+  enum class DataRemoval { kNow, kLeftToCaller };
+
   // These belong in a transaction.
-  static absl::Status WriteChange(Sql& database, const StoreChange& change);
+  static absl::Status WriteChange(Sql& database, const StoreChange& change,
+                                  DataRemoval removal = DataRemoval::kNow);
+  // Writes part of a version's checkpoint, from a multiple of kChunkBytes.
+  static absl::Status WriteChunks(Sql& database, const std::string& model,
+                                  const StoreChange::Checkpoint& checkpoint,
+                                  int64_t offset, int64_t size);
   static absl::Status WriteObject(Sql& database, const ObjectKey& key,
                                   const std::string& record,
-                                  absl::Span<const absl::string_view> parts);
-  static absl::Status EraseObject(Sql& database, const ObjectKey& key);
+                                  absl::Span<const absl::string_view> parts,
+                                  const std::optional<Receipt>& receipt);
+  static absl::Status EraseObject(Sql& database, const ObjectKey& key,
+                                  const std::optional<Receipt>& receipt,
+                                  DataRemoval removal = DataRemoval::kNow);
 
   static absl::Status CheckSchemaVersion(uint64_t found, size_t latest);
 

@@ -11,6 +11,12 @@
 namespace reflexd {
 namespace {
 
+absl::Status DiskIsFull() {
+  return absl::ResourceExhaustedError(
+      "the data directory's disk is full, so nothing was changed; free space, "
+      "or delete a model, a dataset or a job");
+}
+
 struct Binder {
   sqlite3_stmt* statement;
   int index;
@@ -58,6 +64,7 @@ void Sqlite::Closer::operator()(sqlite3* database) const {
 }
 
 absl::Status Sqlite::Open(const std::string& path) {
+  database_.reset();
   sqlite3* database = nullptr;
   const int code =
       sqlite3_open_v2(path.c_str(), &database,
@@ -96,6 +103,26 @@ absl::Status Sqlite::RunScript(const std::string& sql) {
   return code == SQLITE_OK ? absl::OkStatus() : Error(code);
 }
 
+absl::Status Sqlite::AllocatePages() {
+  int page_size = 0;
+  sqlite3_int64 bytes = 0;
+  RETURN_IF_ERROR(Run("PRAGMA page_size", {}, [&](const Row& row) {
+    page_size = static_cast<int>(row.Integer(0));
+    return absl::OkStatus();
+  }));
+  RETURN_IF_ERROR(Run("PRAGMA page_count", {}, [&](const Row& row) {
+    bytes = row.Integer(0) * page_size;
+    return absl::OkStatus();
+  }));
+  // SQLite acts on the hint only if it has a chunk size.
+  sqlite3_file_control(database_.get(), "main", SQLITE_FCNTL_CHUNK_SIZE,
+                       &page_size);
+  const int code = sqlite3_file_control(database_.get(), "main",
+                                        SQLITE_FCNTL_SIZE_HINT, &bytes);
+  if (code == SQLITE_IOERR_WRITE) return DiskIsFull();
+  return code == SQLITE_OK ? absl::OkStatus() : Error(code);
+}
+
 absl::Status Sqlite::Error(int code) const {
   // SQLite does not record the cause of a failed commit, so errno may have to
   // do.
@@ -104,10 +131,7 @@ absl::Status Sqlite::Error(int code) const {
   const bool from_system = code == SQLITE_IOERR || code == SQLITE_CANTOPEN;
   if (code == SQLITE_FULL ||
       (from_system && (cause == ENOSPC || cause == EFBIG || cause == EDQUOT))) {
-    return absl::ResourceExhaustedError(
-        "the data directory's disk is full, so nothing was changed; free "
-        "space, "
-        "or delete a model");
+    return DiskIsFull();
   }
   const std::string message = sqlite3_errmsg(database_.get());
   if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB) {

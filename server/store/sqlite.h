@@ -12,10 +12,14 @@ namespace reflexd {
 // A connection to one SQLite file.
 class Sqlite final : public Sql {
  public:
-  // An empty `path` is a temporary file.
+  // An empty `path` is a temporary file. It closes the file that was open.
   absl::Status Open(const std::string& path);
 
   absl::Status RunScript(const std::string& sql) override;
+
+  // Grows the database file to hold the transaction in progress. A commit only
+  // writes to the log, which could never be emptied if its pages did not fit.
+  absl::Status AllocatePages();
 
  private:
   struct Closer {

@@ -1,15 +1,12 @@
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <filesystem>
+#include <mutex>
+#include <optional>
 #include <utility>
 
-#include "core/base/mutex.h"
+#include "absl/base/thread_annotations.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/store/data_directory.h"
 #include "server/store/sql_store.h"
 #include "server/store/sqlite.h"
 
@@ -41,100 +38,131 @@ constexpr const char* kMigrations[] = {R"(
     PRIMARY KEY (kind, id, position));
 )"};
 
-// A checkpoint is written to the log and then again to the database. One that
-// fitted only once would stay in the log, and block even a deletion.
-absl::Status CheckRoom(const std::string& directory, int64_t bytes) {
-  // For statistics and sessions.
-  constexpr uintmax_t kLargestReserve = 64 << 20;
-  std::error_code error;
-  const auto disk = std::filesystem::space(directory, error);
-  const auto needed = 2 * bytes + static_cast<int64_t>(std::min(
-                                      disk.capacity / 16, kLargestReserve));
-  if (error || disk.capacity == 0 ||
-      std::cmp_greater_equal(disk.available, needed))
-    return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the data directory's disk is too full: storing this needs %s free, and "
-      "there is %s; free space, or delete a model",
-      FormatBytes(needed), FormatBytes(static_cast<int64_t>(disk.available))));
-}
+// Each deletes up to $1 rows of data whose version or object has been removed.
+constexpr char kRemoveOrphanChunks[] =
+    "DELETE FROM chunks WHERE rowid IN (SELECT rowid FROM chunks AS c "
+    "WHERE NOT EXISTS (SELECT 1 FROM versions AS v "
+    "WHERE v.model = c.model AND v.version = c.version) LIMIT $1)";
+constexpr char kRemoveOrphanRevisions[] =
+    "DELETE FROM revisions WHERE rowid IN (SELECT rowid FROM revisions AS r "
+    "WHERE NOT EXISTS (SELECT 1 FROM versions AS v "
+    "WHERE v.model = r.model AND v.version = r.version) LIMIT $1)";
+constexpr char kRemoveOrphanObjectChunks[] =
+    "DELETE FROM object_chunks WHERE rowid IN "
+    "(SELECT rowid FROM object_chunks AS c "
+    "WHERE NOT EXISTS (SELECT 1 FROM objects AS o "
+    "WHERE o.kind = c.kind AND o.id = c.id) LIMIT $1)";
 
-// Held until it is destroyed or the process ends, however that happens.
-class DirectoryLock {
+// SQLite has one writer, so a larger checkpoint is written in stages of this
+// size, and changes to other models go between them.
+constexpr int64_t kStageBytes = 8 * kChunkBytes;
+
+// A mutex that a thread cannot take again ahead of one that is waiting for it.
+class ABSL_LOCKABLE FairMutex {
  public:
-  ~DirectoryLock() {
-    if (file_ >= 0) close(file_);
+  void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
+    const std::lock_guard next_in_line(turnstile_);
+    mutex_.lock();
   }
-
-  absl::Status Take(const std::string& directory) {
-    std::error_code error;
-    std::filesystem::create_directories(directory, error);
-    if (error) return absl::ErrnoToStatus(error.value(), "cannot create it");
-    file_ =
-        open((directory + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (file_ < 0) return absl::ErrnoToStatus(errno, "cannot write to it");
-    if (flock(file_, LOCK_EX | LOCK_NB) == 0) return absl::OkStatus();
-    if (errno != EWOULDBLOCK)
-      return absl::ErrnoToStatus(errno, "cannot lock it");
-    return absl::FailedPreconditionError(
-        "it is in use by another reflexd; stop that one, or give each server a "
-        "directory of its own");
-  }
+  void unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
 
  private:
-  int file_ = -1;
+  std::mutex turnstile_;
+  std::mutex mutex_;
 };
 
+class ABSL_SCOPED_LOCKABLE FairLock {
+ public:
+  explicit FairLock(FairMutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex)
+      : mutex_(mutex) {
+    mutex_.lock();
+  }
+  ~FairLock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+  FairLock(const FairLock&) = delete;
+
+ private:
+  FairMutex& mutex_;
+};
+
+absl::StatusOr<int64_t> ReadNumber(Sql& database, const char* sql) {
+  ASSIGN_OR_RETURN(const std::string text, database.Value(sql));
+  return static_cast<int64_t>(std::stoll(text));
+}
+
+// Even a deletion needs room, since it is written to SQLite's log first. Three
+// things keep it possible on a full disk. The log can always be emptied,
+// because no transaction commits before its pages have room in the database.
+// The directory holds a reserve of space. And a removal commits only its
+// records; its data follows in pieces that are as small as they have to be.
 class SqliteStore final : public SqlStore {
  public:
-  absl::Status Open(const std::string& directory) {
-    directory_ = directory;
-    if (!directory.empty()) RETURN_IF_ERROR(lock_.Take(directory));
-    const MutexLock lock(mutex_);
-    // Absolute, so that SQLite cannot take it for a URI.
-    std::error_code error;
-    const std::string path =
-        directory.empty()
-            ? ""
-            : (std::filesystem::absolute(directory, error) / "reflexd.db")
-                  .string();
-    RETURN_IF_ERROR(database_.Open(path));
-    return Migrate(database_);
+  absl::Status Open(const std::string& path) {
+    const FairLock lock(mutex_);
+    if (path.empty()) return Connect("");
+    RETURN_IF_ERROR(directory_.emplace().Open(path));
+    absl::Status status = Connect("");
+    if (absl::IsResourceExhausted(status)) {
+      directory_->ReleaseReserve();
+      status = Connect("");
+    }
+    // This mode needs no file for the log's index, but locks out a backup.
+    if (absl::IsResourceExhausted(status))
+      status = Connect("PRAGMA locking_mode = EXCLUSIVE");
+    if (status.ok()) ReclaimSpace();  // A crash may have cut that short.
+    return status;
   }
 
   absl::Status Update(const std::string& /*model*/,
                       const Decision& decide) override {
     ASSIGN_OR_RETURN(const std::optional<StoreChange> change, decide());
     if (!change) return absl::OkStatus();
-    const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(
-        Commit(change->checkpoint ? std::ssize(change->checkpoint->bytes) : 0,
-               [&](Sql& database) { return WriteChange(database, *change); }));
-    if (!change->removed_versions.empty()) Shrink(database_);
+    if (change->checkpoint &&
+        std::ssize(change->checkpoint->bytes) > kStageBytes)
+      return UpdateInStages(*change);
+    const Work write = [&](Sql& database) {
+      return WriteChange(database, *change, DataRemoval::kLeftToCaller);
+    };
+    const bool removes = !change->removed_versions.empty();
+    const FairLock lock(mutex_);
+    if (change->checkpoint) {
+      RETURN_IF_ERROR(CommitData(std::ssize(change->checkpoint->bytes), write));
+    } else {
+      RETURN_IF_ERROR(Commit(change->revision ? Reserve::kUntouched
+                             : removes        ? Reserve::kAll
+                                              : Reserve::kHalf,
+                             write));
+    }
+    if (removes) ReclaimSpace();
     return absl::OkStatus();
   }
 
   absl::Status PutObject(const ObjectKey& key, const std::string& record,
-                         absl::Span<const absl::string_view> parts) override {
+                         absl::Span<const absl::string_view> parts,
+                         const std::optional<Receipt>& receipt) override {
     int64_t bytes = 0;
     for (const absl::string_view part : parts) bytes += std::ssize(part);
-    const MutexLock lock(mutex_);
-    return Commit(bytes, [&](Sql& database) {
-      return WriteObject(database, key, record, parts);
-    });
+    const Work write = [&](Sql& database) {
+      return WriteObject(database, key, record, parts, receipt);
+    };
+    const FairLock lock(mutex_);
+    return bytes > 0 ? CommitData(bytes, write) : Commit(Reserve::kHalf, write);
   }
 
-  absl::Status RemoveObject(const ObjectKey& key) override {
-    const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(
-        Commit(0, [&](Sql& database) { return EraseObject(database, key); }));
-    Shrink(database_);
+  absl::Status RemoveObject(const ObjectKey& key,
+                            const std::optional<Receipt>& receipt) override {
+    const FairLock lock(mutex_);
+    RETURN_IF_ERROR(Commit(Reserve::kAll, [&](Sql& database) {
+      return EraseObject(database, key, receipt, DataRemoval::kLeftToCaller);
+    }));
+    ReclaimSpace();
     return absl::OkStatus();
   }
 
   absl::Status SaveSessions(const SessionChunks& next) override {
-    const MutexLock lock(mutex_);
-    return Commit(0, [&](Sql& database) -> absl::Status {
+    const FairLock lock(mutex_);
+    EmptyLog();  // `next` cannot start over, so there is only one attempt.
+    RETURN_IF_ERROR(Attempt([&](Sql& database) -> absl::Status {
+      RETURN_IF_ERROR(DeleteSessions(database));
       while (true) {
         ASSIGN_OR_RETURN(const std::optional<SessionChunk> chunk, next());
         if (!chunk) return absl::OkStatus();
@@ -144,33 +172,53 @@ class SqliteStore final : public SqlStore {
         RETURN_IF_ERROR(database.Run("INSERT INTO sessions VALUES ($1, $2)",
                                      {chunk->model, Sql::Blob{records}}));
       }
-    });
+    }));
+    return directory_ ? directory_->MarkSessionsStale(false) : absl::OkStatus();
   }
 
   absl::Status ResumeSessions(const SessionVisitor& visit) override {
-    const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(database_.Run("SELECT model, record FROM sessions", {},
-                                  [&](const Sql::Row& row) {
-                                    return visit(row.Bytes(0), row.Bytes(1));
-                                  }));
-    // With a condition, an empty table needs no write, nor so a free disk.
-    return database_.Run("DELETE FROM sessions WHERE 1");
+    const FairLock lock(mutex_);
+    if (!directory_ || !directory_->sessions_are_stale()) {
+      RETURN_IF_ERROR(database_.Run("SELECT model, record FROM sessions", {},
+                                    [&](const Sql::Row& row) {
+                                      return visit(row.Bytes(0), row.Bytes(1));
+                                    }));
+    }
+    const absl::Status deleted = Commit(Reserve::kHalf, DeleteSessions);
+    if (!directory_ || !(deleted.ok() || absl::IsResourceExhausted(deleted)))
+      return deleted;
+    return directory_->MarkSessionsStale(!deleted.ok());
   }
 
  private:
+  // How much of the directory's reserve a write may use on a full disk. Records
+  // get half, so that they cannot use up what a removal needs.
+  enum class Reserve { kUntouched, kHalf, kAll };
+
   absl::Status Use(const Work& work) override {
-    const MutexLock lock(mutex_);
+    const FairLock lock(mutex_);
     return work(database_);
   }
 
+  absl::Status Connect(const std::string& pragmas)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    RETURN_IF_ERROR(
+        database_.Open(directory_ ? directory_->database_path() : ""));
+    RETURN_IF_ERROR(database_.RunScript(pragmas));
+    return Migrate(database_);
+  }
+
   static absl::Status Migrate(Sqlite& database) {
-    ASSIGN_OR_RETURN(const std::string text,
-                     database.Value("PRAGMA user_version"));
-    const auto found = static_cast<uint32_t>(std::stoll(text));
+    ASSIGN_OR_RETURN(const int64_t number,
+                     ReadNumber(database, "PRAGMA user_version"));
+    const auto found = static_cast<uint32_t>(number);
     RETURN_IF_ERROR(CheckSchemaVersion(found, std::size(kMigrations)));
-    // The first two take effect only in a new file.
+    // Only a new file takes these, and the second writes even to an old one.
+    if (found == 0) {
+      RETURN_IF_ERROR(database.RunScript(
+          "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"));
+    }
     RETURN_IF_ERROR(database.RunScript(
-        "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
         "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
     for (size_t version = found; version < std::size(kMigrations); ++version) {
@@ -182,36 +230,130 @@ class SqliteStore final : public SqlStore {
     return absl::OkStatus();
   }
 
-  static void EmptyLog(Sqlite& database) {
-    database.Run("PRAGMA wal_checkpoint(TRUNCATE)").IgnoreError();
+  static absl::Status DeleteSessions(Sql& database) {
+    // With a condition, an empty table needs no write, and so no free space.
+    return database.Run("DELETE FROM sessions WHERE 1");
   }
 
-  static void Shrink(Sqlite& database) {
-    database.Run("PRAGMA incremental_vacuum").IgnoreError();
-    EmptyLog(database);  // Only then does the file shrink.
+  void EmptyLog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    database_.Run("PRAGMA wal_checkpoint(TRUNCATE)").IgnoreError();
   }
 
-  // Runs a transaction that adds `bytes` of data, besides records.
-  absl::Status Commit(int64_t bytes, const Work& write)
+  // Runs one transaction.
+  absl::Status Attempt(const Work& write)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    // A write that fails leaves the log as long as it got. Emptying that takes
-    // no space only if no earlier commit is still in it.
-    const bool large = bytes > kChunkBytes;
-    if (large) EmptyLog(database_);
-    if (bytes > 0 && !directory_.empty())
-      RETURN_IF_ERROR(CheckRoom(directory_, bytes));
     absl::Status status =
         database_.Transaction([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-          return write(database_);
+          RETURN_IF_ERROR(write(database_));
+          return directory_ ? database_.AllocatePages() : absl::OkStatus();
         });
-    if (large && !status.ok()) EmptyLog(database_);
+    // A write that fails leaves the log as long as it got.
+    if (absl::IsResourceExhausted(status)) EmptyLog();
     return status;
   }
 
-  std::string directory_;
-  DirectoryLock lock_;
-  Mutex mutex_;
+  // Runs a transaction, and on a full disk tries it once more with the room
+  // that the log and the reserve give up.
+  absl::Status Commit(Reserve reserve, const Work& write)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!directory_) return Attempt(write);
+    directory_->FillReserve();
+    absl::Status status = Attempt(write);
+    if (!absl::IsResourceExhausted(status)) return status;
+    directory_->FillReserve();
+    if (reserve == Reserve::kAll ||
+        (reserve == Reserve::kHalf && directory_->has_half_of_reserve()))
+      directory_->ReleaseReserve();
+    status = Attempt(write);
+    EmptyLog();
+    directory_->FillReserve();
+    return status;
+  }
+
+  // The same for a transaction that adds `bytes` of data besides its records.
+  absl::Status CommitData(int64_t bytes, const Work& write)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (bytes > kChunkBytes) EmptyLog();
+    // The data is written to the log, and then again to the database.
+    if (directory_) RETURN_IF_ERROR(directory_->CheckRoom(2 * bytes));
+    return Commit(Reserve::kUntouched, write);
+  }
+
+  // The version appears only with the last transaction, which has its record.
+  absl::Status UpdateInStages(StoreChange change) {
+    const StoreChange::Checkpoint checkpoint = *change.checkpoint;
+    change.checkpoint.reset();
+    const int64_t size = std::ssize(checkpoint.bytes);
+    {
+      const FairLock lock(mutex_);
+      if (directory_) RETURN_IF_ERROR(directory_->CheckRoom(2 * size));
+      ++uploads_in_stages_;
+    }
+    absl::Status status;
+    for (int64_t offset = 0; status.ok() && offset < size;
+         offset += kStageBytes) {
+      const FairLock lock(mutex_);
+      status = Commit(Reserve::kUntouched, [&](Sql& database) {
+        return WriteChunks(database, change.model, checkpoint, offset,
+                           kStageBytes);
+      });
+    }
+    const FairLock lock(mutex_);
+    if (status.ok()) {
+      status = Commit(Reserve::kUntouched, [&](Sql& database) {
+        return WriteChange(database, change, DataRemoval::kLeftToCaller);
+      });
+    }
+    --uploads_in_stages_;
+    ReclaimSpace();
+    return status;
+  }
+
+  // Repeats `step`, which does up to a given amount of work and says how much
+  // it did, until it has no more. What fails is tried again in smaller pieces.
+  void InPieces(const std::function<absl::StatusOr<int64_t>(int64_t)>& step)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (int64_t limit = int64_t{1} << 30; limit > 0; EmptyLog()) {
+      const absl::StatusOr<int64_t> done = step(limit);
+      if (done.ok() && *done < limit) return;
+      if (done.ok()) continue;
+      if (!absl::IsResourceExhausted(done.status())) return;
+      if (directory_) directory_->ReleaseReserve();
+      limit = std::min<int64_t>(limit / 4, 1024);
+    }
+  }
+
+  // Deletes the data of what has been removed, and gives its space back to the
+  // disk. What it cannot do now is left for the next time.
+  void ReclaimSpace() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    Sql& database = database_;
+    for (const char* sql : {kRemoveOrphanChunks, kRemoveOrphanRevisions,
+                            kRemoveOrphanObjectChunks}) {
+      // Staged chunks have no version yet, and are no orphans.
+      if (sql == kRemoveOrphanChunks && uploads_in_stages_ > 0) continue;
+      InPieces([&](int64_t rows) -> absl::StatusOr<int64_t> {
+        RETURN_IF_ERROR(database.Run(sql, {rows}));
+        return ReadNumber(database, "SELECT changes()");
+      });
+    }
+    InPieces([&](int64_t pages) -> absl::StatusOr<int64_t> {
+      constexpr char kFreePages[] = "PRAGMA freelist_count";
+      ASSIGN_OR_RETURN(const int64_t before, ReadNumber(database, kFreePages));
+      if (before == 0) return 0;
+      RETURN_IF_ERROR(database.RunScript(
+          absl::StrFormat("PRAGMA incremental_vacuum(%d)", pages)));
+      ASSIGN_OR_RETURN(const int64_t after, ReadNumber(database, kFreePages));
+      return before - after;
+    });
+    EmptyLog();  // Only then does the file shrink.
+    if (directory_) directory_->FillReserve();
+  }
+
+  FairMutex mutex_;
+  // Unset for a store that keeps nothing.
+  std::optional<DataDirectory> directory_ ABSL_GUARDED_BY(mutex_);
   Sqlite database_ ABSL_GUARDED_BY(mutex_);
+  int uploads_in_stages_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

@@ -26,6 +26,19 @@ struct StoredModel {
   std::map<uint64_t, std::string> versions;
 };
 
+// Names a record with some data, such as a dataset or a training job.
+struct ObjectKey {
+  absl::string_view kind;
+  std::string id;
+};
+
+// Proof that a request was applied. It is written in that request's own
+// transaction, which is ALREADY_EXISTS if the id has a receipt.
+struct Receipt {
+  std::string request_id;
+  std::string record;
+};
+
 // One change to one model.
 struct StoreChange {
   struct Checkpoint {
@@ -37,8 +50,8 @@ struct StoreChange {
     uint64_t number;
     std::string record;
   };
-  struct Receipt {
-    std::string request_id;
+  struct Object {
+    ObjectKey key;
     std::string record;
   };
 
@@ -49,6 +62,8 @@ struct StoreChange {
   std::optional<Checkpoint> checkpoint;
   std::optional<Revision> revision;
   std::optional<Receipt> receipt;
+  // A record to replace in the same transaction, as PutObject would.
+  std::optional<Object> object;
 };
 
 struct StoredSession {
@@ -62,12 +77,6 @@ struct StoredSession {
 struct SessionChunk {
   std::string model;
   std::vector<StoredSession> sessions;
-};
-
-// Names a record with some data, such as a dataset or a training job.
-struct ObjectKey {
-  absl::string_view kind;
-  std::string id;
 };
 
 class SharedStore;
@@ -109,8 +118,10 @@ class Store {
   // The data is all of `parts` in turn. With none, what it has stays.
   virtual absl::Status PutObject(const ObjectKey& key,
                                  const std::string& record,
-                                 absl::Span<const absl::string_view> parts) = 0;
-  virtual absl::Status RemoveObject(const ObjectKey& key) = 0;
+                                 absl::Span<const absl::string_view> parts,
+                                 const std::optional<Receipt>& receipt) = 0;
+  virtual absl::Status RemoveObject(const ObjectKey& key,
+                                    const std::optional<Receipt>& receipt) = 0;
   // The records, by id.
   virtual absl::StatusOr<std::map<std::string, std::string>> ReadObjects(
       absl::string_view kind) = 0;
@@ -126,8 +137,10 @@ class Store {
   virtual absl::Status ResumeSessions(const SessionVisitor& visit) = 0;
 };
 
-// Keeps everything in `directory`, which it creates, and locks against other
-// servers. With an empty one, everything is gone when the store is closed.
+// Keeps everything in `directory`, which it creates, makes private and locks
+// against other servers. On a full disk the store still opens, and can still
+// remove things and change records. With an empty `directory`, everything is
+// gone when the store is closed.
 absl::StatusOr<std::unique_ptr<Store>> OpenSqliteStore(
     const std::string& directory);
 

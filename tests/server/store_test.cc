@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "tests/support/testing.h"
 
@@ -29,6 +30,39 @@ TEST(SqliteStore, RefusesACheckpointThatWouldFitOnlyOnce) {
   change.checkpoint->bytes = "small";
   ASSERT_OK(store->Update("m", decide));
   EXPECT_EQ(Must(store->ReadChunk("m", 1, 0)), "small");
+}
+
+TEST(SqliteStore, ALargeCheckpointIsWholeOrAbsentBesideRemovals) {
+  const TempDir directory;
+  const auto store = Must(OpenSqliteStore(directory.path()));
+  const auto apply = [&](const StoreChange& change) {
+    return store->Update(change.model, [&] { return change; });
+  };
+  ASSERT_OK(apply({.model = "other", .receipt = {{"taken", ""}}}));
+  std::string bytes;
+  for (char chunk = 0; chunk < 20; ++chunk) bytes.append(kChunkBytes, chunk);
+  StoreChange upload{.model = "m",
+                     .written = {.versions = {{1, "record"}}},
+                     .checkpoint = {{1, bytes}},
+                     .receipt = {{"taken", ""}}};
+  EXPECT_TRUE(absl::IsAlreadyExists(apply(upload)));
+  EXPECT_TRUE(absl::IsNotFound(store->ReadChunk("m", 1, 0).status()));
+  EXPECT_LT(std::filesystem::file_size(directory.path() + "/reflexd.db"),
+            kChunkBytes);
+
+  upload.receipt.reset();
+  {
+    // Each removal deletes the chunks that belong to no version.
+    const std::jthread removing([&](const std::stop_token& stop) {
+      while (!stop.stop_requested())
+        EXPECT_OK(apply({.model = "other", .removed_versions = {1}}));
+    });
+    ASSERT_OK(apply(upload));
+  }
+  std::string stored;
+  for (int index = 0; index < 20; ++index)
+    stored += Must(store->ReadChunk("m", 1, index));
+  EXPECT_TRUE(stored == bytes);
 }
 
 }  // namespace
