@@ -56,6 +56,8 @@ class OneJobCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     DeclareId(arguments, "JOB", *request_.mutable_job());
+    if constexpr (requires { request_.request_id(); })
+      arguments.RequestId(*request_.mutable_request_id());
   }
 
   absl::Status Run(const Settings& settings) override {
@@ -75,7 +77,9 @@ class FollowJobCommand : public Command {
 
   void Declare(Arguments& arguments) override {
     DeclareId(arguments, "JOB", *request_.mutable_job());
-    if (resume_) arguments.Flag("--detach", "Return at once", detach_);
+    if (!resume_) return;
+    arguments.Flag("--detach", "Return at once", detach_);
+    arguments.RequestId(*request_.mutable_request_id());
   }
 
   absl::Status Run(const Settings& settings) override {
@@ -105,14 +109,12 @@ class PublishJobCommand : public Command {
     arguments.Switch("--only-if-improved",
                      "Publish only a lower validation loss",
                      [this](bool on) { request_.set_only_if_improved(on); });
+    arguments.RequestId(*request_.mutable_request_id());
   }
 
   absl::Status Run(const Settings& settings) override {
-    ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
-    // A job that has gone on meanwhile would make a second version.
     ASSIGN_OR_RETURN(const auto response,
-                     server.Change<api::PublishJobResponse>(
-                         request_, Connection::Resend::kNo));
+                     MakeChange<api::PublishJobResponse>(settings, request_));
     const api::Publication& made = response.publication();
     PrintReply(
         settings.json, response,
@@ -134,6 +136,7 @@ class DeleteJobCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     DeclareId(arguments, "JOB", *request_.mutable_job());
+    arguments.RequestId(*request_.mutable_request_id());
   }
 
   absl::Status Run(const Settings& settings) override {
@@ -175,6 +178,7 @@ class DeleteDatasetCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     DeclareId(arguments, "DATASET", *request_.mutable_dataset());
+    arguments.RequestId(*request_.mutable_request_id());
   }
 
   absl::Status Run(const Settings& settings) override {

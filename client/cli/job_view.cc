@@ -214,6 +214,7 @@ absl::Status FollowJob(const Settings& settings, const std::string& id,
   if (interrupted &&
       (job.id().empty() || job.state() == api::JOB_STATE_RUNNING)) {
     api::CancelJobRequest request;
+    request.set_request_id(RandomRequestId());
     request.set_job(id);
     ASSIGN_OR_RETURN(job, MakeChange<api::Job>(settings, request));
   }

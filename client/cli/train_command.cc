@@ -102,7 +102,8 @@ class TrainCommand : public Command {
   absl::Status Check() const override {
     if (request_.settings().has_publish() && !publish_) {
       return Invalid(
-          "--hold, --publish-every and --only-if-improved go with --publish");
+          "--hold, --publish-every, --only-if-improved and --allow-worse go "
+          "with --publish");
     }
     return absl::OkStatus();
   }
@@ -144,6 +145,10 @@ class TrainCommand : public Command {
                      "Publish only a lower validation loss", [this](bool on) {
                        settings().mutable_publish()->set_only_if_improved(on);
                      });
+    arguments.Switch(
+        "--allow-worse",
+        "Activate a version even if its loss is above its parent's",
+        [this](bool on) { settings().mutable_publish()->set_allow_worse(on); });
   }
 
   void DeclareWhatTrains(Arguments& arguments) {
@@ -201,7 +206,7 @@ class TrainCommand : public Command {
                        UploadTrainingData(server, validation_data_,
                                           csv_.options(), model, settings()));
     }
-    request_.set_request_id(request_.dataset());  // Which is random.
+    request_.set_request_id(RandomRequestId());
     return server.Change<api::Job>(request_);
   }
 

@@ -17,10 +17,11 @@ constexpr std::chrono::seconds kUsePeriod(2);
 
 }  // namespace
 
-Replication::Replication(Catalog& catalog, Jobs& jobs, Duration session_ttl)
+Replication::Replication(Catalog& catalog, Jobs& jobs, Store& store,
+                         Duration session_ttl)
     : catalog_(catalog),
       jobs_(jobs),
-      store_(*catalog.store().shared()),
+      store_(store),
       session_ttl_(session_ttl),
       following_models_(Repeat(kNewsPeriod, [this] { FollowModels(); })),
       following_jobs_(Repeat(4 * kNewsPeriod, [this] { FollowJobs(); })),
@@ -28,32 +29,45 @@ Replication::Replication(Catalog& catalog, Jobs& jobs, Duration session_ttl)
 
 void Replication::FollowModels() {
   const TimePoint now = Clock().Now();
-  for (const std::string& name : store_.TakeChangedModels())
-    stale_models_[name] = now;
-  if (!store_.connected()) return;
-  if (const auto all = stale_models_.find("");
-      all != stale_models_.end() && all->second <= now) {
-    all->second = now + kRetryPeriod;
-    if (const auto models = catalog_.store().ReadModels(""); models.ok()) {
-      stale_models_.erase(all);
-      for (const auto& [name, model] : *models) stale_models_[name] = now;
+  std::set<std::string> changed = store_.shared()->TakeChangedModels();
+  if (changed.erase("") > 0) all_models_due_ = now;
+  const bool connected = store_.shared()->connected();
+  if (connected && all_models_due_ <= now) {
+    all_models_due_ = now + kRetryPeriod;
+    if (const auto models = store_.ReadModels(""); models.ok()) {
+      all_models_due_ = kNever;
+      for (const auto& [name, model] : *models) changed.insert(name);
     }
   }
-  for (auto& [name, due] : stale_models_) {
-    if (name.empty() || due > now) continue;
-    const absl::Status status = catalog_.Refresh(name);
-    due = status.ok() ? kNever : Clock().Now() + kRetryPeriod;
-    if (status.ok()) continue;
+  const MutexLock lock(mutex_);
+  for (const std::string& name : changed) stale_models_[name] = now;
+  if (!connected) return;
+  for (auto model = stale_models_.begin(); model != stale_models_.end();) {
+    if (model->second <= now && catching_up_.insert(model->first).second) {
+      loaders_.Post([this, name = model->first] { CatchUp(name); });
+      model = stale_models_.erase(model);
+    } else {
+      ++model;
+    }
+  }
+}
+
+void Replication::CatchUp(const std::string& name) {
+  const absl::Status status = catalog_.Refresh(name);
+  if (!status.ok()) {
     Log(LogLevel::kError, "model_outdated",
         {{"model", name}, {"error", status.message()}});
   }
-  std::erase_if(stale_models_,
-                [](const auto& entry) { return entry.second == kNever; });
+  const MutexLock lock(mutex_);
+  catching_up_.erase(name);
+  if (!status.ok())
+    stale_models_.try_emplace(name, Clock().Now() + kRetryPeriod);
 }
 
 void Replication::FollowJobs() {
   // No news comes of a lease that runs out.
-  if (!store_.TakeObjectsChanged() && Clock().Now() < jobs_due_) return;
+  if (!store_.shared()->TakeObjectsChanged() && Clock().Now() < jobs_due_)
+    return;
   jobs_due_ = Clock().Now() + std::chrono::seconds(1);
   jobs_.Refresh().IgnoreError();
 }
@@ -70,10 +84,12 @@ void Replication::ReportUse() {
       }
     }
   }
-  if (store_.ReportUse(uses).ok()) reported_ = now;
+  if (store_.shared()->ReportUse(uses).ok()) reported_ = now;
   if (now < forgetting_due_) return;
   forgetting_due_ = now + std::chrono::minutes(1);
-  store_.ForgetOld(session_ttl_, catalog_.options().recent).IgnoreError();
+  store_.shared()
+      ->ForgetOld(session_ttl_, catalog_.options().recent)
+      .IgnoreError();
 }
 
 }  // namespace reflexd

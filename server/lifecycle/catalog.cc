@@ -1,18 +1,15 @@
 #include "server/lifecycle/catalog.h"
 
+#include <tuple>
 #include <utility>
 
-#include "core/base/sha256.h"
 #include "core/base/status.h"
-#include "core/base/text.h"
 #include "server/lifecycle/stored_models.h"
 #include "server/observe/audit.h"
 #include "server/store/shared_store.h"
 
 namespace reflexd {
 namespace {
-
-constexpr size_t kMaxRequestIdBytes = 256;
 
 Lineup LineupOf(const ModelState& state, bool require_steps) {
   const stored::Model& record = state.record;
@@ -37,7 +34,8 @@ StoreChange Difference(const ModelState& before, Edit& edit) {
                      .written = {after.record.SerializeAsString()},
                      .remove_sessions = !after.exists(),
                      .checkpoint = edit.checkpoint,
-                     .revision = std::move(edit.revision)};
+                     .revision = std::move(edit.revision),
+                     .object = std::move(edit.object)};
   for (const auto& [number, kept] : after.versions) {
     const auto old = before.versions.find(number);
     if (old == before.versions.end() || old->second != kept) {
@@ -54,6 +52,38 @@ StoreChange Difference(const ModelState& before, Edit& edit) {
 bool IsSame(const ModelState& a, const ModelState& b) {
   return a.versions == b.versions &&
          a.record.SerializeAsString() == b.record.SerializeAsString();
+}
+
+// What a change does to the versions, the canary or the statistics. Settings,
+// and the versions that retention removes by them, are none of those.
+std::optional<std::string> ChangeToWhatIsServed(const ModelState& before,
+                                                const ModelState& after) {
+  if (!after.exists() && before.exists()) return "deleted the model";
+  for (const auto& [number, kept] : after.versions) {
+    const auto old = before.versions.find(number);
+    if (old == before.versions.end())
+      return absl::StrCat("uploaded version ", number);
+    if (old->second == kept) continue;
+    const stored::Version& was = old->second->record;
+    const stored::Version& is = kept->record;
+    if (is.revoked() != was.revoked()) {
+      return absl::StrCat(is.revoked() ? "revoked" : "reinstated", " version ",
+                          number);
+    }
+    if (is.frozen() != was.frozen()) {
+      return absl::StrCat(is.frozen() ? "frozen" : "unfrozen",
+                          " the statistics of version ", number);
+    }
+    if (is.revision() != was.revision())
+      return absl::StrCat("changed the statistics of version ", number);
+  }
+  const auto routing = [](const stored::Model& record) {
+    return std::tuple(record.active_version(), record.canary_version(),
+                      record.canary_share());
+  };
+  if (routing(before.record) != routing(after.record))
+    return "changed which versions are served";
+  return std::nullopt;
 }
 
 // How the model stands after a change, with the versions that it touched.
@@ -95,13 +125,32 @@ absl::StatusOr<KeptVersion*> Edit::Change(uint64_t version) {
   return copy.get();
 }
 
-RequestKey RequestKey::Of(const std::string& id,
-                          const google::protobuf::Message& request) {
-  if (id.empty()) return {};
-  // No request has a map, so equal ones serialize alike.
-  return {id,
-          Sha256Hex(request.GetTypeName() + "/" + request.SerializeAsString())};
+void Edit::CountOperatorChange(const std::string& what) {
+  if (!ActingAs::Current().is_person) return;
+  state.record.set_operator_changes(state.record.operator_changes() + 1);
+  state.record.set_last_operator_change(what);
 }
+
+// Held from reading a model's state to publishing its next one.
+class Catalog::ModelLock {
+ public:
+  ModelLock(Catalog& catalog, std::string name)
+      : catalog_(catalog), name_(std::move(name)) {
+    const MutexLock lock(catalog_.mutex_);
+    while (!catalog_.locked_.insert(name_).second)
+      catalog_.unlocked_.wait(catalog_.mutex_);
+  }
+  ~ModelLock() {
+    const MutexLock lock(catalog_.mutex_);
+    catalog_.locked_.erase(name_);
+    catalog_.unlocked_.notify_all();
+  }
+  ModelLock(const ModelLock&) = delete;
+
+ private:
+  Catalog& catalog_;
+  const std::string name_;
+};
 
 Catalog::Catalog(const CatalogOptions& options, Store& store, Devices& devices,
                  Dispatcher& dispatcher)
@@ -130,17 +179,16 @@ std::vector<std::shared_ptr<const ModelState>> Catalog::List() const {
 absl::Status Catalog::Change(const std::string& name, const RequestKey& key,
                              google::protobuf::Message& response,
                              const Editor& editor, IfAbsent if_absent) {
-  const MutexLock lock(changing_);
-  // Most of it before the other replicas have to wait.
+  const ModelLock lock(*this, name);
+  // Most of the catching up is done here, before other replicas have to wait.
   CatchUp(name).IgnoreError();
   Edit edit{{.name = name}};
   std::optional<std::string> summary;
-  const absl::Status status =
-      store_.Update(name, [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-        auto change = Decide(key, response, editor, if_absent, edit);
-        if (change.ok() && *change) summary = Summary(**change, edit.state);
-        return change;
-      });
+  const absl::Status status = store_.Update(name, [&] {
+    auto change = Decide(key, response, editor, if_absent, edit);
+    if (change.ok() && *change) summary = Summary(**change, edit.state);
+    return change;
+  });
   // The commit may have been made, and only its reply lost.
   if (summary && absl::IsUnavailable(status))
     LogChange("model_changed", "model", name, "unconfirmed: " + *summary);
@@ -156,7 +204,7 @@ absl::StatusOr<std::optional<StoreChange>> Catalog::Decide(
     const Editor& editor, IfAbsent if_absent, Edit& edit) {
   const std::string name = edit.state.name;
   RETURN_IF_ERROR(CatchUp(name));
-  ASSIGN_OR_RETURN(const bool done_before, Recall(key, response));
+  ASSIGN_OR_RETURN(const bool done_before, WasApplied(store_, key, &response));
   if (done_before) return std::nullopt;
   const std::shared_ptr<const ModelState> before = StateOrBlank(name);
   if (!before->exists() && if_absent == IfAbsent::kRefuse) {
@@ -169,20 +217,21 @@ absl::StatusOr<std::optional<StoreChange>> Catalog::Decide(
                      shared->ReadUse(name, options_.recent));
   }
   RETURN_IF_ERROR(editor(edit));
-  StoreChange change = Difference(*before, edit);
-  if (!key.id.empty()) {
-    stored::Receipt receipt;
-    receipt.set_request_sha256(key.sha256);
-    receipt.set_response(response.SerializeAsString());
-    change.receipt = {key.id, receipt.SerializeAsString()};
-  } else if (IsSame(*before, edit.state)) {
-    return std::nullopt;
+  if (edit.state.record.operator_changes() ==
+      before->record.operator_changes()) {
+    if (const auto what = ChangeToWhatIsServed(*before, edit.state))
+      edit.CountOperatorChange(*what);
   }
+  StoreChange change = Difference(*before, edit);
+  change.receipt = key.ToReceipt(&response);
+  if (!change.receipt && !change.object && IsSame(*before, edit.state))
+    return std::nullopt;
   return change;
 }
 
 absl::Status Catalog::Refresh(const std::string& name) {
-  const MutexLock lock(changing_);
+  if (store_.shared() == nullptr) return absl::OkStatus();
+  const ModelLock lock(*this, name);
   return CatchUp(name);
 }
 
@@ -199,7 +248,7 @@ absl::Status Catalog::CatchUp(const std::string& name) {
       (*kept)->loaded->MarkUsed(Clock().Now());
   }
   ASSIGN_OR_RETURN(ModelState state,
-                   LoadModel(*this, *known, stored.begin()->second));
+                   LoadModel(store_, devices_, *known, stored.begin()->second));
   if (IsSame(*known, state)) return absl::OkStatus();
   // Sessions must not outlive a deletion, even if the name is back in use.
   if (state.record.deleted_through() != known->record.deleted_through())
@@ -208,25 +257,12 @@ absl::Status Catalog::CatchUp(const std::string& name) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Catalog::Recall(const RequestKey& key,
+absl::StatusOr<bool> Catalog::Recall(const std::string& name,
+                                     const RequestKey& key,
                                      google::protobuf::Message& response) {
-  if (key.id.empty()) return false;
-  if (key.id.size() > kMaxRequestIdBytes) {
-    return Invalid("a request id may have %d bytes, not %d", kMaxRequestIdBytes,
-                   key.id.size());
-  }
-  const absl::StatusOr<std::string> bytes = store_.ReadReceipt(key.id);
-  if (absl::IsNotFound(bytes.status())) return false;
-  RETURN_IF_ERROR(bytes.status());
-  stored::Receipt receipt;
-  RETURN_IF_ERROR(ParseRecord(*bytes, receipt));
-  if (receipt.request_sha256() != key.sha256) {
-    return absl::AlreadyExistsError(absl::StrFormat(
-        "request id %s was used for a different request; give each its own",
-        Quote(key.id)));
-  }
-  RETURN_IF_ERROR(ParseRecord(receipt.response(), response));
-  return true;
+  ASSIGN_OR_RETURN(const bool applied, WasApplied(store_, key, &response));
+  if (applied) RETURN_IF_ERROR(Refresh(name));
+  return applied;
 }
 
 void Catalog::Adopt(ModelState state) {
@@ -247,14 +283,6 @@ std::shared_ptr<const ModelState> Catalog::StateOrBlank(
   const auto found = models_.find(name);
   if (found != models_.end()) return found->second;
   return std::make_shared<const ModelState>(ModelState{.name = name});
-}
-
-absl::Status ParseRecord(const std::string& bytes,
-                         google::protobuf::Message& record) {
-  if (record.ParseFromString(bytes)) return absl::OkStatus();
-  return absl::DataLossError("the store holds a damaged " +
-                             record.GetTypeName() +
-                             "; restore it from a backup");
 }
 
 }  // namespace reflexd

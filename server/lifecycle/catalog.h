@@ -4,11 +4,13 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "core/base/mutex.h"
 #include "reflex/stored/records.pb.h"
+#include "server/lifecycle/receipts.h"
 #include "server/lifecycle/transfer.h"
 #include "server/sessions/dispatcher.h"
 #include "server/store/store.h"
@@ -45,22 +47,17 @@ struct Edit {
   ModelState state;
   std::optional<StoreChange::Checkpoint> checkpoint;
   std::optional<StoreChange::Revision> revision;
+  std::optional<StoreChange::Object> object;
 
   // A copy of that version, in its place, to be changed.
   absl::StatusOr<KeptVersion*> Change(uint64_t version);
-};
 
-// What makes a change happen once, however often it is sent.
-struct RequestKey {
-  std::string id;  // Empty for none.
-  std::string sha256;
-
-  template <typename Request>
-  static RequestKey Of(const Request& request) {
-    return Of(request.request_id(), request);
-  }
-  static RequestKey Of(const std::string& id,
-                       const google::protobuf::Message& request);
+  // If a person is the author, counts this as an operator's change, which holds
+  // back the jobs that started before it. `what` is such as "activated version
+  // 3". The catalog counts any change to what is served that its editor has not
+  // counted, so an editor calls this only to say it better, or because the
+  // person has confirmed what was already so.
+  void CountOperatorChange(const std::string& what);
 };
 
 struct CatalogOptions {
@@ -71,8 +68,8 @@ struct CatalogOptions {
 };
 
 // The server's models. Every change goes to the store first and to the robots
-// second, so what they see is durable. Thread-safe; changes take turns, and
-// reading never waits for one.
+// second, so what they see is durable. Thread-safe. Changes to one model take
+// turns; they wait for no other model, and reading never waits for them.
 class Catalog {
  public:
   using Editor = std::function<absl::Status(Edit&)>;
@@ -83,6 +80,8 @@ class Catalog {
 
   absl::StatusOr<std::shared_ptr<const ModelState>> Find(
       const std::string& name) const;
+  // The same for any name. A model that was deleted still has its record.
+  std::shared_ptr<const ModelState> StateOrBlank(const std::string& name) const;
   // Sorted by name.
   std::vector<std::shared_ptr<const ModelState>> List() const;
 
@@ -93,8 +92,9 @@ class Catalog {
                       google::protobuf::Message& response, const Editor& editor,
                       IfAbsent if_absent = IfAbsent::kRefuse);
 
-  // Whether the request was applied before; if so, with that response.
-  absl::StatusOr<bool> Recall(const RequestKey& key,
+  // Whether the request was applied before; if so, with that response. The
+  // model is then up to date here, even if another replica applied it.
+  absl::StatusOr<bool> Recall(const std::string& name, const RequestKey& key,
                               google::protobuf::Message& response);
 
   // Takes up what other replicas have done to a model. Slow.
@@ -110,14 +110,14 @@ class Catalog {
   MemoryBudget& transfers() { return transfers_; }
 
  private:
-  std::shared_ptr<const ModelState> StateOrBlank(const std::string& name) const;
-  absl::Status CatchUp(const std::string& name)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
+  class ModelLock;
+
+  // These two need the model's lock.
+  absl::Status CatchUp(const std::string& name);
   // The change to write, if the edit makes one.
   absl::StatusOr<std::optional<StoreChange>> Decide(
       const RequestKey& key, google::protobuf::Message& response,
-      const Editor& editor, IfAbsent if_absent, Edit& edit)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
+      const Editor& editor, IfAbsent if_absent, Edit& edit);
 
   const CatalogOptions options_;
   Store& store_;
@@ -125,15 +125,13 @@ class Catalog {
   Dispatcher& dispatcher_;
   MemoryBudget transfers_;
 
-  Mutex changing_;  // Held from reading a state to publishing the next.
-  mutable Mutex mutex_ ABSL_ACQUIRED_AFTER(changing_);
+  mutable Mutex mutex_;
+  // The models whose ModelLock is held.
+  std::set<std::string> locked_ ABSL_GUARDED_BY(mutex_);
+  CondVar unlocked_;
   // Deleted models too.
   std::map<std::string, std::shared_ptr<const ModelState>> models_
       ABSL_GUARDED_BY(mutex_);
 };
-
-// Parses what a store returned.
-absl::Status ParseRecord(const std::string& bytes,
-                         google::protobuf::Message& record);
 
 }  // namespace reflexd

@@ -54,9 +54,8 @@ absl::StatusOr<bool> Download::Next(
     message.set_data(written_.substr(index * kChunkBytes, kChunkBytes));
     return true;
   }
-  ASSIGN_OR_RETURN(
-      *message.mutable_data(),
-      ReadPiece(catalog_.store(), request.model(), version_, index));
+  ASSIGN_OR_RETURN(*message.mutable_data(),
+                   ReadPiece(store_, request.model(), version_, index));
   return true;
 }
 
@@ -109,8 +108,7 @@ absl::Status Download::Convert(const api::DownloadCheckpointRequest& request,
   }
   std::optional<Example> example;
   if (has_example) {
-    ASSIGN_OR_RETURN(example,
-                     StoredExample(catalog_.store(), request.model(), kept));
+    ASSIGN_OR_RETURN(example, StoredExample(store_, request.model(), kept));
   }
   ASSIGN_OR_RETURN(Exported file,
                    Export(kept.revision->graph, example,

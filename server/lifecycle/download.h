@@ -10,8 +10,8 @@ namespace reflexd {
 // A checkpoint on its way out. Slow, and used by one thread at a time.
 class Download {
  public:
-  explicit Download(Catalog& catalog)
-      : catalog_(catalog), share_(catalog.transfers()) {}
+  Download(const Catalog& catalog, Store& store, MemoryBudget& transfers)
+      : catalog_(catalog), store_(store), share_(transfers) {}
 
   // Fills in the next message, or returns false after the last.
   absl::StatusOr<bool> Next(const api::DownloadCheckpointRequest& request,
@@ -24,7 +24,8 @@ class Download {
                        const KeptVersion& kept,
                        api::DownloadCheckpointResponse& first);
 
-  Catalog& catalog_;
+  const Catalog& catalog_;
+  Store& store_;
   MemoryBudget::Share share_;
   uint64_t version_ = 0;
   int64_t size_ = 0;

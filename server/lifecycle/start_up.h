@@ -15,9 +15,11 @@ struct ModelFlags {
   ImportOptions import;
 };
 
-// Loads every stored model, and then makes a version of each file that is not
-// the one that its model last started with.
-absl::Status StartModels(Catalog& catalog,
+// Loads every stored model, and then applies what has changed in the flags
+// since the last start. An unchanged flag overrides nothing that was done
+// meanwhile. If the disk has no room for a file, the stored versions are served
+// without it.
+absl::Status StartModels(Catalog& catalog, Store& store, Devices& devices,
                          const std::map<std::string, ModelFlags>& flags);
 
 }  // namespace reflexd

@@ -29,7 +29,7 @@ absl::StatusOr<Graph> ReadGraph(Store& store, const std::string& model,
 }
 
 absl::StatusOr<std::shared_ptr<const KeptVersion>> LoadVersion(
-    Catalog& catalog, const ModelState& known, uint64_t number,
+    Store& store, Devices& devices, const ModelState& known, uint64_t number,
     const std::string& record, const PlacementOptions& placement) {
   auto kept = std::make_shared<KeptVersion>();
   RETURN_IF_ERROR(ParseRecord(record, kept->record));
@@ -39,16 +39,16 @@ absl::StatusOr<std::shared_ptr<const KeptVersion>> LoadVersion(
     if (old->second->record.SerializeAsString() == record) return old->second;
     kept->loaded = old->second->loaded;
   } else {
-    ASSIGN_OR_RETURN(Graph graph, ReadGraph(catalog.store(), known.name, number,
-                                            kept->record));
-    ASSIGN_OR_RETURN(kept->loaded, Version::Load(std::move(graph),
-                                                 catalog.devices(), placement));
+    ASSIGN_OR_RETURN(Graph graph,
+                     ReadGraph(store, known.name, number, kept->record));
+    ASSIGN_OR_RETURN(kept->loaded,
+                     Version::Load(std::move(graph), devices, placement));
     kept->loaded->set_number(number);
     kept->loaded->MarkUsed(Clock().Now());  // Robots may hold its tokens.
   }
   const uint64_t revision = kept->record.revision();
-  ASSIGN_OR_RETURN(Graph revised, ReadRevision(catalog.store(), known.name,
-                                               *kept->loaded, revision));
+  ASSIGN_OR_RETURN(Graph revised,
+                   ReadRevision(store, known.name, *kept->loaded, revision));
   kept->revision =
       std::make_shared<const Revision>(revision, std::move(revised));
   return kept;
@@ -56,7 +56,8 @@ absl::StatusOr<std::shared_ptr<const KeptVersion>> LoadVersion(
 
 }  // namespace
 
-absl::StatusOr<ModelState> LoadModel(Catalog& catalog, const ModelState& known,
+absl::StatusOr<ModelState> LoadModel(Store& store, Devices& devices,
+                                     const ModelState& known,
                                      const StoredModel& stored,
                                      const api::ModelSettings& flagged) {
   ModelState state{.name = known.name};
@@ -68,7 +69,7 @@ absl::StatusOr<ModelState> LoadModel(Catalog& catalog, const ModelState& known,
     ASSIGN_OR_RETURN(
         state.versions[number],
         Within(absl::StrFormat("stored version %d", number),
-               LoadVersion(catalog, known, number, record, placement)));
+               LoadVersion(store, devices, known, number, record, placement)));
   }
   if (state.exists()) RETURN_IF_ERROR(state.Find(0).status());
   return state;

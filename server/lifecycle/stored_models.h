@@ -6,7 +6,8 @@ namespace reflexd {
 
 // Loads what the store says of a model, reusing the versions of `known`.
 // `flagged` overrides the stored settings in placing them. Slow.
-absl::StatusOr<ModelState> LoadModel(Catalog& catalog, const ModelState& known,
+absl::StatusOr<ModelState> LoadModel(Store& store, Devices& devices,
+                                     const ModelState& known,
                                      const StoredModel& stored,
                                      const api::ModelSettings& flagged = {});
 

@@ -10,6 +10,7 @@
 #include "core/formats/native.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/versions.h"
+#include "server/observe/audit.h"
 
 namespace reflexd {
 namespace {
@@ -58,7 +59,8 @@ int64_t WeightBytes(const Graph& graph) {
 // A loaded version holds its weights twice: as the graph has them, and packed.
 // It also holds a row's working memory for each batch of steps that can run at
 // once, and for one Evaluate, which a small file can make large.
-absl::Status CheckRoom(Catalog& catalog, const Plan& plan) {
+absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
+                       const Plan& plan) {
   int64_t used = 0;
   for (const auto& state : catalog.List()) {
     for (const auto& [number, kept] : state->versions) {
@@ -67,7 +69,7 @@ absl::Status CheckRoom(Catalog& catalog, const Plan& plan) {
               kept->loaded->executable().slab().bytes();
     }
   }
-  const int64_t lanes = catalog.devices().cpu_concurrency() + 1;
+  const int64_t lanes = devices.cpu_concurrency() + 1;
   const int64_t needed = 2 * WeightBytes(*plan.graph) +
                          lanes * plan.arena_size * int64_t{sizeof(float)};
   const int64_t limit = catalog.options().max_model_bytes;
@@ -86,33 +88,6 @@ absl::StatusOr<PlacementOptions> PlacementFor(
   }
   RETURN_IF_ERROR(MergeSettings(header.settings(), settings));
   return PlacementOf(settings);
-}
-
-// Numbers the version, and activates it unless it is to be held.
-absl::Status Enlist(const api::UploadCheckpointRequest& header,
-                    KeptVersion version, ModelState& state,
-                    api::UploadCheckpointResponse& response) {
-  RETURN_IF_ERROR(
-      MergeSettings(header.settings(), *state.record.mutable_settings()));
-  const uint64_t number = state.record.last_version() + 1;
-  state.record.set_last_version(number);
-  version.loaded->set_number(number);
-  version.record.mutable_created()->set_seconds(std::time(nullptr));
-  response.set_version(number);
-  response.set_sha256(header.sha256());
-  *response.mutable_notices() = version.record.notices();
-
-  bool activate = !state.exists() || !header.hold();
-  if (state.exists() && activate && !header.allow_port_change()) {
-    const absl::Status ports = CheckSamePorts(state, *version.loaded);
-    activate = ports.ok();
-    if (!activate)
-      response.add_notices("Held: " + std::string(ports.message()) + ".");
-  }
-  if (activate) MakeActive(number, state);
-  response.set_active(activate);
-  state.versions[number] = std::make_shared<KeptVersion>(std::move(version));
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -162,34 +137,29 @@ absl::Status Upload::Finish(api::UploadCheckpointResponse& response,
                        : absl::OkStatus();
   };
   RETURN_IF_ERROR(check_wanted());
-  return AddVersion(catalog_, *header_, file, ImportOptionsOf(*header_),
-                    response, [&](Edit&) { return check_wanted(); });
+  return AddVersion(catalog_, devices_, *header_, file,
+                    ImportOptionsOf(*header_), response,
+                    [&](Edit&) { return check_wanted(); });
 }
 
-absl::Status AddVersion(Catalog& catalog,
-                        const api::UploadCheckpointRequest& header,
-                        absl::string_view file, const ImportOptions& import,
-                        api::UploadCheckpointResponse& response,
-                        const Catalog::Editor& also) {
-  const RequestKey key = RequestKey::Of(header);
-  ASSIGN_OR_RETURN(const bool done_before, catalog.Recall(key, response));
-  // So that the caller finds the version here, even if another replica made it.
-  if (done_before) return catalog.Refresh(header.model());
+absl::StatusOr<NewVersion> PrepareVersion(
+    const Catalog& catalog, Devices& devices,
+    const api::UploadCheckpointRequest& header, absl::string_view file,
+    const ImportOptions& import) {
   ASSIGN_OR_RETURN(const PlacementOptions placement,
                    PlacementFor(catalog, header));
 
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    ParseCheckpointIsolated(file, import));
   ASSIGN_OR_RETURN(const auto plan, MakePlan(checkpoint.graph));
-  RETURN_IF_ERROR(CheckRoom(catalog, *plan));
+  RETURN_IF_ERROR(CheckRoom(catalog, devices, *plan));
   const bool was_native = checkpoint.format == Format::kNative;
-  const std::string converted =
+  std::string converted =
       was_native ? "" : WriteNative(checkpoint.graph, checkpoint.example);
   const absl::string_view native = was_native ? file : converted;
 
   KeptVersion version;
-  ASSIGN_OR_RETURN(version.loaded,
-                   Version::Load(plan, catalog.devices(), placement));
+  ASSIGN_OR_RETURN(version.loaded, Version::Load(plan, devices, placement));
   version.revision = version.loaded->revision();
   version.record.set_format(std::string(FormatName(checkpoint.format)));
   for (const std::string& notice : checkpoint.notices) {
@@ -199,14 +169,59 @@ absl::Status AddVersion(Catalog& catalog,
   version.record.set_native_sha256(was_native ? header.sha256()
                                               : Sha256Hex(native));
   version.record.set_native_size(native.size());
+  return NewVersion{std::move(version), file, std::move(converted)};
+}
 
+absl::Status EnlistVersion(const CatalogOptions& options,
+                           const api::UploadCheckpointRequest& header,
+                           const NewVersion& version, Edit& edit,
+                           api::UploadCheckpointResponse& response) {
+  ModelState& state = edit.state;
+  RETURN_IF_ERROR(
+      MergeSettings(header.settings(), *state.record.mutable_settings()));
+  const auto kept = std::make_shared<KeptVersion>(version.kept);
+  const uint64_t number = state.record.last_version() + 1;
+  state.record.set_last_version(number);
+  kept->loaded->set_number(number);
+  kept->record.mutable_created()->set_seconds(std::time(nullptr));
+  response.set_version(number);
+  response.set_sha256(header.sha256());
+  *response.mutable_notices() = kept->record.notices();
+
+  bool activate = !state.exists() || !header.hold();
+  if (state.exists() && activate && !header.allow_port_change()) {
+    const absl::Status ports = CheckSamePorts(state, *kept->loaded);
+    activate = ports.ok();
+    if (!activate)
+      response.add_notices("Held: " + std::string(ports.message()) + ".");
+  }
+  if (activate) MakeActive(number, state);
+  response.set_active(activate);
+  kept->record.set_held_by_operator(!activate && ActingAs::Current().is_person);
+  state.versions[number] = kept;
+  edit.checkpoint = {number, version.converted.empty()
+                                 ? version.file
+                                 : absl::string_view(version.converted)};
+  ApplyRetention(options, state);
+  return absl::OkStatus();
+}
+
+absl::Status AddVersion(Catalog& catalog, Devices& devices,
+                        const api::UploadCheckpointRequest& header,
+                        absl::string_view file, const ImportOptions& import,
+                        api::UploadCheckpointResponse& response,
+                        const Catalog::Editor& also) {
+  const RequestKey key = RequestKey::Of(header);
+  ASSIGN_OR_RETURN(const bool done_before,
+                   catalog.Recall(header.model(), key, response));
+  if (done_before) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const NewVersion version,
+                   PrepareVersion(catalog, devices, header, file, import));
   return catalog.Change(
       header.model(), key, response,
       [&](Edit& edit) {
         RETURN_IF_ERROR(
-            Enlist(header, std::move(version), edit.state, response));
-        edit.checkpoint = {response.version(), native};
-        ApplyRetention(catalog.options(), edit.state);
+            EnlistVersion(catalog.options(), header, version, edit, response));
         return also(edit);
       },
       Catalog::IfAbsent::kCreate);

@@ -28,6 +28,16 @@ void EndCanary(stored::Model& record) {
   record.clear_canary_share();
 }
 
+// What remains is what keeps anything from bringing the model back by itself.
+stored::Model RecordAfterDeletion(stored::Model record) {
+  record.set_deleted_through(record.last_version());
+  record.clear_active_version();
+  record.clear_settings();
+  record.clear_unstored_startup_source();
+  EndCanary(record);
+  return record;
+}
+
 }  // namespace
 
 absl::Status ActivateVersion(Catalog& catalog,
@@ -35,13 +45,8 @@ absl::Status ActivateVersion(Catalog& catalog,
                              api::ActivateVersionResponse& response) {
   return catalog.Change(
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
-        ASSIGN_OR_RETURN(const Version* version,
-                         FindServable(edit.state, request.version()));
-        if (!request.allow_port_change())
-          RETURN_IF_ERROR(CheckSamePorts(edit.state, *version));
         response.set_previous_version(edit.state.record.active_version());
-        MakeActive(request.version(), edit.state);
-        return absl::OkStatus();
+        return Activate(request.version(), request.allow_port_change(), edit);
       });
 }
 
@@ -53,6 +58,11 @@ absl::Status SetCanary(Catalog& catalog, const api::SetCanaryRequest& request,
   return catalog.Change(
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
         stored::Model& record = edit.state.record;
+        edit.CountOperatorChange(request.share() == 0
+                                     ? "ended the canary"
+                                     : absl::StrCat("made version ",
+                                                    request.version(),
+                                                    " the canary"));
         EndCanary(record);
         if (request.share() == 0) return absl::OkStatus();
         ASSIGN_OR_RETURN(const Version* version,
@@ -91,7 +101,7 @@ absl::Status RevokeVersion(Catalog& catalog,
       });
 }
 
-absl::Status UpdateModel(Catalog& catalog,
+absl::Status UpdateModel(Catalog& catalog, Devices& devices,
                          const api::UpdateModelRequest& request,
                          api::UpdateModelResponse& response) {
   std::vector<VersionPtr> stopped_gathering;
@@ -106,9 +116,9 @@ absl::Status UpdateModel(Catalog& catalog,
           ASSIGN_OR_RETURN(const PlacementOptions placement,
                            PlacementOf(settings));
           ASSIGN_OR_RETURN(const KeptVersion* active, edit.state.Find(0));
-          RETURN_IF_ERROR(Version::Load(active->loaded->graph(),
-                                        catalog.devices(), placement)
-                              .status());
+          RETURN_IF_ERROR(
+              Version::Load(active->loaded->graph(), devices, placement)
+                  .status());
         }
         ApplyRetention(catalog.options(), edit.state);
         *response.mutable_settings() = settings;
@@ -125,13 +135,12 @@ absl::Status UpdateModel(Catalog& catalog,
   return absl::OkStatus();
 }
 
-absl::Status DeleteModel(Catalog& catalog,
+absl::Status DeleteModel(Catalog& catalog, const Dispatcher& dispatcher,
                          const api::DeleteModelRequest& request,
                          api::DeleteModelResponse& response) {
   return catalog.Change(
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
-        ASSIGN_OR_RETURN(const auto stepper,
-                         catalog.dispatcher().Find(request.model()));
+        ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
         int64_t open = stepper->open_sessions();
         for (const auto& [number, sessions] : edit.state.used_elsewhere) {
           if (edit.state.versions.contains(number)) open += sessions;
@@ -142,12 +151,19 @@ absl::Status DeleteModel(Catalog& catalog,
                               "force the deletion",
                               request.model(), open));
         }
-        const uint64_t last_version = edit.state.record.last_version();
-        edit.state = {.name = request.model()};
-        edit.state.record.set_last_version(last_version);
-        edit.state.record.set_deleted_through(last_version);
+        edit.state = {.name = request.model(),
+                      .record = RecordAfterDeletion(edit.state.record)};
         return absl::OkStatus();
       });
+}
+
+absl::Status Activate(uint64_t version, bool allow_port_change, Edit& edit) {
+  ASSIGN_OR_RETURN(const Version* candidate, FindServable(edit.state, version));
+  if (!allow_port_change)
+    RETURN_IF_ERROR(CheckSamePorts(edit.state, *candidate));
+  MakeActive(version, edit.state);
+  edit.CountOperatorChange(absl::StrCat("activated version ", version));
+  return absl::OkStatus();
 }
 
 absl::Status CheckSamePorts(const ModelState& state, const Version& candidate) {
@@ -169,18 +185,28 @@ bool ApplyRetention(const CatalogOptions& options, ModelState& state) {
   const stored::Model& record = state.record;
   const size_t keep = record.settings().keep_versions();
   if (keep == 0 || state.versions.size() <= keep) return false;
-  const uint64_t oldest_kept =
-      std::prev(state.versions.end(), static_cast<int64_t>(keep))->first;
   // A robot may hold a token of a version that has no session here.
   const TimePoint recently = Clock().Now() - options.recent;
-  return 0 < std::erase_if(state.versions, [&](const auto& entry) {
-           Version& version = *entry.second->loaded;
-           return entry.first < oldest_kept &&
-                  entry.first != record.active_version() &&
-                  entry.first != record.canary_version() &&
-                  !state.used_elsewhere.contains(entry.first) &&
-                  version.sessions() == 0 && version.last_used() < recently;
-         });
+  std::vector<uint64_t> removed;
+  size_t newer = 0;
+  size_t newer_from_people = 0;
+  for (auto entry = state.versions.rbegin(); entry != state.versions.rend();
+       ++entry) {
+    const auto& [number, kept] = *entry;
+    // A job's versions do not push out one that a person has put by for later.
+    const bool put_by = kept->record.held_by_operator();
+    if ((put_by ? newer_from_people : newer) >= keep &&
+        number != record.active_version() &&
+        number != record.canary_version() &&
+        !state.used_elsewhere.contains(number) &&
+        kept->loaded->sessions() == 0 && kept->loaded->last_used() < recently) {
+      removed.push_back(number);
+    }
+    ++newer;
+    if (put_by || !kept->record.has_provenance()) ++newer_from_people;
+  }
+  for (const uint64_t number : removed) state.versions.erase(number);
+  return !removed.empty();
 }
 
 absl::Status EnforceRetention(Catalog& catalog, const ModelState& state) {

@@ -14,12 +14,15 @@ absl::Status SetCanary(Catalog& catalog, const api::SetCanaryRequest& request,
 absl::Status RevokeVersion(Catalog& catalog,
                            const api::RevokeVersionRequest& request,
                            api::RevokeVersionResponse& response);
-absl::Status UpdateModel(Catalog& catalog,
+absl::Status UpdateModel(Catalog& catalog, Devices& devices,
                          const api::UpdateModelRequest& request,
                          api::UpdateModelResponse& response);
-absl::Status DeleteModel(Catalog& catalog,
+absl::Status DeleteModel(Catalog& catalog, const Dispatcher& dispatcher,
                          const api::DeleteModelRequest& request,
                          api::DeleteModelResponse& response);
+
+// What ActivateVersion does within its change.
+absl::Status Activate(uint64_t version, bool allow_port_change, Edit& edit);
 
 // Refuses a candidate whose ports differ from the active version's.
 absl::Status CheckSamePorts(const ModelState& state, const Version& candidate);

@@ -1,6 +1,9 @@
 // Every method of Models may wait for the disk, so none runs on the thread
 // that carries robots' steps.
 
+#include <tuple>
+#include <type_traits>
+
 #include "core/base/status.h"
 #include "server/lifecycle/download.h"
 #include "server/lifecycle/normalization.h"
@@ -20,19 +23,23 @@ namespace {
 template <typename Request, typename Response>
 class UnaryHandler final : public Handler {
  public:
-  using Function = absl::Status (*)(Catalog&, const Request&, Response&);
-  UnaryHandler(Catalog& catalog, WorkQueue& queue, Function function)
-      : catalog_(catalog), queue_(queue), function_(function) {}
+  using Function = std::function<absl::Status(const Request&, Response&)>;
+  UnaryHandler(WorkQueue& queue, Function function)
+      : queue_(queue), function_(std::move(function)) {}
 
   Message& request() override { return request_; }
   void OnRequest(Call& call) override {
-    PostCall(queue_, call, [this, &call] {
-      call.ReplyOrFinish(function_(catalog_, request_, response_), response_);
-    });
+    std::string model;
+    if constexpr (requires { request_.model(); }) model = request_.model();
+    PostCall(
+        queue_, call,
+        [this, &call] {
+          call.ReplyOrFinish(function_(request_, response_), response_);
+        },
+        model);
   }
 
  private:
-  Catalog& catalog_;
   WorkQueue& queue_;
   Function function_;
   Request request_;
@@ -43,31 +50,38 @@ class UnaryHandler final : public Handler {
 template <typename Sink, typename Request, typename Response>
 class SinkHandler final : public Handler {
  public:
-  SinkHandler(Catalog& catalog, WorkQueue& queue, WorkQueue& finishing)
-      : queue_(queue), finishing_(finishing), sink_(std::in_place, catalog) {}
+  // `needs` are the arguments of the Sink's constructor.
+  template <typename... Needs>
+  SinkHandler(WorkQueue& queue, WorkQueue& finishing, Needs&... needs)
+      : queue_(queue), finishing_(finishing), sink_(std::in_place, needs...) {}
 
   Message& request() override { return request_; }
 
   void OnRequest(Call& call) override {
     PostCall(queue_, call, [this, &call] {
+      if (model_.empty()) model_ = request_.model();
       absl::Status status = sink_->Add(request_);
       status.ok() ? call.Read() : call.Finish(std::move(status));
     });
   }
 
   void OnRequestsEnd(Call& call) override {
-    PostCall(finishing_, call, [this, &call] {
-      const absl::Status status =
-          sink_->Finish(response_, [&call] { return call.cancelled(); });
-      sink_.reset();  // Freeing a large one takes a while too.
-      call.ReplyOrFinish(status, response_);
-    });
+    PostCall(
+        finishing_, call,
+        [this, &call] {
+          const absl::Status status =
+              sink_->Finish(response_, [&call] { return call.cancelled(); });
+          sink_.reset();  // Freeing a large one takes a while too.
+          call.ReplyOrFinish(status, response_);
+        },
+        model_);
   }
 
  private:
   WorkQueue& queue_;
   WorkQueue& finishing_;
   std::optional<Sink> sink_;
+  std::string model_;
   Request request_;
   Response response_;
 };
@@ -81,60 +95,68 @@ absl::Status UpdateNormalizationRpc(
   return UpdateNormalization(catalog, request, samples, response);
 }
 
+// The handlers borrow whatever else these are given.
 struct Registrar {
   Router& router;
-  Catalog& catalog;
 
-  template <typename H, typename... Arguments>
-  void Add(const std::string& method, Arguments... arguments) const {
+  template <typename H, typename... Needs>
+  void Add(const std::string& method, Needs&... needs) const {
     router.Add("reflex.v1.Models." + method,
-               [&catalog = catalog, arguments...] {
-                 return std::make_unique<H>(catalog, arguments...);
-               });
+               [&needs...] { return std::make_unique<H>(needs...); });
   }
 
-  template <typename Request, typename Response>
+  // `function` takes `needs`, and then the request and the response.
+  template <typename... Parameters, typename... Needs>
   void Unary(const std::string& method, WorkQueue& queue,
-             absl::Status (*function)(Catalog&, const Request&,
-                                      Response&)) const {
-    Add<UnaryHandler<Request, Response>>(method, std::ref(queue), function);
+             absl::Status (*function)(Parameters...), Needs&... needs) const {
+    using Types = std::tuple<std::remove_cvref_t<Parameters>...>;
+    using Request = std::tuple_element_t<sizeof...(Needs), Types>;
+    using Response = std::tuple_element_t<sizeof...(Needs) + 1, Types>;
+    const auto bound = [function, &needs...](const Request& request,
+                                             Response& response) {
+      return function(needs..., request, response);
+    };
+    router.Add("reflex.v1.Models." + method, [&queue, bound] {
+      return std::make_unique<UnaryHandler<Request, Response>>(queue, bound);
+    });
   }
 };
 
 }  // namespace
 
-void AddModelsService(Router& router, Catalog& catalog,
-                      ModelsThreads& threads) {
-  const Registrar add{router, catalog};
-  add.Unary("GetModel", threads.reading, GetModel);
-  add.Unary("ListModels", threads.reading, ListModels);
-  add.Unary("ListSessions", threads.reading, ListSessions);
-  add.Unary("GetNormalization", threads.reading, GetNormalization);
-  add.Add<AnalysisHandler>("AnalyzeModel", std::ref(threads.analyzing));
+void AddModelsService(Router& router, Catalog& catalog, Store& store,
+                      Devices& devices, Dispatcher& dispatcher,
+                      MemoryBudget& transfers, ModelsThreads& threads) {
+  const Registrar add{router};
+  add.Unary("GetModel", threads.reading, GetModel, catalog);
+  add.Unary("ListModels", threads.reading, ListModels, catalog);
+  add.Unary("ListSessions", threads.reading, ListSessions, catalog);
+  add.Unary("GetNormalization", threads.reading, GetNormalization, catalog);
+  add.Add<AnalysisHandler>("AnalyzeModel", catalog, threads.analyzing);
 
-  add.Unary("UpdateModel", threads.changing, UpdateModel);
-  add.Unary("DeleteModel", threads.changing, DeleteModel);
-  add.Unary("ActivateVersion", threads.changing, ActivateVersion);
-  add.Unary("SetCanary", threads.changing, SetCanary);
-  add.Unary("RevokeVersion", threads.changing, RevokeVersion);
-  add.Unary("UpdateNormalization", threads.changing, UpdateNormalizationRpc);
-  add.Unary("RollbackNormalization", threads.changing, RollbackNormalization);
-  add.Unary("FreezeNormalization", threads.changing, FreezeNormalization);
+  WorkQueue& changing = threads.changing;
+  add.Unary("UpdateModel", changing, UpdateModel, catalog, devices);
+  add.Unary("DeleteModel", changing, DeleteModel, catalog, dispatcher);
+  add.Unary("ActivateVersion", changing, ActivateVersion, catalog);
+  add.Unary("SetCanary", changing, SetCanary, catalog);
+  add.Unary("RevokeVersion", changing, RevokeVersion, catalog);
+  add.Unary("UpdateNormalization", changing, UpdateNormalizationRpc, catalog);
+  add.Unary("RollbackNormalization", changing, RollbackNormalization, catalog);
+  add.Unary("FreezeNormalization", changing, FreezeNormalization, catalog);
 
-  const auto transferring = std::ref(threads.transferring);
-  const auto importing = std::ref(threads.importing);
   add.Add<SinkHandler<Upload, api::UploadCheckpointRequest,
-                      api::UploadCheckpointResponse>>("UploadCheckpoint",
-                                                      transferring, importing);
+                      api::UploadCheckpointResponse>>(
+      "UploadCheckpoint", threads.transferring, threads.importing, catalog,
+      devices, transfers);
   add.Add<SinkHandler<SessionImport, api::ImportSessionsRequest,
-                      api::ImportSessionsResponse>>("ImportSessions",
-                                                    transferring, importing);
+                      api::ImportSessionsResponse>>(
+      "ImportSessions", threads.transferring, threads.importing, catalog);
   add.Add<SourceHandler<Download, api::DownloadCheckpointRequest,
-                        api::DownloadCheckpointResponse>>("DownloadCheckpoint",
-                                                          transferring);
+                        api::DownloadCheckpointResponse>>(
+      "DownloadCheckpoint", threads.transferring, catalog, store, transfers);
   add.Add<SourceHandler<SessionExport, api::ExportSessionsRequest,
-                        api::ExportSessionsResponse>>("ExportSessions",
-                                                      transferring);
+                        api::ExportSessionsResponse>>(
+      "ExportSessions", threads.transferring, catalog);
 }
 
 }  // namespace reflexd

@@ -14,17 +14,20 @@
 namespace reflexd {
 
 // Runs `task` on the queue, in the caller's name. A flood of calls is refused,
-// not stored.
-inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task) {
+// not stored. Calls with the same `key`, such as a model's name, take turns.
+inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task,
+                     const std::string& key = "") {
   constexpr int64_t kBytesPerCall = 16 * 1024;
-  auto share = std::make_shared<MemoryBudget::Share>(queue.room);
+  auto share = std::make_shared<MemoryBudget::Share>(queue.room());
   if (!share->Grow(kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()))
            .ok()) {
     return call.Finish(absl::ResourceExhaustedError(
         "too many such calls are waiting; send fewer at once"));
   }
-  queue.threads.Post([share = std::move(share), task = std::move(task),
-                      author = call.author()] {
+  Author author = call.author();
+  author.is_person = true;
+  queue.Post(key, [share = std::move(share), task = std::move(task),
+                   author = std::move(author)] {
     const ActingAs acting(author);
     task();
   });
@@ -34,8 +37,10 @@ inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task) {
 template <typename Source, typename Request, typename Response>
 class SourceHandler final : public Handler {
  public:
-  SourceHandler(Catalog& catalog, WorkQueue& queue)
-      : queue_(queue), source_(std::in_place, catalog) {}
+  // `needs` are the arguments of the Source's constructor.
+  template <typename... Needs>
+  explicit SourceHandler(WorkQueue& queue, Needs&... needs)
+      : queue_(queue), source_(std::in_place, needs...) {}
 
   Message& request() override { return request_; }
   void OnRequest(Call& call) override { OnSent(call); }

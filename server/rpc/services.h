@@ -3,30 +3,23 @@
 // Each of these adds a service's methods to a router. What it is given must
 // outlive the router.
 
-#include "core/base/thread_pool.h"
-#include "server/lifecycle/transfer.h"
+#include "server/rpc/work_queue.h"
 
 namespace reflexd {
 
 class Catalog;
+class Devices;
 class Dispatcher;
 class Jobs;
 class Router;
-
-// Threads, with a limit on the calls that wait for them.
-struct WorkQueue {
-  WorkQueue(const std::string& name, int count)
-      : threads(name, count, ThreadPool::Priority::kBackground) {}
-
-  MemoryBudget room{int64_t{256} << 20};
-  ThreadPool threads;
-};
+class Store;
 
 // Apart, so that transfers and conversions delay no rollback, and none of those
 // delays a look at what the server holds.
 struct ModelsThreads {
   WorkQueue reading{"reflexd-read", 1};
-  WorkQueue changing{"reflexd-change", 1};
+  // A model takes at most one thread, so this many change at once.
+  WorkQueue changing{"reflexd-change", 16};
   WorkQueue transferring{"reflexd-transfer", 2};
   WorkQueue importing{"reflexd-import", 2};
   WorkQueue analyzing{"reflexd-analyze", 1};
@@ -40,7 +33,9 @@ struct TrainingThreads {
 };
 
 void AddInferenceService(Router& router, Dispatcher& dispatcher);
-void AddModelsService(Router& router, Catalog& catalog, ModelsThreads& threads);
+void AddModelsService(Router& router, Catalog& catalog, Store& store,
+                      Devices& devices, Dispatcher& dispatcher,
+                      MemoryBudget& transfers, ModelsThreads& threads);
 void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
 void AddReflectionService(Router& router);

@@ -95,6 +95,7 @@ class DatasetUploadHandler final : public Handler {
 
  private:
   absl::Status AddPieces() {
+    if (!request_.request_id().empty()) request_id_ = request_.request_id();
     std::vector<InputTensor> pieces;
     RETURN_IF_ERROR(reader_.Read(request_.arrays(), pieces));
     for (const InputTensor& piece : pieces)
@@ -106,7 +107,8 @@ class DatasetUploadHandler final : public Handler {
     ASSIGN_OR_RETURN(const Arrays arrays, std::move(collector_).Finish());
     if (call.cancelled())
       return absl::CancelledError("the upload was cancelled");
-    ASSIGN_OR_RETURN(response_, jobs_.context().datasets.Add(arrays));
+    ASSIGN_OR_RETURN(response_,
+                     jobs_.context().datasets.Add(arrays, request_id_));
     LogChange("training_changed", "dataset", response_.id(),
               "SHA-256 " + response_.sha256());
     return absl::OkStatus();
@@ -117,6 +119,7 @@ class DatasetUploadHandler final : public Handler {
   MemoryBudget::Share share_;
   ArrayCollector collector_{share_};
   TensorReader reader_;
+  std::string request_id_;
   api::UploadDatasetRequest request_;
   api::Dataset response_;
 };
@@ -224,16 +227,18 @@ struct TrainingRegistrar {
         });
   }
 
-  // For an errand that is answered with the job.
+  // For a command that is answered with the job.
   template <typename Request>
-  void Errand(const std::string& method, void (Job::*errand)(Job::Done)) const {
+  void Command(const std::string& method,
+               void (Job::*command)(RequestKey, Job::Done)) const {
     Later<Request, api::Job>(
         method, threads.quick,
-        [&jobs = jobs, errand](const Request& request, api::Job& response,
-                               const Job::Done& done) {
+        [&jobs = jobs, command](const Request& request, api::Job& response,
+                                const Job::Done& done) {
           const auto job = jobs.Find(request.job());
           if (!job.ok()) return done(job.status());
-          ((**job).*errand)(
+          ((**job).*command)(
+              RequestKey::Of(request),
               [job = job->get(), &response, done](const absl::Status& status) {
                 response = *job->report();
                 done(status);
@@ -253,17 +258,17 @@ absl::Status ListDatasets(Jobs& jobs,
 
 absl::Status DeleteDataset(Jobs& jobs, const api::DeleteDatasetRequest& request,
                            api::DeleteDatasetResponse& /*response*/) {
-  return jobs.DeleteDataset(request.dataset());
+  return jobs.DeleteDataset(request.dataset(), RequestKey::Of(request));
 }
 
 absl::Status ResumeJob(Jobs& jobs, const api::ResumeJobRequest& request,
                        api::Job& response) {
-  return jobs.Resume(request.job(), response);
+  return jobs.Resume(request.job(), RequestKey::Of(request), response);
 }
 
 absl::Status DeleteJob(Jobs& jobs, const api::DeleteJobRequest& request,
                        api::DeleteJobResponse& /*response*/) {
-  return jobs.Delete(request.job());
+  return jobs.Delete(request.job(), RequestKey::Of(request));
 }
 
 absl::Status GetJob(Jobs& jobs, const api::GetJobRequest& request,
@@ -290,7 +295,9 @@ absl::Status ComputeGradientsRpc(Jobs& jobs,
   TensorReader reader;
   std::vector<InputTensor> arrays;
   RETURN_IF_ERROR(reader.Read(request.arrays(), arrays));
-  return ComputeGradients(jobs.context(), request, arrays, response);
+  const TrainingContext& context = jobs.context();
+  return ComputeGradients(context.catalog, context.devices, context.memory,
+                          request, arrays, response);
 }
 
 }  // namespace
@@ -303,8 +310,8 @@ void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
   add.Add("DownloadRecording", [&] {
     return std::make_unique<
         SourceHandler<RecordingDownload, api::DownloadRecordingRequest,
-                      api::DownloadRecordingResponse>>(jobs.context().catalog,
-                                                       threads.transferring);
+                      api::DownloadRecordingResponse>>(threads.transferring,
+                                                       jobs.context().catalog);
   });
   add.Add("StartJob", [&] {
     return std::make_unique<JobStartHandler>(jobs, threads.slow);
@@ -324,8 +331,8 @@ void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
   add.Now("DeleteJob", threads.slow, DeleteJob);
   add.Now("ComputeGradients", threads.slow, ComputeGradientsRpc);
 
-  add.Errand<api::CancelJobRequest>("CancelJob", &Job::Cancel);
-  add.Errand<api::FinishJobRequest>("FinishJob", &Job::Finish);
+  add.Command<api::CancelJobRequest>("CancelJob", &Job::Cancel);
+  add.Command<api::FinishJobRequest>("FinishJob", &Job::Finish);
   add.Later<api::PublishJobRequest, api::PublishJobResponse>(
       "PublishJob", threads.quick,
       [&jobs](const auto& request, auto& response, const Job::Done& done) {

@@ -5,22 +5,24 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "server/training/datasets.h"
 #include "server/training/training_settings.h"
 
 namespace reflexd {
 
-absl::Status ComputeGradients(const TrainingContext& context,
+absl::Status ComputeGradients(const Catalog& catalog, Devices& devices,
+                              MemoryBudget& memory,
                               const api::ComputeGradientsRequest& request,
                               absl::Span<const InputTensor> tensors,
                               api::ComputeGradientsResponse& response) {
-  ASSIGN_OR_RETURN(const auto state, context.catalog.Find(request.model()));
+  ASSIGN_OR_RETURN(const auto state, catalog.Find(request.model()));
   ASSIGN_OR_RETURN(const KeptVersion* kept, state->Find(request.version()));
   const Graph& graph = kept->revision->graph;
   const Plan& plan = kept->loaded->plan();
   ASSIGN_OR_RETURN(TrainerSettings settings,
                    TrainerSettingsOf(request.settings()));
 
-  MemoryBudget::Share share(context.memory);
+  MemoryBudget::Share share(memory);
   ASSIGN_OR_RETURN(Arrays arrays,
                    ArraysOfBatch(tensors, graph, settings.loss, share));
   std::vector<std::string> notices;
@@ -29,10 +31,9 @@ absl::Status ComputeGradients(const TrainingContext& context,
   response.mutable_notices()->Assign(notices.begin(), notices.end());
   settings.batch_size = data.sequences();
   settings.window = data.steps();
-  ASSIGN_OR_RETURN(
-      Backend * backend,
-      TrainingBackend(context.catalog.devices(), request.settings(), plan,
-                      data.sequences() * data.steps()));
+  ASSIGN_OR_RETURN(Backend * backend,
+                   TrainingBackend(devices, request.settings(), plan,
+                                   data.sequences() * data.steps()));
   ASSIGN_OR_RETURN(const auto trainer,
                    TrainerWithin(share, *backend, graph, settings));
 

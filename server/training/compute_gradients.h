@@ -1,11 +1,12 @@
 #pragma once
 
-#include "server/training/job_run.h"
+#include "server/lifecycle/catalog.h"
 
 namespace reflexd {
 
 // Training.ComputeGradients. Slow.
-absl::Status ComputeGradients(const TrainingContext& context,
+absl::Status ComputeGradients(const Catalog& catalog, Devices& devices,
+                              MemoryBudget& memory,
                               const api::ComputeGradientsRequest& request,
                               absl::Span<const InputTensor> arrays,
                               api::ComputeGradientsResponse& response);

@@ -137,16 +137,20 @@ std::string RandomId(const char* prefix) {
                          random() & 0xffffff);
 }
 
-absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays) {
+absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays,
+                                           const std::string& request_id) {
+  const RequestKey key{request_id, DigestOf(arrays)};
+  api::Dataset dataset;
+  ASSIGN_OR_RETURN(const bool applied, WasApplied(store_, key, &dataset));
+  if (applied) return dataset;
   ASSIGN_OR_RETURN(const auto held, store_.ReadObjects(kDatasetKind));
   if (held.size() >= kMaxDatasets) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the server holds %d datasets, which is the limit; delete some",
         kMaxDatasets));
   }
-  api::Dataset dataset;
   dataset.set_id(RandomId("data"));
-  dataset.set_sha256(DigestOf(arrays));
+  dataset.set_sha256(key.sha256);
   dataset.mutable_created()->set_seconds(std::time(nullptr));
   std::vector<absl::string_view> data;
   for (const auto& [name, array] : arrays) {
@@ -156,9 +160,13 @@ absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays) {
     data.push_back(ViewOfBytes(array.values));
     dataset.set_bytes(dataset.bytes() + data.back().size());
   }
-  RETURN_IF_ERROR(store_.PutObject({kDatasetKind, dataset.id()},
-                                   dataset.SerializeAsString(), data));
-  return dataset;
+  const absl::Status status = store_.PutObject({kDatasetKind, dataset.id()},
+                                               dataset.SerializeAsString(),
+                                               data, key.ToReceipt(&dataset));
+  // The first copy of the request may have been at work on another replica.
+  if (status.ok() || WasApplied(store_, key, &dataset).value_or(false))
+    return dataset;
+  return status;
 }
 
 absl::StatusOr<api::Dataset> Datasets::Find(const std::string& id) const {
@@ -197,9 +205,9 @@ absl::StatusOr<Arrays> Datasets::Read(const std::string& id,
   return arrays;
 }
 
-absl::Status Datasets::Remove(const std::string& id) {
+absl::Status Datasets::Remove(const std::string& id, const RequestKey& key) {
   RETURN_IF_ERROR(Find(id).status());
-  return store_.RemoveObject({kDatasetKind, id});
+  return store_.RemoveObject({kDatasetKind, id}, key.ToReceipt());
 }
 
 absl::Status ReadObjectData(Store& store, const ObjectKey& key,

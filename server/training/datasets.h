@@ -41,12 +41,14 @@ class Datasets {
  public:
   explicit Datasets(Store& store) : store_(store) {}
 
-  absl::StatusOr<api::Dataset> Add(const Arrays& arrays);
+  // Sent again with its `request_id`, the same data gets the same dataset.
+  absl::StatusOr<api::Dataset> Add(const Arrays& arrays,
+                                   const std::string& request_id = "");
   absl::StatusOr<api::Dataset> Find(const std::string& id) const;
   absl::StatusOr<std::vector<api::Dataset>> List() const;
   absl::StatusOr<Arrays> Read(const std::string& id,
                               MemoryBudget::Share& share) const;
-  absl::Status Remove(const std::string& id);
+  absl::Status Remove(const std::string& id, const RequestKey& key = {});
 
  private:
   Store& store_;

@@ -11,13 +11,12 @@
 #include "server/observe/audit.h"
 #include "server/observe/log.h"
 #include "server/store/shared_store.h"
-#include "server/training/job_record.h"
 #include "server/training/publishing.h"
 
 namespace reflexd {
 namespace {
 
-constexpr size_t kMaxErrands = 64;
+constexpr size_t kMaxWaitingCommands = 64;
 constexpr std::chrono::seconds kCheckpointPeriod(10);
 constexpr std::chrono::milliseconds kReportPeriod(100);
 // How often other replicas are told of progress.
@@ -28,18 +27,11 @@ bool IsDue(uint64_t step, uint64_t every) {
   return every != 0 && step % every == 0;
 }
 
-uint64_t ValidationPeriod(const api::Job& job) {
-  const uint64_t every = job.settings().validate_every();
-  const bool has_data = job.progress().has_validation_loss();
-  return !has_data ? 0 : every != 0 ? every : job.steps_per_epoch();
-}
-
 // The next step after which there is something to do.
 uint64_t NextMilestone(const api::Job& job, uint64_t step) {
   uint64_t next = job.total_steps();
-  for (const uint64_t every :
-       {ValidationPeriod(job), job.settings().checkpoint_every(),
-        job.settings().publish().every_steps()}) {
+  for (const uint64_t every : {job.settings().checkpoint_every(),
+                               job.settings().publish().every_steps()}) {
     if (every != 0 && every < next)
       next = std::min(next, (step / every + 1) * every);
   }
@@ -48,9 +40,11 @@ uint64_t NextMilestone(const api::Job& job, uint64_t step) {
 
 }  // namespace
 
-Job::Job(const TrainingContext& context, stored::Job record)
+Job::Job(const TrainingContext& context, LearnerFactory make_learner,
+         stored::Job record)
     : context_(context),
-      shared_(context.catalog.store().shared()),
+      make_learner_(std::move(make_learner)),
+      shared_(context.store.shared()),
       key_{kJobKind, record.job().id()},
       record_(std::move(record)),
       report_(std::make_shared<const api::Job>(record_.job())) {}
@@ -91,11 +85,11 @@ void Job::Interrupt(const void* watcher) {
 void Job::Announce() {
   announced_at_ = Clock().Now();
   SetReport(record_.job());
-  if (!leased_ || run_ == nullptr ||
+  if (!leased_ || learner_ == nullptr ||
       announced_at_ - shared_at_ < kSharingPeriod)
     return;
   shared_at_ = announced_at_;
-  SaveJob(context_.catalog.store(), record_, nullptr).IgnoreError();
+  SaveJob(context_.store, record_).IgnoreError();
 }
 
 bool Job::Observe(const api::Job& stored) {
@@ -115,9 +109,9 @@ void Job::SetReport(const api::Job& job) {
   for (const auto& [watcher, wake] : watchers) wake();
 }
 
-void Job::Post(Errand errand) {
-  if (const MutexLock lock(mutex_); errands_.size() < kMaxErrands) {
-    errands_.push_back(std::move(errand));
+void Job::Enqueue(Command command) {
+  if (const MutexLock lock(mutex_); commands_.size() < kMaxWaitingCommands) {
+    commands_.push_back(std::move(command));
     posted_.notify_one();
     if (std::exchange(working_, true)) return;
     if (thread_.joinable()) thread_.join();  // It has left its last lock.
@@ -125,53 +119,58 @@ void Job::Post(Errand errand) {
     pthread_setname_np(thread_.native_handle(), "reflexd-job");
     return;
   }
-  errand.done(absl::ResourceExhaustedError(
+  command.done(absl::ResourceExhaustedError(
       "too many calls are waiting for this job; send fewer at once"));
 }
 
 void Job::Work() {
   ThreadPool::SetPriority(ThreadPool::Priority::kBackground);
   while (true) {
-    std::optional<Errand> errand;
+    std::optional<Command> command;
     bool closing = false;
     {
       const MutexLock lock(mutex_);
-      if (errands_.empty() && !closing_ && run_ != nullptr && run_->live()) {
+      if (commands_.empty() && !closing_ && learner_ != nullptr &&
+          learner_->waits_for_data()) {
         posted_.wait_for(mutex_, kReportPeriod);
       }
       closing = closing_;
-      if (!errands_.empty()) {
-        errand = std::move(errands_.front());
-        errands_.pop_front();
-      } else if (run_ == nullptr) {
+      if (!commands_.empty()) {
+        command = std::move(commands_.front());
+        commands_.pop_front();
+      } else if (learner_ == nullptr) {
         working_ = false;
         return;
       }
     }
     const auto lease =
         leased_ ? shared_->LeaseOf(key_) : SharedStore::Lease::kHeld;
-    if (lease != SharedStore::Lease::kHeld || (closing && !errand))
-      SetDown(/*save=*/lease != SharedStore::Lease::kNone);
+    if (lease != SharedStore::Lease::kHeld || (closing && !command))
+      Pause(/*save=*/lease != SharedStore::Lease::kNone);
     absl::Status status;
-    if (errand) {
+    if (command) {
       status = closing ? absl::UnavailableError("the server is stopping")
-                       : Run(*errand);
-    } else if (run_ != nullptr) {
-      EndOnError(TrainAWhile()).IgnoreError();
+                       : Run(*command);
+    } else if (learner_ != nullptr) {
+      EndOnError(TrainSlice()).IgnoreError();
     }
-    if (run_ == nullptr) SetDown(/*save=*/false);
-    if (errand) errand->done(std::move(status));
+    if (learner_ == nullptr) Pause(/*save=*/false);
+    if (command) command->done(std::move(status));
   }
 }
 
-absl::Status Job::Run(const Errand& errand) {
+absl::Status Job::Run(const Command& command) {
   if (shared_ != nullptr && !leased_ && !deleted_)
-    RETURN_IF_ERROR(TakeOver(errand.urgent));
+    RETURN_IF_ERROR(AcquireLease(command.urgent));
+  ASSIGN_OR_RETURN(
+      const bool applied,
+      WasApplied(context_.store, command.request, command.response));
+  if (applied) return absl::OkStatus();
   return deleted_ ? absl::NotFoundError("the job has been deleted")
-                  : errand.work();
+                  : command.work();
 }
 
-absl::Status Job::TakeOver(bool urgent) {
+absl::Status Job::AcquireLease(bool urgent) {
   const TimePoint deadline = Clock().Now() + kHandOverPatience;
   while (true) {
     ASSIGN_OR_RETURN(leased_, shared_->TakeLease(key_, urgent));
@@ -186,56 +185,57 @@ absl::Status Job::TakeOver(bool urgent) {
   // It is yet to be stored.
   if (record_.job().state() == api::JOB_STATE_UNSPECIFIED)
     return absl::OkStatus();
-  const absl::StatusOr<std::string> stored =
-      context_.catalog.store().ReadObject(key_);
+  const absl::StatusOr<std::string> stored = context_.store.ReadObject(key_);
   deleted_ = absl::IsNotFound(stored.status());
   if (deleted_) return absl::OkStatus();
   RETURN_IF_ERROR(stored.status());
   RETURN_IF_ERROR(ParseRecord(*stored, record_));
   Announce();
   if (record_.job().state() != api::JOB_STATE_RUNNING) return absl::OkStatus();
-  const absl::Status status = GoOn();
-  // If it has failed instead, the errand finds that out.
+  const absl::Status status = ResumeFromCheckpoint({});
+  // If it has failed instead, the command finds that out.
   return record_.job().state() == api::JOB_STATE_RUNNING ? status
                                                          : absl::OkStatus();
 }
 
-void Job::SetDown(bool save) {
-  if (save && run_ != nullptr) EndOnError(LastCheckpoint()).IgnoreError();
-  if (run_ != nullptr) {
+void Job::Pause(bool save) {
+  if (save && learner_ != nullptr) EndOnError(LastCheckpoint()).IgnoreError();
+  if (learner_ != nullptr) {
     Log(LogLevel::kInfo, "job_paused",
         {{"job", key_.id}, {"step", record_.job().checkpoint_step()}});
-    run_ = nullptr;
+    learner_ = nullptr;
   }
   if (leased_.exchange(false)) shared_->ReturnLease(key_);
 }
 
 void Job::Adopt() {
   if (const MutexLock lock(mutex_); working_) return;
-  Post({absl::OkStatus, [](const absl::Status&) {}, /*urgent=*/false});
+  Enqueue({.work = absl::OkStatus,
+           .done = [](const absl::Status&) {},
+           .urgent = false});
 }
 
-absl::Status Job::TrainAWhile() {
-  if (!run_->live()) {
-    RETURN_IF_ERROR(run_->Train(NextMilestone(record_.job(), run_->steps())));
+absl::Status Job::TrainSlice() {
+  if (!learner_->waits_for_data()) {
+    RETURN_IF_ERROR(
+        learner_->Train(NextMilestone(record_.job(), learner_->steps())));
     return AfterSteps();
   }
-  // A live job catches up while it waits for a batch.
+  // While it waits, it saves and reports the steps that it has taken.
   if (record_.job().settings().checkpoint_every() == 0 &&
       Clock().Now() - saved_at_ >= kCheckpointPeriod) {
     RETURN_IF_ERROR(Checkpoint());
   }
-  if (report()->progress().step() != run_->steps()) Announce();
+  if (report()->progress().step() != learner_->steps()) Announce();
   return absl::OkStatus();
 }
 
 absl::Status Job::AfterSteps() {
-  const api::Job& job = record_.job();
-  const uint64_t step = run_->steps();
-  if (step == job.total_steps()) return Succeed();
-  if (IsDue(step, ValidationPeriod(job))) RETURN_IF_ERROR(run_->Validate());
-  const uint64_t every = job.settings().checkpoint_every();
-  record_.set_publish_due(IsDue(step, job.settings().publish().every_steps()));
+  const uint64_t step = learner_->steps();
+  if (step == record_.job().total_steps()) return Succeed();
+  const uint64_t every = record_.job().settings().checkpoint_every();
+  record_.set_publish_due(
+      IsDue(step, record_.job().settings().publish().every_steps()));
   if (record_.publish_due() ||
       (every != 0 ? IsDue(step, every)
                   : Clock().Now() - saved_at_ >= kCheckpointPeriod)) {
@@ -247,54 +247,46 @@ absl::Status Job::AfterSteps() {
 }
 
 absl::Status Job::Checkpoint() {
-  if (run_->steps() == record_.job().checkpoint_step()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const TrainerState state, run_->Snapshot());
+  const uint64_t step = learner_->steps();
+  if (step == record_.job().checkpoint_step()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(JobCheckpoint checkpoint, learner_->Snapshot());
+  checkpoint.record.mutable_job()->set_checkpoint_step(step);
   saved_at_ = Clock().Now();
-  return SaveJob(context_.catalog.store(), record_, &state);
+  ASSIGN_OR_RETURN(record_,
+                   SaveCheckpoint(context_.store, std::move(checkpoint)));
+  return absl::OkStatus();
 }
 
 absl::Status Job::PublishIfDue() {
   if (!record_.publish_due()) return absl::OkStatus();
-  const api::PublishPolicy& policy = record_.job().settings().publish();
-  const char* reason =
-      policy.hold() ? nullptr : ReasonToHold(context_.catalog, record_);
-  if (reason != nullptr) {
-    AddNotice(*record_.mutable_job(),
-              absl::StrFormat("A version was held, not activated, because %s.",
-                              reason));
-  }
-  const ActingAs author(
-      {.name = record_.started_by(), .action = record_.job().id()});
-  api::PublishJobResponse response;
+  ASSIGN_OR_RETURN(const std::string reason_to_hold, learner_->ReasonToHold());
   RETURN_IF_ERROR(
       Within("cannot publish",
-             PublishCheckpoint(context_.catalog, record_,
-                               policy.hold() || reason != nullptr,
-                               policy.only_if_improved(), response)));
-  for (const std::string& notice : response.notices())
-    AddNotice(*record_.mutable_job(), notice);
+             PublishByPolicy(context_.catalog, context_.store, context_.devices,
+                             record_, reason_to_hold)));
   record_.set_publish_due(false);
   return absl::OkStatus();
 }
 
 absl::Status Job::LastCheckpoint() {
-  RETURN_IF_ERROR(run_->Flush());
+  RETURN_IF_ERROR(learner_->Flush());
   return Checkpoint();
 }
 
-absl::Status Job::Succeed() {
+absl::Status Job::Succeed(const RequestKey& request) {
   record_.set_finishing(true);
-  RETURN_IF_ERROR(run_->Flush());
+  RETURN_IF_ERROR(learner_->Flush());
   record_.set_publish_due(record_.job().settings().has_publish() &&
-                          run_->steps() > 0);
+                          learner_->steps() > 0);
   RETURN_IF_ERROR(Checkpoint());
   RETURN_IF_ERROR(PublishIfDue());
-  return Stop(api::JOB_STATE_SUCCEEDED);
+  return Stop(api::JOB_STATE_SUCCEEDED, "", request);
 }
 
-absl::Status Job::Stop(api::JobState state, absl::string_view error) {
+absl::Status Job::Stop(api::JobState state, absl::string_view error,
+                       const RequestKey& request) {
   api::Job& job = *record_.mutable_job();
-  run_ = nullptr;
+  learner_ = nullptr;
   malloc_trim(0);  // Its threads' arenas would keep the freed data.
   job.set_state(state);
   job.set_error(Printable(error));
@@ -305,10 +297,9 @@ absl::Status Job::Stop(api::JobState state, absl::string_view error) {
                               "active; `reflexctl activate` rolls back.",
                               record_.expected_version()));
   }
-  const absl::Status saved =
-      SaveJob(context_.catalog.store(), record_, nullptr);
+  const absl::Status saved = SaveJob(context_.store, record_, request);
   if (leased_ && !saved.ok()) {
-    // As the store and the other replicas have it.
+    // The store and the other replicas still have it as running.
     job.set_state(api::JOB_STATE_RUNNING);
     job.clear_error();
     return saved;
@@ -333,7 +324,7 @@ absl::Status Job::EndOnError(absl::Status status) {
     // Some replica goes on from the checkpoint, once it can.
     Log(LogLevel::kWarning, "job_interrupted",
         {{"job", key_.id}, {"error", status.message()}});
-    run_ = nullptr;
+    learner_ = nullptr;
     return status;
   }
   Stop(absl::IsOutOfRange(status) ? api::JOB_STATE_DIVERGED
@@ -350,139 +341,168 @@ void Job::DropOwnedDatasets() {
   context_.datasets.Remove(record_.job().validation_dataset()).IgnoreError();
 }
 
-absl::Status Job::NotRunning(const char* wish) const {
+absl::Status Job::NotRunning(const char* action) const {
   const api::Job& job = record_.job();
   return absl::FailedPreconditionError(
       absl::StrFormat("job %s is %s, so it cannot %s%s%s", Quote(job.id()),
-                      JobStateName(job.state()), wish,
+                      JobStateName(job.state()), action,
                       job.error().empty() ? "" : ": ", job.error()));
 }
 
-absl::Status Job::Begin(std::optional<Graph> graph,
-                        const Cancelled& cancelled) {
-  const bool fresh = graph.has_value();
-  ASSIGN_OR_RETURN(std::unique_ptr<JobRun> run,
-                   JobRun::Create(context_, record_, std::move(graph)));
-  std::optional<TrainerState> state;
-  if (fresh) {
-    ASSIGN_OR_RETURN(state, run->Snapshot());
-    record_.set_loss_to_beat(record_.job().progress().validation_loss());
-  }
+absl::Status Job::StartLearner(Graph policy, const Cancelled& cancelled) {
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Learner> learner,
+      make_learner_(context_, record_, {std::move(policy), {}, record_}));
+  ASSIGN_OR_RETURN(JobCheckpoint first, learner->Snapshot());
   if (cancelled && cancelled()) {
     DropOwnedDatasets();
     return absl::CancelledError("the call was cancelled");
   }
-  stored::Job running = record_;
-  running.mutable_job()->set_state(api::JOB_STATE_RUNNING);
-  running.mutable_job()->clear_error();
-  RETURN_IF_ERROR(
-      SaveJob(context_.catalog.store(), running, state ? &*state : nullptr));
-  record_ = std::move(running);
-  const api::Job& job = record_.job();
-  run_ = std::move(run);
-  saved_at_ = Clock().Now();
-  Log(LogLevel::kInfo, "job_started",
-      {{"job", job.id()},
-       {"model", job.model()},
-       {"step", run_->steps()},
-       {"device", job.device_description()}});
-  Announce();
+  first.record.set_loss_to_beat(record_.job().progress().validation_loss());
+  first.record.mutable_job()->set_state(api::JOB_STATE_RUNNING);
+  ASSIGN_OR_RETURN(stored::Job running,
+                   SaveCheckpoint(context_.store, std::move(first)));
+  SetRunning(std::move(running), std::move(learner));
   return absl::OkStatus();
 }
 
-void Job::Start(Graph graph, Cancelled cancelled, Done done) {
-  Post({[this, graph = std::move(graph), cancelled = std::move(cancelled)] {
-          return Begin(graph, cancelled);
-        },
-        std::move(done)});
+absl::Status Job::RestoreLearner(const RequestKey& request) {
+  ASSIGN_OR_RETURN(const JobCheckpoint saved,
+                   ReadCheckpoint(context_.store, record_));
+  // What was reported after the checkpoint is about to happen again.
+  api::Job& job = *record_.mutable_job();
+  *job.mutable_progress() = record_.checkpoint_progress();
+  job.set_data_sha256(record_.checkpoint_data_sha256());
+  while (!job.history().empty() &&
+         job.history().rbegin()->step() > job.checkpoint_step()) {
+    job.mutable_history()->RemoveLast();
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Learner> learner,
+                   make_learner_(context_, record_, saved));
+  stored::Job running = record_;
+  running.mutable_job()->set_state(api::JOB_STATE_RUNNING);
+  running.mutable_job()->clear_error();
+  RETURN_IF_ERROR(SaveJob(context_.store, running, request));
+  SetRunning(std::move(running), std::move(learner));
+  return absl::OkStatus();
 }
 
-absl::Status Job::GoOn() {
-  RETURN_IF_ERROR(EndOnError(Begin(std::nullopt, nullptr)));
+void Job::SetRunning(stored::Job record, std::unique_ptr<Learner> learner) {
+  record_ = std::move(record);
+  learner_ = std::move(learner);
+  saved_at_ = Clock().Now();
+  const api::Job& job = record_.job();
+  Log(LogLevel::kInfo, "job_started",
+      {{"job", job.id()},
+       {"model", job.model()},
+       {"step", learner_->steps()},
+       {"device", job.device_description()}});
+  Announce();
+}
+
+absl::Status Job::ResumeFromCheckpoint(const RequestKey& request) {
+  RETURN_IF_ERROR(EndOnError(RestoreLearner(request)));
   // It may have stopped between a checkpoint and what was to follow it.
+  const uint64_t step = learner_->steps();
   const bool finished =
-      record_.finishing() ||
-      (run_->steps() > 0 && run_->steps() == record_.job().total_steps());
+      record_.finishing() || (step > 0 && step == record_.job().total_steps());
   return EndOnError(finished ? Succeed() : PublishIfDue());
 }
 
-void Job::Resume(Done done) {
-  const auto resume = [this] {
+void Job::Start(Graph graph, Cancelled cancelled, Done done) {
+  Enqueue({[this, graph = std::move(graph), cancelled = std::move(cancelled)] {
+             return StartLearner(graph, cancelled);
+           },
+           std::move(done)});
+}
+
+void Job::Resume(RequestKey request, Done done) {
+  const auto resume = [this, request] {
     const api::JobState state = record_.job().state();
-    if (run_ != nullptr) return absl::OkStatus();
+    if (learner_ != nullptr) return SaveJob(context_.store, record_, request);
     if (state == api::JOB_STATE_SUCCEEDED || state == api::JOB_STATE_DIVERGED)
       return NotRunning("be resumed");
-    return GoOn();
+    return ResumeFromCheckpoint(request);
   };
-  Post({resume, std::move(done)});
+  Enqueue({resume, std::move(done), std::move(request)});
 }
 
-void Job::Cancel(Done done) {
-  const auto cancel = [this] {
+void Job::Cancel(RequestKey request, Done done) {
+  const auto cancel = [this, request] {
+    // It is saved again, since the first attempt may have failed at that.
     if (record_.job().state() == api::JOB_STATE_CANCELLED)
-      return absl::OkStatus();
-    if (run_ == nullptr) return NotRunning("be cancelled");
-    RETURN_IF_ERROR(EndOnError(LastCheckpoint()));
-    return Stop(api::JOB_STATE_CANCELLED);
+      return SaveJob(context_.store, record_, request);
+    if (learner_ == nullptr) return NotRunning("be cancelled");
+    // A full disk must not keep a job, and so its dataset, from being removed.
+    if (const absl::Status saved = LastCheckpoint();
+        absl::IsResourceExhausted(saved)) {
+      AddNotice(
+          *record_.mutable_job(),
+          absl::StrFormat("The steps after step %d were not saved: %s.",
+                          record_.job().checkpoint_step(), saved.message()));
+    } else {
+      RETURN_IF_ERROR(EndOnError(saved));
+    }
+    return Stop(api::JOB_STATE_CANCELLED, "", request);
   };
-  Post({cancel, std::move(done)});
+  Enqueue({cancel, std::move(done), std::move(request)});
 }
 
-void Job::Finish(Done done) {
-  const auto finish = [this] {
+void Job::Finish(RequestKey request, Done done) {
+  const auto finish = [this, request] {
     if (record_.job().state() == api::JOB_STATE_SUCCEEDED)
-      return absl::OkStatus();
-    return run_ == nullptr ? NotRunning("be finished") : EndOnError(Succeed());
+      return SaveJob(context_.store, record_, request);
+    return learner_ == nullptr ? NotRunning("be finished")
+                               : EndOnError(Succeed(request));
   };
-  Post({finish, std::move(done)});
+  Enqueue({finish, std::move(done), std::move(request)});
 }
 
-void Job::Delete(Done done) {
-  const auto remove = [this] {
-    if (run_ != nullptr) return NotRunning("be deleted; cancel it first");
-    RETURN_IF_ERROR(context_.catalog.store().RemoveObject(key_));
+void Job::Delete(RequestKey request, Done done) {
+  const auto remove = [this, request] {
+    if (learner_ != nullptr) return NotRunning("be deleted; cancel it first");
+    RETURN_IF_ERROR(context_.store.RemoveObject(key_, request.ToReceipt()));
     DropOwnedDatasets();
     deleted_ = true;
     return absl::OkStatus();
   };
-  Post({remove, std::move(done)});
+  Enqueue({remove, std::move(done), std::move(request)});
 }
 
 void Job::Publish(const api::PublishJobRequest& request,
                   api::PublishJobResponse& response, Done done) {
   const auto publish = [&, author = ActingAs::Current()] {
     const ActingAs acting(author);
-    if (run_ != nullptr) {
+    if (learner_ != nullptr) {
       // If it has diverged, the refusal below says so.
       const absl::Status saved = EndOnError(Checkpoint());
       if (!absl::IsOutOfRange(saved)) RETURN_IF_ERROR(saved);
     }
-    RETURN_IF_ERROR(PublishCheckpoint(context_.catalog, record_, request.hold(),
-                                      request.only_if_improved(), response));
+    const absl::Status status =
+        PublishOnRequest(context_.catalog, context_.store, context_.devices,
+                         record_, request, response);
+    // The commit may have been made, so the job must be read from the store.
+    if (leased_ && absl::IsUnavailable(status)) return EndOnError(status);
     Announce();
-    return absl::OkStatus();
+    return status;
   };
-  Post({publish, std::move(done)});
+  Enqueue({publish, std::move(done), RequestKey::Of(request), &response});
 }
 
 void Job::Feed(absl::Span<const InputTensor> batch,
                api::FeedJobResponse& response, Done done) {
   const auto feed = [this, batch, &response]() -> absl::Status {
-    if (run_ == nullptr) return NotRunning("be fed");
-    if (!run_->live())
-      return absl::FailedPreconditionError(
-          "the job trains on a dataset; start one without to feed it");
-    std::string digest;
-    ASSIGN_OR_RETURN(Dataset data, run_->CheckBatch(batch, digest));
-    const uint64_t before = run_->steps();
-    const absl::StatusOr<double> loss = run_->Feed(std::move(data), digest);
+    if (learner_ == nullptr) return NotRunning("be fed");
+    ASSIGN_OR_RETURN(const Learner::Update update, learner_->Accept(batch));
+    const uint64_t before = learner_->steps();
+    const absl::StatusOr<double> loss = update();
     RETURN_IF_ERROR(EndOnError(loss.status()));
     response.set_loss(*loss);
-    response.set_step(run_->steps());
+    response.set_step(learner_->steps());
     return response.step() == before ? absl::OkStatus()
                                      : EndOnError(AfterSteps());
   };
-  Post({feed, std::move(done)});
+  Enqueue({feed, std::move(done)});
 }
 
 }  // namespace reflexd

@@ -8,19 +8,20 @@
 #include <optional>
 #include <thread>
 
-#include "server/training/job_run.h"
+#include "server/training/learner.h"
 
 namespace reflexd {
 
-// One training job, running or not. Thread-safe.
+// One training job, running or not. It saves, resumes and publishes what its
+// Learner learns. Thread-safe.
 //
-// Whatever changes it is an errand. Errands run in order on the job's own
+// Whatever changes it is a command. Commands run in order on the job's own
 // thread, between steps; the thread exists only while there is something to do.
-// An errand's callback is called once, on that thread, or at once if too many
-// wait.
+// A command's callback is called once, on that thread, or at once if too many
+// wait. A command whose request was applied before does nothing, and succeeds.
 //
 // Each replica on a shared store has a Job for every job, but only the one with
-// the lease runs it. An errand first brings the lease here, and with it the
+// the lease runs it. A command first brings the lease here, and with it the
 // job, from its checkpoint.
 class Job {
  public:
@@ -28,8 +29,9 @@ class Job {
   using Cancelled = std::function<bool()>;
   using Watcher = std::function<void()>;
 
-  Job(const TrainingContext& context, stored::Job record);
-  // Saves a running job, to go on after a restart. Errands that have not begun
+  Job(const TrainingContext& context, LearnerFactory make_learner,
+      stored::Job record);
+  // Saves a running job, to go on after a restart. Commands that have not begun
   // get UNAVAILABLE.
   ~Job();
 
@@ -50,10 +52,10 @@ class Job {
 
   // It gives up if `cancelled` says so before the job is stored.
   void Start(Graph graph, Cancelled cancelled, Done done);
-  void Resume(Done done);
-  void Cancel(Done done);
-  void Finish(Done done);
-  void Delete(Done done);
+  void Resume(RequestKey request, Done done);
+  void Cancel(RequestKey request, Done done);
+  void Finish(RequestKey request, Done done);
+  void Delete(RequestKey request, Done done);
   // These two borrow their other arguments until `done`.
   void Publish(const api::PublishJobRequest& request,
                api::PublishJobResponse& response, Done done);
@@ -61,41 +63,50 @@ class Job {
             Done done);
 
  private:
-  struct Errand {
+  struct Command {
     std::function<absl::Status()> work;
     Done done;
+    RequestKey request;
+    // Where the reply goes if the request was applied before. May be null.
+    google::protobuf::Message* response = nullptr;
     bool urgent = true;  // Whether to ask another replica for the job.
   };
 
-  void Post(Errand errand);
+  void Enqueue(Command command);
   void Work();
   void Announce();
   void SetReport(const api::Job& job);
 
-  // The rest runs on the job's thread.
-  absl::Status Run(const Errand& errand);
-  absl::Status TakeOver(bool urgent);
-  // Saves the job if it can, and stops running it here.
-  void SetDown(bool save);
-  absl::Status GoOn();
-  absl::Status Begin(std::optional<Graph> graph, const Cancelled& cancelled);
-  absl::Status TrainAWhile();
+  // The rest runs on the job's thread. A `request` gets its receipt together
+  // with the change of state that it asked for.
+  absl::Status Run(const Command& command);
+  absl::Status AcquireLease(bool urgent);
+  // Stops running the job here, and leaves it to whichever server comes next.
+  void Pause(bool save);
+  absl::Status StartLearner(Graph policy, const Cancelled& cancelled);
+  absl::Status RestoreLearner(const RequestKey& request);
+  void SetRunning(stored::Job record, std::unique_ptr<Learner> learner);
+  // Restores the learner, and does what was due after its checkpoint.
+  absl::Status ResumeFromCheckpoint(const RequestKey& request);
+  absl::Status TrainSlice();
   absl::Status AfterSteps();
   absl::Status Checkpoint();
   absl::Status LastCheckpoint();
   absl::Status PublishIfDue();
-  absl::Status Succeed();
-  absl::Status Stop(api::JobState state, absl::string_view error = "");
+  absl::Status Succeed(const RequestKey& request = {});
+  absl::Status Stop(api::JobState state, absl::string_view error,
+                    const RequestKey& request = {});
   // An error of the run itself ends the job. Returns `status`.
   absl::Status EndOnError(absl::Status status);
   void DropOwnedDatasets();
-  absl::Status NotRunning(const char* wish) const;
+  absl::Status NotRunning(const char* action) const;
 
   const TrainingContext context_;
+  const LearnerFactory make_learner_;
   SharedStore* const shared_;  // May be null.
   const ObjectKey key_;
   stored::Job record_;
-  std::unique_ptr<JobRun> run_;
+  std::unique_ptr<Learner> learner_;  // Null unless the job runs here.
   TimePoint saved_at_;
   TimePoint announced_at_;
   TimePoint shared_at_;
@@ -104,7 +115,7 @@ class Job {
 
   mutable Mutex mutex_;
   CondVar posted_;
-  std::deque<Errand> errands_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Command> commands_ ABSL_GUARDED_BY(mutex_);
   bool working_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_ ABSL_GUARDED_BY(mutex_);

@@ -16,40 +16,49 @@ constexpr int kNoticesKept = 20;
 
 }  // namespace
 
-absl::Status SaveJob(Store& store, stored::Job& record,
-                     const TrainerState* state) {
-  const ObjectKey key{kJobKind, record.job().id()};
-  if (state == nullptr)
-    return store.PutObject(key, record.SerializeAsString(), {});
-  const std::string native = WriteNative(state->graph);
-  stored::Job next = record;
-  next.mutable_job()->set_checkpoint_step(state->steps);
-  *next.mutable_checkpoint_progress() = record.job().progress();
-  next.set_checkpoint_data_sha256(record.job().data_sha256());
-  next.set_native_size(native.size());
-  next.set_number_count(state->numbers.size());
-  next.set_updates(state->updates);
-  next.set_first_loss(state->first_loss);
-  next.set_checkpoint_loss(state->loss);
-  RETURN_IF_ERROR(store.PutObject(key, next.SerializeAsString(),
-                                  {native, ViewOfBytes(state->numbers)}));
-  record.CopyFrom(next);
-  return absl::OkStatus();
+absl::Status SaveJob(Store& store, const stored::Job& record,
+                     const RequestKey& request) {
+  return store.PutObject({kJobKind, record.job().id()},
+                         record.SerializeAsString(), {}, request.ToReceipt());
 }
 
-absl::StatusOr<TrainerState> ReadJobState(Store& store,
-                                          const stored::Job& record) {
+absl::StatusOr<stored::Job> SaveCheckpoint(Store& store,
+                                           JobCheckpoint checkpoint) {
+  const std::string native = WriteNative(checkpoint.policy);
+  stored::Job& record = checkpoint.record;
+  *record.mutable_checkpoint_progress() = record.job().progress();
+  record.set_checkpoint_data_sha256(record.job().data_sha256());
+  record.set_native_size(native.size());
+  record.set_number_count(checkpoint.numbers.size());
+  RETURN_IF_ERROR(
+      store.PutObject({kJobKind, record.job().id()}, record.SerializeAsString(),
+                      {native, ViewOfBytes(checkpoint.numbers)}, std::nullopt));
+  return std::move(record);
+}
+
+absl::StatusOr<JobCheckpoint> ReadCheckpoint(Store& store,
+                                             const stored::Job& record) {
   std::string native(record.native_size(), '\0');
   std::vector<float> numbers(record.number_count());
   RETURN_IF_ERROR(ReadObjectData(store, {kJobKind, record.job().id()},
                                  {BytesOf(native), BytesOf(numbers)}));
-  ASSIGN_OR_RETURN(Checkpoint checkpoint, ReadNative(native));
-  return TrainerState{std::move(checkpoint.graph),
-                      std::move(numbers),
-                      static_cast<int64_t>(record.job().checkpoint_step()),
-                      static_cast<int64_t>(record.updates()),
-                      record.first_loss(),
-                      record.checkpoint_loss()};
+  ASSIGN_OR_RETURN(Checkpoint file, ReadNative(native));
+  return JobCheckpoint{std::move(file.graph), std::move(numbers), record};
+}
+
+void AddToHistory(stored::Job& record, const api::Progress& point) {
+  // The points are `history_stride` steps apart, and that doubles when they are
+  // too many.
+  auto& history = *record.mutable_job()->mutable_history();
+  if (!history.empty() &&
+      point.step() < history.rbegin()->step() + record.history_stride())
+    return;
+  if (history.size() == kHistoryPoints) {
+    for (int i = 1; i < kHistoryPoints / 2; ++i) history[i] = history[2 * i];
+    history.DeleteSubrange(kHistoryPoints / 2, kHistoryPoints / 2);
+    record.set_history_stride(2 * record.history_stride());
+  }
+  *history.Add() = point;
 }
 
 std::string JobStateName(api::JobState state) {

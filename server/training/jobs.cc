@@ -20,11 +20,11 @@ using google::protobuf::util::TimeUtil;
 
 constexpr size_t kMaxSettingsBytes = 64 << 10;
 
-// Gives `errand` a callback, and waits for it.
-template <typename Errand>
-absl::Status Await(Errand errand) {
+// Gives `command` a callback, and waits for it.
+template <typename Command>
+absl::Status Await(Command command) {
   const auto result = std::make_shared<std::promise<absl::Status>>();
-  errand(
+  command(
       [result](absl::Status status) { result->set_value(std::move(status)); });
   return result->get_future().get();
 }
@@ -36,25 +36,24 @@ bool IsRunning(const std::shared_ptr<const api::Job>& job) {
 }  // namespace
 
 absl::Status Jobs::Load() {
-  if (context_.catalog.store().shared() != nullptr) return Refresh();
-  ASSIGN_OR_RETURN(const auto records,
-                   context_.catalog.store().ReadObjects(kJobKind));
+  if (context_.store.shared() != nullptr) return Refresh();
+  ASSIGN_OR_RETURN(const auto records, context_.store.ReadObjects(kJobKind));
   const MutexLock lock(mutex_);
   for (const auto& [id, bytes] : records) {
     stored::Job record;
     RETURN_IF_ERROR(ParseRecord(bytes, record));
     const Entry& entry =
-        jobs_[id] = {std::make_shared<Job>(context_, record),
+        jobs_[id] = {std::make_shared<Job>(context_, make_learner_, record),
                      {record.request_id(), record.request_sha256()}};
     // One that cannot go on is marked as failed, and logged.
     if (IsRunning(entry.job->report()))
-      entry.job->Resume([](const absl::Status&) {});
+      entry.job->Resume({}, [](const absl::Status&) {});
   }
   return absl::OkStatus();
 }
 
 absl::Status Jobs::Refresh() {
-  SharedStore* const store = context_.catalog.store().shared();
+  SharedStore* const store = context_.store.shared();
   if (store == nullptr) return absl::OkStatus();
   const MutexLock refreshing(refreshing_);
   std::map<std::string, Entry> known;
@@ -83,7 +82,7 @@ absl::Status Jobs::Refresh() {
 }
 
 absl::Status Jobs::Mirror(const std::string& id, int64_t stamp) {
-  const auto bytes = context_.catalog.store().ReadObject({kJobKind, id});
+  const auto bytes = context_.store.ReadObject({kJobKind, id});
   if (absl::IsNotFound(bytes.status())) return absl::OkStatus();
   RETURN_IF_ERROR(bytes.status());
   stored::Job record;
@@ -92,7 +91,7 @@ absl::Status Jobs::Mirror(const std::string& id, int64_t stamp) {
   if (id == starting_) return absl::OkStatus();
   Entry& entry = jobs_[id];
   if (entry.job == nullptr) {
-    entry = {std::make_shared<Job>(context_, record),
+    entry = {std::make_shared<Job>(context_, make_learner_, record),
              {record.request_id(), record.request_sha256()}};
   }
   if (entry.job->Observe(record.job())) entry.stamp = stamp;
@@ -101,7 +100,7 @@ absl::Status Jobs::Mirror(const std::string& id, int64_t stamp) {
 
 absl::Status Jobs::Admitting(const std::function<absl::Status()>& task) {
   const MutexLock admitting(admitting_);
-  SharedStore* const store = context_.catalog.store().shared();
+  SharedStore* const store = context_.store.shared();
   if (store == nullptr) return task();
   return store->Exclusively("jobs", [&] {
     RETURN_IF_ERROR(Refresh());
@@ -153,8 +152,12 @@ absl::StatusOr<std::string> Jobs::JobToForget() const {
 }
 
 absl::StatusOr<Graph> Jobs::StartingPoint(const api::StartJobRequest& request,
-                                          api::Job& job) const {
+                                          stored::Job& record) const {
   RETURN_IF_ERROR(CheckModelName(request.model()));
+  // One snapshot for both, so that no change falls between them.
+  const auto state = context_.catalog.StateOrBlank(request.model());
+  record.set_expected_version(state->record.active_version());
+  record.set_operator_changes(state->record.operator_changes());
   if (!request.description().empty()) {
     if (request.version() != 0)
       return Invalid("start from a version or from a description, not both");
@@ -162,9 +165,10 @@ absl::StatusOr<Graph> Jobs::StartingPoint(const api::StartJobRequest& request,
                                              ReadJson(request.description())));
     return std::move(read.graph);
   }
-  ASSIGN_OR_RETURN(const auto state, context_.catalog.Find(request.model()));
+  if (!state->exists())
+    RETURN_IF_ERROR(context_.catalog.Find(request.model()).status());
   ASSIGN_OR_RETURN(const KeptVersion* kept, state->Find(request.version()));
-  job.set_parent_version(kept->loaded->number());
+  record.mutable_job()->set_parent_version(kept->loaded->number());
   return kept->revision->graph;
 }
 
@@ -174,6 +178,8 @@ absl::Status Jobs::Start(const api::StartJobRequest& request,
       request.settings().ByteSizeLong() > kMaxSettingsBytes) {
     return Invalid("a request id may have 256 bytes, and the settings 64 KiB");
   }
+  // Outside, since it may wait for this model, which other jobs need not.
+  RETURN_IF_ERROR(context_.catalog.Refresh(request.model()));
   return Admitting([&] { return Admit(request, cancelled, response); });
 }
 
@@ -185,14 +191,10 @@ absl::Status Jobs::Admit(const api::StartJobRequest& request,
       if (entry.request.id != key.id) continue;
       response = *entry.job->report();
       if (entry.request.sha256 == key.sha256) return absl::OkStatus();
-      return absl::AlreadyExistsError(absl::StrFormat(
-          "request id %s was used for a different request; give each its own",
-          Quote(key.id)));
+      return RequestIdIsTaken(key.id);
     }
   }
   RETURN_IF_ERROR(CheckRoomToRun());
-  if (context_.catalog.store().shared() != nullptr)
-    RETURN_IF_ERROR(context_.catalog.Refresh(request.model()));
 
   stored::Job record;
   record.set_owns_datasets(request.owns_datasets());
@@ -200,7 +202,7 @@ absl::Status Jobs::Admit(const api::StartJobRequest& request,
   record.set_request_id(key.id);
   record.set_request_sha256(key.sha256);
   api::Job& described = *record.mutable_job();
-  ASSIGN_OR_RETURN(Graph graph, StartingPoint(request, described));
+  ASSIGN_OR_RETURN(Graph graph, StartingPoint(request, record));
   described.set_id(RandomId("job"));
   described.set_model(request.model());
   described.set_dataset(request.dataset());
@@ -214,17 +216,15 @@ absl::Status Jobs::Admit(const api::StartJobRequest& request,
                      datasets_.Find(request.dataset()));
     described.set_data_sha256(dataset.sha256());
   }
-  if (const auto model = context_.catalog.Find(request.model()); model.ok()) {
-    record.set_expected_version((*model)->record.active_version());
-    if (request.settings().publish().every_steps() > 0 &&
-        (*model)->record.settings().keep_versions() == 0) {
-      AddNotice(described,
-                "The model keeps every version in memory; set its "
-                "keep-versions before a long job.");
-    }
+  if (const auto model = context_.catalog.Find(request.model());
+      model.ok() && request.settings().publish().every_steps() > 0 &&
+      (*model)->record.settings().keep_versions() == 0) {
+    AddNotice(described,
+              "The model keeps every version in memory; set its "
+              "keep-versions before a long job.");
   }
   ASSIGN_OR_RETURN(const std::string forgotten, JobToForget());
-  const auto job = std::make_shared<Job>(context_, record);
+  const auto job = std::make_shared<Job>(context_, make_learner_, record);
   {
     const MutexLock lock(mutex_);
     starting_ = described.id();
@@ -232,7 +232,7 @@ absl::Status Jobs::Admit(const api::StartJobRequest& request,
   const absl::Status started = Await([&](Job::Done done) {
     job->Start(std::move(graph), cancelled, std::move(done));
   });
-  if (started.ok() && !forgotten.empty()) Delete(forgotten).IgnoreError();
+  if (started.ok() && !forgotten.empty()) Delete(forgotten, {}).IgnoreError();
   response = *job->report();
   const MutexLock lock(mutex_);
   starting_.clear();
@@ -240,27 +240,36 @@ absl::Status Jobs::Admit(const api::StartJobRequest& request,
   return started;
 }
 
-absl::Status Jobs::Resume(const std::string& id, api::Job& response) {
+absl::Status Jobs::Resume(const std::string& id, const RequestKey& key,
+                          api::Job& response) {
   ASSIGN_OR_RETURN(const auto job, Find(id));
-  RETURN_IF_ERROR(Admitting([&] {
-    if (IsRunning(job->report())) return absl::OkStatus();
-    RETURN_IF_ERROR(CheckRoomToRun());
-    return Await([&](Job::Done done) { job->Resume(std::move(done)); });
+  RETURN_IF_ERROR(Admitting([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const bool applied, WasApplied(context_.store, key));
+    if (applied) return absl::OkStatus();
+    if (!IsRunning(job->report())) RETURN_IF_ERROR(CheckRoomToRun());
+    return Await([&](Job::Done done) { job->Resume(key, std::move(done)); });
   }));
   response = *job->report();
   return absl::OkStatus();
 }
 
-absl::Status Jobs::Delete(const std::string& id) {
-  ASSIGN_OR_RETURN(const auto job, Find(id));
-  RETURN_IF_ERROR(Await([&](Job::Done done) { job->Delete(std::move(done)); }));
+absl::Status Jobs::Delete(const std::string& id, const RequestKey& key) {
+  const auto job = Find(id);
+  if (!job.ok()) {
+    ASSIGN_OR_RETURN(const bool applied, WasApplied(context_.store, key));
+    return applied ? absl::OkStatus() : job.status();
+  }
+  RETURN_IF_ERROR(
+      Await([&](Job::Done done) { (*job)->Delete(key, std::move(done)); }));
   const MutexLock lock(mutex_);
   jobs_.erase(id);
   return absl::OkStatus();
 }
 
-absl::Status Jobs::DeleteDataset(const std::string& id) {
-  return Admitting([&] {
+absl::Status Jobs::DeleteDataset(const std::string& id, const RequestKey& key) {
+  return Admitting([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const bool applied, WasApplied(context_.store, key));
+    if (applied) return absl::OkStatus();
     RETURN_IF_ERROR(datasets_.Find(id).status());
     for (const auto& job : List()) {
       if (!IsRunning(job) ||
@@ -269,7 +278,7 @@ absl::Status Jobs::DeleteDataset(const std::string& id) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "job %s is using it; wait for that, or cancel it", Quote(job->id())));
     }
-    return datasets_.Remove(id);
+    return datasets_.Remove(id, key);
   });
 }
 

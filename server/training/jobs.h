@@ -7,6 +7,7 @@
 
 #include "server/observe/metrics.h"
 #include "server/training/job.h"
+#include "server/training/supervised_learner.h"
 
 namespace reflexd {
 
@@ -18,10 +19,12 @@ inline constexpr size_t kMaxJobs = 1000;
 // status may wait for a job or for the disk.
 class Jobs {
  public:
-  Jobs(Catalog& catalog, int64_t max_bytes)
+  Jobs(Catalog& catalog, Store& store, Devices& devices, int64_t max_bytes,
+       LearnerFactory make_learner = MakeSupervisedLearner)
       : memory_(max_bytes),
-        datasets_(catalog.store()),
-        context_{catalog, datasets_, memory_} {}
+        datasets_(store),
+        context_{catalog, store, devices, datasets_, memory_},
+        make_learner_(std::move(make_learner)) {}
 
   // Reads the store, and sets the jobs that were running going again.
   absl::Status Load();
@@ -36,9 +39,10 @@ class Jobs {
 
   absl::Status Start(const api::StartJobRequest& request,
                      const Job::Cancelled& cancelled, api::Job& response);
-  absl::Status Resume(const std::string& id, api::Job& response);
-  absl::Status Delete(const std::string& id);
-  absl::Status DeleteDataset(const std::string& id);
+  absl::Status Resume(const std::string& id, const RequestKey& key,
+                      api::Job& response);
+  absl::Status Delete(const std::string& id, const RequestKey& key);
+  absl::Status DeleteDataset(const std::string& id, const RequestKey& key);
 
   void Collect(MetricSink& sink) const;
 
@@ -58,12 +62,14 @@ class Jobs {
   absl::Status CheckRoomToRun() const;
   // To make room for another. Empty if there is room.
   absl::StatusOr<std::string> JobToForget() const;
+  // The policy to start from. It notes in `record` how the model stands now.
   absl::StatusOr<Graph> StartingPoint(const api::StartJobRequest& request,
-                                      api::Job& job) const;
+                                      stored::Job& record) const;
 
   MemoryBudget memory_;
   Datasets datasets_;
   const TrainingContext context_;
+  const LearnerFactory make_learner_;
 
   Mutex admitting_;  // Held while a job starts, or a dataset is deleted.
   Mutex refreshing_ ABSL_ACQUIRED_AFTER(admitting_);

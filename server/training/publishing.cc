@@ -1,14 +1,16 @@
 #include "server/training/publishing.h"
 
-#include <algorithm>
-#include <cmath>
+#include <functional>
+#include <utility>
 
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
+#include "server/observe/audit.h"
 #include "server/training/datasets.h"
+#include "server/training/hold_rules.h"
 #include "server/training/job_record.h"
 
 namespace reflexd {
@@ -35,19 +37,120 @@ api::Provenance ProvenanceOf(const stored::Job& record) {
   return provenance;
 }
 
+bool CheckpointWasPublished(const api::Job& job) {
+  return !job.published().empty() &&
+         job.published().rbegin()->step() == job.checkpoint_step();
+}
+
+// For `only_if_improved`: why the checkpoint is not published, or empty.
+absl::StatusOr<std::string> LackOfImprovement(const stored::Job& record) {
+  const api::Progress& progress = record.checkpoint_progress();
+  if (!progress.has_validation_loss()) {
+    return absl::FailedPreconditionError(
+        "the job has no validation data to tell an improvement by");
+  }
+  if (progress.validation_loss() < record.loss_to_beat()) return "";
+  return absl::StrFormat(
+      "Step %d was not published: its validation loss of %.6g is not below "
+      "%.6g.",
+      record.job().checkpoint_step(), progress.validation_loss(),
+      record.loss_to_beat());
+}
+
+absl::Status ModelWasDeleted(const api::Job& job) {
+  return absl::NotFoundError(absl::StrFormat(
+      "model %s has been deleted, and a job does not bring it back; upload a "
+      "version first",
+      Quote(job.model())));
+}
+
+// A job's checkpoint, loaded before the model's turn so that the change is
+// quick.
+class Candidate {
+ public:
+  absl::Status Load(const Catalog& catalog, Store& store, Devices& devices,
+                    const stored::Job& record) {
+    ASSIGN_OR_RETURN(native_, ReadNativeFile(store, record));
+    header_.set_model(record.job().model());
+    header_.set_sha256(Sha256Hex(native_));
+    ASSIGN_OR_RETURN(version_,
+                     PrepareVersion(catalog, devices, header_, native_, {}));
+    *version_.kept.record.mutable_provenance() = ProvenanceOf(record);
+    return absl::OkStatus();
+  }
+
+  const Graph& policy() const { return version_.kept.loaded->graph(); }
+
+  // Adds it to the model, and its publication to `record` and `response`.
+  absl::Status Enlist(const CatalogOptions& options, bool hold, Edit& edit,
+                      stored::Job& record, api::PublishJobResponse& response) {
+    api::Job& job = *record.mutable_job();
+    const ModelState& model = edit.state;
+    if (!model.exists() && record.expected_version() != 0)
+      return ModelWasDeleted(job);
+    // Or else automatic updates would go on where an operator had stopped them.
+    const auto parent = model.Find(model.versions.contains(job.parent_version())
+                                       ? job.parent_version()
+                                       : 0);
+    version_.kept.record.set_frozen(parent.ok() && (*parent)->record.frozen());
+
+    header_.set_hold(hold);
+    api::UploadCheckpointResponse added;
+    RETURN_IF_ERROR(EnlistVersion(options, header_, version_, edit, added));
+    api::Publication& publication = *response.mutable_publication();
+    publication.set_version(added.version());
+    publication.set_step(job.checkpoint_step());
+    publication.set_active(added.active());
+    *response.mutable_notices() = added.notices();
+    if (job.published_size() == kPublicationsKept)
+      job.mutable_published()->DeleteSubrange(0, 1);
+    *job.add_published() = publication;
+    if (added.active()) record.set_expected_version(added.version());
+    record.set_loss_to_beat(record.checkpoint_progress().validation_loss());
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string native_;
+  api::UploadCheckpointRequest header_;
+  NewVersion version_;
+};
+
+// Runs `editor` on the job's model and on a copy of the job's record, and
+// commits both or neither. With replicas it fails if the job has gone to
+// another.
+absl::Status ChangeModelAndJob(
+    Catalog& catalog, stored::Job& record, const RequestKey& key,
+    api::PublishJobResponse& response,
+    const std::function<absl::Status(Edit&, stored::Job&)>& editor) {
+  stored::Job next = record;
+  RETURN_IF_ERROR(catalog.Change(
+      record.job().model(), key, response,
+      [&](Edit& edit) {
+        RETURN_IF_ERROR(editor(edit, next));
+        edit.object = {{kJobKind, next.job().id()}, next.SerializeAsString()};
+        return absl::OkStatus();
+      },
+      Catalog::IfAbsent::kCreate));
+  record = std::move(next);
+  return absl::OkStatus();
+}
+
 // For a checkpoint that has its version already.
-absl::Status RepeatPublication(Catalog& catalog, stored::Job& record, bool hold,
+absl::Status RepeatPublication(bool hold, Edit& edit, stored::Job& record,
                                api::PublishJobResponse& response) {
+  if (!edit.state.exists()) return ModelWasDeleted(record.job());
   api::Publication& made = *record.mutable_job()->mutable_published()->rbegin();
   if (!hold && !made.active()) {
-    api::ActivateVersionRequest request;
-    request.set_model(record.job().model());
-    request.set_version(made.version());
-    api::ActivateVersionResponse activated;
-    RETURN_IF_ERROR(ActivateVersion(catalog, request, activated));
+    RETURN_IF_ERROR(
+        Activate(made.version(), /*allow_port_change=*/false, edit));
     made.set_active(true);
+    made.clear_held_because();
     record.set_expected_version(made.version());
-    RETURN_IF_ERROR(SaveJob(catalog.store(), record, nullptr));
+  } else if (!hold && made.version() != edit.state.record.active_version()) {
+    response.add_notices(absl::StrFormat(
+        "Version %d is no longer active; `reflexctl activate` brings it back.",
+        made.version()));
   }
   *response.mutable_publication() = made;
   return absl::OkStatus();
@@ -55,97 +158,96 @@ absl::Status RepeatPublication(Catalog& catalog, stored::Job& record, bool hold,
 
 }  // namespace
 
-const char* ReasonToHold(const Catalog& catalog, const stored::Job& record) {
-  constexpr double kFarWorse = 100;
-  constexpr double kNegligibleLoss = 0.01;
-  const auto found = catalog.Find(record.job().model());
-  if (!found.ok()) return nullptr;
-  const ModelState& model = **found;
-  const uint64_t expected = record.expected_version();
-  if (expected != 0 && expected <= model.record.deleted_through()) {
-    return "the model has been deleted and replaced";
+absl::Status PublishByPolicy(Catalog& catalog, Store& store, Devices& devices,
+                             stored::Job& record,
+                             const std::string& reason_to_hold) {
+  const api::PublishPolicy policy = record.job().settings().publish();
+  // What became of that version has been decided, perhaps by a person.
+  if (CheckpointWasPublished(record.job())) return absl::OkStatus();
+  if (policy.only_if_improved()) {
+    ASSIGN_OR_RETURN(const std::string lack, LackOfImprovement(record));
+    if (!lack.empty()) {
+      AddNotice(*record.mutable_job(), lack);
+      return absl::OkStatus();
+    }
   }
-  if (model.record.active_version() < expected)
-    return "the model has been rolled back";
-  const auto parent = model.versions.find(record.job().parent_version());
-  if (parent != model.versions.end() && parent->second->record.revoked()) {
-    return "the version that the job started from is revoked";
-  }
-  if (!record.finishing() &&
-      record.checkpoint_loss() >
-          kFarWorse *
-              std::max(std::abs(record.first_loss()), kNegligibleLoss)) {
-    return "the loss is a hundred times what it was at first";
-  }
-  return nullptr;
+  Candidate candidate;
+  RETURN_IF_ERROR(candidate.Load(catalog, store, devices, record));
+  const ActingAs author(
+      {.name = record.started_by(), .action = record.job().id()});
+  api::PublishJobResponse response;
+  return ChangeModelAndJob(
+      catalog, record, {}, response, [&](Edit& edit, stored::Job& next) {
+        std::string reason =
+            OperatorsObjection(edit.state, next, candidate.policy());
+        // A model's first version is active even if it is meant to be held.
+        if (!reason.empty() && !edit.state.exists())
+          return ModelWasDeleted(next.job());
+        if (reason.empty()) reason = reason_to_hold;
+        RETURN_IF_ERROR(candidate.Enlist(catalog.options(),
+                                         policy.hold() || !reason.empty(), edit,
+                                         next, response));
+        api::Job& job = *next.mutable_job();
+        for (const std::string& notice : response.notices())
+          AddNotice(job, notice);
+        api::Publication& made = *job.mutable_published()->rbegin();
+        if (!made.active() && !policy.hold() && !reason.empty()) {
+          made.set_held_because(reason);
+          AddNotice(job, absl::StrFormat(
+                             "A version was held, not activated, because %s.",
+                             reason));
+        }
+        // From here on, a job of the first release has a count to go by.
+        if (made.active())
+          next.set_operator_changes(edit.state.record.operator_changes());
+        return absl::OkStatus();
+      });
 }
 
-absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
-                               bool only_if_improved,
-                               api::PublishJobResponse& response) {
-  api::Job& job = *record.mutable_job();
-  const api::Progress& progress = record.checkpoint_progress();
+absl::Status PublishOnRequest(Catalog& catalog, Store& store, Devices& devices,
+                              stored::Job& record,
+                              const api::PublishJobRequest& request,
+                              api::PublishJobResponse& response) {
+  const api::Job& job = record.job();
   if (job.state() == api::JOB_STATE_DIVERGED) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "job %s cannot be published: %s", Quote(job.id()), job.error()));
   }
-  const uint64_t previous =
-      job.published().empty() ? 0 : job.published().rbegin()->version();
-  const auto model = catalog.Find(job.model());
-  if (previous != 0 &&
-      job.published().rbegin()->step() == job.checkpoint_step() && model.ok() &&
-      (*model)->Find(previous).ok()) {
-    return RepeatPublication(catalog, record, hold, response);
+  const RequestKey key = RequestKey::Of(request);
+  RETURN_IF_ERROR(catalog.Refresh(job.model()));
+  const bool has_version =
+      CheckpointWasPublished(job) &&
+      catalog.StateOrBlank(job.model())
+          ->versions.contains(job.published().rbegin()->version());
+  if (!has_version && request.only_if_improved()) {
+    ASSIGN_OR_RETURN(const std::string lack, LackOfImprovement(record));
+    if (!lack.empty()) {
+      response.add_notices(lack);
+      return store.PutObject({kJobKind, job.id()}, record.SerializeAsString(),
+                             {}, key.ToReceipt(&response));
+    }
   }
-  if (only_if_improved && !progress.has_validation_loss()) {
-    return absl::FailedPreconditionError(
-        "the job has no validation data to tell an improvement by");
-  }
-  if (only_if_improved &&
-      !(progress.validation_loss() < record.loss_to_beat())) {
-    response.add_notices(
-        absl::StrFormat("Step %d was not published: its validation loss of "
-                        "%.6g is not below %.6g.",
-                        job.checkpoint_step(), progress.validation_loss(),
-                        record.loss_to_beat()));
-    return absl::OkStatus();
-  }
-  // A job does not bring a deleted model back.
-  if (record.expected_version() != 0) RETURN_IF_ERROR(model.status());
-
-  ASSIGN_OR_RETURN(const std::string native,
-                   ReadNativeFile(catalog.store(), record));
-  api::UploadCheckpointRequest header;
-  header.set_model(job.model());
-  header.set_hold(hold);
-  header.set_sha256(Sha256Hex(native));
-  // So that a crash before the save below makes no second version.
-  header.set_request_id(absl::StrFormat("%s/%d/%d/%d/%s", job.id(), previous,
-                                        job.checkpoint_step(), hold,
-                                        header.sha256()));
-  api::UploadCheckpointResponse uploaded;
-  RETURN_IF_ERROR(AddVersion(
-      catalog, header, native, {}, uploaded, [&](Edit& edit) -> absl::Status {
-        ASSIGN_OR_RETURN(KeptVersion * version,
-                         edit.Change(uploaded.version()));
-        *version->record.mutable_provenance() = ProvenanceOf(record);
-        // It fails if the job has gone to another replica meanwhile.
-        return catalog.store().shared() == nullptr
-                   ? absl::OkStatus()
-                   : SaveJob(catalog.store(), record, nullptr);
-      }));
-
-  api::Publication& publication = *response.mutable_publication();
-  publication.set_version(uploaded.version());
-  publication.set_step(job.checkpoint_step());
-  publication.set_active(uploaded.active());
-  *response.mutable_notices() = uploaded.notices();
-  if (job.published_size() == kPublicationsKept)
-    job.mutable_published()->DeleteSubrange(0, 1);
-  *job.add_published() = publication;
-  if (uploaded.active()) record.set_expected_version(uploaded.version());
-  record.set_loss_to_beat(progress.validation_loss());
-  return SaveJob(catalog.store(), record, nullptr);
+  Candidate candidate;
+  if (!has_version)
+    RETURN_IF_ERROR(candidate.Load(catalog, store, devices, record));
+  return ChangeModelAndJob(
+      catalog, record, key, response, [&](Edit& edit, stored::Job& next) {
+        const uint64_t before = edit.state.record.operator_changes();
+        if (has_version) {
+          RETURN_IF_ERROR(
+              RepeatPublication(request.hold(), edit, next, response));
+        } else {
+          RETURN_IF_ERROR(candidate.Enlist(catalog.options(), request.hold(),
+                                           edit, next, response));
+          edit.CountOperatorChange(absl::StrCat(
+              "published version ", response.publication().version()));
+        }
+        // This holds other jobs back. It neither holds nor frees its own.
+        const uint64_t after = edit.state.record.operator_changes();
+        if (next.has_operator_changes() && next.operator_changes() == before)
+          next.set_operator_changes(after);
+        return absl::OkStatus();
+      });
 }
 
 }  // namespace reflexd

@@ -1,16 +1,25 @@
 #pragma once
 
+// Makes a version of a job's stored checkpoint, unless it has one. The version
+// and the job's record of it are written in one transaction, and `record`
+// changes only if that succeeds. Slow.
+
+#include <string>
+
 #include "server/lifecycle/catalog.h"
 
 namespace reflexd {
 
-// Makes a version of the stored checkpoint, unless it has one, and saves that
-// it has.
-absl::Status PublishCheckpoint(Catalog& catalog, stored::Job& record, bool hold,
-                               bool only_if_improved,
-                               api::PublishJobResponse& response);
+// As the job's policy says. The version is held if the learner gives a
+// `reason_to_hold`, or if activating it would undo what an operator did.
+absl::Status PublishByPolicy(Catalog& catalog, Store& store, Devices& devices,
+                             stored::Job& record,
+                             const std::string& reason_to_hold);
 
-// Why a job should not activate a version by itself now, or null.
-const char* ReasonToHold(const Catalog& catalog, const stored::Job& record);
+// As a person asks, whatever has happened to the model meanwhile.
+absl::Status PublishOnRequest(Catalog& catalog, Store& store, Devices& devices,
+                              stored::Job& record,
+                              const api::PublishJobRequest& request,
+                              api::PublishJobResponse& response);
 
 }  // namespace reflexd

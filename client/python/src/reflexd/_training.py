@@ -42,11 +42,15 @@ def _settings(fields: Mapping[str, Any]) -> v1.TrainingSettings:
     return build(v1.TrainingSettings, fields)
 
 
-def upload_dataset(arrays: Arrays) -> Plan[v1.Dataset]:
+def upload_dataset(
+    arrays: Arrays, *, request_id: str | None = None
+) -> Plan[v1.Dataset]:
     """Stores an array for each port, and perhaps `resets`, `mask` and `weights`."""
     checked = {name: numbers(name, value) for name, value in arrays.items()}
+    first = v1.UploadDatasetRequest(request_id=new_id(request_id))
 
     def requests() -> Iterator[v1.UploadDatasetRequest]:
+        yield first
         count = CHUNK_BYTES // 4
         for name, array in checked.items():
             flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
@@ -55,7 +59,7 @@ def upload_dataset(arrays: Arrays) -> Plan[v1.Dataset]:
                 fill(piece, flat[start : start + count])
                 yield v1.UploadDatasetRequest(arrays=[piece])
 
-    return call(Rpc("Training/UploadDataset", v1.Dataset, requests, repeatable=False))
+    return call(Rpc("Training/UploadDataset", v1.Dataset, requests))
 
 
 def list_datasets() -> Plan[list[v1.Dataset]]:
@@ -65,12 +69,14 @@ def list_datasets() -> Plan[list[v1.Dataset]]:
     return list((yield from call(rpc)).datasets)
 
 
-def delete_dataset(dataset: v1.Dataset | str) -> Plan[None]:
+def delete_dataset(
+    dataset: v1.Dataset | str, *, request_id: str | None = None
+) -> Plan[None]:
     """Removes a dataset that no running job uses."""
-    request = v1.DeleteDatasetRequest(dataset=_id(dataset))
-    yield Rpc(
-        "Training/DeleteDataset", v1.DeleteDatasetResponse, request, repeatable=False
+    request = v1.DeleteDatasetRequest(
+        dataset=_id(dataset), request_id=new_id(request_id)
     )
+    yield Rpc("Training/DeleteDataset", v1.DeleteDatasetResponse, request)
 
 
 def download_recording(model: str) -> Plan[Recording]:
@@ -114,7 +120,7 @@ def start(
     """Starts a job from a version or a JSON description. With no dataset it is live.
 
     `settings` are fields of `v1.TrainingSettings`, such as loss="mse", epochs=10 and
-    publish=True.
+    publish=True. For more choices, give publish=v1.PublishPolicy(...).
     """
     request = v1.StartJobRequest(
         model=model,
@@ -200,40 +206,48 @@ def feed(job: v1.Job | str, batch: Arrays) -> Plan[v1.FeedJobResponse]:
 
 
 def _steer(method: str, request: Message) -> Plan[v1.Job]:
-    return call(Rpc(f"Training/{method}", v1.Job, request, repeatable=False))
+    return call(Rpc(f"Training/{method}", v1.Job, request))
 
 
-def finish(job: v1.Job | str) -> Plan[v1.Job]:
+def finish(job: v1.Job | str, *, request_id: str | None = None) -> Plan[v1.Job]:
     """Ends a job early, as a success. This is how a live job ends."""
-    return _steer("FinishJob", v1.FinishJobRequest(job=_id(job)))
+    request = v1.FinishJobRequest(job=_id(job), request_id=new_id(request_id))
+    return _steer("FinishJob", request)
 
 
-def cancel(job: v1.Job | str) -> Plan[v1.Job]:
+def cancel(job: v1.Job | str, *, request_id: str | None = None) -> Plan[v1.Job]:
     """Stops a job at a checkpoint."""
-    return _steer("CancelJob", v1.CancelJobRequest(job=_id(job)))
+    request = v1.CancelJobRequest(job=_id(job), request_id=new_id(request_id))
+    return _steer("CancelJob", request)
 
 
-def resume(job: v1.Job | str) -> Plan[v1.Job]:
+def resume(job: v1.Job | str, *, request_id: str | None = None) -> Plan[v1.Job]:
     """Goes on with a job that was cancelled or failed."""
-    return _steer("ResumeJob", v1.ResumeJobRequest(job=_id(job)))
+    request = v1.ResumeJobRequest(job=_id(job), request_id=new_id(request_id))
+    return _steer("ResumeJob", request)
 
 
 def publish(
-    job: v1.Job | str, *, hold: bool = False, only_if_improved: bool = False
+    job: v1.Job | str,
+    *,
+    hold: bool = False,
+    only_if_improved: bool = False,
+    request_id: str | None = None,
 ) -> Plan[v1.PublishJobResponse]:
     """Makes a version of a job's latest weights."""
     request = v1.PublishJobRequest(
-        job=_id(job), hold=hold, only_if_improved=only_if_improved
+        job=_id(job),
+        hold=hold,
+        only_if_improved=only_if_improved,
+        request_id=new_id(request_id),
     )
-    return call(
-        Rpc("Training/PublishJob", v1.PublishJobResponse, request, repeatable=False)
-    )
+    return call(Rpc("Training/PublishJob", v1.PublishJobResponse, request))
 
 
-def delete(job: v1.Job | str) -> Plan[None]:
+def delete(job: v1.Job | str, *, request_id: str | None = None) -> Plan[None]:
     """Forgets a job that is not running. Its versions stay."""
-    request = v1.DeleteJobRequest(job=_id(job))
-    yield Rpc("Training/DeleteJob", v1.DeleteJobResponse, request, repeatable=False)
+    request = v1.DeleteJobRequest(job=_id(job), request_id=new_id(request_id))
+    yield Rpc("Training/DeleteJob", v1.DeleteJobResponse, request)
 
 
 def compute_gradients(

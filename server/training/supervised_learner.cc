@@ -1,6 +1,7 @@
-#include "server/training/job_run.h"
+#include "server/training/supervised_learner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <future>
 #include <numeric>
 #include <utility>
@@ -8,14 +9,14 @@
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "server/training/job_record.h"
+#include "core/train/epochs.h"
+#include "server/training/parent_comparison.h"
 #include "server/training/training_settings.h"
 
 namespace reflexd {
 namespace {
 
 constexpr std::chrono::milliseconds kTrainingSlice(50);
-constexpr int kHistoryPoints = 256;
 
 std::vector<int64_t> AllSequences(const Dataset& data) {
   std::vector<int64_t> all(data.sequences());
@@ -23,40 +24,73 @@ std::vector<int64_t> AllSequences(const Dataset& data) {
   return all;
 }
 
-// The points are `history_stride` steps apart, and that doubles when they are
-// too many.
-void AddToHistory(stored::Job& record, const api::Progress& point) {
-  auto& history = *record.mutable_job()->mutable_history();
-  if (!history.empty() &&
-      point.step() < history.rbegin()->step() + record.history_stride())
-    return;
-  if (history.size() == kHistoryPoints) {
-    for (int i = 1; i < kHistoryPoints / 2; ++i) history[i] = history[2 * i];
-    history.DeleteSubrange(kHistoryPoints / 2, kHistoryPoints / 2);
-    record.set_history_stride(2 * record.history_stride());
-  }
-  *history.Add() = point;
-}
+// Steps run on a thread of idle priority, which may be starved for long, so
+// whatever others may wait for is done on the calling thread.
+class SupervisedLearner final : public Learner {
+ public:
+  SupervisedLearner(const TrainingContext& context, stored::Job& record)
+      : context_(context),
+        record_(record),
+        share_(context.memory),
+        comparison_(context.catalog, context.devices, context.memory) {}
 
-}  // namespace
+  absl::Status Initialize(const JobCheckpoint& start);
 
-absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Create(
-    const TrainingContext& context, stored::Job& record,
-    std::optional<Graph> graph) {
-  std::unique_ptr<JobRun> run(new JobRun(context, record));
-  RETURN_IF_ERROR(run->Initialize(std::move(graph)));
-  return run;
-}
+  uint64_t steps() const override { return trainer_->steps(); }
+  bool waits_for_data() const override { return !data_; }
+  absl::Status Train(uint64_t last) override;
+  absl::StatusOr<Update> Accept(absl::Span<const InputTensor> tensors) override;
+  absl::Status Flush() override;
+  absl::StatusOr<JobCheckpoint> Snapshot() override;
+  absl::StatusOr<std::string> ReasonToHold() override;
 
-absl::Status JobRun::Compute(const std::function<absl::Status()>& work) {
+ private:
+  api::Job& job() { return *record_.mutable_job(); }
+  absl::StatusOr<Dataset> ReadDataset(const std::string& id, const Loss& loss);
+  absl::Status SizeBatches(TrainerSettings& settings);
+  absl::Status PlanSteps(TrainerSettings& settings);
+  void NoteIdleSettings();
+  void ChooseDataToCompareOn();
+  absl::StatusOr<double> TrainOn(Dataset batch, const std::string& digest);
+  // In steps, or 0 without validation data.
+  uint64_t ValidationPeriod();
+  absl::Status ValidateIfDue();
+  // Does nothing without validation data, or twice at one step.
+  absl::Status Validate();
+  void Note(const Trainer::Report& report);
+  void Report();
+  absl::Status Compute(const std::function<absl::Status()>& work);
+
+  const TrainingContext context_;
+  stored::Job& record_;
+  MemoryBudget::Share share_;
+  ThreadPool worker_{"reflexd-train", 1, ThreadPool::Priority::kIdle};
+  std::shared_ptr<const Plan> plan_;
+  std::optional<Dataset> data_;
+  std::optional<Dataset> validation_data_;
+  std::optional<Epochs> epochs_;
+  std::vector<int64_t> validation_sequences_;
+  std::unique_ptr<Trainer> trainer_;
+  ParentComparison comparison_;
+  std::optional<uint64_t> validated_step_;
+  uint32_t fed_batches_ = 0;  // Since the last step.
+
+  // Sums over the steps since the last report.
+  Trainer::Report unreported_;
+  int64_t unreported_steps_ = 0;
+  TimePoint reported_at_;
+};
+
+absl::Status SupervisedLearner::Compute(
+    const std::function<absl::Status()>& work) {
   const auto task = std::make_shared<std::packaged_task<absl::Status()>>(work);
   std::future<absl::Status> result = task->get_future();
   worker_.Post([task] { (*task)(); });
   return result.get();
 }
 
-absl::StatusOr<Dataset> JobRun::ReadDataset(const std::string& id,
-                                            const Loss& loss) {
+absl::StatusOr<Dataset> SupervisedLearner::ReadDataset(const std::string& id,
+                                                       const Loss& loss) {
   ASSIGN_OR_RETURN(Arrays arrays, context_.datasets.Read(id, share_));
   std::vector<std::string> notices;
   ASSIGN_OR_RETURN(Dataset data,
@@ -68,7 +102,7 @@ absl::StatusOr<Dataset> JobRun::ReadDataset(const std::string& id,
   return data;
 }
 
-absl::Status JobRun::SizeBatches(TrainerSettings& settings) {
+absl::Status SupervisedLearner::SizeBatches(TrainerSettings& settings) {
   const int64_t window = job().settings().window();
   const bool recurrent = plan_->state_size() > 0;
   if (!data_) {
@@ -86,7 +120,7 @@ absl::Status JobRun::SizeBatches(TrainerSettings& settings) {
   return absl::OkStatus();
 }
 
-absl::Status JobRun::PlanSteps(TrainerSettings& settings) {
+absl::Status SupervisedLearner::PlanSteps(TrainerSettings& settings) {
   const api::TrainingSettings& given = job().settings();
   uint64_t total = given.max_steps();
   if (given.validation_share() != 0 && (validation_data_ || !data_)) {
@@ -130,21 +164,11 @@ absl::Status JobRun::PlanSteps(TrainerSettings& settings) {
   return absl::OkStatus();
 }
 
-absl::Status JobRun::Initialize(std::optional<Graph> graph) {
+absl::Status SupervisedLearner::Initialize(const JobCheckpoint& start) {
   ASSIGN_OR_RETURN(TrainerSettings settings,
                    TrainerSettingsOf(job().settings()));
-  std::optional<TrainerState> saved;
-  if (!graph) {
-    ASSIGN_OR_RETURN(saved, ReadJobState(context_.catalog.store(), record_));
-    graph = saved->graph;
-    *job().mutable_progress() = record_.checkpoint_progress();
-    job().set_data_sha256(record_.checkpoint_data_sha256());
-    while (!job().history().empty() &&
-           job().history().rbegin()->step() > job().checkpoint_step()) {
-      job().mutable_history()->RemoveLast();
-    }
-  }
-  ASSIGN_OR_RETURN(plan_, MakePlan(*graph));
+  const bool is_new = job().state() == api::JOB_STATE_UNSPECIFIED;
+  ASSIGN_OR_RETURN(plan_, MakePlan(start.policy));
   if (!job().dataset().empty()) {
     ASSIGN_OR_RETURN(data_, ReadDataset(job().dataset(), settings.loss));
   }
@@ -159,15 +183,15 @@ absl::Status JobRun::Initialize(std::optional<Graph> graph) {
   ASSIGN_OR_RETURN(
       Backend * backend,
       TrainingBackend(
-          context_.catalog.devices(), job().settings(), *plan_,
+          context_.devices, job().settings(), *plan_,
           std::min(settings.batch_size, int64_t{1} << 30) * settings.window));
   job().set_device_description(backend->description());
-  if (!saved)
+  if (is_new)
     record_.set_history_stride(
         std::max<uint64_t>(job().total_steps() / (kHistoryPoints / 2), 1));
   reported_at_ = Clock().Now();
-  ASSIGN_OR_RETURN(
-      trainer_, TrainerWithin(share_, *backend, *std::move(graph), settings));
+  ASSIGN_OR_RETURN(trainer_,
+                   TrainerWithin(share_, *backend, start.policy, settings));
   if (data_ &&
       settings.batch_size * settings.window < trainer_->fewest_rows()) {
     return Invalid(
@@ -175,10 +199,27 @@ absl::Status JobRun::Initialize(std::optional<Graph> graph) {
         "freeze it");
   }
   NoteIdleSettings();
-  return saved ? trainer_->Resume(*saved) : absl::OkStatus();
+  ChooseDataToCompareOn();
+  comparison_.StartFrom(start.policy, is_new && job().parent_version() != 0);
+  if (is_new) return absl::OkStatus();
+  return trainer_->Resume({start.policy, start.numbers,
+                           static_cast<int64_t>(job().checkpoint_step()),
+                           static_cast<int64_t>(record_.updates()),
+                           record_.first_loss(), record_.checkpoint_loss()});
 }
 
-void JobRun::NoteIdleSettings() {
+void SupervisedLearner::ChooseDataToCompareOn() {
+  if (!ParentComparison::IsWanted(job())) return;
+  const int64_t batch_size = trainer_->settings().batch_size;
+  if (!validation_sequences_.empty()) {
+    comparison_.UseDataset(validation_data_ ? *validation_data_ : *data_,
+                           validation_sequences_, batch_size);
+  } else if (data_) {
+    comparison_.UseDataset(*data_, AllSequences(*data_), batch_size);
+  }
+}
+
+void SupervisedLearner::NoteIdleSettings() {
   const api::TrainingSettings& s = job().settings();
   const bool sgd = s.optimizer() == api::OPTIMIZER_SGD;
   const bool stateless = plan_->state_size() == 0;
@@ -197,7 +238,7 @@ void JobRun::NoteIdleSettings() {
   }
 }
 
-void JobRun::Note(const Trainer::Report& report) {
+void SupervisedLearner::Note(const Trainer::Report& report) {
   unreported_.learning_rate = report.learning_rate;
   if (report.rows > 0) {
     unreported_.loss += report.loss;
@@ -208,7 +249,7 @@ void JobRun::Note(const Trainer::Report& report) {
   if (steps() % record_.history_stride() == 0) Report();
 }
 
-void JobRun::Report() {
+void SupervisedLearner::Report() {
   api::Progress& progress = *job().mutable_progress();
   progress.set_step(steps());
   if (unreported_steps_ == 0) return;
@@ -225,8 +266,10 @@ void JobRun::Report() {
   AddToHistory(record_, progress);
 }
 
-absl::Status JobRun::Train(uint64_t last) {
-  return Compute([&]() -> absl::Status {
+absl::Status SupervisedLearner::Train(uint64_t last) {
+  if (const uint64_t period = ValidationPeriod(); period != 0 && period < last)
+    last = std::min(last, (steps() / period + 1) * period);
+  const auto slice = [&]() -> absl::Status {
     const TimePoint end = Clock().Now() + kTrainingSlice;
     do {
       ASSIGN_OR_RETURN(const Trainer::Report report, epochs_->Step(*trainer_));
@@ -234,16 +277,22 @@ absl::Status JobRun::Train(uint64_t last) {
     } while (steps() < last && Clock().Now() < end);
     Report();
     return absl::OkStatus();
-  });
+  };
+  RETURN_IF_ERROR(Compute(slice));
+  return ValidateIfDue();
 }
 
-absl::StatusOr<Dataset> JobRun::CheckBatch(
-    absl::Span<const InputTensor> tensors, std::string& digest) {
+absl::StatusOr<Learner::Update> SupervisedLearner::Accept(
+    absl::Span<const InputTensor> tensors) {
+  if (data_) {
+    return absl::FailedPreconditionError(
+        "the job trains on a dataset; start one without to feed it");
+  }
   const TrainerSettings& settings = trainer_->settings();
   MemoryBudget::Share share(context_.memory);
   ASSIGN_OR_RETURN(Arrays arrays,
                    ArraysOfBatch(tensors, *plan_->graph, settings.loss, share));
-  digest = DigestOf(arrays);
+  const std::string digest = DigestOf(arrays);
   std::vector<std::string> notices;
   ASSIGN_OR_RETURN(const Dataset data, Dataset::From(std::move(arrays), *plan_,
                                                      settings.loss, notices));
@@ -257,21 +306,31 @@ absl::StatusOr<Dataset> JobRun::CheckBatch(
         trainer_->fewest_rows());
   }
   for (const std::string& notice : notices) AddNotice(job(), notice);
-  return data.Take(AllSequences(data), 0, data.steps());
+  return Update(
+      [this, digest,
+       batch = data.Take(AllSequences(data), 0, data.steps())]() mutable {
+        return TrainOn(std::move(batch), digest);
+      });
 }
 
-absl::StatusOr<double> JobRun::Feed(Dataset batch, const std::string& digest) {
+absl::StatusOr<double> SupervisedLearner::TrainOn(Dataset batch,
+                                                  const std::string& digest) {
   job().set_data_sha256(Sha256Hex(job().data_sha256() + digest));
+  if (ParentComparison::IsWanted(job()) && !validation_data_)
+    comparison_.AddBatch(batch);
   const double before = trainer_->summed_loss();
   RETURN_IF_ERROR(Compute([&] {
     return trainer_->Accumulate(std::move(batch), /*continues=*/false);
   }));
   const double loss = trainer_->summed_loss() - before;
-  if (++fed_batches_ >= job().settings().accumulate()) RETURN_IF_ERROR(Flush());
+  if (++fed_batches_ >= job().settings().accumulate()) {
+    RETURN_IF_ERROR(Flush());
+    RETURN_IF_ERROR(ValidateIfDue());
+  }
   return loss;
 }
 
-absl::Status JobRun::Flush() {
+absl::Status SupervisedLearner::Flush() {
   if (std::exchange(fed_batches_, 0) == 0) return absl::OkStatus();
   return Compute([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const Trainer::Report report, trainer_->Step());
@@ -281,7 +340,18 @@ absl::Status JobRun::Flush() {
   });
 }
 
-absl::Status JobRun::Validate() {
+uint64_t SupervisedLearner::ValidationPeriod() {
+  if (validation_sequences_.empty()) return 0;
+  const uint64_t every = job().settings().validate_every();
+  return every != 0 ? every : job().steps_per_epoch();
+}
+
+absl::Status SupervisedLearner::ValidateIfDue() {
+  const uint64_t period = ValidationPeriod();
+  return period != 0 && steps() % period == 0 ? Validate() : absl::OkStatus();
+}
+
+absl::Status SupervisedLearner::Validate() {
   if (validation_sequences_.empty() || validated_step_ == steps())
     return absl::OkStatus();
   validated_step_ = steps();
@@ -296,9 +366,43 @@ absl::Status JobRun::Validate() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TrainerState> JobRun::Snapshot() {
+absl::StatusOr<JobCheckpoint> SupervisedLearner::Snapshot() {
   RETURN_IF_ERROR(Validate());
-  return trainer_->Snapshot();
+  ASSIGN_OR_RETURN(TrainerState state, trainer_->Snapshot());
+  JobCheckpoint checkpoint{std::move(state.graph), std::move(state.numbers),
+                           record_};
+  checkpoint.record.set_updates(state.updates);
+  checkpoint.record.set_first_loss(state.first_loss);
+  checkpoint.record.set_checkpoint_loss(state.loss);
+  // Fed batches do not outlive this run, so their verdict goes with the
+  // weights.
+  if (comparison_.has_batches())
+    RETURN_IF_ERROR(comparison_.Measure(*trainer_, checkpoint.record));
+  return checkpoint;
+}
+
+absl::StatusOr<std::string> SupervisedLearner::ReasonToHold() {
+  constexpr double kFarWorse = 100;
+  constexpr double kNegligibleLoss = 0.01;
+  if (!record_.finishing() &&
+      record_.checkpoint_loss() >
+          kFarWorse *
+              std::max(std::abs(record_.first_loss()), kNegligibleLoss)) {
+    return "the loss is a hundred times what it was at first";
+  }
+  if (!comparison_.has_batches())
+    RETURN_IF_ERROR(comparison_.Measure(*trainer_, record_));
+  return ParentComparison::Verdict(record_);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Learner>> MakeSupervisedLearner(
+    const TrainingContext& context, stored::Job& record,
+    const JobCheckpoint& start) {
+  auto learner = std::make_unique<SupervisedLearner>(context, record);
+  RETURN_IF_ERROR(learner->Initialize(start));
+  return learner;
 }
 
 }  // namespace reflexd

@@ -1,0 +1,66 @@
+#include "server/training/hold_rules.h"
+
+#include <algorithm>
+
+#include "core/layers/standardize.h"
+#include "core/layers/statistics.h"
+
+namespace reflexd {
+namespace {
+
+bool HaveSameStatistics(const Graph& a, const Graph& b) {
+  return std::ranges::equal(
+      a.nodes(), b.nodes(), [](const Node& ours, const Node& theirs) {
+        if (ours.layer->type() != theirs.layer->type()) return false;
+        if (ours.layer->type() != Standardize::kType) return true;
+        const Statistics x = Statistics::Of(ours);
+        const Statistics y = Statistics::Of(theirs);
+        return x.mean == y.mean && x.precision == y.precision;
+      });
+}
+
+// The first release counted no changes, so for a job that it stored they are
+// inferred from the model. What has no date is taken to be newer than the job.
+bool MayHaveChangedSince(const ModelState& model, const stored::Job& record,
+                         const Graph& policy) {
+  const api::Job& job = record.job();
+  if (model.record.active_version() != record.expected_version() ||
+      model.record.canary_version() != 0)
+    return true;
+  return std::ranges::any_of(model.versions, [&](const auto& entry) {
+    const auto& [number, kept] = entry;
+    const stored::Version& version = kept->record;
+    const bool own = version.provenance().job() == job.id();
+    if (!own && number != job.parent_version() &&
+        number != record.expected_version())
+      return version.created().seconds() >= job.created().seconds();
+    return version.revoked() || version.frozen() ||
+           (version.revision() != 0 &&
+            !HaveSameStatistics(kept->revision->graph, policy));
+  });
+}
+
+}  // namespace
+
+std::string OperatorsObjection(const ModelState& model, const stored::Job& job,
+                               const Graph& policy) {
+  const uint64_t expected = job.expected_version();
+  if (expected != 0 && expected <= model.record.deleted_through())
+    return "the model has been deleted and replaced";
+  const auto parent = model.versions.find(job.job().parent_version());
+  if (parent != model.versions.end() && parent->second->record.revoked())
+    return "the version that the job started from is revoked";
+  if (model.record.active_version() < expected)
+    return "the model has been rolled back";
+  if (model.record.operator_changes() != job.operator_changes()) {
+    return absl::StrFormat("an operator has %s since the job started",
+                           model.record.last_operator_change());
+  }
+  if (!job.has_operator_changes() && MayHaveChangedSince(model, job, policy)) {
+    return "an operator may have changed the model's versions, canary or "
+           "statistics since an earlier release started the job";
+  }
+  return "";
+}
+
+}  // namespace reflexd
