@@ -36,7 +36,7 @@ bool MayHaveChangedSince(const ModelState& model, const stored::Job& record,
       return version.created().seconds() >= job.created().seconds();
     return version.revoked() || version.frozen() ||
            (version.revision() != 0 &&
-            !HaveSameStatistics(kept->revision->graph, policy));
+            (own || !HaveSameStatistics(kept->revision->graph, policy)));
   });
 }
 
