@@ -130,7 +130,7 @@ def test_a_disk_that_statistics_have_filled_is_mended_by_deleting(server, client
     revision = 0
     with pytest.raises(reflexd.ResourceExhaustedError, match="delete a model"):
         while True:
-            update = client.models.update_normalization("wide", rows, prior_count=0)
+            update = client.models.update_normalization("wide", rows)
             revision = update.revision
     server.kill()
     server.start()
