@@ -24,7 +24,7 @@ std::string IdentityOf(const std::string& path) {
 }  // namespace
 
 DirectoryStamp::DirectoryStamp(const std::string& directory, Store& store)
-    : path_(directory.empty() ? "" : directory + "/sessions.stamp"),
+    : path_(directory.empty() ? "" : directory + "/reflexd.db-stamp"),
       store_(store) {}
 
 absl::Status DirectoryStamp::Renew() {
@@ -35,7 +35,7 @@ absl::Status DirectoryStamp::Renew() {
   // Without the file, the sessions are saved all the same, and taken for a
   // copy.
   return store_.PutObject(StampKey(), file < 0 ? "lost" : IdentityOf(path_),
-                          {});
+                          {}, std::nullopt);
 }
 
 bool DirectoryStamp::IsCopy() const {
