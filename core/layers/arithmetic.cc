@@ -1,4 +1,5 @@
-// Layers that combine several inputs, and the constants that they take.
+// Layers that combine several inputs, the constants that they take, and the
+// check on what they give.
 
 #include "core/graph/builder.h"
 #include "core/layers/family.h"
@@ -136,10 +137,40 @@ struct Constant : Layer {
   Terms Emit(const ops::Operands& in) const override { return in.parameters; }
 };
 
+struct RangeCheck : Layer {
+  static constexpr char kType[] = "range_check";
+  double lowest;
+  double highest;
+
+  explicit RangeCheck(OptionReader& options)
+      : lowest(options.Number("lowest")), highest(options.Number("highest")) {
+    options.Require(lowest >= -kLargestWhole && lowest <= highest, "lowest",
+                    "from -2^24 to 'highest'");
+    options.Require(highest <= kLargestWhole, "highest", "at most 2^24");
+  }
+
+  absl::StatusOr<Signature> Resolve(Shapes inputs) const override {
+    RETURN_IF_ERROR(CheckInputCount(inputs, 1, 1));
+    return Signature{{inputs[0]}};
+  }
+
+  // A value outside the range becomes an index outside a table of one zero.
+  // That fails the row on every device, and in an exported model too.
+  Terms Emit(const ops::Operands& in) const override {
+    const Term x = Reshape(in.inputs[0], {in.inputs[0].size()});
+    const Term nearest =
+        Clamp(x, static_cast<float>(lowest), static_cast<float>(highest));
+    const Term outside = 1 - ops::Apply(Function::kEqual, {x, nearest});
+    const Term zero = in.emitter.Constant(Tensor::Filled({1}, 0));
+    return {Reshape(x + Take(zero, 0, outside, {}), in.output_shape)};
+  }
+};
+
 }  // namespace
 
 std::vector<LayerEntry> ArithmeticLayers() {
-  return Entries<Add, Arithmetic, SelectLayer, MatMulLayer, Constant>();
+  return Entries<Add, Arithmetic, SelectLayer, MatMulLayer, Constant,
+                 RangeCheck>();
 }
 
 }  // namespace reflexd

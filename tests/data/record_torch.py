@@ -511,11 +511,15 @@ def recurrent() -> Iterator[Json]:
         yield record(f"{name} with resets", [layer], x, f, p, resets=pack(some))
 
 
+def checks() -> Iterator[Json]:
+    yield case("range_check", {"lowest": -2, "highest": 2}, [rows(3)], torch.clone)
+
+
 def main() -> None:
     torch.manual_seed(1)
     torch.set_default_dtype(torch.float64)
     groups = [activations, elementwise, linear_maps, norms, scalings, shapes]
-    groups += [embeddings, attention, pools, recurrent]
+    groups += [embeddings, attention, pools, recurrent, checks]
     cases = [each for group in groups for each in group()]
     lines = ",\n".join(json.dumps(each, separators=(",", ":")) for each in cases)
     text = f'{{"torch": "{torch.__version__}", "cases": [\n{lines}\n]}}\n'

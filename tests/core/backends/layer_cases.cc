@@ -50,6 +50,7 @@ std::vector<Row> Rows() {
     {"elu_alpha", {"[9]"}, R"({"type": "activation", "function": "elu", "alpha": 0.25})"},
     {"standardize", {"[2, 19]"}, R"({"type": "standardize"})"},
     {"bound", {"[2, 19]"}, R"({"type": "bound", "parameters": {"lower": -0.7, "upper": 0.3}})"},
+    {"range_check", {"[2, 19]"}, R"({"type": "range_check", "lowest": -100, "highest": 100})"},
     {"sample_and_squash", {"[2, 38]"}, R"({"type": "sample_and_squash"})"},
     {"gru", {"[11]"}, R"({"type": "gru", "hidden": 19})"},
     {"gru_wide", {"[5]"}, R"({"type": "gru", "hidden": 70})"},
