@@ -67,7 +67,8 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
           finite.data();
       if (good < batch.rows) {
         return absl::OutOfRangeError(absl::StrFormat(
-            "the model's result for row %d at step %d is not finite; check "
+            "the model's result for row %d at step %d is not finite, or it "
+            "computed an index or a whole number out of range; check "
             "the scale of the inputs",
             (position + good) % sequences.rows,
             (position + good) / sequences.rows));

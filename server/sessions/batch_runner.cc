@@ -135,10 +135,12 @@ void BatchRunner::Finish(Group& group) {
       if (!group.status.ok()) {
         job->RefuseRow(row, group.status);
       } else if (group.finite[at] == 0) {
-        job->RefuseRow(
-            row, absl::OutOfRangeError(
-                     "the model's result is not finite, so the session did not "
-                     "move; check the scale of the input, or reset it"));
+        job->RefuseRow(row,
+                       absl::OutOfRangeError(
+                           "the model's result is not finite, or it computed "
+                           "an index or a "
+                           "whole number out of range, so the session did not "
+                           "move; check the scale of the input, or reset it"));
       } else {
         job->rows[row].revision = group.revision->number;
         job->rows[row].batch_rows = std::ssize(group.from);
