@@ -1,7 +1,9 @@
 #include "core/formats/onnx/call.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "absl/strings/str_cat.h"
 #include "core/base/text.h"
 
 namespace reflexd::onnx_import {
@@ -15,6 +17,8 @@ constexpr int64_t kMaxListSize = 1 << 16;
 Call::Call(const OnnxNode& node, int64_t opset, Refs inputs,
            Attributes attributes, GraphRunner run_graph)
     : node_(node),
+      op_(node.op),
+      input_names_(node.inputs),
       opset_(opset),
       inputs_(std::move(inputs)),
       input_read_(inputs_.size()),
@@ -46,7 +50,7 @@ Ref Call::Known(size_t index) {
   const Ref input = Input(index);
   if (!input->constant()) {
     Refuse("input %s must be constant, and it depends on the model's inputs",
-           Quote(node_.inputs[index]));
+           Quote(input_names_[index]));
   }
   return input;
 }
@@ -54,7 +58,7 @@ Ref Call::Known(size_t index) {
 Ints Call::KnownInts(size_t index) {
   const Ref input = Known(index);
   if (input->type == Type::kFloat || input->size() > kMaxListSize) {
-    Refuse("input %s must be at most %d integers", Quote(node_.inputs[index]),
+    Refuse("input %s must be at most %d integers", Quote(input_names_[index]),
            kMaxListSize);
   }
   return input->values->ints;
@@ -63,7 +67,7 @@ Ints Call::KnownInts(size_t index) {
 int64_t Call::KnownInt(size_t index) {
   const Ints list = KnownInts(index);
   if (list.size() != 1) {
-    Refuse("input %s must be one integer", Quote(node_.inputs[index]));
+    Refuse("input %s must be one integer", Quote(input_names_[index]));
   }
   return list[0];
 }
@@ -152,6 +156,32 @@ void Call::Ignore(std::initializer_list<const char*> names) {
   attributes_read_.insert(names.begin(), names.end());
 }
 
+Ref Call::LowerAs(Program& p, const std::string& op, Refs inputs,
+                  const Attributes& replaced) {
+  Call inner = *this;
+  inner.op_ = op;
+  inner.inputs_ = std::move(inputs);
+  inner.input_read_.assign(inner.inputs_.size(), false);
+  inner.input_names_.clear();
+  for (const Ref input : inner.inputs_) {
+    const size_t own = std::ranges::find(inputs_, input) - inputs_.begin();
+    inner.input_names_.push_back(
+        own < inputs_.size()
+            ? input_names_[own]
+            : absl::StrCat(op, "[", inner.input_names_.size(), "]"));
+  }
+  inner.attributes_read_.clear();
+  for (const auto& [name, attribute] : replaced) {
+    inner.attributes_[name] = attribute;
+  }
+  const Ref result = AllOperators().at(op)(p, inner);
+  for (const std::string& name : inner.attributes_read_) {
+    if (!replaced.contains(name)) attributes_read_.insert(name);
+  }
+  further_outputs = std::move(inner.further_outputs);
+  return result;
+}
+
 void Call::Finish() const {
   for (const auto& [name, attribute] : attributes_) {
     if (!attributes_read_.contains(name)) {
@@ -160,9 +190,24 @@ void Call::Finish() const {
   }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (inputs_[i] != nullptr && !input_read_[i]) {
-      Refuse("input %d, %s, is not supported", i, Quote(node_.inputs[i]));
+      Refuse("input %d, %s, is not supported", i, Quote(input_names_[i]));
     }
   }
+}
+
+const Operators& AllOperators() {
+  static const Operators* const kAll = [] {
+    auto* all = new Operators;
+    for (const auto add :
+         {AddElementwiseOperators, AddShapeOperators, AddIndexOperators,
+          AddReductionOperators, AddProductOperators, AddImageOperators,
+          AddRecurrentOperators, AddLoopOperators, AddQuantizedOperators,
+          AddFusedOperators}) {
+      add(*all);
+    }
+    return all;
+  }();
+  return *kAll;
 }
 
 int64_t Axis(int64_t axis, int64_t rank) {

@@ -27,7 +27,7 @@ class Call {
   Call(const OnnxNode& node, int64_t opset, Refs inputs, Attributes attributes,
        GraphRunner run_graph);
 
-  const std::string& op() const { return node_.op; }
+  const std::string& op() const { return op_; }
   int64_t opset() const { return opset_; }
   size_t input_count() const { return inputs_.size(); }
   int64_t output_count() const { return std::ssize(node_.outputs); }
@@ -55,6 +55,11 @@ class Call {
   // For attributes that do not affect a result in float32.
   void Ignore(std::initializer_list<const char*> names);
 
+  // Lowers the node as the operator `op` on other inputs. That operator sees
+  // the node's attributes with `replaced` on top, where null removes one.
+  Ref LowerAs(Program& p, const std::string& op, Refs inputs,
+              const Attributes& replaced = {});
+
   // Refuses what was not read.
   void Finish() const;
 
@@ -63,6 +68,8 @@ class Call {
 
  private:
   const OnnxNode& node_;
+  std::string op_;
+  std::vector<std::string> input_names_;
   int64_t opset_;
   Refs inputs_;
   std::vector<bool> input_read_;
@@ -80,8 +87,13 @@ Refs Cut(Program& p, Ref x, int64_t axis, const Ints& sizes);
 // Parts of `size` entries, and then the rest.
 Ints EvenSizes(int64_t length, int64_t size);
 
+// The domain of ONNX Runtime's own operators, as it starts their names.
+inline constexpr char kContrib[] = "com.microsoft.";
+
 using Lowering = Ref (*)(Program&, Call&);
 using Operators = std::map<std::string, Lowering>;
+
+const Operators& AllOperators();
 
 // Each is in a file of its own.
 void AddElementwiseOperators(Operators& operators);
@@ -92,5 +104,7 @@ void AddProductOperators(Operators& operators);
 void AddImageOperators(Operators& operators);
 void AddRecurrentOperators(Operators& operators);
 void AddLoopOperators(Operators& operators);
+void AddQuantizedOperators(Operators& operators);
+void AddFusedOperators(Operators& operators);
 
 }  // namespace reflexd::onnx_import

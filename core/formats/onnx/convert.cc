@@ -12,6 +12,7 @@
 #include "core/formats/onnx/rows.h"
 #include "core/formats/onnx/states.h"
 #include "core/formats/onnx/trace.h"
+#include "core/formats/onnx/whole_numbers.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -28,6 +29,8 @@ ElementType PortType(Type type) {
       return ElementType::kBool;
     case Type::kUint8:
       return ElementType::kUint8;
+    case Type::kUint32:
+    case Type::kUint64:
     case Type::kInt64:
       return ElementType::kInt64;
     default:
@@ -51,7 +54,7 @@ class Conversion {
       : model_(model),
         options_(std::move(options)),
         budget_(budget),
-        p_(budget),
+        p_(budget, model.has_doubles),
         workbench_(p_),
         shapes_(InputShapes(model.graph.inputs, options_)) {}
 
@@ -65,7 +68,7 @@ class Conversion {
           "init_fn.onnx must give one constant, and step_fn.onnx an action and "
           "the next carry");
     }
-    first_carry_ = p_.Cast(outputs[0].term, Type::kFloat);
+    first_carry_ = p_.CastExactly(outputs[0].term, Type::kFloat);
     if (options_.states.empty() && options_.not_state.empty()) {
       options_.states = {{"carry", model_.graph.outputs[1].name}};
     }
@@ -78,6 +81,7 @@ class Conversion {
     CheckGuessedAxes();
     NoteUnpairedStates();
     DecideOnBatchAxis();
+    SetTerms(outputs_, KeepWholeNumbersExact(p_, TermsOf(outputs_)));
     Build();
     AddMetadata();
     if (model_.other_float_widths) {

@@ -24,27 +24,6 @@ struct Frame {
   }
 };
 
-// Layers compute in float, which would round it unnoticed.
-void CheckFitsFloat(Ref constant, Ref reader) {
-  if (!constant->constant()) return;
-  constexpr auto kMost = static_cast<int64_t>(kLargestWhole);
-  for (const int64_t number : constant->values->ints) {
-    if (number < -kMost || number > kMost) {
-      Refuse("%s has the whole number %d, and the limit is 2^24 in size",
-             reader->origin, number);
-    }
-  }
-}
-
-// Against a number within the limit, a rounded one compares as it should.
-bool OnlyCompares(Ref term) {
-  for (const char* name :
-       {"less", "less_equal", "equal", "minimum", "maximum"}) {
-    if (term->is(Op::kBinary, name)) return true;
-  }
-  return false;
-}
-
 class Emitter {
  public:
   Emitter(Program& program, Workbench& workbench,
@@ -55,7 +34,10 @@ class Emitter {
     switch (term->op) {
       case Op::kInput:
       case Op::kConstant:
-        if (term->size() == 0) Refuse("%s is empty", term->origin);
+        if (term->size() == 0) {
+          Refuse("%s is empty, and a port or a layer needs at least one value",
+                 term->origin.empty() ? "a tensor" : term->origin);
+        }
         return;
       case Op::kRandom:
       case Op::kSequence:
@@ -99,6 +81,12 @@ class Emitter {
         return Cell(term);
       case Op::kLstmCell:
         return InPlace(term, [](ValueId h) { return h + 1; });
+      case Op::kRangeCheck:
+        return InPlace(term, [&](ValueId x) {
+          const Options range = {{"lowest", Real(term->numbers[0])},
+                                 {"highest", Real(term->numbers[1])}};
+          return w_.Add("range_check", range, {x});
+        });
     }
   }
 
@@ -437,13 +425,7 @@ class Emitter {
 void Emit(Program& program, Workbench& workbench, const Refs& outputs,
           const std::map<Ref, std::string>& input_names) {
   Emitter emitter(program, workbench, input_names);
-  for (const Ref output : outputs) CheckFitsFloat(output, output);
-  for (const Ref term : Reachable(outputs)) {
-    for (const Ref input : term->inputs) {
-      if (!OnlyCompares(term)) CheckFitsFloat(input, term);
-    }
-    emitter.Emit(term);
-  }
+  for (const Ref term : Reachable(outputs)) emitter.Emit(term);
 }
 
 }  // namespace reflexd::onnx_import

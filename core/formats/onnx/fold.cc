@@ -6,6 +6,8 @@
 #include <map>
 #include <type_traits>
 
+#include "core/graph/element_type.h"
+
 namespace reflexd::onnx_import {
 namespace {
 
@@ -238,7 +240,9 @@ void Reduce(const Recipe& recipe, std::vector<Out>& out) {
   }
 }
 
-void Multiply(const Recipe& recipe, std::vector<float>& out) {
+template <typename T>
+void Multiply(const Recipe& recipe, std::vector<T>& out) {
+  using Sum = std::conditional_t<std::is_same_v<T, float>, double, uint64_t>;
   const Ref a = recipe.inputs[0];
   const Ref b = recipe.inputs[1];
   const int64_t depth = a->shape.back();
@@ -252,36 +256,68 @@ void Multiply(const Recipe& recipe, std::vector<float>& out) {
   columns_of_b.end()[-2] = 1;
   Walk right =
       Walk::Broadcasting(dense ? Shape{columns} : columns_of_b, recipe.shape);
-  for (float& result : out) {
-    const float* row = a->values->floats.data() + left.Next() * depth;
+  for (T& result : out) {
+    const T* row = Numbers<T>(a).data() + left.Next() * depth;
     const int64_t place = right.Next();
     const int64_t column = place % columns;
-    const float* other =
-        b->values->floats.data() +
+    const T* other =
+        Numbers<T>(b).data() +
         (dense ? column * depth : (place - column) * depth + column);
-    double sum = recipe.inputs.size() > 2 ? recipe.inputs[2]->at(column) : 0;
+    Sum sum = 0;
+    if (recipe.inputs.size() > 2) sum = Numbers<T>(recipe.inputs[2])[column];
     for (int64_t i = 0; i < depth; ++i) {
-      sum += double{row[i]} * other[dense ? i : i * columns];
+      sum += static_cast<Sum>(row[i]) * other[dense ? i : i * columns];
     }
-    result = static_cast<float>(sum);
+    result = static_cast<T>(sum);
   }
 }
 
-int64_t Whole(float x) {
-  if (std::isnan(x)) return 0;
-  if (x >= 0x1p63F) return std::numeric_limits<int64_t>::max();
-  return static_cast<int64_t>(std::max(x, -0x1p63F));
+// ONNX does not define the cast of a float that is outside the type. Into 64
+// bits it stands for "no bound", as at the end of a slice, and stays that.
+int64_t Whole(float x, const Recipe& cast) {
+  if (!cast.function.empty() && std::abs(x) >= kLargestWhole) {
+    Refuse(
+        "it computes the whole number %g in floats, which are exact only below "
+        "2^24; use smaller numbers",
+        x);
+  }
+  const Type holder = BitsOf(cast.type) < 32 ? Type::kInt32 : cast.type;
+  if (cast.type == Type::kInt64 && std::abs(x) >= 0x1p63F) {
+    return x > 0 ? std::numeric_limits<int64_t>::max()
+                 : std::numeric_limits<int64_t>::min();
+  }
+  if (!Interval{x, x}.Within(RangeOf(holder)) || x >= 0x1p63F) {
+    Refuse("it casts %g to a type that cannot hold it; clip the value first",
+           x);
+  }
+  return static_cast<int64_t>(x);
 }
 
 template <typename T>
 void Cast(const Recipe& recipe, std::vector<T>& out) {
   const Ref x = recipe.inputs[0];
+  if (!recipe.function.empty()) CheckFitsFloat(x, "it");
   for (size_t i = 0; i < out.size(); ++i) {
     if constexpr (std::is_same_v<T, float>) {
       out[i] = x->at(i);
     } else {
-      out[i] = x->type == Type::kFloat ? Whole(x->at(i)) : x->values->ints[i];
-      if (recipe.type == Type::kInt32) out[i] = static_cast<int32_t>(out[i]);
+      out[i] = x->type == Type::kFloat ? Whole(x->at(i), recipe)
+                                       : x->values->ints[i];
+    }
+  }
+}
+
+// A uint64 is computed with as an int64, which is the same only for some
+// functions once its highest bit is set.
+void CheckHighestBits(const Recipe& recipe) {
+  if (recipe.op == Op::kCast) return;
+  for (const char* same : {"", "add", "subtract", "multiply", "sum", "equal"}) {
+    if (recipe.function == same) return;
+  }
+  for (const Ref input : recipe.inputs) {
+    if (input->type == Type::kUint64 &&
+        std::ranges::min(input->values->ints) < 0) {
+      Refuse("it computes with a uint64 of 2^63 or more; use smaller numbers");
     }
   }
 }
@@ -338,12 +374,9 @@ bool Evaluate(const Recipe& recipe, Budget& budget, std::vector<T>& out) {
       return true;
     case Op::kDense:
     case Op::kMatMul:
-      if constexpr (std::is_same_v<T, float>) {
-        allocate(size * x->shape.back());
-        Multiply(recipe, out);
-        return true;
-      }
-      return false;
+      allocate(size * x->shape.back());
+      Multiply(recipe, out);
+      return true;
     default:
       return false;
   }
@@ -353,10 +386,12 @@ bool Evaluate(const Recipe& recipe, Budget& budget, std::vector<T>& out) {
 
 std::shared_ptr<const Values> Fold(const Recipe& recipe, Budget& budget) {
   if (recipe.op == Op::kReshape) return recipe.inputs[0]->values;
+  CheckHighestBits(recipe);
   auto values = std::make_shared<Values>();
   const bool folded = recipe.type == Type::kFloat
                           ? Evaluate(recipe, budget, values->floats)
                           : Evaluate(recipe, budget, values->ints);
+  for (int64_t& number : values->ints) number = Wrapped(number, recipe.type);
   return folded ? values : nullptr;
 }
 

@@ -76,6 +76,7 @@ struct Model {
   std::map<std::string, Function> functions;  // By OnnxNode::op.
   std::vector<std::pair<std::string, std::string>> metadata;
   bool other_float_widths = false;  // Whether it has any but float32.
+  bool has_doubles = false;
 };
 
 // The bytes of the file that holds external data, by its relative path.

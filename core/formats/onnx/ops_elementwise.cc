@@ -1,5 +1,6 @@
 // Operators that work on each element, and those that draw random numbers.
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/ascii.h"
@@ -57,7 +58,8 @@ Ref Swish(Program& p, Call& call) {
 Ref PRelu(Program& p, Call& call) {
   const Ref x = call.Input(0);
   const Ref slope = call.Input(1);
-  if (slope->constant() && slope->size() == 1 && std::isfinite(slope->at(0))) {
+  if (x->type == Type::kFloat && slope->constant() && slope->size() == 1 &&
+      std::isfinite(slope->at(0))) {
     return p.Unary("leaky_relu", x, slope->at(0));
   }
   return p.Select(p.Binary("less", x, 0.0), p.Mul(x, slope), x);
@@ -70,31 +72,79 @@ Ref ThresholdedRelu(Program& p, Call& call) {
 }
 
 Ref Shrink(Program& p, Call& call) {
-  const Ref x = call.Input(0);
-  return p.Select(
+  const Ref x = p.CastExactly(call.Input(0), Type::kFloat);
+  const Ref shrunk = p.Select(
       p.Binary("less_equal", p.Unary("abs", x), call.Float("lambd", 0.5F)),
-      p.Scalar(0, x->type),
-      p.Sub(x, p.Mul(p.Unary("sign", x), call.Float("bias", 0))));
+      p.Scalar(0), p.Sub(x, p.Mul(p.Unary("sign", x), call.Float("bias", 0))));
+  return p.CastExactly(shrunk, call.Input(0)->type);
 }
 
-Ref Hyperbolic(Program& p, Call& call) {
+// log(1 + x). The second part takes back what rounding the sum has added, which
+// near zero is a large share of x.
+Ref LogOfOnePlus(Program& p, Ref x) {
+  const Ref sum = p.Add(x, 1.0);
+  const Ref excess = p.Sub(p.Sub(sum, 1.0), x);
+  return p.Sub(p.Unary("log", sum),
+               p.Div(excess, p.Binary("maximum", sum, 1e-30)));
+}
+
+// From here on, asinh and acosh grow as the logarithm does, and their formulas
+// would soon overflow.
+constexpr double kLogarithmicFrom = 1e9;
+
+Ref LogOfRest(Program& p, Ref x) {
+  return p.Unary("log", p.Binary("maximum", p.Div(x, kLogarithmicFrom), 1.0));
+}
+
+Ref Asinh(Program& p, Call& call) {
   const Ref x = call.Input(0);
-  const std::string& op = call.op();
-  if (op == "Atanh") {
-    return p.Mul(p.Unary("log", p.Div(p.Add(x, 1.0), p.Sub(p.Scalar(1), x))),
-                 0.5);
-  }
-  if (op == "Asinh" || op == "Acosh") {
-    const Ref root =
-        p.Unary("sqrt", p.Add(p.Mul(x, x), op == "Asinh" ? 1.0 : -1.0));
-    if (op == "Acosh") return p.Unary("log", p.Add(x, root));
-    return p.Mul(p.Unary("sign", x),
-                 p.Unary("log", p.Add(p.Unary("abs", x), root)));
-  }
+  // Unlike Sign and Abs, this has a gradient at zero.
+  const Ref side =
+      p.Select(p.Binary("less", x, 0.0), p.Scalar(-1), p.Scalar(1));
+  const Ref size = p.Mul(x, side);
+  const Ref near = p.Binary("minimum", size, kLogarithmicFrom);
+  const Ref square = p.Mul(near, near);
+  const Ref root = p.Unary("sqrt", p.Add(square, 1.0));
+  const Ref log = LogOfOnePlus(p, p.Add(near, p.Div(square, p.Add(root, 1.0))));
+  return p.Mul(p.Add(log, LogOfRest(p, size)), side);
+}
+
+Ref Acosh(Program& p, Call& call) {
+  const Ref x = call.Input(0);
+  const Ref above = p.Sub(p.Binary("minimum", x, kLogarithmicFrom), 1.0);
+  const Ref root =
+      p.Mul(p.Unary("sqrt", above), p.Unary("sqrt", p.Add(above, 2.0)));
+  return p.Add(LogOfOnePlus(p, p.Add(above, root)), LogOfRest(p, x));
+}
+
+Ref Atanh(Program& p, Call& call) {
+  const Ref x = call.Input(0);
+  return p.Mul(p.Sub(LogOfOnePlus(p, x), LogOfOnePlus(p, p.Unary("negate", x))),
+               0.5);
+}
+
+Ref SinhOrCosh(Program& p, Call& call) {
+  const Ref x = call.Input(0);
   const Ref cosh = p.Mul(
       p.Add(p.Unary("exp", x), p.Unary("exp", p.Unary("negate", x))), 0.5);
   // The difference of the exponentials would cancel near zero.
-  return op == "Cosh" ? cosh : p.Mul(cosh, p.Unary("tanh", x));
+  return call.op() == "Cosh" ? cosh : p.Mul(cosh, p.Unary("tanh", x));
+}
+
+Ref Pow(Program& p, Call& call) {
+  const Ref base = call.Input(0);
+  const Ref exponent = call.Input(1);
+  if (base->type == Type::kFloat || exponent->type != Type::kFloat) {
+    return p.Binary("power", base, exponent);
+  }
+  const auto is_count = [](float x) { return x >= 0 && x == std::trunc(x); };
+  if (exponent->constant() &&
+      std::ranges::all_of(exponent->values->floats, is_count)) {
+    return p.Binary("power", base, p.CastExactly(exponent, Type::kInt64));
+  }
+  return p.CastExactly(
+      p.Binary("power", p.CastExactly(base, Type::kFloat), exponent),
+      base->type);
 }
 
 Ref IsInf(Program& p, Call& call) {
@@ -189,39 +239,6 @@ Ref Dropout(Program& p, Call& call) {
   return x;
 }
 
-// A scale or a zero point, shaped to broadcast along the node's axis.
-Ref PerAxis(Program& p, Call& call, size_t index) {
-  const Ref x = call.Input(0);
-  const Ref given = call.OptionalInput(index);
-  const int64_t axis = call.Int("axis", 1);
-  if (call.Int("block_size", 0) != 0) Refuse("blocks are not supported");
-  if (given == nullptr) return p.Scalar(0);
-  Shape shape(x->rank(), 1);
-  if (given->size() > 1) shape[Axis(axis, x->rank())] = given->size();
-  return p.Reshape(p.Cast(given, Type::kFloat), shape);
-}
-
-Ref Dequantize(Program& p, Call& call) {
-  const Ref x = p.Cast(call.Input(0), Type::kFloat);
-  const Ref centered = p.Sub(x, PerAxis(p, call, 2));
-  return p.Mul(centered, PerAxis(p, call, 1));
-}
-
-Ref Quantize(Program& p, Call& call) {
-  call.Ignore({"saturate"});
-  const Ref zero = call.OptionalInput(2);
-  const Type type = zero != nullptr ? zero->type : Type::kUint8;
-  if (type != Type::kUint8 && type != Type::kInt8) {
-    Refuse("only 8-bit integers are supported");
-  }
-  const double lowest = type == Type::kInt8 ? -128 : 0;
-  const Ref rounded =
-      p.Unary("round", p.Div(call.Input(0), PerAxis(p, call, 1)));
-  const Ref x =
-      Clamp(p, p.Add(rounded, PerAxis(p, call, 2)), lowest, lowest + 255);
-  return p.Make({Op::kCast, type, x->shape, {x}});
-}
-
 }  // namespace
 
 void AddElementwiseOperators(Operators& operators) {
@@ -231,12 +248,12 @@ void AddElementwiseOperators(Operators& operators) {
         "Sign", "Sin",   "Softplus", "Softsign", "Sqrt", "Tan",   "Tanh"}) {
     operators[name] = Activation;
   }
-  for (const char* name : {"Acosh", "Asinh", "Atanh", "Cosh", "Sinh"}) {
-    operators[name] = Hyperbolic;
-  }
   for (const auto& [name, operation] : kOperations)
     operators[name] = Arithmetic;
   operators.insert({
+      {"Acosh", Acosh},
+      {"Asinh", Asinh},
+      {"Atanh", Atanh},
       {"Bernoulli", RandomLike},
       {"Cast",
        [](Program& p, Call& c) {
@@ -250,7 +267,7 @@ void AddElementwiseOperators(Operators& operators) {
        }},
       {"Celu", Celu},
       {"Clip", Clip},
-      {"DequantizeLinear", Dequantize},
+      {"Cosh", SinhOrCosh},
       {"Dropout", Dropout},
       {"Elu",
        [](Program& p, Call& c) {
@@ -282,12 +299,7 @@ void AddElementwiseOperators(Operators& operators) {
        [](Program& p, Call& c) { return p.Unary("negate", c.Input(0)); }},
       {"Not", [](Program& p, Call& c) { return p.Not(c.Input(0)); }},
       {"PRelu", PRelu},
-      {"Pow",
-       [](Program& p, Call& c) {
-         return p.Cast(p.Binary("power", c.Input(0), c.Input(1)),
-                       c.Input(0)->type);
-       }},
-      {"QuantizeLinear", Quantize},
+      {"Pow", Pow},
       {"RandomNormal", RandomOfShape},
       {"RandomNormalLike", RandomLike},
       {"RandomUniform", RandomOfShape},
@@ -296,6 +308,7 @@ void AddElementwiseOperators(Operators& operators) {
        [](Program& p, Call& c) { return p.Div(p.Scalar(1), c.Input(0)); }},
       {"Selu", Selu},
       {"Shrink", Shrink},
+      {"Sinh", SinhOrCosh},
       {"Swish", Swish},
       {"ThresholdedRelu", ThresholdedRelu},
       {"Where",

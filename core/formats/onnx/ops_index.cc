@@ -186,9 +186,9 @@ Ref TopK(Program& p, Call& call) {
   if (k < 1 || k > length) Refuse("%d entries have no top %d", length, k);
   const int64_t outer = Product(x->shape, 0, axis);
   const int64_t inner = Product(x->shape, axis + 1, x->rank());
-  const Ref keys = call.Int("largest", 1) != 0 ? p.Unary("negate", x) : x;
-  const Ref own = p.Reshape(keys, {outer, 1, length, inner});
-  const Ref other = p.Reshape(keys, {outer, length, 1, inner});
+  Ref own = p.Reshape(x, {outer, 1, length, inner});
+  Ref other = p.Reshape(x, {outer, length, 1, inner});
+  if (call.Int("largest", 1) != 0) std::swap(own, other);
   const Ref earlier =
       p.Binary("less", Places(p, length, 1, 4), Places(p, length, 2, 4));
   const Ref before = p.Select(earlier, p.Binary("less_equal", other, own),

@@ -15,11 +15,11 @@ namespace {
 Ref Gemm(Program& p, Call& call) {
   Ref a = call.Input(0);
   const Ref b = call.Input(1);
-  if (a->rank() != 2 || b->rank() != 2) {
-    Refuse("it needs two matrices, and has shapes %s and %s",
+  if (a->rank() == 0 || b->rank() != 2) {
+    Refuse("it needs vectors and a matrix, and has shapes %s and %s",
            ShapeText(a->shape), ShapeText(b->shape));
   }
-  if (call.Int("transA", 0) != 0) a = p.SwapLastAxes(a);
+  if (call.Int("transA", 0) != 0 && a->rank() > 1) a = p.SwapLastAxes(a);
   const bool transposed = call.Int("transB", 0) != 0;
   const Ref product = transposed && b->constant()
                           ? p.Dense(a, b)
@@ -155,12 +155,60 @@ Ref Heads(Program& p, Ref x, int64_t heads) {
                      {0, 2, 1, 3});
 }
 
+// The keys or the values, after those of the cache if the node has one.
+Ref WithPast(Program& p, Call& call, size_t input, size_t past_input) {
+  const Ref x = Heads(p, call.Input(input), call.Int("kv_num_heads", 0));
+  const Ref past = call.OptionalInput(past_input);
+  return past != nullptr ? p.Concat({past, x}, 2) : x;
+}
+
+// Hides keys by the node's mask, and by their places. `cached` keys precede the
+// first query.
+Ref Masked(Program& p, Call& call, Ref scores, int64_t cached) {
+  const int64_t queries = scores->shape[2];
+  const int64_t keys = scores->shape[3];
+  const Ref hidden = p.Scalar(-INFINITY);
+  if (Ref mask = call.OptionalInput(3)) {
+    const bool chooses = mask->type == Type::kBool;
+    // A short mask hides the last keys, unless it broadcasts.
+    const int64_t covered = mask->rank() > 0 ? mask->shape.back() : 1;
+    if (call.opset() >= 24 && covered != 1 && covered < keys) {
+      Ints after(mask->rank());
+      after.back() = keys - covered;
+      mask = p.Pad(mask, Ints(after.size()), after,
+                   chooses ? p.Scalar(0) : hidden);
+    }
+    scores = chooses ? p.Select(mask, scores, hidden) : p.Add(scores, mask);
+    if (scores->rank() != 4) Refuse("its mask has more than four axes");
+  }
+  const auto keep = [&](const char* comparison, Ref a, Ref b) {
+    scores = p.Select(p.Binary(comparison, a, b), scores, hidden);
+  };
+  const Ref key = p.Integers({keys}, std::identity());
+  Ref first = p.List({cached});
+  if (Ref real_keys = call.OptionalInput(6)) {
+    real_keys = p.Reshape(real_keys, {real_keys->size(), 1, 1, 1});
+    keep("less", key, real_keys);
+    first = p.Sub(real_keys, static_cast<double>(queries));
+  }
+  const Ref query = p.Add(
+      first, p.Reshape(p.Integers({queries}, std::identity()), {queries, 1}));
+  if (call.Int("is_causal", 0) != 0) keep("less_equal", key, query);
+  if (const int64_t left = call.Int("left_window_size", -1); left >= 0) {
+    keep("less_equal", p.Sub(query, key), p.List({left}));
+  }
+  if (const int64_t right = call.Int("right_window_size", -1); right >= 0) {
+    keep("less_equal", p.Sub(key, query), p.List({right}));
+  }
+  return scores;
+}
+
 Ref Attention(Program& p, Call& call) {
-  call.Ignore({"qk_matmul_output_mode", "softmax_precision"});
-  if (call.Float("softcap", 0) != 0) Refuse("softcap is not supported");
+  call.Ignore({"softmax_precision"});
   const Ref q = Heads(p, call.Input(0), call.Int("q_num_heads", 0));
+  const Refs present = {WithPast(p, call, 1, 4), WithPast(p, call, 2, 5)};
   const auto per_query_head = [&](size_t input) {
-    const Ref x = Heads(p, call.Input(input), call.Int("kv_num_heads", 0));
+    const Ref x = present[input - 1];
     const int64_t group = q->shape[1] / x->shape[1];
     if (group * x->shape[1] != q->shape[1]) Refuse("its heads do not group");
     return p.Gather(
@@ -168,21 +216,22 @@ Ref Attention(Program& p, Call& call) {
   };
   const float scale =
       call.Float("scale", 1 / std::sqrt(static_cast<float>(q->shape[3])));
-  Ref scores = p.Mul(p.MatMul(q, p.SwapLastAxes(per_query_head(1))), scale);
-  const Ref hidden = p.Scalar(-INFINITY);
-  if (const Ref mask = call.OptionalInput(3)) {
-    scores = mask->type == Type::kBool ? p.Select(mask, scores, hidden)
-                                       : p.Add(scores, mask);
-  }
-  if (call.Int("is_causal", 0) != 0) {
-    const int64_t keys = scores->shape.back();
-    const Ref seen = p.Integers(
-        {q->shape[2], keys}, [&](int64_t i) { return i % keys <= i / keys; },
-        Type::kBool);
-    scores = p.Select(seen, scores, hidden);
-  }
+  const Ref products =
+      p.Mul(p.MatMul(q, p.SwapLastAxes(per_query_head(1))), scale);
+  const float cap = call.Float("softcap", 0);
+  const Ref capped =
+      cap > 0 ? p.Mul(p.Unary("tanh", p.Div(products, cap)), cap) : products;
+  const Ref past = call.OptionalInput(4);
+  const int64_t cached = past ? past->shape[Axis(2, past->rank())] : 0;
+  const Ref scores = Masked(p, call, capped, cached);
   const Ref weights = p.Softmax("softmax", scores, 3);
   const Ref y = p.MatMul(weights, per_query_head(2));
+  const Refs stages = {products, capped, scores, weights};
+  const int64_t shown = call.Int("qk_matmul_output_mode", 0);
+  if (shown < 0 || shown >= std::ssize(stages)) {
+    Refuse("qk_matmul_output_mode must be from 0 to 3");
+  }
+  call.further_outputs = {present[0], present[1], stages[shown]};
   if (call.Input(0)->rank() == 4) return y;
   const Ref merged = p.Transpose(y, {0, 2, 1, 3});
   return p.Reshape(merged,

@@ -2,6 +2,7 @@
 // an exporter would, and fusion makes layers of both.
 
 #include <cmath>
+#include <limits>
 
 #include "absl/strings/ascii.h"
 #include "core/formats/onnx/call.h"
@@ -47,8 +48,16 @@ Ref Reduced(Program& p, const std::string& kind, Ref x, const Ints& axes) {
   if (kind == "L2") return p.Unary("sqrt", sum(p.Mul(x, x)));
   if (kind == "SumSquare") return sum(p.Mul(x, x));
   if (kind == "LogSum") return p.Unary("log", sum(x));
+  if (kind == "LogSumExp" && x->type != Type::kFloat) {
+    return p.CastExactly(Reduced(p, kind, p.CastExactly(x, Type::kFloat), axes),
+                         x->type);
+  }
   if (kind == "LogSumExp") {
-    const Ref most = p.Reduce("max", x, axes);
+    // An infinite shift would make NaN of an infinite entry.
+    constexpr double kMost = std::numeric_limits<float>::max();
+    const Ref most =
+        p.Binary("minimum",
+                 p.Binary("maximum", p.Reduce("max", x, axes), -kMost), kMost);
     return p.Add(most, p.Unary("log", sum(p.Unary("exp", p.Sub(x, most)))));
   }
   if (kind != "Prod") return p.Reduce(absl::AsciiStrToLower(kind), x, axes);
@@ -128,25 +137,40 @@ Ref LpNormalization(Program& p, Call& call) {
   return p.Select(p.Binary("equal", norm, 0.0), p.Scalar(0), p.Div(x, norm));
 }
 
-Ref OverRootMeanSquare(Program& p, Call& call, Ref x, const Ints& axes) {
+Ref RootMeanSquare(Program& p, Call& call, Ref x, const Ints& axes) {
   call.Ignore({"stash_type"});
   const Ref mean = p.Reduce("mean", p.Mul(x, x), axes);
-  return p.Div(x, p.Unary("sqrt", p.Add(mean, call.Float("epsilon", 1e-5F))));
+  return p.Unary("sqrt", p.Add(mean, call.Float("epsilon", 1e-5F)));
 }
 
 Ref Normalized(Program& p, Call& call, Ref x, const Ints& axes) {
-  return OverRootMeanSquare(p, call, p.Sub(x, p.Reduce("mean", x, axes)), axes);
+  const Ref centered = p.Sub(x, p.Reduce("mean", x, axes));
+  return p.Div(centered, RootMeanSquare(p, call, centered, axes));
+}
+
+Ints NormalizedAxes(Call& call) {
+  const int64_t rank = call.Input(0)->rank();
+  return AxesFrom(Axis(call.Int("axis", -1), rank), rank);
 }
 
 Ref LayerNormalization(Program& p, Call& call) {
   const Ref x = call.Input(0);
-  const Ints axes = AxesFrom(Axis(call.Int("axis", -1), x->rank()), x->rank());
-  if (call.op() == "RMSNormalization") {
-    return p.Mul(OverRootMeanSquare(p, call, x, axes), call.Input(1));
+  const Ints axes = NormalizedAxes(call);
+  if (call.output_count() > 1) {
+    const Ref mean = p.Reduce("mean", x, axes);
+    const Ref spread = RootMeanSquare(p, call, p.Sub(x, mean), axes);
+    call.further_outputs = {mean, p.Div(p.Scalar(1), spread)};
   }
   const Ref scaled = p.Mul(Normalized(p, call, x, axes), call.Input(1));
   const Ref bias = call.OptionalInput(2);
   return bias != nullptr ? p.Add(scaled, bias) : scaled;
+}
+
+Ref RmsNormalization(Program& p, Call& call) {
+  const Ref x = call.Input(0);
+  const Ref spread = RootMeanSquare(p, call, x, NormalizedAxes(call));
+  call.further_outputs = {p.Div(p.Scalar(1), spread)};
+  return p.Mul(p.Div(x, spread), call.Input(1));
 }
 
 // One number for each entry of axis 1, shaped to broadcast against `x`.
@@ -233,7 +257,8 @@ void AddReductionOperators(Operators& operators) {
                     {"LayerNormalization", LayerNormalization},
                     {"LogSoftmax", Softmax},
                     {"LpNormalization", LpNormalization},
-                    {"RMSNormalization", LayerNormalization},
+                    {"RMSNormalization", RmsNormalization},
+                    {"SimplifiedLayerNormalization", RmsNormalization},
                     {"Softmax", Softmax}});
 }
 

@@ -39,9 +39,16 @@ Ref ConstantOfShape(Program& p, Call& call) {
 }
 
 Ref Range(Program& p, Call& call) {
-  const Ref start = p.Reshape(call.Known(0), {});
-  const Ref step = p.Reshape(call.Known(2), {});
-  const Ref span = p.Sub(p.Reshape(call.Known(1), {}), start);
+  call.Ignore({"stash_type"});
+  const Type type = call.Known(0)->type;
+  // The span may not fit a narrow type.
+  const auto widened = [&](size_t input) {
+    return p.Cast(p.Reshape(call.Known(input), {}),
+                  type == Type::kFloat ? type : Type::kInt64);
+  };
+  const Ref start = widened(0);
+  const Ref step = widened(2);
+  const Ref span = p.Sub(widened(1), start);
   const auto number = [](Ref x) {
     return x->type == Type::kFloat ? double{x->at(0)}
                                    : static_cast<double>(x->values->ints[0]);
@@ -52,7 +59,7 @@ Ref Range(Program& p, Call& call) {
   }
   const Ref places =
       p.Integers({static_cast<int64_t>(count)}, [](int64_t i) { return i; });
-  return p.Add(start, p.Mul(places, step));
+  return p.Cast(p.Add(start, p.Mul(places, step)), type);
 }
 
 // As a slice's bound: it may count from the end, and is clamped.
@@ -224,15 +231,21 @@ Ref Pad(Program& p, Call& call) {
   const std::string mode = call.Text("mode", "constant");
   const Ref padded = p.Pad(x, before, after, value);
   if (mode == "constant") return padded;
+  // Negative pads crop first, and the border comes from what is left.
+  const auto crops = [](Ints counts) {
+    for (int64_t& count : counts) count = std::min<int64_t>(count, 0);
+    return counts;
+  };
+  x = p.Pad(x, crops(before), crops(after), value);
   if ((mode != "edge" && mode != "reflect" && mode != "wrap") ||
-      x->size() == 0 ||
-      std::ranges::any_of(pads, [](int64_t n) { return n < 0; })) {
+      x->size() == 0) {
     Refuse("mode %s is not supported with these pads", Quote(mode));
   }
   for (const int64_t axis : axes) {
     if (padded->shape[axis] == x->shape[axis]) continue;
     const Ref sources = p.Integers({padded->shape[axis]}, [&](int64_t i) {
-      return BorderSource(mode, i - before[axis], x->shape[axis]);
+      return BorderSource(mode, i - std::max<int64_t>(before[axis], 0),
+                          x->shape[axis]);
     });
     x = p.Gather(x, sources, axis);
   }
@@ -248,14 +261,17 @@ Ref MoveBlocks(Program& p, Call& call) {
   const int64_t n = x->shape[0];
   const int64_t h = x->shape[2];
   const int64_t w = x->shape[3];
+  const bool depth_first = call.Text("mode", "DCR") == "DCR";
   if (call.op() == "SpaceToDepth") {
     const int64_t c = x->shape[1];
     const Ref blocks = p.Reshape(x, {n, c, h / block, block, w / block, block});
-    return p.Reshape(p.Transpose(blocks, {0, 3, 5, 1, 2, 4}),
+    const Ints order =
+        depth_first ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
+    return p.Reshape(p.Transpose(blocks, order),
                      {n, c * block * block, h / block, w / block});
   }
   const int64_t c = x->shape[1] / block / block;
-  const Ref moved = call.Text("mode", "DCR") == "DCR"
+  const Ref moved = depth_first
                         ? p.Transpose(p.Reshape(x, {n, block, block, c, h, w}),
                                       {0, 3, 4, 1, 5, 2})
                         : p.Transpose(p.Reshape(x, {n, c, block, block, h, w}),

@@ -26,6 +26,12 @@ constexpr int kNodeOverload = 8;
 constexpr int kFunctionDefaults = 11;
 constexpr int kFunctionOverload = 13;
 
+// So are these data types.
+constexpr int kUint4Code = 21;
+constexpr int kInt4Code = 22;
+constexpr int kUint2Code = 25;
+constexpr int kInt2Code = 26;
+
 std::vector<std::string> NewerField(const google::protobuf::Message& message,
                                     int number) {
   google::protobuf::UnknownFieldSet fields;
@@ -148,6 +154,7 @@ class ProtoReader {
   std::optional<Type> NoteType(int code) {
     const std::optional<Type> type = TypeOfCode(code);
     model_.other_float_widths |= type == Type::kFloat && code != Proto::FLOAT;
+    model_.has_doubles |= code == Proto::DOUBLE;
     return type;
   }
 
@@ -206,6 +213,18 @@ class ProtoReader {
     }
   }
 
+  // Several numbers share a byte, from its low bits on.
+  void DecodePacked(const Proto& tensor, Type type, size_t count, Ints& out) {
+    const size_t bits = BitsOf(type);
+    Ints bytes;
+    Decode<uint8_t>(tensor, tensor.int32_data(), (count * bits + 7) / 8, bytes);
+    budget_.SpendBytes(static_cast<int64_t>(count * sizeof(int64_t)));
+    out.resize(count);
+    for (size_t i = 0; i < count; ++i) {
+      out[i] = Wrapped(bytes[i * bits / 8] >> (i * bits % 8), type);
+    }
+  }
+
   void DecodeAny(const Proto& t, size_t count, Values& out) {
     const auto& small = t.int32_data();
     switch (t.data_type()) {
@@ -221,6 +240,11 @@ class ProtoReader {
         return Decode(
             t, small, count, out.ints,
             +[](uint8_t x) { return int64_t{x != 0}; });
+      case kUint2Code:
+      case kInt2Code:
+      case kUint4Code:
+      case kInt4Code:
+        return DecodePacked(t, *TypeOfCode(t.data_type()), count, out.ints);
       case Proto::UINT8:
         return Decode<uint8_t>(t, small, count, out.ints);
       case Proto::INT8:
@@ -383,6 +407,14 @@ std::optional<Type> TypeOfCode(int64_t code) {
       return Type::kFloat;
     case Proto::BOOL:
       return Type::kBool;
+    case kUint2Code:
+      return Type::kUint2;
+    case kInt2Code:
+      return Type::kInt2;
+    case kUint4Code:
+      return Type::kUint4;
+    case kInt4Code:
+      return Type::kInt4;
     case Proto::UINT8:
       return Type::kUint8;
     case Proto::INT8:
@@ -394,7 +426,9 @@ std::optional<Type> TypeOfCode(int64_t code) {
     case Proto::INT32:
       return Type::kInt32;
     case Proto::UINT32:
+      return Type::kUint32;
     case Proto::UINT64:
+      return Type::kUint64;
     case Proto::INT64:
       return Type::kInt64;
     default:

@@ -20,22 +20,6 @@ bool HasWeights(Op op) {
          op == Op::kBatchNorm || op == Op::kGru || op == Op::kLstm;
 }
 
-// The number of values and the lowest, or no values for a wide type.
-std::pair<double, double> RangeOf(Type type) {
-  switch (type) {
-    case Type::kUint8:
-      return {256, 0};
-    case Type::kInt8:
-      return {256, -128};
-    case Type::kUint16:
-      return {65536, 0};
-    case Type::kInt16:
-      return {65536, -32768};
-    default:
-      return {0, 0};
-  }
-}
-
 void CheckAxis(Ref x, int64_t axis) {
   if (axis < 0 || axis >= x->rank()) {
     Refuse("shape %s has no axis %d", ShapeText(x->shape), axis);
@@ -137,23 +121,19 @@ Ref Program::Integers(const Shape& shape,
   return Constant(type, shape, std::move(values));
 }
 
-Ref Program::Relabel(Ref x, Type type) {
-  return x->type == type ? x : Make({Op::kCast, type, x->shape, {x}});
-}
-
-Ref Program::Wrap(Ref x, Type type) {
-  const auto [count, lowest] = RangeOf(type);
-  if (count == 0) return Relabel(x, type);
-  x = Sub(Relabel(x, Type::kInt64), lowest);
-  return Relabel(Add(Binary("remainder", x, count), lowest), type);
-}
-
 Ref Program::Cast(Ref x, Type type) {
-  if (x->type == type || type == Type::kFloat || x->type == Type::kBool) {
-    return Relabel(x, type);
-  }
+  if (x->type == type) return x;
   if (type == Type::kBool) return Not(Binary("equal", x, 0.0));
-  return Wrap(Unary("trunc", x), type);
+  if (type == Type::kFloat && x->is(Op::kCast, kQuantizedSum)) {
+    return x->inputs[0];
+  }
+  if (x->type == Type::kFloat && has_doubles_) return CastExactly(x, type);
+  return Make({Op::kCast, type, x->shape, {Unary("trunc", x)}});
+}
+
+Ref Program::CastExactly(Ref x, Type type) {
+  if (x->type == type || type == Type::kBool) return Cast(x, type);
+  return Make({Op::kCast, type, x->shape, {Unary("trunc", x)}, kExactCast});
 }
 
 Ref Program::Reshape(Ref x, Shape shape) {
@@ -336,7 +316,8 @@ Ref Program::Unary(const std::string& function, Ref x, float alpha) {
     }
     if (function != "abs" && function != "negate" && function != "sign" &&
         function != "relu") {
-      return Cast(Unary(function, Cast(x, Type::kFloat), alpha), x->type);
+      return CastExactly(Unary(function, CastExactly(x, Type::kFloat), alpha),
+                         x->type);
     }
   }
   return Make({Op::kUnary, x->type, x->shape, {x}, function, {}, {}, alpha});
@@ -356,26 +337,23 @@ Ref Program::KnownPower(Ref x, float exponent) {
 
 Ref Program::Binary(const std::string& function, Ref a, Ref b) {
   const Shape shape = Broadcast(a->shape, b->shape);
-  const bool power = function == "power";
-  if (power && b->constant() && b->size() == 1) {
+  if (function == "power" && b->constant() && b->size() == 1) {
     if (const Ref cheap = KnownPower(a, b->at(0))) return Reshape(cheap, shape);
   }
   if (a->type == Type::kFloat || b->type == Type::kFloat) {
-    a = Relabel(a, Type::kFloat);
-    b = Relabel(b, Type::kFloat);
+    a = Cast(a, Type::kFloat);
+    b = Cast(b, Type::kFloat);
   }
-  if (function.starts_with("less") || function == "equal") {
-    return Make({Op::kBinary, Type::kBool, shape, {a, b}, function});
+  const bool compares = function.starts_with("less") || function == "equal";
+  return Make(
+      {Op::kBinary, compares ? Type::kBool : a->type, shape, {a, b}, function});
+}
+
+Ref Program::Binary(const std::string& function, Ref a, double b) {
+  if (a->type != Type::kFloat && b != std::trunc(b)) {
+    Refuse("it combines integers with the fraction %g; cast them to float", b);
   }
-  Ref result = Make({Op::kBinary, a->type, shape, {a, b}, function});
-  if (a->type == Type::kFloat) return result;
-  if (!result->constant() && (power || function == "divide")) {
-    result =
-        Make({Op::kUnary, a->type, shape, {result}, power ? "round" : "trunc"});
-  }
-  const bool grows = power || function == "add" || function == "subtract" ||
-                     function == "multiply";
-  return grows ? Wrap(result, a->type) : result;
+  return Binary(function, a, Scalar(b, a->type));
 }
 
 Ref Program::Select(Ref condition, Ref a, Ref b) {
@@ -393,8 +371,19 @@ Ref Program::Reduce(const std::string& method, Ref x, Ints axes) {
   Shape shape = x->shape;
   for (const int64_t axis : axes) {
     CheckAxis(x, axis);
-    if (x->shape[axis] == 0) Refuse("it reduces an empty axis");
     shape[axis] = 1;
+  }
+  if (x->size() == 0 && ElementCount(shape) > 0) {
+    // The result is what the method starts from, if a Scalar can hold that.
+    const bool extreme = method == "max" || method == "min";
+    if (method != "sum" && (!extreme || BitsOf(x->type) == 64)) {
+      Refuse("it reduces an empty axis");
+    }
+    const Interval range = RangeOf(x->type);
+    const double start = method == "max"   ? range.lowest
+                         : method == "min" ? range.highest
+                                           : 0;
+    return Expand(Scalar(start, x->type), shape);
   }
   std::ranges::sort(axes);
   axes.erase(std::unique(axes.begin(), axes.end()), axes.end());
@@ -422,6 +411,17 @@ Ref Program::Softmax(const std::string& function, Ref x, int64_t axis) {
                                : Sub(shifted, Unary("log", sum));
 }
 
+Ref Program::SumProducts(Recipe recipe) {
+  const Type type = recipe.type;
+  const auto folds = [&](Ref x) { return x->constant() && x->type == type; };
+  if (std::ranges::all_of(recipe.inputs, folds)) return Make(std::move(recipe));
+  for (Ref& input : recipe.inputs) input = Cast(input, Type::kFloat);
+  recipe.type = Type::kFloat;
+  const Ref sums = Make(std::move(recipe));
+  if (type == Type::kFloat) return sums;
+  return Make({Op::kCast, type, sums->shape, {sums}, kExactCast});
+}
+
 Ref Program::Dense(Ref x, Ref weights, Ref bias) {
   if (x->rank() == 0 || weights->rank() != 2 || weights->size() == 0 ||
       x->shape.back() != weights->shape[1] ||
@@ -429,10 +429,10 @@ Ref Program::Dense(Ref x, Ref weights, Ref bias) {
     Refuse("shape %s does not fit weights of %s, as [out, in], or their bias",
            ShapeText(x->shape), ShapeText(weights->shape));
   }
-  Refs inputs = {Cast(x, Type::kFloat), Cast(weights, Type::kFloat)};
-  if (bias != nullptr) inputs.push_back(Cast(bias, Type::kFloat));
+  Refs inputs = {x, weights};
+  if (bias != nullptr) inputs.push_back(bias);
   const Shape shape = WithLength(x->shape, x->rank() - 1, weights->shape[0]);
-  return Cast(Make({Op::kDense, Type::kFloat, shape, inputs}), x->type);
+  return SumProducts({Op::kDense, x->type, shape, inputs});
 }
 
 Ref Program::MatMul(Ref a, Ref b) {
@@ -453,12 +453,11 @@ Ref Program::MatMul(Ref a, Ref b) {
   if (a->constant() && a->rank() == 2) {
     return SwapLastAxes(Dense(SwapLastAxes(b), a));
   }
-  const Type type = a->type;
-  a = Cast(Reshape(a, WithRank(a->shape, b->rank())), Type::kFloat);
-  b = Cast(Reshape(b, WithRank(b->shape, a->rank())), Type::kFloat);
+  a = Reshape(a, WithRank(a->shape, b->rank()));
+  b = Reshape(b, WithRank(b->shape, a->rank()));
   const Shape shape = Broadcast(WithLength(a->shape, a->rank() - 1, 1),
                                 WithLength(b->shape, b->rank() - 2, 1));
-  return Cast(Make({Op::kMatMul, Type::kFloat, shape, {a, b}}), type);
+  return SumProducts({Op::kMatMul, a->type, shape, {a, b}});
 }
 
 }  // namespace reflexd::onnx_import

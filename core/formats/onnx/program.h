@@ -12,9 +12,13 @@ namespace reflexd::onnx_import {
 // Makes and owns terms. Each method checks its operands and infers the shape.
 // What has only constant inputs becomes a constant, what changes nothing is its
 // input, and the same recipe gives the same term. Axes are never negative.
+// Integer terms mean what they mean in ONNX. KeepWholeNumbersExact later makes
+// the layers, which compute in floats, agree with that.
 class Program {
  public:
-  explicit Program(Budget& budget) : budget_(budget) {}
+  // With `has_doubles`, a float may be the rounded form of a wider one.
+  explicit Program(Budget& budget, bool has_doubles = false)
+      : budget_(budget), has_doubles_(has_doubles) {}
 
   Budget& budget() { return budget_; }
   // The `origin` of the terms that follow.
@@ -33,6 +37,9 @@ class Program {
 
   // Converts as ONNX does: it truncates, wraps, or compares with zero.
   Ref Cast(Ref x, Type type);
+  // For whole numbers on their way to or from a function of floats. Refuses a
+  // constant that a float would round.
+  Ref CastExactly(Ref x, Type type);
   Ref Reshape(Ref x, Shape shape);
   Ref Transpose(Ref x, const Ints& axes);
   Ref SwapLastAxes(Ref x);
@@ -47,9 +54,7 @@ class Program {
 
   Ref Unary(const std::string& function, Ref x, float alpha = 0);
   Ref Binary(const std::string& function, Ref a, Ref b);
-  Ref Binary(const std::string& function, Ref a, double b) {
-    return Binary(function, a, Scalar(b, a->type));
-  }
+  Ref Binary(const std::string& function, Ref a, double b);
   template <typename B>
   Ref Add(Ref a, B b) {
     return Binary("add", a, b);
@@ -78,14 +83,13 @@ class Program {
 
  private:
   Term& NewTerm(Recipe recipe);
-  // Changes the type alone.
-  Ref Relabel(Ref x, Type type);
-  // Brings a whole number into the range of an 8- or 16-bit type.
-  Ref Wrap(Ref x, Type type);
+  // Completes a kDense or a kMatMul, whose type is that of its first input.
+  Ref SumProducts(Recipe recipe);
   Ref GatherKnown(Ref x, Ref indices, int64_t axis);
   Ref KnownPower(Ref x, float exponent);
 
   Budget& budget_;
+  bool has_doubles_;
   std::string origin_;
   std::deque<Term> terms_;
   std::map<Recipe, Ref> made_;

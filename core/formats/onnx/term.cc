@@ -1,10 +1,13 @@
 #include "core/formats/onnx/term.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <unordered_set>
 
+#include "absl/strings/str_cat.h"
 #include "core/base/text.h"
+#include "core/graph/element_type.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -16,6 +19,12 @@ constexpr int64_t kBaseWork = int64_t{1} << 31;
 constexpr int64_t kWorkPerFileByte = 16;
 // Above a layer's limit, since axes of length one are dropped on the way.
 constexpr size_t kMaxAxes = 12;
+
+bool IsSigned(Type type) {
+  using enum Type;
+  return type == kInt2 || type == kInt4 || type == kInt8 || type == kInt16 ||
+         type == kInt32 || type == kInt64;
+}
 
 }  // namespace
 
@@ -41,6 +50,44 @@ void Budget::SpendWork(int64_t operations) {
         work_limit_);
   }
   work_ += operations;
+}
+
+int BitsOf(Type type) {
+  switch (type) {
+    case Type::kBool:
+      return 1;
+    case Type::kUint2:
+    case Type::kInt2:
+      return 2;
+    case Type::kUint4:
+    case Type::kInt4:
+      return 4;
+    case Type::kUint8:
+    case Type::kInt8:
+      return 8;
+    case Type::kUint16:
+    case Type::kInt16:
+      return 16;
+    case Type::kUint64:
+    case Type::kInt64:
+      return 64;
+    default:
+      return 32;
+  }
+}
+
+Interval RangeOf(Type type) {
+  if (type == Type::kFloat) return {-INFINITY, INFINITY};
+  const double count = std::ldexp(1.0, BitsOf(type));
+  const double lowest = IsSigned(type) ? -count / 2 : 0;
+  return {lowest, lowest + count - 1};
+}
+
+int64_t Wrapped(int64_t number, Type type) {
+  const int spare = 64 - BitsOf(type);
+  const uint64_t high = static_cast<uint64_t>(number) << spare;
+  return IsSigned(type) ? static_cast<int64_t>(high) >> spare
+                        : static_cast<int64_t>(high >> spare);
 }
 
 int64_t CheckedSize(const Shape& shape, int64_t limit) {
@@ -105,6 +152,27 @@ Shape Broadcast(const Shape& a, const Shape& b) {
 
 bool Contains(const Ints& list, int64_t value) {
   return std::ranges::find(list, value) != list.end();
+}
+
+bool IsBeyondFloat(Ref constant, int64_t index) {
+  if (constant->type == Type::kFloat) return false;
+  constexpr auto kMost = static_cast<int64_t>(kLargestWhole);
+  const int64_t number = constant->values->ints[index];
+  return number > kMost || number < (IsSigned(constant->type) ? -kMost : 0);
+}
+
+void CheckFitsFloat(Ref constant, const std::string& reader) {
+  const Ints& numbers = constant->values->ints;
+  for (int64_t i = 0; i < std::ssize(numbers); ++i) {
+    if (!IsBeyondFloat(constant, i)) continue;
+    Refuse(
+        "%s has the whole number %s, and the limit is 2^24 in size; use "
+        "smaller numbers, or floats if they may be rounded",
+        reader,
+        IsSigned(constant->type)
+            ? absl::StrCat(numbers[i])
+            : absl::StrCat(static_cast<uint64_t>(numbers[i])));
+  }
 }
 
 Refs Reachable(const Refs& roots) {

@@ -46,19 +46,41 @@ class Budget {
 
 using Ints = std::vector<int64_t>;
 
-// kFloat stands for every width, and kInt64 also for uint32 and uint64.
+// kFloat stands for every width.
 enum class Type {
   kFloat,
   kBool,
+  kUint2,
+  kInt2,
+  kUint4,
+  kInt4,
   kUint8,
   kInt8,
   kUint16,
   kInt16,
+  kUint32,
   kInt32,
+  kUint64,
   kInt64
 };
 
-// A constant's numbers: `floats` for kFloat, and otherwise `ints`.
+// Both ends are included, and may be infinite.
+struct Interval {
+  double lowest = 0;
+  double highest = 0;
+
+  bool Within(const Interval& other) const {
+    return lowest >= other.lowest && highest <= other.highest;
+  }
+};
+
+int BitsOf(Type type);
+Interval RangeOf(Type type);
+// The number of an integer type that has the low bits of `number`.
+int64_t Wrapped(int64_t number, Type type);
+
+// A constant's numbers: `floats` for kFloat, and otherwise `ints`. A kUint64
+// of 2^63 or more is negative there.
 struct Values {
   std::vector<float> floats;
   Ints ints;
@@ -70,7 +92,7 @@ enum class Op {
   kConstant,     //
   kRandom,       // function: the operator that drew it.
   kSequence,     // The items of an ONNX sequence.
-  kCast,         // x. Relabels the type and leaves the numbers.
+  kCast,         // x; function: empty, kExactCast or kQuantizedSum.
   kCarry,        // next, previous. Is `next`, and marks it as a new state.
   kReshape,      // x.
   kTranspose,    // x; axes.
@@ -97,7 +119,15 @@ enum class Op {
   kGru,          // x, h, and the layer's four parameters.
   kLstm,         // x, h, c, the four parameters; numbers: whether x could be h.
   kLstmCell,     // A kLstm, whose second result this is.
+  // Only KeepWholeNumbersExact makes this.
+  kRangeCheck,  // x; numbers: the lowest and the highest that a row may have.
 };
+
+// Marks a cast whose float stands for a whole number, and must not round it.
+inline constexpr char kExactCast[] = "exact";
+// The same for a sum of quantized products, which may be rounded if it is cast
+// straight back to float.
+inline constexpr char kQuantizedSum[] = "quantized sum";
 
 // Each list has an entry for each spatial axis.
 struct Window {
@@ -140,8 +170,11 @@ struct Term : Recipe {
   int64_t size() const { return ElementCount(shape); }
   // Of a constant.
   float at(int64_t index) const {
-    return type == Type::kFloat ? values->floats[index]
-                                : static_cast<float>(values->ints[index]);
+    if (type == Type::kFloat) return values->floats[index];
+    const int64_t number = values->ints[index];
+    return type == Type::kUint64
+               ? static_cast<float>(static_cast<uint64_t>(number))
+               : static_cast<float>(number);
   }
 };
 
@@ -160,6 +193,11 @@ Ints Strides(const Shape& shape);
 Shape WithRank(Shape shape, int64_t rank);
 Shape Broadcast(const Shape& a, const Shape& b);
 bool Contains(const Ints& list, int64_t value);
+
+// Whether a constant's number is whole, and of more than 2^24 in size.
+bool IsBeyondFloat(Ref constant, int64_t index);
+// Refuses a constant that has such a number. `reader` is the message's subject.
+void CheckFitsFloat(Ref constant, const std::string& reader);
 
 // The terms that `roots` need, inputs first.
 Refs Reachable(const Refs& roots);
