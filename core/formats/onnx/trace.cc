@@ -45,14 +45,7 @@ std::string Describe(const OnnxNode& node) {
 
 class Tracer {
  public:
-  Tracer(const Model& model, Program& program) : model_(model), p_(program) {
-    for (const auto add :
-         {AddElementwiseOperators, AddShapeOperators, AddIndexOperators,
-          AddReductionOperators, AddProductOperators, AddImageOperators,
-          AddRecurrentOperators, AddLoopOperators}) {
-      add(operators_);
-    }
-  }
+  Tracer(const Model& model, Program& program) : model_(model), p_(program) {}
 
   std::vector<TracedOutput> Run(const Refs& inputs) {
     Scope scope{.opset = model_.opset};
@@ -278,7 +271,7 @@ class Tracer {
 
   const Model& model_;
   Program& p_;
-  Operators operators_;
+  const Operators& operators_ = AllOperators();
   std::vector<Problem> problems_;
   size_t visits_ = 0;
 };
