@@ -1,6 +1,7 @@
 #include "server/models/inputs.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
@@ -76,6 +77,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     if (!agreed_by_shape) agreed = *own;
     agreed_by_shape |= shaped;
     values = input.values.data();
+    bound.integers[port - ports.begin()] = input.integers;
   }
   bound.leading.clear();
   if (agreed.steps > 0) bound.leading.push_back(agreed.steps);
@@ -103,6 +105,12 @@ absl::Status BoundInputs::CheckWholeNumbers(const Version& version,
     const float* values = ports[i] + first_row * port.size;
     for (int64_t at = 0; at < rows * port.size; ++at) {
       const float x = values[at];
+      if (std::abs(x) == kLargestWhole && !integers[i]) {
+        return Invalid(
+            "value %d of input %s is the float %.0f, which may be a larger "
+            "number that was rounded; send a smaller one, or send integers",
+            at, Quote(version.graph().inputs()[i].name), x);
+      }
       if (x >= port.lowest && x <= port.highest &&
           static_cast<float>(static_cast<int32_t>(x)) == x)
         continue;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "core/graph/builder.h"
 #include "server/models/model.h"
 
 namespace reflexd {
@@ -16,6 +18,8 @@ struct InputTensor {
   absl::string_view name;
   absl::Span<const int64_t> shape;  // May be empty.
   absl::Span<const float> values;
+  // Whether they arrived as integers, so that no client has rounded them.
+  bool integers = false;
 };
 
 // A request's tensors, matched to a version's ports. Reusing one allocates
@@ -23,6 +27,7 @@ struct InputTensor {
 struct BoundInputs {
   std::vector<const float*> ports;  // In the graph's order.
   Shape leading;                    // [B], or [T, B].
+  std::bitset<kMaxPorts> integers;  // InputTensor::integers of each port.
 
   // Checks names, shapes and sizes, but not the values.
   absl::Status Bind(const Lineup& lineup, const Version& version,

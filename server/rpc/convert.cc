@@ -65,7 +65,11 @@ absl::StatusOr<InputTensor> ViewTensor(const api::Tensor& tensor,
   if (tensor.raw().empty())
     return InputTensor{tensor.name(), tensor.shape(), tensor.values()};
   const absl::Status status = DecodeRaw(tensor, decoded);
-  if (status.ok()) return InputTensor{tensor.name(), tensor.shape(), decoded};
+  if (status.ok()) {
+    const bool integers = tensor.dtype() == api::DATA_TYPE_INT32 ||
+                          tensor.dtype() == api::DATA_TYPE_INT64;
+    return InputTensor{tensor.name(), tensor.shape(), decoded, integers};
+  }
   return Within(
       tensor.name().empty() ? "the tensor" : "tensor " + Quote(tensor.name()),
       status);
