@@ -220,7 +220,8 @@ absl::Status InputReader::Read(const inference::ModelInferRequest& request,
         input, raw_count == 0 ? nullptr : &request.raw_input_contents(i),
         decoded_[i]);
     if (!status.ok()) return Within("input " + Quote(input.name()), status);
-    views.push_back({input.name(), input.shape(), decoded_[i]});
+    views.push_back({input.name(), input.shape(), decoded_[i],
+                     input.datatype().find("INT") != std::string::npos});
   }
   return absl::OkStatus();
 }
