@@ -124,8 +124,7 @@ class WholeNumberRewriter {
     const Type type = input->type;
     if (type == kFloat) return input;
     const Interval range = Intersection(RangeOf(type), kFitsFloat);
-    const bool has_port =
-        type == kBool || type == kUint8 || type == kInt32 || type == kInt64;
+    const bool has_port = type == kBool || BitsOf(type) >= 8;
     return WithInterval(has_port ? input : Checked(input, range), range);
   }
 
