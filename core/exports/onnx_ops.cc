@@ -2,12 +2,14 @@
 // them, since that is what runtimes and our own import look for.
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numbers>
 #include <numeric>
 
 #include "core/exports/onnx_builder.h"
 #include "core/exports/writers.h"
+#include "core/layers/standardize.h"
 
 namespace reflexd::exports {
 namespace {
@@ -64,7 +66,9 @@ class OpWriter {
       } else {
         const auto first = std::ranges::find_if(
             operands[i], [](int64_t length) { return length != 1; });
-        x.push_back(b_.Shared(id, Shape(first, operands[i].end())));
+        const Shape own(first, operands[i].end());
+        const std::string spelled = i == 2 ? PrecisionWithEpsilon(own) : "";
+        x.push_back(spelled.empty() ? b_.Shared(id, own) : spelled);
       }
     }
     const std::string y = clips ? b_.Add("Clip", x) : Apply(op.f, x);
@@ -354,6 +358,39 @@ class OpWriter {
       default:
         return "";
     }
+  }
+
+  // A Standardize layer's precision as its trainer computes it, from which an
+  // import learns the epsilon. Empty where there is none to tell.
+  std::string PrecisionWithEpsilon(const Shape& shape) {
+    if (op_.node == nullptr || op_.node->layer->type() != Standardize::kType)
+      return "";
+    const Epsilon& epsilon =
+        static_cast<const Standardize&>(*op_.node->layer).epsilon();
+    if (epsilon.folded || epsilon == Epsilon()) return "";
+    std::vector<float> values;
+    std::vector<float> floors;
+    for (const double precision : b_.Values(op_.inputs[2])) {
+      const size_t i = values.size();
+      const double stddev = epsilon.StddevOf(1 / precision);
+      // A description may state a precision that its epsilon cannot give.
+      if (std::abs(epsilon.Divisor(i, stddev) * precision - 1) > 1e-6 ||
+          stddev > 1e18) {
+        return "";
+      }
+      values.push_back(static_cast<float>(
+          epsilon.of_variance > 0 ? stddev * stddev : stddev));
+      floors.push_back(static_cast<float>(epsilon.Floor(i)));
+    }
+    std::string y = b_.Floats(values, shape);
+    if (epsilon.of_variance > 0) {
+      y = b_.Add("Sqrt", {b_.Add("Add", {y, b_.Scalar(epsilon.of_variance)})});
+    }
+    if (epsilon.of_stddev > 0)
+      y = b_.Add("Add", {y, b_.Scalar(epsilon.of_stddev)});
+    if (!epsilon.floors.empty())
+      y = b_.Add("Max", {y, b_.Floats(floors, shape)});
+    return b_.Add("Div", {b_.Scalar(1), y});
   }
 
   // `weights` and `bias` number the op's inputs. It may lack the second.

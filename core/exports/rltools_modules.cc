@@ -266,8 +266,17 @@ class ModuleFinder {
     module.type = "standardize";
     module.datasets = {{"mean/parameters", node.parameters[0].tensor},
                        {"precision/parameters", node.parameters[1].tensor}};
-    const RunningStatistics& running =
-        static_cast<const Standardize&>(*node.layer).running();
+    const auto& layer = static_cast<const Standardize&>(*node.layer);
+    // RLtools has no epsilon, and reads only the datasets that it knows.
+    const Epsilon epsilon =
+        layer.epsilon().Unfolded(node.parameter(Standardize::kPrecision));
+    if (epsilon.of_stddev > 0 || epsilon.of_variance > 0) {
+      module.datasets["epsilons/value"] =
+          VectorOf({epsilon.of_stddev, epsilon.of_variance});
+    }
+    if (!epsilon.floors.empty())
+      module.datasets["min_divisor/value"] = VectorOf(epsilon.floors);
+    const RunningStatistics& running = layer.running();
     if (running.mean.empty()) return;
     module.datasets["running_mean/parameters"] = VectorOf(running.mean);
     module.datasets["running_std/parameters"] = VectorOf(running.stddev);

@@ -26,6 +26,10 @@ bool IsUntouched(const Statistics& statistics) {
                              [](float x) { return x == 1; });
 }
 
+double CountOf(const RunningStatistics& running, UpdateRule rule) {
+  return rule == UpdateRule::kPooled ? running.rows : running.batches;
+}
+
 absl::Status CheckBatch(const Moments& batch, size_t features,
                         UpdateRule rule) {
   if (batch.mean.size() != features || batch.squares.size() != features) {
@@ -54,15 +58,14 @@ absl::StatusOr<double> PriorWeight(const Statistics& present, UpdateRule rule,
     return Invalid("prior_count must be from 0 to %g, not %g", kLargestCount,
                    *prior_count);
   }
-  const bool pooled = rule == UpdateRule::kPooled;
-  const double known = pooled ? present.running.rows : present.running.batches;
-  if (known > 0) return known;
-  if (prior_count) return *prior_count;
-  if (IsUntouched(present)) return 0;
+  if (const double known = CountOf(present.running, rule); known > 0)
+    return known;
+  if (prior_count || !present.NeedPriorCount(rule))
+    return prior_count.value_or(0);
   return absl::FailedPreconditionError(absl::StrFormat(
       "its checkpoint does not say how many %s its statistics came from; give "
       "that as prior_count, or 0 to discard them",
-      pooled ? "rows" : "batches"));
+      rule == UpdateRule::kPooled ? "rows" : "batches"));
 }
 
 void Pool(const Statistics& present, double weight, const Moments& batch,
@@ -127,14 +130,16 @@ double Moments::Variance(size_t feature) const {
 }
 
 Statistics Statistics::Of(const Node& node) {
+  const auto& layer = static_cast<const Standardize&>(*node.layer);
   return {node.parameters[Standardize::kMean].tensor->values,
           node.parameters[Standardize::kPrecision].tensor->values,
-          static_cast<const Standardize&>(*node.layer).running()};
+          layer.running(),
+          layer.epsilon().Unfolded(node.parameter(Standardize::kPrecision))};
 }
 
 absl::StatusOr<Graph> Statistics::ApplyTo(const Graph& graph,
                                           size_t node) const {
-  return graph.WithNode(node, std::make_shared<Standardize>(running),
+  return graph.WithNode(node, std::make_shared<Standardize>(running, epsilon),
                         {mean, precision});
 }
 
@@ -144,7 +149,23 @@ double Statistics::Mean(size_t feature) const {
 
 double Statistics::Stddev(size_t feature) const {
   if (HasRunning(running)) return running.stddev[feature];
-  return precision[feature] == 0 ? 0 : 1 / std::abs(double{precision[feature]});
+  if (precision[feature] == 0) return 0;
+  return epsilon.StddevOf(1 / std::abs(double{precision[feature]}));
+}
+
+double Statistics::Divisor(size_t feature) const {
+  return precision[feature] == 0 ? 0
+                                 : epsilon.Divisor(feature, Stddev(feature));
+}
+
+void Statistics::Reweigh(UpdateRule rule, double count) {
+  // Running values without a count are not the ones in use.
+  if (!HasRunning(running)) running.mean = running.stddev = {};
+  (rule == UpdateRule::kPooled ? running.rows : running.batches) = count;
+}
+
+bool Statistics::NeedPriorCount(UpdateRule rule) const {
+  return CountOf(running, rule) == 0 && !IsUntouched(*this);
 }
 
 absl::StatusOr<Statistics> UpdateStatistics(const Statistics& present,
@@ -156,7 +177,7 @@ absl::StatusOr<Statistics> UpdateStatistics(const Statistics& present,
                    PriorWeight(present, rule, prior_count));
   // The count that the other rule uses goes on too, if it is known.
   const RunningStatistics& old = present.running;
-  Statistics next;
+  Statistics next{.epsilon = present.epsilon};
   next.running.rows = weight == 0    ? batch.count
                       : old.rows > 0 ? old.rows + batch.count
                                      : 0;
@@ -166,20 +187,24 @@ absl::StatusOr<Statistics> UpdateStatistics(const Statistics& present,
   (rule == UpdateRule::kPooled ? Pool : Average)(present, weight, batch,
                                                  next.running);
 
-  const double smallest = rule == UpdateRule::kPooled ? kSmallestStddev : 1e-30;
+  // A trainer with an epsilon scales even a feature that never varied.
+  const double smallest =
+      rule == UpdateRule::kPooled && present.epsilon == Epsilon()
+          ? kSmallestStddev
+          : 1e-30;
   for (size_t i = 0; i < present.mean.size(); ++i) {
     const double mean = next.running.mean[i];
-    const double stddev = next.running.stddev[i];
-    if (!(std::abs(mean) + stddev < std::numeric_limits<float>::max() / 8)) {
+    const double divisor = next.epsilon.Divisor(i, next.running.stddev[i]);
+    if (!(std::abs(mean) + divisor < std::numeric_limits<float>::max() / 8)) {
       return Invalid("feature %d would get statistics too large for a float",
                      i);
     }
     next.mean.push_back(static_cast<float>(mean));
     // A negative precision flips its feature, which the policy has learned.
     next.precision.push_back(
-        stddev < smallest
+        divisor < smallest
             ? 0
-            : std::copysign(static_cast<float>(1 / stddev),
+            : std::copysign(static_cast<float>(1 / divisor),
                             Standardize::Scale(present.precision[i])));
   }
   return next;
@@ -188,8 +213,7 @@ absl::StatusOr<Statistics> UpdateStatistics(const Statistics& present,
 double Drift(const Statistics& present, const Moments& observed) {
   double drift = 0;
   for (size_t i = 0; i < present.mean.size() && observed.count > 0; ++i) {
-    drift = std::max(drift, std::abs((observed.mean[i] - present.mean[i]) *
-                                     Standardize::Scale(present.precision[i])));
+    drift = std::max(drift, std::abs(present.Deviation(i, observed.mean[i])));
   }
   return drift;
 }

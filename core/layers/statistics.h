@@ -2,6 +2,7 @@
 
 // How a Standardize layer learns from further data.
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -25,11 +26,20 @@ struct Moments {
   std::vector<double> squares;  // Of the deviations from the mean, summed.
 };
 
+enum class UpdateRule {
+  kPooled,        // As if all rows had come at once.
+  kBatchAverage,  // RLtools': each batch's mean and stddev weigh the same.
+};
+
+// No healthy sensor reads this many stddevs from its mean.
+inline constexpr double kOutlierDeviation = 10;
+
 // All that a Standardize node holds.
 struct Statistics {
   std::vector<float> mean;
   std::vector<float> precision;
   RunningStatistics running;
+  Epsilon epsilon;  // Never folded.
 
   static Statistics Of(const Node& node);
   // `graph` with these in place of those of its node number `node`.
@@ -38,15 +48,26 @@ struct Statistics {
   // From the running statistics where they are behind the values in use.
   double Mean(size_t feature) const;
   double Stddev(size_t feature) const;
-};
+  // The stddev with the epsilon; 0 for a feature that is not scaled.
+  double Divisor(size_t feature) const;
 
-enum class UpdateRule {
-  kPooled,        // As if all rows had come at once.
-  kBatchAverage,  // RLtools': each batch's mean and stddev weigh the same.
+  // How far `value` is from the mean, in the units of the layer's output.
+  double Deviation(size_t feature, double value) const {
+    return (value - mean[feature]) *
+           std::abs(Standardize::Scale(precision[feature]));
+  }
+  bool IsOutlier(size_t feature, double value) const {
+    return std::abs(Deviation(feature, value)) > kOutlierDeviation;
+  }
+
+  // Makes `count` their weight under `rule`, in place of any that they have.
+  void Reweigh(UpdateRule rule, double count);
+  // Whether an update by `rule` needs to be told their weight.
+  bool NeedPriorCount(UpdateRule rule) const;
 };
 
 // `prior_count` is the weight of `present`, in rows or in batches as the rule
-// counts, and is needed if it has learned values but no such count.
+// counts. It is read only while `present` has no such count.
 absl::StatusOr<Statistics> UpdateStatistics(const Statistics& present,
                                             const Moments& batch,
                                             UpdateRule rule,

@@ -45,6 +45,18 @@ bool OnlyCompares(Ref term) {
   return false;
 }
 
+// From the inputs of a kStandardize.
+Options EpsilonOptions(const Refs& in) {
+  if (in.size() == 3) return {{"folded_epsilon", true}};
+  Options options = {{"epsilon", double{in[3]->at(0)}},
+                     {"variance_epsilon", double{in[4]->at(0)}}};
+  const std::vector<float>& floors = in[5]->values->floats;
+  if (floors != std::vector<float>{0}) {
+    options["min_divisor"] = std::vector<double>(floors.begin(), floors.end());
+  }
+  return options;
+}
+
 class Emitter {
  public:
   Emitter(Program& program, Workbench& workbench,
@@ -278,7 +290,7 @@ class Emitter {
       case Op::kSoftmax:
         return Activation(term, x);
       case Op::kStandardize:
-        return w_.Add("standardize", {}, {x},
+        return w_.Add("standardize", EpsilonOptions(in), {x},
                       {{"mean", in[1]}, {"precision", in[2]}},
                       NormalizerName(in[0]));
       case Op::kBatchNorm:

@@ -125,53 +125,6 @@ Ref FuseLayerNorm(Rewriter& r, Ref term) {
                      });
 }
 
-// The last axes of `x` for each entry of which `constant` has a number.
-Ints CoveredAxes(Ref constant, Ref x) {
-  if (!constant->constant() || constant->rank() == 0) return {};
-  Ints axes;
-  for (int64_t axis = x->rank() - 1; axis >= 0; --axis) {
-    axes.insert(axes.begin(), axis);
-    if (Product(x->shape, axis, x->rank()) == constant->size()) return axes;
-  }
-  return {};
-}
-
-Ref Standardize(Rewriter& r, Ref centered, Ref scale, bool divides) {
-  Program& p = r.p;
-  if (centered->op != Op::kBinary || !scale->constant()) return nullptr;
-  const bool adds = centered->function == "add";
-  const bool swapped = adds && centered->inputs[0]->constant();
-  const Ref x = centered->inputs[swapped ? 1 : 0];
-  const Ref offset = centered->inputs[swapped ? 0 : 1];
-  const Ints axes = CoveredAxes(offset, x);
-  if ((!adds && centered->function != "subtract") || x->learned ||
-      axes.empty() || CoveredAxes(scale, x) != axes) {
-    return nullptr;
-  }
-  Ref mean = Along(p, offset, x->shape, axes);
-  Ref precision = Along(p, scale, x->shape, axes);
-  if (mean == nullptr || precision == nullptr) return nullptr;
-  if (adds) mean = p.Unary("negate", mean);
-  if (divides) precision = p.Div(p.Scalar(1), precision);
-  // The layer reads a precision of 0 as 1.
-  if (!AllFinite(p, mean) || !AllFinite(p, precision) ||
-      p.Reduce("min", precision, {0})->at(0) <= 0) {
-    return nullptr;
-  }
-  return p.Make(
-      {Op::kStandardize, x->type, x->shape, {x, mean, precision}, "", axes});
-}
-
-// (x - mean) / std or (x - mean) * precision, before any layer with weights.
-Ref FuseStandardize(Rewriter& r, Ref term) {
-  if (term->function == "divide") {
-    return Standardize(r, term->inputs[0], term->inputs[1], true);
-  }
-  return EitherOrder(term, "multiply", [&](Ref centered, Ref scale) {
-    return Standardize(r, centered, scale, false);
-  });
-}
-
 Ref Bound(Rewriter& r, Ref x, Ref limit, bool is_lower) {
   Program& p = r.p;
   if (!limit->constant()) return nullptr;

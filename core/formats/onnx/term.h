@@ -90,7 +90,7 @@ enum class Op {
   kPool,         // x [N, C, ...]; function; window.
   kBatchNorm,    // x [N, C, ...], gamma, beta, mean, variance; alpha: epsilon.
   // Only fusion makes the rest.
-  kStandardize,  // x, mean, precision; axes.
+  kStandardize,  // x, mean, precision, and perhaps an Epsilon's three; axes.
   kBound,        // x, lower, upper: each one number, or one for each feature.
   kLayerNorm,    // x, and perhaps gamma and beta; axes; alpha: epsilon.
   kAttention,    // q, k, v [H, T, D]; alpha: scale; numbers: whether causal.
