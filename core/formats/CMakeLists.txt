@@ -4,7 +4,7 @@ reflexd_folder(formats
           rltools_layers.cc tar_tree.cc
           onnx/archive.cc onnx/call.cc onnx/convert.cc onnx/emit.cc onnx/fold.cc
           onnx/fuse.cc onnx/fuse_attention.cc onnx/fuse_cells.cc
-          onnx/fuse_weights.cc onnx/import.cc onnx/layout.cc
+          onnx/fuse_standardize.cc onnx/fuse_weights.cc onnx/import.cc onnx/layout.cc
           onnx/ops_elementwise.cc onnx/ops_image.cc onnx/ops_index.cc
           onnx/ops_loop.cc
           onnx/ops_product.cc onnx/ops_recurrent.cc onnx/ops_reduction.cc

@@ -388,7 +388,16 @@ class ChainReader {
       ASSIGN_OR_RETURN(const auto age, ReadStatistic(path + "/age"));
       running.batches = age[0];
     }
-    spec.layer = std::make_shared<Standardize>(std::move(running));
+    Epsilon epsilon;  // Only our own exports have one.
+    if (group.children.contains("epsilons")) {
+      ASSIGN_OR_RETURN(const auto both, ReadStatistic(path + "/epsilons"));
+      epsilon = {.of_stddev = both.front(), .of_variance = both.back()};
+    }
+    if (group.children.contains("min_divisor")) {
+      ASSIGN_OR_RETURN(epsilon.floors, ReadStatistic(path + "/min_divisor"));
+    }
+    spec.layer =
+        std::make_shared<Standardize>(std::move(running), std::move(epsilon));
     // It fits an image's channels too, so a later layer decides the form.
     Expect(kUnknown, std::ssize(spec.parameters["mean"].values));
     Add(std::move(spec));

@@ -81,7 +81,8 @@ Ref Program::Make(Recipe recipe) {
   const Ref term = values
                        ? Constant(recipe.type, recipe.shape, std::move(values))
                        : &NewTerm(recipe);
-  made_.emplace(std::move(recipe), term);
+  const auto made = made_.emplace(std::move(recipe), term).first;
+  if (term->constant()) folded_.emplace(term, &made->first);
   return term;
 }
 

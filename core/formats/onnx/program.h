@@ -31,6 +31,13 @@ class Program {
   Ref Integers(const Shape& shape, const std::function<int64_t(int64_t)>& value,
                Type type = Type::kInt64);
 
+  // What a constant was computed from, or null if the file gave it. Equal small
+  // constants are one term, so it may be among its own recipe's inputs.
+  const Recipe* FoldedFrom(Ref constant) const {
+    const auto found = folded_.find(constant);
+    return found == folded_.end() ? nullptr : found->second;
+  }
+
   // Converts as ONNX does: it truncates, wraps, or compares with zero.
   Ref Cast(Ref x, Type type);
   Ref Reshape(Ref x, Shape shape);
@@ -89,6 +96,7 @@ class Program {
   std::string origin_;
   std::deque<Term> terms_;
   std::map<Recipe, Ref> made_;
+  std::map<Ref, const Recipe*> folded_;  // The recipes are keys of `made_`.
 };
 
 }  // namespace reflexd::onnx_import
