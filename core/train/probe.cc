@@ -31,10 +31,17 @@ absl::StatusOr<std::unique_ptr<Probe>> Probe::Run(
   std::unique_ptr<Probe> made(new Probe);
   Probe& probe = *made;
   const ops::Program& program = probe.program_;
-  RETURN_IF_ERROR(probe.Derive(graph, options.objective));
-  if (inputs.size() != program.inputs.size() || inputs[0].shape.size() < 2) {
+  const bool resets = !options.resets.empty() && !graph.states().empty();
+  RETURN_IF_ERROR(probe.Derive(graph, options.objective, resets));
+  std::vector<absl::Span<const float>> given;
+  for (const Tensor& input : inputs) {
+    given.emplace_back(input.values);
+    if (resets && given.size() == graph.inputs().size())
+      given.push_back(options.resets);
+  }
+  if (given.size() != program.inputs.size() || inputs[0].shape.size() < 2) {
     return Invalid("a probe needs %d tensors [steps, rows, ...]",
-                   program.inputs.size());
+                   program.inputs.size() - (resets ? 1 : 0));
   }
   // Without state, steps are just more rows.
   const Shape& shape = inputs[0].shape;
@@ -42,13 +49,13 @@ absl::StatusOr<std::unique_ptr<Probe>> Probe::Run(
   probe.rows_ = shape[0] * shape[1] / probe.steps_;
   ASSIGN_OR_RETURN(probe.engine_, backend.NewEngine());
   RETURN_IF_ERROR(probe.Allocate(graph, options));
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; i < given.size(); ++i) {
     const absl::Span<float> input = probe.All(program.inputs[i]);
-    if (inputs[i].values.size() != input.size()) {
+    if (given[i].size() != input.size()) {
       return Invalid("tensor %d has %d values where %d are needed", i,
-                     inputs[i].values.size(), input.size());
+                     given[i].size(), input.size());
     }
-    std::ranges::copy(inputs[i].values, input.begin());
+    std::ranges::copy(given[i], input.begin());
   }
 
   const absl::Span<const ops::Op> ops = program.ops;
@@ -56,17 +63,24 @@ absl::StatusOr<std::unique_ptr<Probe>> Probe::Run(
                                  /*against_time=*/false, options));
   if (!options.objective) return made;
   const absl::Span<float> each = probe.All(program.outputs[0]);
-  const auto count = static_cast<double>(each.size());
-  probe.objective_ = std::accumulate(each.begin(), each.end(), 0.0) / count;
-  std::ranges::fill(probe.All(probe.backward_.seeds[0]),
-                    static_cast<float>(1 / count));
+  const absl::Span<float> seeds = probe.All(probe.backward_.seeds[0]);
+  const absl::Span<const float> weights = options.weights;
+  const double total =
+      weights.empty() ? static_cast<double>(each.size())
+                      : std::accumulate(weights.begin(), weights.end(), 0.0);
+  for (size_t i = 0; i < each.size(); ++i) {
+    const double share = (weights.empty() ? 1 : weights[i]) / total;
+    seeds[i] = static_cast<float>(share);
+    if (share > 0) probe.objective_ += share * each[i];
+  }
   RETURN_IF_ERROR(probe.RunSteps(ops.subspan(probe.forward_ops_),
                                  probe.backward_.carries, /*against_time=*/true,
                                  options));
   return made;
 }
 
-absl::Status Probe::Derive(const Graph& graph, const Objective& objective) {
+absl::Status Probe::Derive(const Graph& graph, const Objective& objective,
+                           bool resets) {
   const std::vector<int> readers = ReaderCounts(graph);
   std::vector<ops::BufferId> wanted;
   values_.assign(graph.values().size(), -1);
@@ -83,8 +97,9 @@ absl::Status Probe::Derive(const Graph& graph, const Objective& objective) {
     values_[value] = term.buffer;
     if (!term.storage().shared()) wanted.push_back(term.buffer);
   };
-  ASSIGN_OR_RETURN(Lowered lowered,
-                   LowerGraph(graph, {.differentiable = true, .result = keep}));
+  ASSIGN_OR_RETURN(Lowered lowered, LowerGraph(graph, {.differentiable = true,
+                                                       .resets = resets,
+                                                       .result = keep}));
   program_ = std::move(lowered.program);
   parameters_ = std::move(lowered.parameters);
   forward_ops_ = program_.ops.size();

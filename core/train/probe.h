@@ -13,6 +13,10 @@ namespace reflexd {
 struct ProbeOptions {
   // If set, the gradients are those of its mean over all steps and rows.
   Objective objective;
+  // These two are [steps, rows], or empty. The first weighs that mean. Where
+  // the second is 1, the row's step starts from the initial state.
+  absl::Span<const float> weights;
+  absl::Span<const float> resets;
   int64_t max_bytes = int64_t{1} << 30;
   int64_t max_work = int64_t{1} << 36;  // Multiply-adds, forward.
   // If set, called between ops. An error from it ends the run.
@@ -43,7 +47,8 @@ class Probe {
  private:
   Probe() = default;
 
-  absl::Status Derive(const Graph& graph, const Objective& objective);
+  absl::Status Derive(const Graph& graph, const Objective& objective,
+                      bool resets);
   absl::Status Allocate(const Graph& graph, const ProbeOptions& options);
   absl::Status RunSteps(absl::Span<const ops::Op> ops,
                         absl::Span<const ops::Carry> carries, bool against_time,

@@ -9,6 +9,7 @@
 #include "core/base/random.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/layers/standardizers.h"
 
 namespace reflexd {
 namespace {
@@ -103,11 +104,10 @@ absl::Status Trainer::Initialize(Backend& backend, Graph graph) {
       .precision = settings_.precision,
       .objective = settings_.loss.ObjectiveFor(std::move(targets))};
   ASSIGN_OR_RETURN(options.frozen, FrozenLayers(graph, settings_.frozen));
-  for (size_t i = 0;
-       settings_.accumulate_statistics && i < graph.nodes().size(); ++i) {
+  for (const Standardizer& standardizer : FindStandardizers(graph)) {
+    const size_t i = standardizer.node;
     const Node& node = graph.nodes()[i];
-    if (node.layer->type() != Standardize::kType ||
-        options.frozen.contains(node.name))
+    if (!settings_.accumulate_statistics || options.frozen.contains(node.name))
       continue;
     statistics_.emplace(i, Statistics::Of(node));
     // Two rows of zeros show now whether a prior count is missing.
@@ -186,6 +186,11 @@ absl::StatusOr<std::vector<float>> Trainer::Observe(
   if (FindNonFinite(values))
     return Diverged("a Standardize layer met a value that is not finite");
   if (seen.count >= 2) {
+    // A prior count replaces the checkpoint's own, once.
+    if (settings_.prior_count && steps_ == 0 && pending_batches_ == 0) {
+      statistics.Reweigh(*settings_.accumulate_statistics,
+                         *settings_.prior_count);
+    }
     ASSIGN_OR_RETURN(
         statistics,
         UpdateStatistics(statistics, seen, *settings_.accumulate_statistics,
