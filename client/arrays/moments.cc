@@ -1,5 +1,6 @@
 #include "client/arrays/moments.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -28,6 +29,31 @@ absl::Status CheckShape(const Array& samples, int64_t features) {
       text, features, remedy);
 }
 
+// One entry for each equal part of the samples.
+absl::StatusOr<std::vector<double>> ReadMask(const Array* mask,
+                                             const Array& samples,
+                                             int64_t features) {
+  if (mask == nullptr) return std::vector<double>{1};
+  std::vector<int64_t> axes = mask->shape;
+  if (axes.size() > 1 && axes.back() == 1) axes.pop_back();
+  if (axes.size() > samples.shape.size() ||
+      !std::equal(axes.begin(), axes.end(), samples.shape.begin()) ||
+      samples.size() / mask->size() % features != 0) {
+    return Invalid(
+        "its mask has shape [%s], which is not the leading axes of the "
+        "samples' [%s]; save one value for each row, or no mask",
+        absl::StrJoin(mask->shape, ", "), absl::StrJoin(samples.shape, ", "));
+  }
+  std::vector<double> values(mask->size());
+  mask->Read(0, absl::MakeSpan(values));
+  for (const double value : values) {
+    if (value != 0 && value != 1)
+      return Invalid("its mask holds %g; it must hold 0 or 1", value);
+  }
+  if (std::ranges::count(values, 1) > 0) return values;
+  return Invalid("its mask leaves no rows");
+}
+
 // "[4, 0, 2]".
 std::string IndexText(std::vector<int64_t> shape, int64_t element) {
   for (size_t axis = shape.size(); axis-- > 0;) {
@@ -40,17 +66,20 @@ std::string IndexText(std::vector<int64_t> shape, int64_t element) {
 
 }  // namespace
 
-absl::StatusOr<Moments> ComputeMoments(const Array& samples, int64_t features) {
+absl::StatusOr<Moments> ComputeMoments(const Array& samples, int64_t features,
+                                       const Array* mask) {
   RETURN_IF_ERROR(CheckShape(samples, features));
+  ASSIGN_OR_RETURN(const auto counts, ReadMask(mask, samples, features));
+  const int64_t part = samples.size() / std::ssize(counts);
   // Welford's method on the distance from the first row, which keeps the digits
   // of a small spread at a large offset, and gives a constant no variance.
   std::vector<double> origin(features), row(features), mean(features),
       squares(features);
-  samples.Read(0, absl::MakeSpan(origin));
   double count = 0;
   for (int64_t first = 0; first < samples.size(); first += features) {
+    if (counts[first / part] == 0) continue;
     samples.Read(first, absl::MakeSpan(row));
-    ++count;
+    if (++count == 1) origin = row;
     for (int64_t i = 0; i < features; ++i) {
       if (!(std::abs(row[i]) <= std::numeric_limits<float>::max())) {
         return Invalid(

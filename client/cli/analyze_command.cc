@@ -8,6 +8,7 @@
 #include "client/cli/connection.h"
 #include "client/cli/csv_arguments.h"
 #include "client/cli/output.h"
+#include "client/cli/row_arrays.h"
 #include "client/cli/values.h"
 #include "core/base/text.h"
 #include "core/graph/tensor.h"
@@ -19,6 +20,7 @@ namespace api = ::reflex::v1;
 using Tensors = google::protobuf::RepeatedPtrField<api::Tensor>;
 
 constexpr int64_t kMaxAnalyzedArray = int64_t{1} << 24;
+constexpr const char* kRowArrays[] = {"mask", "resets", "weights"};
 
 absl::Status AddTypedValues(const std::string& text, Tensors& tensors) {
   ASSIGN_OR_RETURN(const auto ports, ParseValues(text));
@@ -125,18 +127,10 @@ class AnalyzeCommand : public Command {
     for (const auto* ports : {&model.inputs(), &model.outputs()}) {
       for (const auto& port : *ports) options.names.push_back(port.name());
     }
+    for (const char* kind : kRowArrays)
+      options.names.push_back(RowArrayName(model, kind));
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(data_, options));
     for (const std::string& notice : file.notices) PrintNotice(notice);
-    for (const char* name : {"resets", "mask", "weights"}) {
-      if (!file.arrays.contains(name) ||
-          std::ranges::count(options.names, name) > 0) {
-        continue;
-      }
-      PrintNotice(
-          absl::StrFormat("Array '%s' is ignored: all rows count alike, "
-                          "and no sequence is cut.",
-                          name));
-    }
     return Within(Quote(data_), file.arrays.contains("")
                                     ? AddTable(model, file)
                                     : AddArchive(model, file));
@@ -162,6 +156,13 @@ class AnalyzeCommand : public Command {
       ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(port.name()));
       RETURN_IF_ERROR(AddArray(port.name(), *array, array->shape,
                                *request_.mutable_inputs()));
+    }
+    for (const char* kind : kRowArrays) {
+      const std::string name = RowArrayName(model, kind);
+      if (!file.arrays.contains(name)) continue;
+      ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(name));
+      RETURN_IF_ERROR(
+          AddArray(name, *array, array->shape, *request_.mutable_inputs()));
     }
     if (request_.targets_size() > 0) return absl::OkStatus();
     for (const api::PortInfo& port : model.outputs()) {

@@ -1,6 +1,7 @@
 // `normalization show`, `update`, `rollback`, `freeze` and `unfreeze`.
 
 #include <cmath>
+#include <cstdio>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -9,6 +10,7 @@
 #include "client/cli/connection.h"
 #include "client/cli/csv_arguments.h"
 #include "client/cli/output.h"
+#include "client/cli/row_arrays.h"
 #include "core/base/text.h"
 
 namespace reflexd::cli {
@@ -30,7 +32,43 @@ std::string Summary(const api::Normalization& statistics) {
     absl::StrAppendFormat(&text, ", rows: %.15g", statistics.count());
   if (statistics.batches() > 0)
     absl::StrAppendFormat(&text, ", batches: %.15g", statistics.batches());
+  if (statistics.epsilon() > 0)
+    absl::StrAppend(&text, ", epsilon: ", statistics.epsilon());
+  if (statistics.variance_epsilon() > 0) {
+    absl::StrAppend(&text,
+                    ", variance epsilon: ", statistics.variance_epsilon());
+  }
   return statistics.frozen() ? text + ", frozen" : text;
+}
+
+// "`subject` 'action' by 0.12 of its spread ...".
+std::string ShiftText(absl::string_view subject,
+                      const api::ActionShift& shift) {
+  if (shift.rows() == 0) {
+    return "there were no recent steps to try it on, so how far the actions "
+           "move is not known";
+  }
+  return absl::StrFormat(
+      "%s the actions by %.3g of their spread (%s by up to %.3g), on %d recent "
+      "steps",
+      subject, shift.relative(), Quote(shift.output()), shift.largest(),
+      shift.rows());
+}
+
+// The line that follows an update or a rollback.
+std::string TrialText(bool dry_run, const api::ActionShift& shift) {
+  return ShiftText(dry_run ? "it would move" : "it moved", shift);
+}
+
+void DeclareDryRun(Arguments& arguments, bool& dry_run) {
+  arguments.Flag("--dry-run",
+                 "Say how far the actions would move, and change nothing",
+                 dry_run);
+}
+
+void PrintStatisticsNotices(const api::Normalization& statistics) {
+  std::fflush(stdout);
+  for (const std::string& notice : statistics.notices()) PrintNotice(notice);
 }
 
 class ShowNormalizationCommand : public Command {
@@ -52,7 +90,17 @@ class ShowNormalizationCommand : public Command {
     ASSIGN_OR_RETURN(const auto statistics,
                      server.Call<api::Normalization>(request_));
     PrintReply(settings.json, statistics, Summary(statistics));
-    if (!settings.json) PrintFeatures(statistics);
+    if (settings.json) return absl::OkStatus();
+    if (statistics.action_shift().rows() > 0) {
+      absl::PrintF("%s\n",
+                   ShiftText("this revision moved", statistics.action_shift()));
+    }
+    if (statistics.has_automatic_shift()) {
+      absl::PrintF("%s\n", ShiftText("all automatic updates together moved",
+                                     statistics.automatic_shift()));
+    }
+    PrintFeatures(statistics);
+    PrintStatisticsNotices(statistics);
     return absl::OkStatus();
   }
 
@@ -60,6 +108,12 @@ class ShowNormalizationCommand : public Command {
   static void PrintFeatures(const api::Normalization& statistics) {
     const api::Moments& gathered = statistics.gathered();
     Table table = {{"FEATURE", "MEAN", "STDDEV"}};
+    if (statistics.drift_size() > 0) {
+      absl::PrintF("drift is in stddevs, over %d recent steps\n",
+                   statistics.recent_rows());
+      table[0].emplace_back("DRIFT");
+    }
+    if (statistics.outliers_size() > 0) table[0].emplace_back("OUTLIERS");
     if (gathered.count() > 0) {
       absl::PrintF("rows gathered and not yet applied: %.15g\n",
                    gathered.count());
@@ -69,6 +123,10 @@ class ShowNormalizationCommand : public Command {
          i < std::min(statistics.mean_size(), statistics.stddev_size()); ++i) {
       table.push_back({absl::StrCat(i), FloatText(statistics.mean(i)),
                        FloatText(statistics.stddev(i))});
+      if (i < statistics.drift_size())
+        table.back().push_back(absl::StrFormat("%+.2f", statistics.drift(i)));
+      if (i < statistics.outliers_size())
+        table.back().push_back(absl::StrCat(statistics.outliers(i)));
       if (gathered.count() > 0 &&
           i < std::min(gathered.mean_size(), gathered.variance_size())) {
         table.back().push_back(absl::StrCat(gathered.mean(i)));
@@ -106,19 +164,32 @@ struct SampleFile {
           path = text == "-" ? "/dev/stdin" : text;
           return absl::OkStatus();
         });
-    arguments.Text("--array", "NAME", "Which array of an .npz", array);
+    arguments.Text(
+        "--array", "NAME",
+        "Which array of an .npz; by default the one named as the layer's input",
+        array);
     csv.Declare(arguments);
   }
 
-  absl::StatusOr<arrays::Moments> Summarize(int64_t features) const {
+  absl::StatusOr<arrays::Moments> Summarize(
+      const api::ModelInfo& model, const api::Normalization& layer) const {
+    const std::string mask_name = RowArrayName(model, "mask");
     arrays::Options options;
-    if (!array.empty()) options.names = {array};
+    if (!array.empty()) options.names = {array, mask_name};
     options.csv = csv.options();
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
     for (const std::string& notice : file.notices) PrintNotice(notice);
+    const std::string& name =
+        array.empty() && file.arrays.contains(layer.input()) ? layer.input()
+                                                             : array;
     ASSIGN_OR_RETURN(const arrays::Array* samples,
-                     Within(Quote(path), file.Find(array)));
-    return Within(Quote(path), arrays::ComputeMoments(*samples, features));
+                     Within(Quote(path), file.Find(name)));
+    const arrays::Array* mask = nullptr;
+    if (file.arrays.size() > 1 && file.arrays.contains(mask_name)) {
+      ASSIGN_OR_RETURN(mask, Within(Quote(path), file.Find(mask_name)));
+    }
+    return Within(Quote(path),
+                  arrays::ComputeMoments(*samples, layer.mean_size(), mask));
   }
 };
 
@@ -144,11 +215,12 @@ class UpdateNormalizationCommand : public Command {
     arguments.Choice("--rule", {"pooled", "batch-average"},
                      "How to merge; batch-average is RLtools' rule", rule_);
     arguments.Value("--prior-count", "N",
-                    "What the present statistics weigh, if they have no count: "
-                    "rows, or batches; 0 discards them",
+                    "What the present statistics weigh, in place of their own "
+                    "count: rows, or batches; 0 discards them",
                     Count::kOptional, [this](const std::string& text) {
                       return ParseFinite(text, prior_count_.emplace());
                     });
+    DeclareDryRun(arguments, dry_run_);
     DeclareLayer(arguments, *request_.mutable_layer());
     arguments.ModelVersion(version_);
     arguments.RequestId(*request_.mutable_request_id());
@@ -168,13 +240,13 @@ class UpdateNormalizationCommand : public Command {
 
   absl::Status Run(const Settings& settings) override {
     request_.set_version(version_);
+    request_.set_dry_run(dry_run_);
     request_.set_rule(rule_ == "pooled" ? api::RULE_POOLED
                                         : api::RULE_BATCH_AVERAGE);
     if (prior_count_) request_.set_prior_count(*prior_count_);
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     if (!file_.path.empty()) {
-      ASSIGN_OR_RETURN(const int features, CountFeatures(server));
-      ASSIGN_OR_RETURN(moments_, file_.Summarize(features));
+      ASSIGN_OR_RETURN(moments_, SummarizeFile(server));
     }
     if (gathered_) {
       request_.set_gathered(true);
@@ -187,24 +259,36 @@ class UpdateNormalizationCommand : public Command {
     }
     ASSIGN_OR_RETURN(const auto statistics,
                      server.Change<api::Normalization>(request_));
-    PrintReply(settings.json, statistics, Summary(statistics));
+    PrintReply(
+        settings.json, statistics,
+        absl::StrCat(
+            statistics.dry_run()
+                ? absl::StrFormat("dry run: version %d stays at revision %d",
+                                  statistics.version(), statistics.revision())
+                : Summary(statistics),
+            "\n", TrialText(statistics.dry_run(), statistics.action_shift())));
+    if (!settings.json) PrintStatisticsNotices(statistics);
     return absl::OkStatus();
   }
 
  private:
-  absl::StatusOr<int> CountFeatures(const Connection& server) const {
+  absl::StatusOr<arrays::Moments> SummarizeFile(
+      const Connection& server) const {
     api::GetNormalizationRequest request;
     request.set_model(request_.model());
     request.set_version(version_);
     request.set_layer(request_.layer());
     ASSIGN_OR_RETURN(const auto present,
                      server.Call<api::Normalization>(request));
-    return present.mean_size();
+    ASSIGN_OR_RETURN(const api::ModelInfo model,
+                     server.GetModel(request_.model(), present.version()));
+    return file_.Summarize(model, present);
   }
 
   api::UpdateNormalizationRequest request_;
   SampleFile file_;
   bool gathered_ = false;
+  bool dry_run_ = false;
   std::optional<double> count_;
   arrays::Moments moments_;
   std::string rule_ = "pooled";
@@ -221,6 +305,7 @@ class RollbackNormalizationCommand : public Command {
                     Count::kRequired, [this](const std::string& text) {
                       return ParseUnsigned(text, revision_);
                     });
+    DeclareDryRun(arguments, dry_run_);
     arguments.ModelVersion(version_);
     arguments.RequestId(*request_.mutable_request_id());
   }
@@ -228,20 +313,27 @@ class RollbackNormalizationCommand : public Command {
   absl::Status Run(const Settings& settings) override {
     request_.set_version(version_);
     request_.set_revision(revision_);
+    request_.set_dry_run(dry_run_);
     ASSIGN_OR_RETURN(
         const auto response,
         MakeChange<api::RollbackNormalizationResponse>(settings, request_));
-    PrintReply(
-        settings.json, response,
-        absl::StrFormat(
-            "version %d is at revision %d, with the values of revision %d",
-            response.version(), response.revision(), revision_));
+    const std::string outcome =
+        dry_run_ ? absl::StrFormat("dry run: version %d stays at revision %d",
+                                   response.version(), response.revision())
+                 : absl::StrFormat(
+                       "version %d is at revision %d, with the values of "
+                       "revision %d",
+                       response.version(), response.revision(), revision_);
+    PrintReply(settings.json, response,
+               absl::StrCat(outcome, "\n",
+                            TrialText(dry_run_, response.action_shift())));
     return absl::OkStatus();
   }
 
  private:
   api::RollbackNormalizationRequest request_;
   uint64_t revision_ = 0;
+  bool dry_run_ = false;
   uint64_t version_ = 0;
 };
 

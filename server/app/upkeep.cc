@@ -1,9 +1,10 @@
 #include "server/app/upkeep.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "server/app/repeat.h"
-#include "server/lifecycle/normalization.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/log.h"
 #include "server/rpc/health_service.h"
@@ -12,6 +13,10 @@ namespace reflexd {
 namespace {
 
 constexpr std::chrono::milliseconds kPeriod(100);
+// Trials of automatic updates rest this many times as long as they ran, so that
+// a small `apply_every_rows` cannot take a core from the robots.
+constexpr int kRestPerTrial = 4;
+constexpr std::chrono::seconds kLongestRest(10);
 
 }  // namespace
 
@@ -34,9 +39,16 @@ void Upkeep::TendModels() {
   // transaction.
   const bool retain =
       catalog_.store().shared() == nullptr || ++rounds_ % 20 == 0;
+  const bool apply = Clock().Now() >= next_trials_;
+  Duration trying{};
   std::map<std::string, std::string> errors;
   for (const auto& state : catalog_.List()) {
-    absl::Status status = ApplyGathered(catalog_, *state);
+    absl::Status status;
+    if (apply) {
+      const TimePoint start = Clock().Now();
+      status = ApplyGathered(catalog_, *state);
+      trying += Clock().Now() - start;
+    }
     if (retain) status.Update(EnforceRetention(catalog_, *state));
     if (status.ok()) continue;
     const std::string& error = errors[state->name] =
@@ -45,7 +57,11 @@ void Upkeep::TendModels() {
     Log(LogLevel::kWarning, "upkeep_failed",
         {{"model", state->name}, {"error", error}});
   }
-  if (!retain) errors.merge(last_errors_);
+  if (apply) {
+    next_trials_ = Clock().Now() +
+                   std::min<Duration>(kRestPerTrial * trying, kLongestRest);
+  }
+  if (!retain || !apply) errors.merge(last_errors_);
   last_errors_ = std::move(errors);
 }
 

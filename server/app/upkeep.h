@@ -4,6 +4,8 @@
 #include <string>
 #include <thread>
 
+#include "server/observe/clock.h"
+
 namespace reflexd {
 
 class Catalog;
@@ -23,6 +25,7 @@ class Upkeep {
   HealthService& health_;
   bool device_failed_ = false;
   uint64_t rounds_ = 0;
+  TimePoint next_trials_;
   // By model. A failure repeats every time, and is logged when it changes.
   std::map<std::string, std::string> last_errors_;
   // Two, because tending can wait long for the store.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "core/base/status.h"
@@ -60,6 +61,73 @@ absl::StatusOr<AnalysisBatch> BatchOfInputs(
   }
   return batch;
 }
+
+// The tensors beside the ports' that say how each row counts, as in training.
+class RowAnnotations {
+ public:
+  // Takes them out of `inputs`.
+  RowAnnotations(const Graph& graph, std::vector<InputTensor>& inputs) {
+    for (const char* kind : {"mask", "resets", "weights"}) {
+      // As in a recording, a port keeps its name and these get a suffix.
+      std::string name = kind;
+      while (std::ranges::count(graph.inputs(), name, &Port::name) > 0 ||
+             std::ranges::count(graph.outputs(), name, &Port::name) > 0) {
+        name += '_';
+      }
+      const auto found = std::ranges::find(inputs, absl::string_view(name),
+                                           &InputTensor::name);
+      if (found == inputs.end()) continue;
+      given_[kind] = *found;
+      inputs.erase(found);
+    }
+  }
+
+  // These two have a value for each row of inputs with these leading axes, or
+  // none if the request says nothing. A masked row has no weight.
+  absl::StatusOr<std::vector<float>> Resets(const Shape& leading) const {
+    return Read("resets", leading);
+  }
+  absl::StatusOr<std::vector<float>> Weights(const Shape& leading) const {
+    ASSIGN_OR_RETURN(std::vector<float> weights, Read("weights", leading));
+    ASSIGN_OR_RETURN(const std::vector<float> mask, Read("mask", leading));
+    if (weights.empty()) weights = mask;
+    for (size_t i = 0; i < mask.size(); ++i) weights[i] *= mask[i];
+    if (weights.empty() || std::ranges::max(weights) > 0) return weights;
+    return Invalid("'mask' and 'weights' leave no rows to analyze");
+  }
+
+ private:
+  absl::StatusOr<std::vector<float>> Read(const std::string& kind,
+                                          const Shape& leading) const {
+    const auto found = given_.find(kind);
+    if (found == given_.end()) return std::vector<float>();
+    const auto& [name, shape, values] = found->second;
+    const bool weights = kind == "weights";
+    // Weights may also be given for each sequence.
+    const Shape wanted = weights && std::ssize(values) == leading.back()
+                             ? Shape{leading.back()}
+                             : leading;
+    Shape long_axes = wanted;
+    Shape stated(shape.begin(), shape.end());
+    for (Shape* list : {&long_axes, &stated}) std::erase(*list, 1);
+    if (std::ssize(values) != ElementCount(wanted) ||
+        (!shape.empty() && stated != long_axes)) {
+      return Invalid("%s has %d values and shape %s where %s is needed",
+                     Quote(name), values.size(), ShapeText(shape),
+                     ShapeText(leading));
+    }
+    std::vector<float> rows(ElementCount(leading));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const float x = rows[i] = values[i % values.size()];
+      if (weights ? x >= 0 && std::isfinite(x) : x == 0 || x == 1) continue;
+      return Invalid("%s holds %g; it must hold %s", Quote(name), x,
+                     weights ? "finite numbers from 0 up" : "0 or 1");
+    }
+    return rows;
+  }
+
+  std::map<std::string, InputTensor> given_;
+};
 
 // With its shape filled in. Dataset checks that against the port's.
 absl::StatusOr<Tensor> ArrayOfTarget(const InputTensor& given,
@@ -139,14 +207,17 @@ absl::Status AddTargets(const Version& version, api::Loss kind,
 }
 
 // What does not depend on which layers are reported.
-void AddTotals(const Graph& graph, const Probe& probe, bool has_loss,
+void AddTotals(const AnalyzedGraph& subject, bool has_loss,
                api::AnalyzeModelResponse& response) {
+  const Graph& graph = *subject.graph;
+  const Probe& probe = *subject.probe;
   double squares = 0;
   for (size_t n = 0; n < graph.nodes().size(); ++n) {
     const Node& node = graph.nodes()[n];
     // A constant may be infinite on purpose, as a mask is.
     if (response.first_non_finite_layer().empty() && !node.inputs.empty() &&
-        FindNonFinite(probe.values(node.outputs[0]))) {
+        FindNonFinite(
+            subject.Unmasked(node.outputs[0], probe.values(node.outputs[0])))) {
       response.set_first_non_finite_layer(node.name);
     }
     for (size_t p = 0; p < node.parameters.size(); ++p) {
@@ -181,24 +252,31 @@ absl::Status AnalyzeModel(Catalog& catalog,
     return ReportLayers(request, subject, baseline, response);
   }
 
+  std::vector<InputTensor> inputs = data.inputs;
+  const RowAnnotations annotations(*subject.graph, inputs);
   ASSIGN_OR_RETURN(AnalysisBatch batch,
-                   BatchOfInputs(request.model(), *kept->loaded, data.inputs));
+                   BatchOfInputs(request.model(), *kept->loaded, inputs));
+  ASSIGN_OR_RETURN(const auto resets, annotations.Resets(batch.leading));
+  ASSIGN_OR_RETURN(const auto weights, annotations.Weights(batch.leading));
+  subject.weights = weights;
   if (!data.targets.empty()) {
     RETURN_IF_ERROR(
         AddTargets(*kept->loaded, request.loss(), data.targets, batch));
   }
   ASSIGN_OR_RETURN(const auto cpu, NewCpuBackend());
   ProbeOptions options{.objective = batch.objective,
+                       .weights = weights,
+                       .resets = resets,
                        .keep_going = data.keep_going};
   ASSIGN_OR_RETURN(const auto probe,
                    Probe::Run(*cpu, *subject.graph, batch.tensors, options));
   subject.probe = probe.get();
-  AddTotals(*subject.graph, *probe, !data.targets.empty(), response);
+  AddTotals(subject, !data.targets.empty(), response);
 
   std::unique_ptr<Probe> other;
   if (old != nullptr && old->loaded->HasSamePorts(*kept->loaded)) {
     ASSIGN_OR_RETURN(batch,
-                     BatchOfInputs(request.model(), *old->loaded, data.inputs));
+                     BatchOfInputs(request.model(), *old->loaded, inputs));
     options.objective = nullptr;
     options.max_bytes -= probe->bytes();
     ASSIGN_OR_RETURN(

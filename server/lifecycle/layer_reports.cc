@@ -168,8 +168,11 @@ class LayerReporter {
           baseline_.probe != nullptr && old != nullptr &&
           i < old->outputs.size() &&
           baseline_.graph->shape(old->outputs[i]) == value.shape;
-      Fill(subject.probe->values(id), subject.probe->gradient(id),
-           compared ? baseline_.probe->values(old->outputs[i]) : Floats(),
+      Fill(subject.Unmasked(id, subject.probe->values(id)),
+           subject.Unmasked(id, subject.probe->gradient(id)),
+           subject.Unmasked(id, compared
+                                    ? baseline_.probe->values(old->outputs[i])
+                                    : Floats()),
            tensor);
     }
   }
@@ -202,6 +205,20 @@ class LayerReporter {
 };
 
 }  // namespace
+
+std::vector<float> AnalyzedGraph::Unmasked(
+    ValueId value, absl::Span<const float> values) const {
+  const size_t size = graph->size(value);
+  // A constant has one row for all.
+  if (weights.empty() || values.size() != weights.size() * size)
+    return {values.begin(), values.end()};
+  std::vector<float> kept;
+  for (size_t row = 0; row < weights.size(); ++row) {
+    const float* from = &values[row * size];
+    if (weights[row] > 0) kept.insert(kept.end(), from, from + size);
+  }
+  return kept;
+}
 
 absl::Status ReportLayers(const api::AnalyzeModelRequest& request,
                           const AnalyzedGraph& subject,

@@ -10,6 +10,12 @@ class Probe;
 struct AnalyzedGraph {
   const Graph* graph = nullptr;  // Null for a baseline that was not asked for.
   const Probe* probe = nullptr;  // Null if it has not run.
+  // For each of the probe's rows; 0 masks it. Empty if all count.
+  absl::Span<const float> weights;
+
+  // `values` of the probe for `value`, without the masked rows.
+  std::vector<float> Unmasked(ValueId value,
+                              absl::Span<const float> values) const;
 };
 
 // Fills in the `layers` of the response.

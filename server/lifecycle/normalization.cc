@@ -3,93 +3,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "server/observe/audit.h"
+#include "server/lifecycle/action_trial.h"
+#include "server/lifecycle/normalization_report.h"
+#include "server/lifecycle/revisions.h"
 
 namespace reflexd {
 namespace {
-
-std::vector<size_t> StandardizeNodes(const Graph& graph) {
-  std::vector<size_t> nodes;
-  for (size_t i = 0; i < graph.nodes().size(); ++i) {
-    if (graph.nodes()[i].layer->type() == Standardize::kType)
-      nodes.push_back(i);
-  }
-  return nodes;
-}
-
-absl::StatusOr<size_t> FindLayer(const Graph& graph, const std::string& layer) {
-  const std::vector<size_t> nodes = StandardizeNodes(graph);
-  if (nodes.empty()) {
-    return absl::FailedPreconditionError(
-        "this version has no standardize layer, and so no statistics");
-  }
-  if (layer.empty() && nodes.size() == 1) return nodes[0];
-  std::vector<std::string> names;
-  for (const size_t node : nodes) {
-    if (graph.nodes()[node].name == layer) return node;
-    names.push_back(Quote(graph.nodes()[node].name));
-  }
-  return Invalid("'layer' must be one of %s, not %s",
-                 absl::StrJoin(names, ", "), Quote(layer));
-}
-
-template <typename T>
-void Copy(const std::vector<T>& from, google::protobuf::RepeatedField<T>* to) {
-  to->Assign(from.begin(), from.end());
-}
-
-template <typename T>
-std::vector<T> VectorOf(const google::protobuf::RepeatedField<T>& field) {
-  return {field.begin(), field.end()};
-}
-
-// Makes `graph`'s statistics the version's next revision.
-void Revise(Graph graph, KeptVersion& kept, Edit& edit) {
-  stored::Revision record;
-  for (const size_t node : StandardizeNodes(graph)) {
-    const Statistics statistics = Statistics::Of(graph.nodes()[node]);
-    stored::Revision::Layer& layer = *record.add_layers();
-    layer.set_name(graph.nodes()[node].name);
-    Copy(statistics.mean, layer.mutable_mean());
-    Copy(statistics.precision, layer.mutable_precision());
-    Copy(statistics.running.mean, layer.mutable_running_mean());
-    Copy(statistics.running.stddev, layer.mutable_running_stddev());
-    layer.set_rows(statistics.running.rows);
-    layer.set_batches(statistics.running.batches);
-  }
-  const uint64_t number = kept.record.revision() + 1;
-  kept.record.set_revision(number);
-  kept.revision = std::make_shared<const Revision>(number, std::move(graph));
-  edit.revision = {kept.loaded->number(), number, record.SerializeAsString()};
-}
-
-void Describe(const KeptVersion& kept, const Graph& graph, uint64_t revision,
-              size_t node, api::Normalization& message) {
-  const Statistics statistics = Statistics::Of(graph.nodes()[node]);
-  message.set_revision(revision);
-  for (size_t i = 0; i < statistics.mean.size(); ++i) {
-    message.add_mean(statistics.mean[i]);
-    message.add_stddev(statistics.precision[i] == 0
-                           ? 0
-                           : static_cast<float>(statistics.Stddev(i)));
-  }
-  message.set_version(kept.loaded->number());
-  message.set_layer(graph.nodes()[node].name);
-  message.set_count(statistics.running.rows);
-  message.set_batches(statistics.running.batches);
-  message.set_frozen(kept.record.frozen());
-  const std::optional<Moments> gathered = kept.loaded->gatherer().Peek(node);
-  if (!gathered || gathered->count == 0) return;
-  api::Moments& moments = *message.mutable_gathered();
-  moments.set_count(gathered->count);
-  Copy(gathered->mean, moments.mutable_mean());
-  for (size_t i = 0; i < gathered->mean.size(); ++i) {
-    moments.add_variance(gathered->Variance(i));
-  }
-}
 
 absl::StatusOr<Moments> MomentsOfSamples(const InputTensor& samples,
                                          int64_t features) {
@@ -118,7 +39,7 @@ absl::StatusOr<Moments> MomentsOfSamples(const InputTensor& samples,
 Moments MomentsOf(const api::Moments& message) {
   Moments moments;
   moments.count = message.count();
-  moments.mean = VectorOf(message.mean());
+  moments.mean.assign(message.mean().begin(), message.mean().end());
   for (const double variance : message.variance()) {
     // A bad variance stays bad, even at a count of 1.
     moments.squares.push_back(variance < 0 ? variance
@@ -127,35 +48,102 @@ Moments MomentsOf(const api::Moments& message) {
   return moments;
 }
 
-// One update, from finding its data to its edit.
+// Statistics that a person asks for, and what their trial showed.
+struct Proposal {
+  RevisionPtr base;  // What they were made from, and tried against.
+  Graph graph;
+  api::ActionShift shift;
+};
+
+// Makes a version's graph with the statistics that are asked for.
+using GraphMaker = std::function<absl::StatusOr<Graph>(const KeptVersion&)>;
+// Fills in the response. For a dry run, the version is still as it was.
+using ProposalReporter =
+    std::function<void(const KeptVersion&, const Proposal&)>;
+
+absl::StatusOr<Proposal> ProposeFor(const KeptVersion& kept,
+                                    const GraphMaker& make) {
+  ASSIGN_OR_RETURN(Graph graph, make(kept));
+  api::ActionShift shift =
+      TryOnRecentSteps(*kept.loaded, kept.revision->graph, graph);
+  return Proposal{kept.revision, std::move(graph), std::move(shift)};
+}
+
+// The way of an update and of a rollback: a trial, and then unless it is a dry
+// run a revision. The trial may be slow, so it comes before the change takes
+// its turn, and is repeated only if the statistics have changed by then.
+template <typename Request>
+absl::Status TryAndRevise(Catalog& catalog, const Request& request,
+                          google::protobuf::Message& response,
+                          const GraphMaker& make,
+                          const ProposalReporter& report) {
+  if (request.dry_run()) RETURN_IF_ERROR(catalog.Refresh(request.model()));
+  absl::StatusOr<Proposal> proposal = [&]() -> absl::StatusOr<Proposal> {
+    ASSIGN_OR_RETURN(const auto state, catalog.Find(request.model()));
+    ASSIGN_OR_RETURN(const KeptVersion* kept, state->Find(request.version()));
+    ASSIGN_OR_RETURN(Proposal early, ProposeFor(*kept, make));
+    if (request.dry_run()) report(*kept, early);
+    return early;
+  }();
+  if (request.dry_run()) return proposal.status();
+  return catalog.Change(
+      request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
+        ASSIGN_OR_RETURN(KeptVersion * kept, edit.Change(request.version()));
+        // A freeze may have come since, which only `make` knows to refuse.
+        if (!proposal.ok() || proposal->base != kept->revision ||
+            kept->record.frozen()) {
+          proposal = ProposeFor(*kept, make);
+        }
+        RETURN_IF_ERROR(proposal.status());
+        Revise(proposal->graph, proposal->shift, *kept, edit);
+        report(*kept, *proposal);
+        return absl::OkStatus();
+      });
+}
+
+// One update, from finding its data to its reply.
 class Update {
  public:
   Update(const api::UpdateNormalizationRequest& request,
          const InputTensor& samples)
       : request_(request), samples_(samples) {}
 
-  absl::Status Apply(Edit& edit, api::Normalization& response) {
-    ASSIGN_OR_RETURN(KeptVersion * kept, edit.Change(request_.version()));
-    if (kept->record.frozen()) {
+  absl::StatusOr<Graph> Make(const KeptVersion& kept) {
+    if (kept.record.frozen()) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "the statistics of version %d are frozen; undo the freeze first",
-          kept->loaded->number()));
+          kept.loaded->number()));
     }
-    const Graph& graph = kept->revision->graph;
-    ASSIGN_OR_RETURN(node_, FindLayer(graph, request_.layer()));
-    ASSIGN_OR_RETURN(
-        const Statistics next,
-        Within("layer " + Quote(graph.nodes()[node_].name), Compute(*kept)));
-    ASSIGN_OR_RETURN(Graph revised, next.ApplyTo(graph, node_));
-    Revise(std::move(revised), *kept, edit);
-    Describe(*kept, kept->revision->graph, kept->revision->number, node_,
-             response);
-    return absl::OkStatus();
+    PutBack();
+    ASSIGN_OR_RETURN(layer_, FindStandardizer(*kept.loaded, request_.layer()));
+    const Graph& graph = kept.revision->graph;
+    ASSIGN_OR_RETURN(const Statistics next,
+                     Within("layer " + Quote(graph.nodes()[layer_.node].name),
+                            Compute(kept)));
+    return next.ApplyTo(graph, layer_.node);
   }
 
-  // After a failure, so that no gathered row is lost.
+  void Report(const KeptVersion& kept, const Proposal& proposal,
+              api::Normalization& response) {
+    reported_ = true;
+    response.set_revision(kept.revision->number);
+    response.set_dry_run(request_.dry_run());
+    *response.mutable_action_shift() = proposal.shift;
+    DescribeStatistics(kept, proposal.graph, layer_, response);
+    if (std::ranges::count(outlying_, true) == 0) return;
+    response.add_notices(absl::StrFormat(
+        "Outliers have been gathered for %s, and this update does not leave "
+        "them out.",
+        FeaturesText(outlying_)));
+  }
+
+  // False for a request that was answered from its receipt.
+  bool reported() const { return reported_; }
+
+  // Returns the gathered rows that it took, so that none is lost.
   void PutBack() {
-    if (taken_) taken_from_->gatherer().PutBack(node_, *taken_);
+    if (taken_) taken_from_->gatherer().PutBack(layer_.node, *taken_);
+    taken_.reset();
   }
 
  private:
@@ -163,15 +151,15 @@ class Update {
     if (!api::Rule_IsValid(request_.rule())) {
       return Invalid("this server does not know rule %d", request_.rule());
     }
-    const Statistics present =
-        Statistics::Of(kept.revision->graph.nodes()[node_]);
+    const UpdateRule rule = request_.rule() == api::RULE_BATCH_AVERAGE
+                                ? UpdateRule::kBatchAverage
+                                : UpdateRule::kPooled;
+    Statistics present = StatisticsOf(kept, kept.revision->graph, layer_.node);
     ASSIGN_OR_RETURN(const Moments batch, Data(kept, std::ssize(present.mean)));
-    return UpdateStatistics(
-        present, batch,
-        request_.rule() == api::RULE_BATCH_AVERAGE ? UpdateRule::kBatchAverage
-                                                   : UpdateRule::kPooled,
-        request_.has_prior_count() ? std::optional(request_.prior_count())
-                                   : std::nullopt);
+    if (!request_.has_prior_count())
+      return UpdateStatistics(present, batch, rule, std::nullopt);
+    present.Reweigh(rule, request_.prior_count());
+    return UpdateStatistics(present, batch, rule, request_.prior_count());
   }
 
   absl::StatusOr<Moments> Data(const KeptVersion& kept, int64_t features) {
@@ -179,21 +167,34 @@ class Update {
     if (request_.has_moments()) return MomentsOf(request_.moments());
     if (!request_.gathered())
       return Invalid("give 'samples', 'moments' or 'gathered'");
+    if (!layer_.port) {
+      return absl::FailedPreconditionError(
+          "it does not read an input directly, so nothing is gathered; send "
+          "samples");
+    }
+    Gatherer& gatherer = kept.loaded->gatherer();
+    const auto gathered = gatherer.Peek(layer_.node);
+    if (!gathered || gathered->exact.count == 0) {
+      return absl::FailedPreconditionError(
+          "nothing has been gathered; set gather_statistics, and run steps");
+    }
+    outlying_.assign(gathered->outliers.begin(), gathered->outliers.end());
+    if (request_.dry_run()) return gathered->exact;
     taken_from_ = kept.loaded;
-    taken_ = taken_from_->gatherer().Take(node_);
-    if (taken_ && taken_->count > 0) return *taken_;
+    taken_ = gatherer.Take(layer_.node).value_or(Gatherer::Taken()).exact;
+    if (taken_->count > 0) return *taken_;
+    taken_.reset();
     return absl::FailedPreconditionError(
-        taken_
-            ? "nothing has been gathered; set gather_statistics, and run steps"
-            : "it does not read an input directly, so nothing is gathered; "
-              "send samples");
+        "another update has just applied what was gathered; run more steps");
   }
 
   const api::UpdateNormalizationRequest& request_;
   const InputTensor& samples_;
-  size_t node_ = 0;
+  Standardizer layer_;
   VersionPtr taken_from_;
   std::optional<Moments> taken_;
+  std::vector<bool> outlying_;  // For each feature of gathered rows.
+  bool reported_ = false;
 };
 
 }  // namespace
@@ -203,10 +204,13 @@ absl::Status UpdateNormalization(Catalog& catalog,
                                  const InputTensor& samples,
                                  api::Normalization& response) {
   Update update(request, samples);
-  absl::Status status =
-      catalog.Change(request.model(), RequestKey::Of(request), response,
-                     [&](Edit& edit) { return update.Apply(edit, response); });
-  if (!status.ok()) update.PutBack();
+  absl::Status status = TryAndRevise(
+      catalog, request, response,
+      [&](const KeptVersion& kept) { return update.Make(kept); },
+      [&](const KeptVersion& kept, const Proposal& proposal) {
+        update.Report(kept, proposal, response);
+      });
+  if (!status.ok() || !update.reported()) update.PutBack();
   return status;
 }
 
@@ -215,35 +219,41 @@ absl::Status GetNormalization(Catalog& catalog,
                               api::Normalization& response) {
   ASSIGN_OR_RETURN(const auto state, catalog.Find(request.model()));
   ASSIGN_OR_RETURN(const KeptVersion* kept, state->Find(request.version()));
-  ASSIGN_OR_RETURN(const size_t node,
-                   FindLayer(kept->revision->graph, request.layer()));
-  if (!request.has_revision()) {
-    Describe(*kept, kept->revision->graph, kept->revision->number, node,
-             response);
-    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Standardizer layer,
+                   FindStandardizer(*kept->loaded, request.layer()));
+  const stored::Version& record = kept->record;
+  response.set_revision(request.has_revision() ? request.revision()
+                                               : record.revision());
+  Graph graph = kept->revision->graph;
+  if (response.revision() != record.revision()) {
+    ASSIGN_OR_RETURN(graph, ReadRevision(catalog.store(), state->name,
+                                         *kept->loaded, request.revision()));
+  } else if (record.has_action_shift()) {
+    *response.mutable_action_shift() = record.action_shift();
+    if (record.has_automatic_shift())
+      *response.mutable_automatic_shift() = record.automatic_shift();
   }
-  ASSIGN_OR_RETURN(const Graph graph,
-                   ReadRevision(catalog.store(), state->name, *kept->loaded,
-                                request.revision()));
-  Describe(*kept, graph, request.revision(), node, response);
+  DescribeStatistics(*kept, graph, layer, response);
+  DescribeObservations(*kept, graph, layer, response);
   return absl::OkStatus();
 }
 
 absl::Status RollbackNormalization(
     Catalog& catalog, const api::RollbackNormalizationRequest& request,
     api::RollbackNormalizationResponse& response) {
-  return catalog.Change(
-      request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
-        ASSIGN_OR_RETURN(KeptVersion * kept, edit.Change(request.version()));
-        ASSIGN_OR_RETURN(Graph graph,
-                         ReadRevision(catalog.store(), request.model(),
-                                      *kept->loaded, request.revision()));
-        if (StandardizeNodes(graph).empty())
-          return FindLayer(graph, "").status();
-        Revise(std::move(graph), *kept, edit);
-        response.set_version(kept->loaded->number());
-        response.set_revision(kept->revision->number);
-        return absl::OkStatus();
+  return TryAndRevise(
+      catalog, request, response,
+      [&](const KeptVersion& kept) -> absl::StatusOr<Graph> {
+        // A layer that is no standardizer may have a revision to be undone.
+        if (kept.record.revision() == 0)
+          RETURN_IF_ERROR(CheckHasStatistics(*kept.loaded));
+        return ReadRevision(catalog.store(), request.model(), *kept.loaded,
+                            request.revision());
+      },
+      [&](const KeptVersion& kept, const Proposal& proposal) {
+        response.set_version(kept.loaded->number());
+        response.set_revision(kept.revision->number);
+        *response.mutable_action_shift() = proposal.shift;
       });
 }
 
@@ -258,56 +268,6 @@ absl::Status FreezeNormalization(Catalog& catalog,
         response.set_revision(kept->revision->number);
         return absl::OkStatus();
       });
-}
-
-absl::Status ApplyGathered(Catalog& catalog, const ModelState& state) {
-  const api::ModelSettings& settings = state.record.settings();
-  absl::Status status;
-  if (!settings.gather_statistics() || settings.apply_every_rows() == 0)
-    return status;
-  for (const auto& [number, kept] : state.versions) {
-    if (kept->record.frozen()) continue;
-    Gatherer& gatherer = kept->loaded->gatherer();
-    for (const size_t node : gatherer.nodes()) {
-      if (gatherer.Peek(node)->count <
-          static_cast<double>(settings.apply_every_rows()))
-        continue;
-      api::UpdateNormalizationRequest request;
-      request.set_model(state.name);
-      request.set_version(number);
-      request.set_layer(kept->loaded->graph().nodes()[node].name);
-      request.set_gathered(true);
-      if (settings.has_gather_prior_count())
-        request.set_prior_count(settings.gather_prior_count());
-      const ActingAs author({.action = "apply-every-rows"});
-      api::Normalization unused;
-      status.Update(UpdateNormalization(catalog, request, {}, unused));
-    }
-  }
-  return status;
-}
-
-absl::StatusOr<Graph> ReadRevision(Store& store, const std::string& model,
-                                   const Version& version, uint64_t revision) {
-  Graph graph = version.graph();
-  if (revision == 0) return graph;
-  ASSIGN_OR_RETURN(
-      const std::string bytes,
-      Within(absl::StrFormat("revision %d of model '%s' version %d", revision,
-                             model, version.number()),
-             store.ReadRevision(model, version.number(), revision)));
-  stored::Revision record;
-  RETURN_IF_ERROR(ParseRecord(bytes, record));
-  for (const stored::Revision::Layer& layer : record.layers()) {
-    ASSIGN_OR_RETURN(const size_t node, FindLayer(graph, layer.name()));
-    const Statistics statistics{
-        VectorOf(layer.mean()),
-        VectorOf(layer.precision()),
-        {VectorOf(layer.running_mean()), VectorOf(layer.running_stddev()),
-         layer.rows(), layer.batches()}};
-    ASSIGN_OR_RETURN(graph, statistics.ApplyTo(graph, node));
-  }
-  return graph;
 }
 
 }  // namespace reflexd

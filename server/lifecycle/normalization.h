@@ -1,6 +1,6 @@
 #pragma once
 
-// Revisions of a version's statistics. See normalization.proto.
+// What a person does with a version's statistics. See normalization.proto.
 
 #include "server/lifecycle/catalog.h"
 
@@ -20,12 +20,5 @@ absl::Status RollbackNormalization(
 absl::Status FreezeNormalization(Catalog& catalog,
                                  const api::FreezeNormalizationRequest& request,
                                  api::FreezeNormalizationResponse& response);
-
-// Applies what has been gathered wherever `apply_every_rows` says it is due.
-absl::Status ApplyGathered(Catalog& catalog, const ModelState& state);
-
-// The version's graph with the statistics of one of its revisions.
-absl::StatusOr<Graph> ReadRevision(Store& store, const std::string& model,
-                                   const Version& version, uint64_t revision);
 
 }  // namespace reflexd

@@ -5,51 +5,93 @@
 
 namespace reflexd {
 
-Gatherer::Gatherer(const Graph& graph) {
-  for (size_t i = 0; i < graph.nodes().size(); ++i) {
-    const Node& node = graph.nodes()[i];
-    if (node.layer->type() != Standardize::kType) continue;
-    const auto port =
-        std::ranges::find(graph.inputs(), node.inputs[0], &Port::value);
-    if (port == graph.inputs().end()) continue;
-    watches_.push_back({i, static_cast<size_t>(port - graph.inputs().begin()),
-                        graph.size(port->value),
-                        Moments(graph.shape(port->value).back())});
+Gatherer::Gatherer(const Graph& graph,
+                   absl::Span<const Standardizer> standardizers) {
+  for (const auto& [node, port] : standardizers) {
+    if (!port) continue;
+    nodes_.push_back(node);
+    features_ += graph.nodes()[node].parameter(Standardize::kMean).size();
+    watches_.push_back({node, *port, graph.size(graph.inputs()[*port].value),
+                        Statistics::Of(graph.nodes()[node])});
   }
 }
 
-void Gatherer::Observe(absl::Span<const float* const> ports, int64_t row) {
+void Gatherer::set_on(bool on) {
   const MutexLock lock(mutex_);
+  if (on_.exchange(on) == on) return;
   for (Watch& watch : watches_) {
-    watch.moments.Add(absl::MakeConstSpan(
-        ports[watch.port] + row * watch.row_size, watch.row_size));
+    const size_t features = on ? watch.statistics.mean.size() : 0;
+    watch.summary = {.exact = Moments(features),
+                     .outliers = std::vector<uint64_t>(features)};
+    watch.fleet = on ? FleetMoments(features, features_) : FleetMoments();
   }
 }
 
-std::vector<size_t> Gatherer::nodes() const {
+void Gatherer::JudgeBy(const Graph& graph) {
   const MutexLock lock(mutex_);
-  std::vector<size_t> nodes(watches_.size());
-  std::ranges::transform(watches_, nodes.begin(), &Watch::node);
-  return nodes;
+  for (Watch& watch : watches_)
+    watch.statistics = Statistics::Of(graph.nodes()[watch.node]);
 }
 
-std::optional<Moments> Gatherer::Peek(size_t node) const {
+void Gatherer::Add(absl::Span<const float* const> ports, int64_t row,
+                   uint64_t robot) {
   const MutexLock lock(mutex_);
+  if (!on()) return;
+  for (Watch& watch : watches_) {
+    const absl::Span<const float> values(
+        ports[watch.port] + row * watch.row_size, watch.row_size);
+    watch.summary.exact.Add(values);
+    watch.fleet.Add(values, robot, watch.statistics,
+                    absl::MakeSpan(watch.summary.outliers));
+  }
+}
+
+Gatherer::Watch* Gatherer::Find(size_t node) const {
   const auto watch = std::ranges::find(watches_, node, &Watch::node);
-  if (watch == watches_.end()) return std::nullopt;
-  return watch->moments;
+  return on() && watch != watches_.end() ? &*watch : nullptr;
 }
 
-std::optional<Moments> Gatherer::Take(size_t node) {
+std::optional<Gatherer::Summary> Gatherer::Peek(size_t node) const {
   const MutexLock lock(mutex_);
-  const auto watch = std::ranges::find(watches_, node, &Watch::node);
-  if (watch == watches_.end()) return std::nullopt;
-  return std::exchange(watch->moments, Moments(watch->moments.mean.size()));
+  const Watch* watch = Find(node);
+  if (watch == nullptr) return std::nullopt;
+  Summary summary = watch->summary;
+  summary.fleet_rows = watch->fleet.rows();
+  return summary;
 }
 
-void Gatherer::PutBack(size_t node, const Moments& moments) {
+std::optional<Gatherer::Taken> Gatherer::Take(size_t node) {
+  Statistics statistics;
+  {
+    const MutexLock lock(mutex_);
+    const Watch* watch = Find(node);
+    if (watch == nullptr) return std::nullopt;
+    statistics = watch->statistics;
+  }
+  // Steps wait only for the swap, and not for making or combining the sums.
+  Taken taken{Moments(statistics.mean.size())};
+  FleetMoments fleet(statistics.mean.size(), features_);
+  {
+    const MutexLock lock(mutex_);
+    Watch* watch = Find(node);
+    if (watch == nullptr) return std::nullopt;
+    std::swap(taken.exact, watch->summary.exact);
+    std::swap(fleet, watch->fleet);
+  }
+  if (fleet.rows() > 0) taken.robust = fleet.Combine(statistics);
+  return taken;
+}
+
+void Gatherer::PutBack(size_t node, const Moments& exact) {
   const MutexLock lock(mutex_);
-  std::ranges::find(watches_, node, &Watch::node)->moments.Merge(moments);
+  if (Watch* watch = Find(node)) watch->summary.exact.Merge(exact);
+}
+
+bool Gatherer::SetHoldReason(size_t node, const std::string& reason) {
+  const MutexLock lock(mutex_);
+  Watch* watch = Find(node);
+  return watch != nullptr &&
+         std::exchange(watch->summary.hold_reason, reason) != reason;
 }
 
 }  // namespace reflexd

@@ -36,7 +36,9 @@ Version::Version(Placement placement)
       digest_(WeightsDigest(graph())),
       step_lanes_(executable()),
       evaluation_lanes_(executable()),
-      gatherer_(graph()),
+      standardizers_(FindStandardizers(graph())),
+      gatherer_(graph(), standardizers_),
+      sample_(plan_, /*wanted=*/!standardizers_.empty()),
       revision_(std::make_shared<const Revision>(0, graph())) {}
 
 RevisionPtr Version::revision() const {
@@ -45,8 +47,15 @@ RevisionPtr Version::revision() const {
 }
 
 void Version::set_revision(RevisionPtr revision) {
+  if (revision == this->revision()) return;
+  gatherer_.JudgeBy(revision->graph);
   const MutexLock lock(mutex_);
   revision_.swap(revision);
+}
+
+void Version::set_gathering(bool on) {
+  gatherer_.set_on(on);
+  sample_.set_eager(on);
 }
 
 bool Version::HasSamePorts(const Version& other) const {

@@ -8,6 +8,7 @@
 #include "core/devices/devices.h"
 #include "core/plan/lane_pool.h"
 #include "server/models/gatherer.h"
+#include "server/models/observation_sample.h"
 #include "server/observe/clock.h"
 
 namespace reflexd {
@@ -61,7 +62,24 @@ class Version {
   // The one in force. A batch takes it once, so none sees half a change.
   RevisionPtr revision() const;
   void set_revision(RevisionPtr revision);
+  const std::vector<Standardizer>& standardizers() const {
+    return standardizers_;
+  }
+
+  // Call it for each row that ran and was committed, in the order of its
+  // session's steps and from any thread. Its inputs are row `row` of each
+  // port's values, `robot` is a hash of the session's owner and id, and
+  // `started` says whether it began an episode. It allocates nothing and,
+  // unless the version is gathering, takes no lock for most rows.
+  void Observe(absl::Span<const float* const> ports, int64_t row,
+               uint64_t robot, bool started) {
+    sample_.Offer(ports, row, robot, started);
+    if (gatherer_.on()) gatherer_.Add(ports, row, robot);
+  }
+  // Empty for a version without a standardizer.
+  const ObservationSample& sample() const { return sample_; }
   Gatherer& gatherer() { return gatherer_; }
+  void set_gathering(bool on);
 
   // When it last ran something; TimePoint::min() if it never has.
   TimePoint last_used() const { return last_used_; }
@@ -84,7 +102,9 @@ class Version {
   LanePool evaluation_lanes_;
   std::atomic<int64_t> sessions_ = 0;
   std::atomic<TimePoint> last_used_ = TimePoint::min();
+  const std::vector<Standardizer> standardizers_;
   Gatherer gatherer_;
+  ObservationSample sample_;
   mutable Mutex mutex_;
   RevisionPtr revision_ ABSL_GUARDED_BY(mutex_);
 };

@@ -1,5 +1,7 @@
 // What a scrape shows of models and their sessions.
 
+#include <numeric>
+
 #include "server/sessions/dispatcher.h"
 
 namespace reflexd {
@@ -10,7 +12,9 @@ void CollectDrift(Version& version, const Revision& revision,
   labels.emplace_back("layer", "");
   for (const size_t index : version.gatherer().nodes()) {
     const Node& node = revision.graph.nodes()[index];
-    const Moments gathered = *version.gatherer().Peek(index);
+    const auto summary = version.gatherer().Peek(index);
+    if (!summary) continue;
+    const Moments& gathered = summary->exact;
     labels.back().second = node.name;
     sink.AddGauge("reflexd_gathered_rows",
                   "Observations gathered and not yet applied.", labels,
@@ -18,6 +22,14 @@ void CollectDrift(Version& version, const Revision& revision,
     sink.AddGauge("reflexd_normalization_drift",
                   "The largest shift of a gathered mean, in stddevs in force.",
                   labels, Drift(Statistics::Of(node), gathered));
+    sink.AddCounter("reflexd_normalization_outliers_total",
+                    "Gathered values that were over ten stddevs from the mean.",
+                    labels,
+                    std::accumulate(summary->outliers.begin(),
+                                    summary->outliers.end(), int64_t{0}));
+    sink.AddGauge("reflexd_normalization_held",
+                  "1 if the last automatic update was held, or a part of it.",
+                  labels, summary->hold_reason.empty() ? 0 : 1);
   }
 }
 
@@ -31,7 +43,7 @@ void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
   const RevisionPtr revision = version.revision();
   sink.AddGauge("reflexd_normalization_revision", "The revision in force.",
                 labels, static_cast<double>(revision->number));
-  if (lineup.gather_statistics) CollectDrift(version, *revision, labels, sink);
+  CollectDrift(version, *revision, labels, sink);
   labels.emplace_back("device", DeviceChoiceName(placement.device));
   sink.AddGauge("reflexd_version_memory_bytes",
                 "Device memory held for weights, working space and state.",

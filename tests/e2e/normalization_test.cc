@@ -58,6 +58,9 @@ TEST_P(StatisticsOn, ARevisionReachesLiveSessionsBetweenTwoSteps) {
   ASSERT_EQ(Must(model().Info()).placement().device(), GetParam());
   Robot robot("r");
   ASSERT_TRUE(robot.StepsOn(model(), 1));
+  const auto tried = Must(model().Normalize(Rows(5, 2), "dry_run: true"));
+  EXPECT_EQ(tried.action_shift().rows(), 1);
+  EXPECT_GT(tried.action_shift().largest(), 0);
   for (uint64_t revision = 1; revision <= 4; ++revision) {
     std::vector<float> rows = Rows(5, random_.Uniform(2), 2);
     for (size_t i = 1; i < rows.size(); i += kFeatures) rows[i] = 0.1F;
@@ -218,7 +221,8 @@ TEST_F(Statistics, LearnedValuesWithoutACountNeedAPriorCount) {
   pooled_.Add(1000, {1, 2, 3}, {0.25, 1, 16});
   EXPECT_TRUE(Pool(Rows(10), "prior_count: 1000"));
   EXPECT_TRUE(Pool(Rows(10)));
-  EXPECT_TRUE(Pool(Rows(10), "prior_count: 0"));  // It has a count by now.
+  pooled_ = {};
+  EXPECT_TRUE(Pool(Rows(10), "prior_count: 0"));  // In place of its count.
 
   ASSERT_OK(model().Upload(kLearned));
   pooled_ = {};
@@ -398,22 +402,25 @@ TEST_F(Statistics, ARefusedUpdateKeepsWhatWasGathered) {
 }
 
 TEST_F(Statistics, GatheredRowsAreAppliedEverySoManyUnlessFrozen) {
+  // The prior is heavy enough for each update to fit the bounds whole.
   Start(
       {"--model", "m=" + files_.Write("learned.json", kLearned),
        "--model-option",
-       "m:gather-statistics=true,apply-every-rows=100,gather-prior-count=50"});
+       "m:gather-statistics=true,apply-every-rows=60,gather-prior-count=1e5"});
   const auto await_revision = [&](uint64_t revision) {
     Await("a revision",
           [&] { return Must(model().Normalization()).revision() == revision; });
     return pooled_.Match(Must(model().Normalization()));
   };
-  pooled_.Add(50, {1, 2, 3}, {0.25, 1, 16});
-  pooled_.Add(Observe(99, 3));
-  pooled_.Add(Observe(1, 3));
+  const auto observe_ten_robots = [&](int steps, float center) {
+    for (int step = 0; step < steps; ++step) pooled_.Add(Observe(10, center));
+  };
+  pooled_.Add(1e5, {1, 2, 3}, {0.25, 1, 16});
+  observe_ten_robots(6, 3);
   EXPECT_TRUE(await_revision(1));
 
   ASSERT_OK(model().Freeze());
-  pooled_.Add(Observe(150, -3));
+  observe_ten_robots(15, -1);
   // Once another model's rows are applied, these have had their chance.
   const ModelClient other(server_->address(), "other");
   ASSERT_OK(other.Upload(

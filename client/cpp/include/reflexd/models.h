@@ -29,8 +29,9 @@ absl::StatusOr<std::string> Download(
     const reflex::v1::DownloadCheckpointRequest& options = {});
 
 // Merges rows of observations into a Standardize layer's statistics. `options`
-// may name a version, a layer, a rule and a prior count; with no `samples`, it
-// gives the data too.
+// may name a version, a layer, a rule and a prior count, or ask for a dry run;
+// with no `samples`, it gives the data too. The reply's `action_shift` says how
+// far the actions move.
 absl::StatusOr<reflex::v1::Normalization> UpdateNormalization(
     const Client& client, const std::string& model,
     absl::Span<const float> samples,

@@ -5,10 +5,11 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
+import numpy as np
 from grpc import StatusCode
 from numpy.typing import ArrayLike
 
@@ -16,7 +17,7 @@ from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
 from reflexd._endpoint import FilePath
 from reflexd._errors import error_for
-from reflexd._tensors import Inputs, to_tensor, to_tensors
+from reflexd._tensors import Arrays, Inputs, numbers, to_tensor, to_tensors
 
 
 def get(model: str, *, version: int = 0) -> Plan[v1.ModelInfo]:
@@ -173,7 +174,10 @@ def analyze(
     layers: Sequence[str] = (),
     return_values: bool = False,
 ) -> Plan[v1.AnalyzeModelResponse]:
-    """Sums up each layer. Inputs add its activations, and targets its gradients."""
+    """Sums up each layer. Inputs add its activations, and targets its gradients.
+
+    A mapping of inputs may also have `mask`, `resets` and `weights`, as in training.
+    """
     fields = {
         "model": model,
         "version": version,
@@ -235,9 +239,40 @@ def get_normalization(
     return call(Rpc("Models/GetNormalization", v1.Normalization, request))
 
 
+def _unmasked_samples(
+    model: str, version: int, layer: str, arrays: Arrays
+) -> Plan[ArrayLike]:
+    """The rows of the layer's input that count, from arrays such as a recording's."""
+    port = (yield from get_normalization(model, version=version, layer=layer)).input
+    if port not in arrays:
+        raise ValueError(
+            f"the arrays lack {port!r}, which the layer reads"
+            if port
+            else "the layer does not read an input directly; pass one array of samples"
+        )
+    info = yield from get(model, version=version)
+    ports = {each.name for each in (*info.inputs, *info.outputs)}
+    name = "mask"
+    while name in ports:  # A port keeps its name, so the mask has a suffix.
+        name += "_"
+    samples = numbers(port, arrays[port])
+    if name not in arrays:
+        return samples
+    mask = numbers(name, arrays[name])
+    if mask.ndim > 1 and mask.shape[-1] == 1:
+        mask = mask[..., 0]
+    if mask.shape != samples.shape[: mask.ndim] or not np.isin(mask, (0, 1)).all():
+        raise ValueError(
+            f"{name!r} must hold 0 or 1 for each row of {port!r}, which has shape "
+            f"{samples.shape}"
+        )
+    unmasked: ArrayLike = samples[mask.astype(bool)]
+    return unmasked
+
+
 def update_normalization(
     model: str,
-    samples: ArrayLike | None = None,
+    samples: Inputs | None = None,
     *,
     moments: v1.Moments | None = None,
     gathered: bool = False,
@@ -245,11 +280,19 @@ def update_normalization(
     layer: str = "",
     rule: Literal["pooled", "batch_average"] = "pooled",
     prior_count: float | None = None,
+    dry_run: bool = False,
     request_id: str | None = None,
 ) -> Plan[v1.Normalization]:
-    """Adds samples [..., features], their moments, or what the server has gathered."""
+    """Adds samples [..., features], their moments, or what the server has gathered.
+
+    The samples may also be arrays by name, such as a recording's, whose `mask` is then
+    honoured. The reply's `action_shift` says how far the actions move, and a dry run
+    only says so.
+    """
     if (samples is not None) + (moments is not None) + gathered != 1:
         raise ValueError("give exactly one of samples, moments and gathered=True")
+    if isinstance(samples, Mapping):
+        samples = yield from _unmasked_samples(model, version, layer, samples)
     fields = {
         "model": model,
         "version": version,
@@ -259,18 +302,29 @@ def update_normalization(
         "gathered": gathered or None,
         "rule": rule,
         "prior_count": prior_count,
+        "dry_run": dry_run,
         "request_id": new_id(request_id),
     }
     request = build(v1.UpdateNormalizationRequest, fields)
-    return call(Rpc("Models/UpdateNormalization", v1.Normalization, request))
+    rpc = Rpc("Models/UpdateNormalization", v1.Normalization, request)
+    return (yield from call(rpc))
 
 
 def rollback_normalization(
-    model: str, revision: int, *, version: int = 0, request_id: str | None = None
+    model: str,
+    revision: int,
+    *,
+    version: int = 0,
+    dry_run: bool = False,
+    request_id: str | None = None,
 ) -> Plan[v1.RollbackNormalizationResponse]:
-    """Makes a new revision with the values of an earlier one."""
+    """Makes a new revision with the values of an earlier one, or only tries them."""
     request = v1.RollbackNormalizationRequest(
-        model=model, version=version, revision=revision, request_id=new_id(request_id)
+        model=model,
+        version=version,
+        revision=revision,
+        dry_run=dry_run,
+        request_id=new_id(request_id),
     )
     return call(
         Rpc("Models/RollbackNormalization", v1.RollbackNormalizationResponse, request)
