@@ -21,7 +21,6 @@ struct Lineup {
   double canary_share = 0;
   std::set<uint64_t> revoked;
   bool require_steps = false;
-  bool gather_statistics = false;
   uint64_t record_rows = 0;
 
   // A version that may run. 0 means the active one.

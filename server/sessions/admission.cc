@@ -244,7 +244,6 @@ bool Admission::MustWait(SessionTable& table, const StepJob& job) {
 bool Admission::Admit(const Lineup& lineup, StepJob& job) const {
   const StepRequest& request = job.request;
   const absl::StatusOr<VersionPtr> asked = lineup.Find(request.version);
-  job.gather = lineup.gather_statistics;
   if (stopped) {
     job.refusal = {CheckNotStopped()};
   } else if (!asked.ok()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "absl/hash/hash.h"
 #include "core/base/status.h"
 
 namespace reflexd {
@@ -166,9 +167,10 @@ void BatchRunner::CompleteReply(StepJob& job) {
                        job.states[i]);
     }
     if (row.runs()) {
-      if (job.gather)
-        row.version->gatherer().Observe(job.inputs.ports,
-                                        static_cast<int64_t>(i));
+      row.version->Observe(
+          job.inputs.ports, static_cast<int64_t>(i),
+          absl::HashOf(job.request.owner, job.request.sessions[i]),
+          row.started);
       continue;
     }
 

@@ -91,7 +91,6 @@ struct StepJob {
   // Where each row's session was in the table last time, since a stream tends
   // to name the same ones.
   std::vector<uint32_t> positions;
-  bool gather = false;   // Whether its observations count as statistics.
   bool fetched = false;  // Whether the sessions that it lacked were looked for.
   Duration cost{};       // What the backlog counts it as.
   TimePoint arrival;
