@@ -20,7 +20,6 @@ Lineup LineupOf(const ModelState& state, bool require_steps) {
       .name = state.name,
       .canary_share = record.canary_share(),
       .require_steps = require_steps || record.settings().require_steps(),
-      .gather_statistics = record.settings().gather_statistics(),
       .record_rows = record.settings().record_rows()};
   for (const auto& [number, kept] : state.versions) {
     lineup.versions[number] = kept->loaded;
@@ -232,6 +231,7 @@ absl::StatusOr<bool> Catalog::Recall(const RequestKey& key,
 void Catalog::Adopt(ModelState state) {
   for (const auto& [number, kept] : state.versions) {
     kept->loaded->set_revision(kept->revision);
+    kept->loaded->set_gathering(state.record.settings().gather_statistics());
   }
   state.exists() ? dispatcher_.Publish(LineupOf(state, options_.require_steps))
                  : dispatcher_.Remove(state.name);

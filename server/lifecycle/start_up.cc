@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/stored_models.h"
 #include "server/lifecycle/upload.h"
@@ -41,7 +42,10 @@ absl::Status Remember(Catalog& catalog, const std::string& name,
     stored::Model& record = edit.state.record;
     if (!source.empty()) SetSource(source, record);
     if (flags.settings.ByteSizeLong() == 0) return absl::OkStatus();
-    return MergeSettings(flags.settings, *record.mutable_settings());
+    const api::ModelSettings before = record.settings();
+    RETURN_IF_ERROR(MergeSettings(flags.settings, *record.mutable_settings()));
+    ASSIGN_OR_RETURN(const KeptVersion* active, edit.state.Find(0));
+    return AdmitGatheringChange(before, *record.mutable_settings(), *active);
   });
 }
 

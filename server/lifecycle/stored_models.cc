@@ -5,7 +5,7 @@
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/formats/native.h"
-#include "server/lifecycle/normalization.h"
+#include "server/lifecycle/revisions.h"
 #include "server/lifecycle/settings.h"
 
 namespace reflexd {

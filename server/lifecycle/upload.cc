@@ -8,6 +8,7 @@
 #include "core/base/text.h"
 #include "core/formats/isolated.h"
 #include "core/formats/native.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/versions.h"
 
@@ -63,6 +64,7 @@ absl::Status CheckRoom(Catalog& catalog, const Plan& plan) {
   for (const auto& state : catalog.List()) {
     for (const auto& [number, kept] : state->versions) {
       used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
+              kept->loaded->sample().bytes() +
               kept->loaded->executable().bytes() -
               kept->loaded->executable().slab().bytes();
     }
@@ -92,8 +94,10 @@ absl::StatusOr<PlacementOptions> PlacementFor(
 absl::Status Enlist(const api::UploadCheckpointRequest& header,
                     KeptVersion version, ModelState& state,
                     api::UploadCheckpointResponse& response) {
-  RETURN_IF_ERROR(
-      MergeSettings(header.settings(), *state.record.mutable_settings()));
+  api::ModelSettings& settings = *state.record.mutable_settings();
+  const api::ModelSettings before = settings;
+  RETURN_IF_ERROR(MergeSettings(header.settings(), settings));
+  RETURN_IF_ERROR(AdmitGatheringChange(before, settings, version));
   const uint64_t number = state.record.last_version() + 1;
   state.record.set_last_version(number);
   version.loaded->set_number(number);
@@ -101,6 +105,11 @@ absl::Status Enlist(const api::UploadCheckpointRequest& header,
   response.set_version(number);
   response.set_sha256(header.sha256());
   *response.mutable_notices() = version.record.notices();
+  if (const absl::Status status = CheckCanGather(settings, version);
+      !status.ok()) {
+    response.add_notices("Its statistics will stay as they are: " +
+                         std::string(status.message()) + ".");
+  }
 
   bool activate = !state.exists() || !header.hold();
   if (state.exists() && activate && !header.allow_port_change()) {

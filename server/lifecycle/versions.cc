@@ -1,6 +1,7 @@
 #include "server/lifecycle/versions.h"
 
 #include "core/base/status.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/observe/audit.h"
 
@@ -94,35 +95,26 @@ absl::Status RevokeVersion(Catalog& catalog,
 absl::Status UpdateModel(Catalog& catalog,
                          const api::UpdateModelRequest& request,
                          api::UpdateModelResponse& response) {
-  std::vector<VersionPtr> stopped_gathering;
-  RETURN_IF_ERROR(catalog.Change(
+  return catalog.Change(
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
         api::ModelSettings& settings = *edit.state.record.mutable_settings();
         const api::ModelSettings before = settings;
         RETURN_IF_ERROR(MergeSettings(request.settings(), settings));
+        ASSIGN_OR_RETURN(const KeptVersion* active, edit.state.Find(0));
+        RETURN_IF_ERROR(AdmitGatheringChange(before, settings, *active));
         if (settings.device() != before.device() ||
             settings.precision() != before.precision()) {
           // Otherwise the mistake would show only at the next start.
           ASSIGN_OR_RETURN(const PlacementOptions placement,
                            PlacementOf(settings));
-          ASSIGN_OR_RETURN(const KeptVersion* active, edit.state.Find(0));
           RETURN_IF_ERROR(Version::Load(active->loaded->graph(),
                                         catalog.devices(), placement)
                               .status());
         }
         ApplyRetention(catalog.options(), edit.state);
         *response.mutable_settings() = settings;
-        if (before.gather_statistics() && !settings.gather_statistics()) {
-          for (const auto& [number, kept] : edit.state.versions)
-            stopped_gathering.push_back(kept->loaded);
-        }
         return absl::OkStatus();
-      }));
-  for (const VersionPtr& version : stopped_gathering) {
-    for (const size_t node : version->gatherer().nodes())
-      version->gatherer().Take(node);
-  }
-  return absl::OkStatus();
+      });
 }
 
 absl::Status DeleteModel(Catalog& catalog,

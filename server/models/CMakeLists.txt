@@ -1,3 +1,4 @@
 reflexd_folder(models
-  SOURCES evaluation.cc gatherer.cc inputs.cc model.cc version.cc
+  SOURCES evaluation.cc fleet_moments.cc gatherer.cc inputs.cc model.cc
+          observation_sample.cc version.cc
   PUBLIC reflexd::devices reflexd::formats reflexd::observe)
