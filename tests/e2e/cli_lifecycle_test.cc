@@ -168,12 +168,14 @@ TEST_F(CliLifecycleTest, RollsOutRevokesAndDeletes) {
 }
 
 TEST_F(CliLifecycleTest, ChangesSettings) {
-  Text({"upload", "m", Policy(1), "--set", "keep-versions=3"});
+  Text({"upload", "m", files_.Write("m.json", kScale), "--set",
+        "keep-versions=3"});
   Text({"set", "m", "require-steps=true", "device=cpu", "apply_every_rows=9",
         "gather-prior-count=0.5"});
   EXPECT_THAT(Text({"describe", "m"}),
               HasSubstr("require-steps=true keep-versions=3 device=cpu "
-                        "apply-every-rows=9 gather-prior-count=0.5"));
+                        "gather-statistics=true apply-every-rows=9 "
+                        "gather-prior-count=0.5"));
   EXPECT_EQ(Ctl({"step", "m", "1,2"}).exit_code, 1);
   EXPECT_TRUE(Fails(Ctl({"set", "m", "device=abacus"}), 1, "abacus"));
 }

@@ -124,10 +124,11 @@ def test_concurrent_normalization_updates_all_count(replicas):
 
     def update(i):
         models = servers[i % 3].models
-        return models.update_normalization("cart", samples[i], prior_count=0).revision
+        return models.update_normalization("cart", samples[i]).revision
 
+    servers[0].models.update_normalization("cart", samples[0], prior_count=0)
     with ThreadPoolExecutor(6) as pool:
-        assert sorted(pool.map(update, range(60))) == list(range(1, 61))
+        assert sorted(pool.map(update, range(1, 60))) == list(range(2, 61))
     rows = samples.reshape(-1, 2).astype(np.float64)
     for server in servers:
         get = server.models.get_normalization
