@@ -210,7 +210,12 @@ std::vector<uint64_t> LifecycleTest::Versions() const {
 std::string LifecycleTest::Snapshot() const {
   api::ModelInfo info = Must(model().Info());
   info.clear_placement();  // Its memory grows with use.
-  return info.DebugString() + Must(model().Normalization()).DebugString();
+  api::Normalization statistics = Must(model().Normalization());
+  // These describe the recent steps, which are not stored.
+  statistics.clear_recent_rows();
+  statistics.clear_drift();
+  statistics.clear_outliers();
+  return info.DebugString() + statistics.DebugString();
 }
 
 std::vector<float> LifecycleTest::Rows(int64_t count, float center,
