@@ -41,23 +41,34 @@ std::string Summary(const api::Normalization& statistics) {
   return statistics.frozen() ? text + ", frozen" : text;
 }
 
-// "`subject` 'action' by 0.12 of its spread ...".
-std::string ShiftText(absl::string_view subject,
-                      const api::ActionShift& shift) {
+// `subject` is the sentence up to its verb, such as "it moved".
+void PrintShift(absl::string_view subject, const api::ActionShift& shift) {
   if (shift.rows() == 0) {
-    return "there were no recent steps to try it on, so how far the actions "
-           "move is not known";
+    absl::PrintF(
+        "there were no recent steps to try it on, so how far the actions move "
+        "is not known\n");
+    return;
   }
-  return absl::StrFormat(
-      "%s the actions by %.3g of their spread (%s by up to %.3g), on %d recent "
-      "steps",
-      subject, shift.relative(), Quote(shift.output()), shift.largest(),
-      shift.rows());
+  absl::PrintF("%s the actions by %s (%s by up to %.3g), on %d recent %s\n",
+               subject,
+               std::isfinite(shift.relative())
+                   ? absl::StrFormat("%.3g of their spread", shift.relative())
+                   : "far more than they vary",
+               Quote(shift.output()), shift.largest(), shift.rows(),
+               shift.rows() == 1 ? "step" : "steps");
 }
 
-// The line that follows an update or a rollback.
-std::string TrialText(bool dry_run, const api::ActionShift& shift) {
-  return ShiftText(dry_run ? "it would move" : "it moved", shift);
+// Prints the reply to an update or a rollback, which `outcome` sums up.
+template <typename Reply>
+void PrintTried(bool json, bool dry_run, const Reply& reply,
+                const std::string& outcome) {
+  PrintReply(json, reply,
+             dry_run
+                 ? absl::StrFormat("dry run: version %d stays at revision %d",
+                                   reply.version(), reply.revision())
+                 : outcome);
+  if (!json)
+    PrintShift(dry_run ? "it would move" : "it moved", reply.action_shift());
 }
 
 void DeclareDryRun(Arguments& arguments, bool& dry_run) {
@@ -91,13 +102,11 @@ class ShowNormalizationCommand : public Command {
                      server.Call<api::Normalization>(request_));
     PrintReply(settings.json, statistics, Summary(statistics));
     if (settings.json) return absl::OkStatus();
-    if (statistics.action_shift().rows() > 0) {
-      absl::PrintF("%s\n",
-                   ShiftText("this revision moved", statistics.action_shift()));
-    }
+    if (statistics.action_shift().rows() > 0)
+      PrintShift("this revision moved", statistics.action_shift());
     if (statistics.has_automatic_shift()) {
-      absl::PrintF("%s\n", ShiftText("all automatic updates together moved",
-                                     statistics.automatic_shift()));
+      PrintShift("all automatic updates together moved",
+                 statistics.automatic_shift());
     }
     PrintFeatures(statistics);
     PrintStatisticsNotices(statistics);
@@ -259,14 +268,15 @@ class UpdateNormalizationCommand : public Command {
     }
     ASSIGN_OR_RETURN(const auto statistics,
                      server.Change<api::Normalization>(request_));
-    PrintReply(
-        settings.json, statistics,
-        absl::StrCat(
-            statistics.dry_run()
-                ? absl::StrFormat("dry run: version %d stays at revision %d",
-                                  statistics.version(), statistics.revision())
-                : Summary(statistics),
-            "\n", TrialText(statistics.dry_run(), statistics.action_shift())));
+    // An older server does not know the field, and must not seem to.
+    if (dry_run_ && !statistics.dry_run()) {
+      return absl::UnimplementedError(absl::StrFormat(
+          "the server is too old for --dry-run, and made revision %d; undo "
+          "that "
+          "with `normalization rollback`, and upgrade the server",
+          statistics.revision()));
+    }
+    PrintTried(settings.json, dry_run_, statistics, Summary(statistics));
     if (!settings.json) PrintStatisticsNotices(statistics);
     return absl::OkStatus();
   }
@@ -317,16 +327,11 @@ class RollbackNormalizationCommand : public Command {
     ASSIGN_OR_RETURN(
         const auto response,
         MakeChange<api::RollbackNormalizationResponse>(settings, request_));
-    const std::string outcome =
-        dry_run_ ? absl::StrFormat("dry run: version %d stays at revision %d",
-                                   response.version(), response.revision())
-                 : absl::StrFormat(
-                       "version %d is at revision %d, with the values of "
-                       "revision %d",
-                       response.version(), response.revision(), revision_);
-    PrintReply(settings.json, response,
-               absl::StrCat(outcome, "\n",
-                            TrialText(dry_run_, response.action_shift())));
+    PrintTried(
+        settings.json, dry_run_, response,
+        absl::StrFormat(
+            "version %d is at revision %d, with the values of revision %d",
+            response.version(), response.revision(), revision_));
     return absl::OkStatus();
   }
 

@@ -246,7 +246,9 @@ def test_a_dry_run_says_what_the_update_then_does(fleet, client, name, tmp_path)
     np.save(tmp_path / "samples.npy", samples)
     words = ("normalization", "update", name, tmp_path / "samples.npy")
     said = fleet.server.ctl(*words, "--prior-count", "0", "--dry-run").stdout
-    assert f"would move the actions by {relative_shift(before, after):.3g} of" in said
+    assert said.splitlines()[1].startswith(
+        f"it would move the actions by {relative_shift(before, after):.3g} of"
+    )
     tried = client.models.update_normalization(
         name, samples, prior_count=0, dry_run=True
     )
