@@ -17,7 +17,6 @@ Lineup LineupOf(const ModelState& state, bool require_steps) {
       .name = state.name,
       .canary_share = record.canary_share(),
       .require_steps = require_steps || record.settings().require_steps(),
-      .gather_statistics = record.settings().gather_statistics(),
       .record_rows = record.settings().record_rows(),
       .reset_every = record.settings().reset_every(),
       .deleted_through = record.deleted_through()};
@@ -270,6 +269,7 @@ absl::StatusOr<bool> Catalog::Recall(const std::string& name,
 void Catalog::Adopt(ModelState state) {
   for (const auto& [number, kept] : state.versions) {
     kept->loaded->set_revision(kept->revision);
+    kept->loaded->set_gathering(state.record.settings().gather_statistics());
   }
   state.exists() ? dispatcher_.Publish(LineupOf(state, options_.require_steps))
                  : dispatcher_.Remove(state.name);

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/stored_models.h"
 #include "server/lifecycle/upload.h"
@@ -63,11 +64,22 @@ api::ModelSettings ChangedSettings(const ModelFlags& flags,
   return changed;
 }
 
-absl::Status ApplySettings(const ModelFlags& flags, stored::Model& record) {
-  const api::ModelSettings changed = ChangedSettings(flags, record);
+// So that the same flags change nothing at the next start.
+absl::Status NoteSettings(const api::ModelSettings& changed,
+                          stored::Model& record) {
   if (changed.ByteSizeLong() == 0) return absl::OkStatus();
-  RETURN_IF_ERROR(MergeSettings(changed, *record.mutable_settings()));
   return MergeSettings(changed, *record.mutable_startup_settings());
+}
+
+absl::Status ApplySettings(const ModelFlags& flags, ModelState& state) {
+  const api::ModelSettings changed = ChangedSettings(flags, state.record);
+  if (changed.ByteSizeLong() == 0) return absl::OkStatus();
+  api::ModelSettings& settings = *state.record.mutable_settings();
+  const api::ModelSettings before = settings;
+  RETURN_IF_ERROR(MergeSettings(changed, settings));
+  ASSIGN_OR_RETURN(const KeptVersion* active, state.Find(0));
+  RETURN_IF_ERROR(AdmitGatheringChange(before, settings, *active));
+  return NoteSettings(changed, state.record);
 }
 
 void SetSource(const std::string& source, stored::Model& record) {
@@ -88,8 +100,7 @@ absl::Status Remember(Catalog& catalog, const std::string& name,
                       const std::function<void(stored::Model&)>& note) {
   const auto apply = [&](ModelState& state) {
     note(state.record);
-    return state.exists() ? ApplySettings(flags, state.record)
-                          : absl::OkStatus();
+    return state.exists() ? ApplySettings(flags, state) : absl::OkStatus();
   };
   api::UpdateModelResponse unused;
   const absl::Status status = catalog.Change(
@@ -141,7 +152,7 @@ absl::Status DeployFile(Catalog& catalog, Devices& devices,
         if (too_late) return absl::AlreadyExistsError("");
         note_source(edit.state.record);
         only_the_write_is_left = true;
-        return ApplySettings(flags, edit.state.record);
+        return NoteSettings(header.settings(), edit.state.record);
       });
   if (too_late) return Remember(catalog, name, flags, note_source);
   if (only_the_write_is_left && absl::IsResourceExhausted(added)) {

@@ -8,6 +8,7 @@
 #include "core/base/text.h"
 #include "core/formats/isolated.h"
 #include "core/formats/native.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/audit.h"
@@ -65,6 +66,7 @@ absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
   for (const auto& state : catalog.List()) {
     for (const auto& [number, kept] : state->versions) {
       used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
+              kept->loaded->sample().bytes() +
               kept->loaded->executable().bytes() -
               kept->loaded->executable().slab().bytes();
     }
@@ -177,8 +179,10 @@ absl::Status EnlistVersion(const CatalogOptions& options,
                            const NewVersion& version, Edit& edit,
                            api::UploadCheckpointResponse& response) {
   ModelState& state = edit.state;
-  RETURN_IF_ERROR(
-      MergeSettings(header.settings(), *state.record.mutable_settings()));
+  api::ModelSettings& settings = *state.record.mutable_settings();
+  const api::ModelSettings before = settings;
+  RETURN_IF_ERROR(MergeSettings(header.settings(), settings));
+  RETURN_IF_ERROR(AdmitGatheringChange(before, settings, version.kept));
   const auto kept = std::make_shared<KeptVersion>(version.kept);
   const uint64_t number = state.record.last_version() + 1;
   state.record.set_last_version(number);
@@ -187,6 +191,11 @@ absl::Status EnlistVersion(const CatalogOptions& options,
   response.set_version(number);
   response.set_sha256(header.sha256());
   *response.mutable_notices() = kept->record.notices();
+  if (const absl::Status status = CheckCanGather(settings, *kept);
+      !status.ok()) {
+    response.add_notices("Its statistics will stay as they are: " +
+                         std::string(status.message()) + ".");
+  }
 
   bool activate = !state.exists() || !header.hold();
   if (state.exists() && activate && !header.allow_port_change()) {

@@ -21,7 +21,6 @@ struct Lineup {
   double canary_share = 0;
   std::set<uint64_t> revoked;
   bool require_steps = false;
-  bool gather_statistics = false;
   uint64_t record_rows = 0;
   uint64_t reset_every = 0;      // Steps. 0 for never.
   uint64_t deleted_through = 0;  // The last version before its last deletion.

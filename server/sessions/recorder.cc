@@ -36,7 +36,7 @@ void Recorder::Trim() {
   }
 }
 
-void Recorder::Observe(const Lineup& /*lineup*/, const StepJob& job) {
+void Recorder::Observe(const StepJob& job) {
   if (!on()) return;
   const Version& version = *job.result.versions.front();
   const Plan& plan = version.plan();

@@ -43,7 +43,7 @@ class Recorder final : public StepObserver {
   void SetLimit(uint64_t rows);
   bool on() const { return limit_ > 0; }
 
-  void Observe(const Lineup& lineup, const StepJob& job) override;
+  void Observe(const StepJob& job) override;
   // Those with the ports of the latest, oldest first.
   Rows Read() const;
 

@@ -33,6 +33,7 @@ Session& SessionTable::FindOrAdd(const SessionKey& key) {
   unused_.pop_back();
   session.owner = std::string(key.owner);
   session.id = std::string(key.id);
+  session.key_hash = ByKey()(key);
   by_key_.insert(&session);
   return session;
 }
@@ -79,14 +80,12 @@ void SessionTable::NoteLoss(const Session& session) {
   }
   if (losses_.size() == kLossesKept)
     earlier_losses_ = std::exchange(losses_, {});
-  losses_.insert(
-      absl::HashOf(session.owner, session.id, arrival.channel, last_step));
+  losses_.insert(absl::HashOf(session.key_hash, arrival.channel, last_step));
 }
 
 bool SessionTable::HasLost(const Session& session, uint64_t channel,
                            std::optional<uint64_t> last_step) const {
-  const size_t loss =
-      absl::HashOf(session.owner, session.id, channel, last_step);
+  const size_t loss = absl::HashOf(session.key_hash, channel, last_step);
   return losses_.contains(loss) || earlier_losses_.contains(loss);
 }
 

@@ -57,6 +57,7 @@ struct SessionKey {
 struct Session {
   std::string owner;
   std::string id;  // Empty while the entry is unused.
+  size_t key_hash = 0;
   // Of the last step. Null while the first is in flight: it is not open yet.
   VersionPtr version;
   SlotPair slots = {};
@@ -139,7 +140,7 @@ class SessionTable {
       return absl::HashOf(key.owner, key.id);
     }
     size_t operator()(const Session* session) const {
-      return (*this)(SessionKey{session->owner, session->id});
+      return session->key_hash;
     }
     bool operator()(const Session* session, const SessionKey& key) const {
       return session->id == key.id && session->owner == key.owner;

@@ -2,7 +2,7 @@
 
 namespace reflexd {
 
-void StepMetrics::Observe(const Lineup& /*lineup*/, const StepJob& job) {
+void StepMetrics::Observe(const StepJob& job) {
   int64_t ran = 0;
   int64_t repeated = 0;
   for (const RowResult& row : job.result.rows) {
@@ -12,11 +12,12 @@ void StepMetrics::Observe(const Lineup& /*lineup*/, const StepJob& job) {
   if (repeated > 0) retries.Add(repeated);
 }
 
-void ObservationFeed::Observe(const Lineup& lineup, const StepJob& job) {
-  if (!lineup.gather_statistics) return;
+void ObservationFeed::Observe(const StepJob& job) {
   for (int64_t i = 0; i < std::ssize(job.result.rows); ++i) {
     const RowResult& row = job.result.rows[i];
-    if (row.runs()) row.version->gatherer().Observe(job.claims.inputs.ports, i);
+    if (!row.runs()) continue;
+    row.version->Observe(job.claims.inputs.ports, i,
+                         job.claims.rows[i].session->key_hash, row.started);
   }
 }
 

@@ -10,14 +10,14 @@ namespace reflexd {
 // may call, with no lock held, and the robot waits meanwhile.
 class StepObserver {
  public:
-  virtual void Observe(const Lineup& lineup, const StepJob& job) = 0;
+  virtual void Observe(const StepJob& job) = 0;
 
  protected:
   ~StepObserver() = default;
 };
 
 struct StepMetrics final : StepObserver {
-  void Observe(const Lineup& lineup, const StepJob& job) override;
+  void Observe(const StepJob& job) override;
 
   Counter steps;
   Counter retries;
@@ -27,7 +27,7 @@ struct StepMetrics final : StepObserver {
 
 // Hands each version the observations that it has run on.
 struct ObservationFeed final : StepObserver {
-  void Observe(const Lineup& lineup, const StepJob& job) override;
+  void Observe(const StepJob& job) override;
 };
 
 }  // namespace reflexd

@@ -30,7 +30,6 @@ struct BatchSlot {
   Duration took{};
 
   std::shared_ptr<Stepper> keeper;  // While a receiver is about to start it.
-  std::shared_ptr<const Lineup> lineup;  // What its jobs were admitted under.
   BatchRunner runner;
   std::vector<float> scratch;
   std::vector<StepJob*> unblocked;

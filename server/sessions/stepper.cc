@@ -41,7 +41,7 @@ Stepper::Stepper(Lineup lineup, const StepperContext& context)
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
   Clear(job, context_.clock.Now());
-  std::shared_ptr<const Lineup> lineup = model_.lineup();
+  const std::shared_ptr<const Lineup> lineup = model_.lineup();
   // Scanning a job is a sixth of what refusing it would cost.
   if (queue_.overloaded())
     job.result.refusal = {queue_.CheckRoom(*lineup, job)};
@@ -60,7 +60,7 @@ void Stepper::Submit(StepJob& job, Receiver* receiver) {
   }
   if (*slot == nullptr) return;
   if (gather) return StartLater(**slot, *receiver);
-  cheap ? Start(**slot, std::move(lineup)) : Post(**slot);
+  cheap ? Start(**slot, *lineup) : Post(**slot);
 }
 
 void Stepper::StartLater(BatchSlot& slot, Receiver& receiver) {
@@ -68,12 +68,12 @@ void Stepper::StartLater(BatchSlot& slot, Receiver& receiver) {
   slot.keeper = shared_from_this();
   receiver.AfterReading([&slot] {
     const std::shared_ptr<Stepper> self = std::move(slot.keeper);
-    self->Start(slot, self->model_.lineup());
+    self->Start(slot, *self->model_.lineup());
   });
 }
 
-void Stepper::Start(BatchSlot& slot, std::shared_ptr<const Lineup> lineup) {
-  Admit(slot, std::move(lineup));
+void Stepper::Start(BatchSlot& slot, const Lineup& lineup) {
+  Admit(slot, lineup);
   // Older versions, or jobs that were waiting, can make it dearer.
   EstimateSeconds(slot.jobs) < kInlineSeconds ? Run(slot) : Post(slot);
 }
@@ -88,17 +88,16 @@ void Stepper::Post(BatchSlot& slot) {
       slow ? StepWorkers::Pace::kSlow : StepWorkers::Pace::kQuick,
       [self = shared_from_this(), &slot] {
         // As late as possible, so that the batch is as full as it can be.
-        if (slot.jobs.empty()) self->Admit(slot, self->model_.lineup());
+        if (slot.jobs.empty()) self->Admit(slot, *self->model_.lineup());
         self->Run(slot);
         self->context_.workers.Finished();
       });
 }
 
-void Stepper::Admit(BatchSlot& slot, std::shared_ptr<const Lineup> lineup) {
-  slot.lineup = std::move(lineup);
-  queue_.Take(*slot.lineup, slot);
+void Stepper::Admit(BatchSlot& slot, const Lineup& lineup) {
+  queue_.Take(lineup, slot);
   SessionManager::Fetches fetches;
-  sessions_.Admit(*slot.lineup, slot.jobs, fetches);
+  sessions_.Admit(lineup, slot.jobs, fetches);
   for (const StepJob* job : slot.jobs)
     metrics_.queue_time.Observe(job->result.admitted - job->result.arrived);
   for (auto& [job, fetch] : fetches) {
@@ -127,8 +126,7 @@ void Stepper::Finish(BatchSlot& slot) {
     CheckResult(*job, context_.clock);
     if (!job->refused()) CompleteReply(*job, slot.scratch);
     if (job->refused()) continue;
-    for (StepObserver* observer : observers_)
-      observer->Observe(*slot.lineup, *job);
+    for (StepObserver* observer : observers_) observer->Observe(*job);
   }
   if (!slot.jobs.empty()) {
     sessions_.Commit(slot.jobs, slot.unblocked);
@@ -140,7 +138,6 @@ void Stepper::Finish(BatchSlot& slot) {
   for (StepJob* job : slot.jobs) job->done();
 
   slot.jobs.clear();
-  slot.lineup = nullptr;
   if (!slot.unblocked.empty()) PutBack(std::exchange(slot.unblocked, {}));
   if (!queue_.Release(slot)) Post(slot);
 }

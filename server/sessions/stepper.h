@@ -44,10 +44,10 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   // These three run a batch from its start: on a worker, or on this thread if
   // it turns out cheap.
   void StartLater(BatchSlot& slot, Receiver& receiver);
-  void Start(BatchSlot& slot, std::shared_ptr<const Lineup> lineup);
+  void Start(BatchSlot& slot, const Lineup& lineup);
   void Post(BatchSlot& slot);
 
-  void Admit(BatchSlot& slot, std::shared_ptr<const Lineup> lineup);
+  void Admit(BatchSlot& slot, const Lineup& lineup);
   void Run(BatchSlot& slot);
   void Finish(BatchSlot& slot);
   void PutBack(absl::Span<StepJob* const> jobs);
