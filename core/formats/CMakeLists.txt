@@ -11,6 +11,7 @@ reflexd_folder(formats
           onnx/ops_shape.cc onnx/options.cc onnx/outputs.cc onnx/parse.cc
           onnx/ports.cc onnx/program.cc onnx/rewriter.cc onnx/rows.cc
           onnx/states.cc onnx/term.cc onnx/trace.cc onnx/workbench.cc
+          onnx/buffers.cc onnx/cells.cc onnx/lost_memory.cc onnx/port_names.cc
   PUBLIC reflexd::layers
   PRIVATE reflexd::cpu nlohmann_json::nlohmann_json PkgConfig::archive
           PkgConfig::hdf5 onnx_schema)

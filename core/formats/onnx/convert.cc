@@ -1,12 +1,14 @@
 #include "core/formats/onnx/convert.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/base/text.h"
 #include "core/formats/onnx/emit.h"
 #include "core/formats/onnx/fuse.h"
+#include "core/formats/onnx/lost_memory.h"
 #include "core/formats/onnx/outputs.h"
 #include "core/formats/onnx/ports.h"
 #include "core/formats/onnx/rows.h"
@@ -35,12 +37,6 @@ ElementType PortType(Type type) {
   }
 }
 
-Refs TermsOf(const std::vector<NamedTerm>& ports) {
-  Refs terms;
-  for (const NamedTerm& port : ports) terms.push_back(port.term);
-  return terms;
-}
-
 void SetTerms(std::vector<NamedTerm>& ports, const Refs& terms) {
   for (size_t i = 0; i < ports.size(); ++i) ports[i].term = terms[i];
 }
@@ -65,7 +61,7 @@ class Conversion {
           "init_fn.onnx must give one constant, and step_fn.onnx an action and "
           "the next carry");
     }
-    first_carry_ = p_.Cast(outputs[0].term, Type::kFloat);
+    first_values_["carry"] = p_.Cast(outputs[0].term, Type::kFloat);
     if (options_.states.empty() && options_.not_state.empty()) {
       options_.states = {{"carry", model_.graph.outputs[1].name}};
     }
@@ -73,10 +69,12 @@ class Conversion {
 
   Checkpoint Run() && {
     TraceOneRow();
-    SetTerms(outputs_, Fuse(p_, TermsOf(outputs_)));
-    pairs_ = PairStates(inputs_, outputs_, options_);
+    states_ = PairStates(inputs_, outputs_, options_);
     CheckGuessedAxes();
-    NoteUnpairedStates();
+    CheckStateIsCarried();
+    notices_.insert(notices_.end(), states_.notices.begin(),
+                    states_.notices.end());
+    SetTerms(outputs_, Fuse(p_, TermsOf(outputs_)));
     DecideOnBatchAxis();
     Build();
     AddMetadata();
@@ -100,13 +98,13 @@ class Conversion {
         shapes_, [](const InputShape& s) { return s.batch_axis != kNoAxis; });
   }
   bool IsState(size_t input) const {
-    return std::ranges::count(pairs_, input, &StatePair::input) > 0;
+    return std::ranges::count(states_.pairs, input, &StatePair::input) > 0;
   }
 
   Refs MakeInputs(Program& program, int64_t rows) const {
     Refs inputs;
-    for (const InputShape& input : shapes_) {
-      const DeclaredPort& port = model_.graph.inputs[inputs.size()];
+    for (const DeclaredPort& port : model_.graph.inputs) {
+      const InputShape& input = shapes_[inputs.size()];
       Shape shape = input.shape;
       if (input.batch_axis != kNoAxis) shape[input.batch_axis] = rows;
       try {
@@ -125,8 +123,22 @@ class Conversion {
     for (const Ref input : MakeInputs(p_, 1)) {
       inputs_.push_back({model_.graph.inputs[inputs_.size()].name, input});
     }
-    ChosenOutputs chosen =
-        ChooseOutputs(model_, Trace(model_, TermsOf(inputs_), p_));
+    const bool resets =
+        options_.hidden_state == "reset" ||
+        (options_.hidden_state.empty() && IsBareRecurrentNode(model_));
+    if (resets || !TraceWithMemory()) Adopt(TraceOutputs(nullptr));
+    if (options_.batch_axis == false) return;
+    HasSymbolicBatch() ? NoteMixedRows() : ShrinkFixedBatch();
+  }
+
+  ChosenOutputs TraceOutputs(LostMemory* memory) {
+    Interceptor intercept;
+    if (memory) intercept = std::bind_front(&LostMemory::LowerNode, memory);
+    return ChooseOutputs(model_,
+                         Trace(model_, TermsOf(inputs_), p_, intercept));
+  }
+
+  void Adopt(ChosenOutputs chosen) {
     if (!chosen.unknown_operators.empty()) {
       Refuse("%s", chosen.Explain());
     }
@@ -137,8 +149,57 @@ class Conversion {
     outputs_ = std::move(chosen.served);
     metadata_ = std::move(chosen.metadata);
     notices_ = std::move(chosen.notices);
-    if (options_.batch_axis == false) return;
-    HasSymbolicBatch() ? NoteMixedRows() : ShrinkFixedBatch();
+  }
+
+  // Looks for state that the file does not pass on. Returns false if there is
+  // none, and the search has left terms that the file does not have.
+  bool TraceWithMemory() {
+    std::optional<LostMemory> memory(std::in_place, p_, true);
+    ChosenOutputs chosen = TraceOutputs(&*memory);
+    if (!chosen.problems.empty() && memory->has_stand_ins()) {
+      // A product of constants may be weights, which have to be known.
+      chosen = TraceOutputs(&memory.emplace(p_, false));
+    }
+    Adopt(std::move(chosen));
+    const std::vector<LostState> lost = memory->Find(TermsOf(outputs_));
+    const size_t listed = outputs_.size();
+    if (options_.hidden_state == "carry") {
+      for (const NamedTerm& input : inputs_) {
+        const Ref next = memory->NextValueOf(input.term);
+        if (next != nullptr) outputs_.push_back({input.name, next, 0});
+      }
+    } else if (!lost.empty()) {
+      CheckGuessedAxes();  // With a longer sequence, nothing is lost.
+    }
+    CheckMayCarry(lost, options_);
+    for (const LostState& state : lost) AddCarried(state);
+    if (outputs_.size() == listed) return !memory->has_stand_ins();
+    SetTerms(outputs_, memory->Reconnect(TermsOf(outputs_)));
+    return true;
+  }
+
+  void AddCarried(const LostState& state) {
+    std::string name = absl::StrCat(
+        "hidden_state_", inputs_.size() - model_.graph.inputs.size());
+    while (std::ranges::count(inputs_, name, &NamedTerm::name) > 0) name += '_';
+    inputs_.push_back({name, state.input, 0});
+    outputs_.push_back({name, state.next, 0});
+    shapes_.push_back({state.input->shape});
+    first_values_[name] = state.first;
+    Note("State %s carries what %s does not pass on. It starts at %s.",
+         Quote(name), state.origin,
+         IsAllZero(state.first)
+             ? "zero"
+             : "the file's constant, which is not zero; if the export's trial "
+               "step left that in a buffer, export the state as ports instead");
+  }
+
+  void CheckStateIsCarried() const {
+    if (options_.hidden_state != "carry" || !states_.pairs.empty()) return;
+    Refuse(
+        "option hidden-state: no state was found that could be carried; leave "
+        "the option out if the policy has no memory, and otherwise export its "
+        "state as inputs and outputs");
   }
 
   // A row's result is by definition what the file gives for a batch of one, so
@@ -212,10 +273,7 @@ class Conversion {
 
   // One step is the only length that a recurrent policy's sequence can have.
   void CheckGuessedAxes() {
-    const Refs recurrent = RecurrentInputs(TermsOf(outputs_));
-    const bool steps = std::ranges::any_of(pairs_, [&](const StatePair& pair) {
-      return std::ranges::count(recurrent, inputs_[pair.input].term) > 0;
-    });
+    const bool steps = states_.recurrent;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const std::string& symbol = shapes_[i].guessed;
       if (symbol.empty() || (steps && IsState(i))) continue;
@@ -230,37 +288,6 @@ class Conversion {
           "Axis %s of input %s is taken to have length 1. The option dim sets "
           "another.",
           Quote(symbol), Quote(inputs_[i].name));
-    }
-  }
-
-  void NoteUnpairedStates() {
-    const Refs recurrent = RecurrentInputs(TermsOf(outputs_));
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      const NamedTerm& input = inputs_[i];
-      if (IsState(i) || std::ranges::count(recurrent, input.term) == 0 ||
-          std::ranges::count(options_.not_state, input.name) > 0) {
-        continue;
-      }
-      Note(
-          "Input %s starts a recurrent cell, but no output was found to "
-          "continue it, so each request has to bring it. The option "
-          "state=INPUT=OUTPUT makes it session state.",
-          Quote(input.name));
-    }
-    const auto is_settled = [&](Ref term) {
-      if (term->op != Op::kInput) return false;
-      const size_t i = term->numbers[0];
-      return IsState(i) ||
-             std::ranges::count(options_.not_state, inputs_[i].name) > 0;
-    };
-    if (std::ranges::any_of(
-            InterchangeableInputs(TermsOf(outputs_)), [&](const auto& pair) {
-              return !is_settled(pair.first) && !is_settled(pair.second);
-            })) {
-      Note(
-          "An LSTM cell's input is as long as its h, so the file does not show "
-          "which is which, and each request has to bring both. The option "
-          "state=INPUT=OUTPUT makes h session state.");
     }
   }
 
@@ -295,7 +322,7 @@ class Conversion {
     const Shape& shape = output.term->shape;
     if (!batched_) return shape;
     std::set<std::string> symbols;
-    for (size_t i = 0; i < shapes_.size(); ++i) {
+    for (size_t i = 0; i < model_.graph.inputs.size(); ++i) {
       if (shapes_[i].batch_axis == kNoAxis) continue;
       symbols.insert(
           (*model_.graph.inputs[i].dimensions)[shapes_[i].batch_axis].symbol);
@@ -315,20 +342,38 @@ class Conversion {
            std::ranges::count(Reachable(others), input) == 0;
   }
 
-  Tensor FirstValue(const NamedTerm& state) {
+  Tensor FirstValue(size_t input) {
+    const NamedTerm& state = inputs_[input];
     const Shape shape = Squeezed(state.term->shape);
     CheckedSize(shape, kMaxStateSize);
-    if (first_carry_ == nullptr || state.name != "carry") {
-      return Tensor::Filled(shape, 0);
+    const auto found = first_values_.find(state.name);
+    if (found == first_values_.end()) return Tensor::Filled(shape, 0);
+    Ref first = found->second;
+    // The file's constant has a row for each of a fixed batch.
+    if (state.listed == 0 && shapes_[input].batch_axis != kNoAxis) {
+      first = p_.Slice(first, shapes_[input].batch_axis, 0, 1);
     }
-    return {shape, p_.Reshape(first_carry_, shape)->values->floats};
+    return {shape, p_.Reshape(first, shape)->values->floats};
+  }
+
+  void NoteState(const StatePair& pair) {
+    const NamedTerm& input = inputs_[pair.input];
+    const NamedTerm& output = outputs_[pair.output];
+    if (output.listed > 0) {
+      Note("Input %s and output %s are session state. They are paired %s.%s",
+           Quote(input.name), Quote(output.name), pair.reason,
+           pair.served ? " The output is a result too, and stays a port." : "");
+    } else if (input.listed > 0) {
+      Note("Input %s is session state, as the option hidden-state says.",
+           Quote(input.name));
+    }
   }
 
   void Build() {
     GraphBuilder& builder = workbench_.builder();
     std::map<Ref, std::string> names;
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      const auto& [name, term] = inputs_[i];
+      const auto& [name, term, listed] = inputs_[i];
       names[term] = name;
       workbench_.Reserve(name);
       if (IsState(i)) continue;
@@ -340,25 +385,25 @@ class Conversion {
     std::vector<NamedTerm> ports = outputs_;
     std::vector<std::pair<ValueId, Ref>> states;
     Refs roots;
-    for (const StatePair& pair : pairs_) {
+    for (const StatePair& pair : states_.pairs) {
       const NamedTerm& input = inputs_[pair.input];
       const NamedTerm& output = outputs_[pair.output];
-      // A bare cell's state is also its result.
-      if (pairs_.size() < outputs_.size()) ports[pair.output].term = nullptr;
-      if (pairs_.size() < outputs_.size() && IsIdle(pair)) {
+      if (!pair.served) ports[pair.output].term = nullptr;
+      if (!pair.served && IsIdle(pair)) {
         Note("Input %s only passes through to output %s, so both are left out.",
              Quote(input.name), Quote(output.name));
         continue;
       }
       const ValueId state =
-          OrRefuse(builder.AddState(input.name, FirstValue(input)));
+          OrRefuse(builder.AddState(input.name, FirstValue(pair.input)));
       workbench_.Place(input.term, state, RowMajor(input.term->size()));
       states.emplace_back(state, output.term);
       roots.push_back(output.term);
-      Note("Input %s and output %s are session state. They are paired %s.",
-           Quote(input.name), Quote(output.name), pair.reason);
+      NoteState(pair);
     }
-    std::erase_if(ports, [](const NamedTerm& port) { return !port.term; });
+    std::erase_if(ports, [](const NamedTerm& port) {
+      return port.term == nullptr || port.listed == 0;
+    });
     for (const NamedTerm& port : ports) roots.push_back(port.term);
 
     Emit(p_, workbench_, roots, names);
@@ -404,9 +449,9 @@ class Conversion {
   std::vector<InputShape> shapes_;
   std::vector<NamedTerm> inputs_;
   std::vector<NamedTerm> outputs_;
-  std::vector<StatePair> pairs_;
+  States states_;
   bool batched_ = false;
-  Ref first_carry_ = nullptr;
+  std::map<std::string, Ref> first_values_;  // Of states; zeros if absent.
   std::vector<std::pair<std::string, std::string>> metadata_;
   std::vector<std::string> notices_;
 };

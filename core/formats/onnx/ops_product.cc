@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "core/base/text.h"
 #include "core/formats/onnx/call.h"
+#include "core/formats/onnx/fuse_attention.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -181,7 +182,7 @@ Ref Attention(Program& p, Call& call) {
         Type::kBool);
     scores = p.Select(seen, scores, hidden);
   }
-  const Ref weights = p.Softmax("softmax", scores, 3);
+  const Ref weights = AttentionWeights(p, scores);
   const Ref y = p.MatMul(weights, per_query_head(2));
   if (call.Input(0)->rank() == 4) return y;
   const Ref merged = p.Transpose(y, {0, 2, 1, 3});

@@ -60,22 +60,4 @@ std::pair<Ref, float> Scaled(Ref term) {
   return {term, 1};
 }
 
-Refs Sources(Ref term) {
-  Refs sources;
-  Refs waiting = {term};
-  std::unordered_set<Ref> seen;
-  while (!waiting.empty()) {
-    const Ref next = waiting.back();
-    waiting.pop_back();
-    if (!seen.insert(next).second) continue;
-    if (next->op == Op::kReshape || next->op == Op::kTranspose ||
-        next->op == Op::kSlice || next->op == Op::kConcat) {
-      waiting.insert(waiting.end(), next->inputs.begin(), next->inputs.end());
-    } else {
-      sources.push_back(next);
-    }
-  }
-  return sources;
-}
-
 }  // namespace reflexd::onnx_import

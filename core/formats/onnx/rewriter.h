@@ -50,7 +50,4 @@ Ref Argument(Ref term, const char* function);
 // `term` as another times a number, which may be 1.
 std::pair<Ref, float> Scaled(Ref term);
 
-// The inputs and computed terms that `term` only rearranges, cuts or joins.
-Refs Sources(Ref term);
-
 }  // namespace reflexd::onnx_import

@@ -95,7 +95,7 @@ enum class Op {
   kLayerNorm,    // x, and perhaps gamma and beta; axes; alpha: epsilon.
   kAttention,    // q, k, v [H, T, D]; alpha: scale; numbers: whether causal.
   kGru,          // x, h, and the layer's four parameters.
-  kLstm,         // x, h, c, the four parameters; numbers: whether x could be h.
+  kLstm,         // x, h, c, and the four parameters.
   kLstmCell,     // A kLstm, whose second result this is.
 };
 
