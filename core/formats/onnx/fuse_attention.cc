@@ -1,5 +1,7 @@
 // softmax(scale * q k' + mask) v, where the mask is causal or absent.
 
+#include "core/formats/onnx/fuse_attention.h"
+
 #include <cmath>
 
 #include "core/formats/onnx/fuse.h"
@@ -48,22 +50,46 @@ std::pair<Ref, Mask> Unmasked(Program& p, Ref scores) {
   return {scores, Mask::kNone};
 }
 
-// PyTorch zeroes the NaN of a query that sees no key. Here each sees one.
-Ref WithoutNanGuard(Program& p, Ref weights) {
+// Whether each query has every key masked.
+Ref SeesNoKey(Program& p, Ref scores) {
+  return p.Binary("equal", p.Reduce("max", scores, {scores->rank() - 1}),
+                  -INFINITY);
+}
+
+// Takes away the guard for a query that sees no key, which under a causal mask
+// each does. PyTorch zeroes the NaN, and AttentionWeights avoids it.
+Ref WithoutGuard(Program& p, Ref weights) {
   if (weights->op != Op::kSelect || !IsNumber(weights->inputs[1], 0)) {
     return weights;
   }
   const Ref guarded = weights->inputs[2];
+  if (guarded->op == Op::kSoftmax && guarded->inputs[0]->op == Op::kSelect) {
+    const Ref scores = guarded->inputs[0]->inputs[2];
+    if (scores->shape == weights->shape &&
+        AttentionWeights(p, scores) == weights) {
+      return p.Softmax("softmax", scores, scores->rank() - 1);
+    }
+  }
   const Ref is_nan = p.Not(p.Binary("equal", guarded, guarded));
   return weights->inputs[0] == is_nan ? guarded : weights;
 }
 
 }  // namespace
 
+// The scores are replaced too, since a NaN that is discarded would still reach
+// the gradients.
+Ref AttentionWeights(Program& p, Ref scores) {
+  const Ref blind = SeesNoKey(p, scores);
+  const Ref zero = p.Scalar(0);
+  const Ref finite = p.Select(blind, zero, scores);
+  return p.Select(blind, zero,
+                  p.Softmax("softmax", finite, scores->rank() - 1));
+}
+
 Ref FuseAttention(Rewriter& rewriter, Ref term) {
   Program& p = rewriter.p;
   if (term->op != Op::kMatMul) return nullptr;
-  const Ref weights = WithoutNanGuard(p, term->inputs[0]);
+  const Ref weights = WithoutGuard(p, term->inputs[0]);
   if (!weights->is(Op::kSoftmax, "softmax") || weights->rank() < 2 ||
       weights->axes[0] != weights->rank() - 1) {
     return nullptr;

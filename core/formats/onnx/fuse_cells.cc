@@ -23,7 +23,6 @@ using Gate = std::array<Rows, 2>;
 struct Cell {
   Ref c = nullptr;          // Of an LSTM.
   std::vector<Gate> gates;  // In the layer's order.
-  bool symmetric = false;   // Whether the input could as well be h.
 };
 
 bool CutsFeatures(Ref term) {
@@ -101,8 +100,8 @@ std::optional<Cell> MatchGru(Ref term) {
   });
 }
 
-// The layer treats its input and h alike, but pairing ports by structure needs
-// to know which is which.
+// The layer treats its input and h alike, so where they are equally long either
+// may be taken for h. An input that has been through a layer is the likelier x.
 std::optional<Cell> LstmOf(Cell cell) {
   Ref x = cell.gates[0][0].source();
   Ref h = cell.gates[0][1].source();
@@ -111,7 +110,6 @@ std::optional<Cell> LstmOf(Cell cell) {
       (h->size() != hidden || (h->learned && !x->learned))) {
     std::swap(x, h);
   }
-  cell.symmetric = x->size() == hidden && !x->learned;
   return h->size() == hidden ? Aligned(cell, x, h) : std::nullopt;
 }
 
@@ -180,8 +178,7 @@ class CellFuser {
     }
     return p_.Make({.op = cell.c != nullptr ? Op::kLstm : Op::kGru,
                     .shape = inputs[1]->shape,
-                    .inputs = inputs,
-                    .numbers = {cell.symmetric}});
+                    .inputs = inputs});
   }
 
   Program& p_;

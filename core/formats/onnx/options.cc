@@ -22,11 +22,17 @@ absl::Status CheckOptionName(const std::string& name,
                  kMaxNameBytes, before_equals ? " without '='" : "");
 }
 
+absl::Status CheckHiddenState(absl::string_view value) {
+  if (value == "carry" || value == "reset") return absl::OkStatus();
+  return Invalid("the hidden state can be 'carry' or 'reset', not %s",
+                 Quote(value));
+}
+
 }  // namespace
 
 bool OnnxOptions::Has(absl::string_view key) {
   return key == "state" || key == "not-state" || key == "batch-axis" ||
-         key == "dim";
+         key == "dim" || key == "hidden-state";
 }
 
 absl::Status OnnxOptions::Set(absl::string_view key, absl::string_view value) {
@@ -40,6 +46,9 @@ absl::Status OnnxOptions::Set(absl::string_view key, absl::string_view value) {
                      Quote(value));
     }
     states.push_back(sides);
+  } else if (key == "hidden-state") {
+    RETURN_IF_ERROR(CheckHiddenState(value));
+    hidden_state = std::string(value);
   } else if (key == "dim") {
     if (!absl::SimpleAtoi(sides.second, &dimensions[sides.first])) {
       return Invalid("%s is not NAME=LENGTH, such as time=8", Quote(value));
@@ -66,6 +75,8 @@ std::vector<std::pair<std::string, std::string>> OnnxOptions::Settings() const {
   for (const auto& [name, length] : dimensions) {
     settings.emplace_back("dim", absl::StrCat(name, "=", length));
   }
+  if (!hidden_state.empty())
+    settings.emplace_back("hidden-state", hidden_state);
   return settings;
 }
 
@@ -87,7 +98,8 @@ absl::Status OnnxOptions::Check() const {
                      kMaxValueSize);
     }
   }
-  return absl::OkStatus();
+  return hidden_state.empty() ? absl::OkStatus()
+                              : CheckHiddenState(hidden_state);
 }
 
 }  // namespace reflexd

@@ -12,7 +12,7 @@
 
 namespace reflexd {
 
-// What an ONNX file does not record, for when the import's guess is wrong.
+// What an ONNX file does not record, for when the import cannot tell.
 struct OnnxOptions {
   // An input, and the output that is its value at the next step.
   std::vector<std::pair<std::string, std::string>> states;
@@ -22,8 +22,13 @@ struct OnnxOptions {
   std::optional<bool> batch_axis;
   // The lengths of symbolic axes, by their names.
   std::map<std::string, int64_t> dimensions;
+  // For a recurrent state that the file does not pass on: "carry" keeps it for
+  // each session, and "reset" starts each step afresh. Left empty, such a file
+  // is refused.
+  std::string hidden_state;
 
-  // Whether `key` is "state", "not-state", "batch-axis" or "dim".
+  // Whether `key` is "state", "not-state", "hidden-state", "batch-axis" or
+  // "dim".
   static bool Has(absl::string_view key);
   // Takes one as flags write it: "state" with "h_in=h_out", "dim" with
   // "time=8".

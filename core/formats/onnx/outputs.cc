@@ -76,6 +76,9 @@ ChosenOutputs ChooseOutputs(const Model& model,
   for (size_t i = 0; i < ports.size(); ++i) {
     const std::string& name = ports[i].name;
     const auto& [term, random, problems] = outputs[i];
+    if (&*std::ranges::find(ports, name, &DeclaredPort::name) != &ports[i]) {
+      continue;
+    }
     if (random != nullptr && !twins[i].empty()) {
       chosen.notices.push_back(absl::StrFormat(
           "Output %s is left out, since it is sampled at random (%s). Read %s.",
@@ -107,7 +110,8 @@ ChosenOutputs ChooseOutputs(const Model& model,
     if (DescribesModel(name, term)) {
       chosen.metadata.emplace_back(name, NumbersText(term));
     } else if (term != nullptr) {
-      chosen.served.push_back({name, term});
+      chosen.served.push_back(
+          {name, term, std::ranges::count(ports, name, &DeclaredPort::name)});
     }
   }
   return chosen;

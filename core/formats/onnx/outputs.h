@@ -23,6 +23,7 @@ struct ChosenOutputs {
 
 // Leaves out what is sampled at random, if there is a deterministic twin to
 // serve, and makes metadata of the constants that describe an ML-Agents model.
+// An output that the file lists several times is served once.
 ChosenOutputs ChooseOutputs(const Model& model,
                             const std::vector<TracedOutput>& outputs);
 

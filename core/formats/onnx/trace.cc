@@ -45,7 +45,8 @@ std::string Describe(const OnnxNode& node) {
 
 class Tracer {
  public:
-  Tracer(const Model& model, Program& program) : model_(model), p_(program) {
+  Tracer(const Model& model, Program& program, const Interceptor& intercept)
+      : model_(model), p_(program), intercept_(intercept) {
     for (const auto add :
          {AddElementwiseOperators, AddShapeOperators, AddIndexOperators,
           AddReductionOperators, AddProductOperators, AddImageOperators,
@@ -173,7 +174,7 @@ class Tracer {
       inherited.Inherit(inputs.emplace_back(Find(scope, name)));
       terms.push_back(inputs.back().term);
     }
-    Attributes attributes = AttributesOf(node, scope);
+    const Attributes attributes = AttributesOf(node, scope);
     if (const auto function = model_.functions.find(node.op);
         function != model_.functions.end()) {
       return RunFunction(function->second, inputs, attributes, scope.depth);
@@ -187,13 +188,21 @@ class Tracer {
     } else if (inherited.problems.none()) {
       try {
         p_.set_origin(Describe(node));
-        Call call(node, scope.opset, terms, std::move(attributes),
-                  [&](const Body& body, const Refs& arguments) {
-                    return RunLoopBody(node, body, arguments, scope, inherited);
-                  });
-        std::vector<Traced> results = {Traced::Of(lowering->second(p_, call))};
-        call.Finish();
-        for (const Ref term : call.further_outputs) {
+        const NodeLowering lower = [&](const Refs& operands) {
+          Call call(node, scope.opset, operands, attributes,
+                    [&](const Body& body, const Refs& arguments) {
+                      return RunLoopBody(node, body, arguments, scope,
+                                         inherited);
+                    });
+          Refs outputs = {lowering->second(p_, call)};
+          call.Finish();
+          outputs.insert(outputs.end(), call.further_outputs.begin(),
+                         call.further_outputs.end());
+          return outputs;
+        };
+        std::vector<Traced> results;
+        for (const Ref term :
+             intercept_ ? intercept_(node, terms, lower) : lower(terms)) {
           results.push_back(Traced::Of(term));
         }
         return results;
@@ -278,6 +287,7 @@ class Tracer {
 
   const Model& model_;
   Program& p_;
+  const Interceptor& intercept_;
   Operators operators_;
   std::vector<Problem> problems_;
   size_t visits_ = 0;
@@ -286,8 +296,9 @@ class Tracer {
 }  // namespace
 
 std::vector<TracedOutput> Trace(const Model& model, const Refs& inputs,
-                                Program& program) {
-  return Tracer(model, program).Run(inputs);
+                                Program& program,
+                                const Interceptor& intercept) {
+  return Tracer(model, program, intercept).Run(inputs);
 }
 
 }  // namespace reflexd::onnx_import

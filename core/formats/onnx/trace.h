@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -21,10 +22,17 @@ struct TracedOutput {
   std::vector<Problem> problems;
 };
 
+// Gives a node's outputs for those inputs.
+using NodeLowering = std::function<Refs(const Refs& inputs)>;
+// Stands between the trace and each operator's lowering.
+using Interceptor = std::function<Refs(const OnnxNode& node, const Refs& inputs,
+                                       const NodeLowering& lower)>;
+
 // Turns the model's outputs into terms of `inputs`, with its functions inlined.
 // It goes on after a node that fails, so that all causes can be told at once,
 // and only those that an output needs.
 std::vector<TracedOutput> Trace(const Model& model, const Refs& inputs,
-                                Program& program);
+                                Program& program,
+                                const Interceptor& intercept = nullptr);
 
 }  // namespace reflexd::onnx_import

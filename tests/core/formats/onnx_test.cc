@@ -224,7 +224,7 @@ TEST(OnnxState, FollowsTheOptions) {
   EXPECT_EQ(PortsOf(ImportOnnx(Accumulator("a", "b"), {{"state", "a=b"}})),
             "x[2] -> y[2] | a[2]");
   EXPECT_EQ(PortsOf(ImportOnnx(named, {{"state", "h_in=y"}})),
-            "x[2] -> h_out[2] | h_in[2]");
+            "x[2] -> y[2] h_out[2] | h_in[2]");
   EXPECT_EQ(PortsOf(ImportOnnx(named, {{"not-state", "h_in"}})),
             "x[2] h_in[2] -> y[2] h_out[2]");
 
