@@ -93,6 +93,12 @@ void Arguments::Import(ImportOptions& target) {
   onnx("state", "INPUT=OUTPUT", "Keep these ONNX ports as session state");
   onnx("not-state", "PORT", "Keep this ONNX port as a port");
   onnx("dim", "NAME=LENGTH", "The length of a symbolic ONNX axis");
+  Value("--hidden-state", "carry|reset",
+        "Keep a recurrent state that the ONNX file does not pass on, or start "
+        "every step afresh",
+        Count::kOptional, [&target](const std::string& text) {
+          return target.onnx.Set("hidden-state", text);
+        });
   Switch("--batch-axis",
          "The ONNX ports have a batch axis; =false if they do not "
          "(default: their shapes decide)",
