@@ -27,13 +27,6 @@ bool IsEpisodeMask(Ref term) {
   return term->rank() == 0 || term->shape.back() == 1;
 }
 
-// The operand that `term` multiplies by an episode mask, or null.
-Ref MaskedFactor(Ref term) {
-  return EitherOrder(term, "multiply", [](Ref x, Ref mask) {
-    return IsEpisodeMask(mask) && !IsEpisodeMask(x) ? x : nullptr;
-  });
-}
-
 // Gates may be activated together, and then cut apart.
 Ref Uncut(Ref term) {
   while (term->op == Op::kReshape || term->op == Op::kSlice) {
@@ -54,6 +47,14 @@ bool IsGate(Ref term) {
 
 bool IsCandidate(Ref term) {
   return Uncut(term)->op == Op::kUnary && term->learned && !IsGate(term);
+}
+
+// The operand that `term` multiplies by an episode mask, or null. What a gate
+// multiplies is a state, even if that is one number.
+Ref MaskedFactor(Ref term) {
+  return EitherOrder(term, "multiply", [](Ref x, Ref mask) {
+    return IsEpisodeMask(mask) && !IsEpisodeMask(x) && !IsGate(x) ? x : nullptr;
+  });
 }
 
 // The leaves of a sum of products, such as f * c + i * g.

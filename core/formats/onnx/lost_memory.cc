@@ -132,6 +132,7 @@ Refs LostMemory::LowerNode(const OnnxNode& node, Refs inputs,
 Refs LostMemory::LowerRecurrent(Refs inputs, const NodeLowering& lower) {
   Refs results = lower(inputs);
   const size_t states = results.size() - 1;
+  if (states == 0) return results;
   const bool one_step = results[0]->size() == results[1]->size();
   inputs.resize(std::max(inputs.size(), kInitialStateInput + states));
   if (one_step && !results[0]->constant()) {

@@ -3,7 +3,7 @@
 It needs jax2onnx 0.17: python tests/data/onnx/states_jax.py
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from flax import linen, nnx
 from jax import Array
 from jax2onnx import to_onnx
 
-Shapes = list[tuple[int | str, ...]]
+Shapes = Sequence[tuple[int | str, ...]]
 Policy = tuple[str, Callable[..., Any], Shapes]
 
 KEY = jax.random.key(1)
