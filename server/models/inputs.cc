@@ -42,6 +42,23 @@ absl::StatusOr<Leading> LeadingAxes(const InputTensor& input,
                     : Leading{0, *leading};
 }
 
+// Flags such as "episode starts" often come as a column, [B, 1], for a port
+// whose rows are single numbers. Alone, that shape is also B steps of one row.
+InputTensor WithoutColumnAxis(InputTensor input, const Shape& row_shape,
+                              absl::Span<const InputTensor> all) {
+  if (!row_shape.empty() || input.shape.size() < 2 || input.shape.back() != 1)
+    return input;
+  if (input.shape.size() > 2) {
+    input.shape.remove_suffix(1);
+  } else if (std::ranges::any_of(all, [&](const InputTensor& other) {
+               return !other.shape.empty() && other.shape != input.shape;
+             }) &&
+             input.shape[0] == std::ssize(input.values)) {
+    input.shape = {};  // The other inputs decide.
+  }
+  return input;
+}
+
 absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
                        BoundInputs& bound) {
   const std::vector<Port>& ports = graph.inputs();
@@ -64,9 +81,11 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     if (values != nullptr) {
       return Invalid("input %s is given twice", Quote(port->name));
     }
-    const auto own = LeadingAxes(input, graph.shape(port->value));
+    const Shape& row_shape = graph.shape(port->value);
+    const InputTensor read = WithoutColumnAxis(input, row_shape, inputs);
+    const auto own = LeadingAxes(read, row_shape);
     if (!own.ok()) return Within("input " + Quote(port->name), own.status());
-    const bool shaped = !input.shape.empty();
+    const bool shaped = !read.shape.empty();
     if (agreed.rows > 0 && (own->total() != agreed.total() ||
                             (shaped && agreed_by_shape && *own != agreed))) {
       return Invalid(

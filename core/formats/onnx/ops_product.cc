@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "core/base/text.h"
 #include "core/formats/onnx/call.h"
+#include "core/formats/onnx/fuse_attention.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -224,7 +225,7 @@ Ref Attention(Program& p, Call& call) {
   const Ref past = call.OptionalInput(4);
   const int64_t cached = past ? past->shape[Axis(2, past->rank())] : 0;
   const Ref scores = Masked(p, call, capped, cached);
-  const Ref weights = p.Softmax("softmax", scores, 3);
+  const Ref weights = AttentionWeights(p, scores);
   const Ref y = p.MatMul(weights, per_query_head(2));
   const Refs stages = {products, capped, scores, weights};
   const int64_t shown = call.Int("qk_matmul_output_mode", 0);
