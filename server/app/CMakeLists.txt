@@ -1,7 +1,7 @@
 reflexd_folder(app
-  SOURCES address.cc flags.cc replication.cc security.cc serve.cc upkeep.cc
-  PUBLIC reflexd::access reflexd::lifecycle
-  PRIVATE reflexd::open_inference reflexd::rpc CLI11::CLI11 absl::time)
+  SOURCES flags.cc replication.cc security.cc serve.cc upkeep.cc
+  PUBLIC reflexd::lifecycle reflexd::transport
+  PRIVATE reflexd::open_inference reflexd::services CLI11::CLI11 absl::time)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}")
 

@@ -6,9 +6,9 @@
 #include <string>
 #include <variant>
 
-#include "server/app/address.h"
 #include "server/app/security.h"
 #include "server/lifecycle/start_up.h"
+#include "server/transport/address.h"
 
 namespace reflexd {
 

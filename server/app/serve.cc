@@ -14,12 +14,12 @@
 #include "server/observe/log.h"
 #include "server/observe/metrics_server.h"
 #include "server/open_inference/service.h"
-#include "server/rpc/health_service.h"
-#include "server/rpc/router.h"
-#include "server/rpc/rpc_server.h"
-#include "server/rpc/services.h"
+#include "server/services/health_service.h"
+#include "server/services/services.h"
 #include "server/store/shared_store.h"
 #include "server/training/jobs.h"
+#include "server/transport/router.h"
+#include "server/transport/rpc_server.h"
 
 namespace reflexd {
 namespace {

@@ -6,7 +6,7 @@
 #include "server/lifecycle/normalization.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/log.h"
-#include "server/rpc/health_service.h"
+#include "server/services/health_service.h"
 
 namespace reflexd {
 namespace {

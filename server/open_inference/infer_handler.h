@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "server/open_inference/statistics.h"
-#include "server/rpc/call.h"
 #include "server/sessions/dispatcher.h"
+#include "server/transport/call.h"
 
 namespace reflexd::open_inference {
 

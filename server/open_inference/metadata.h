@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "server/open_inference/statistics.h"
-#include "server/rpc/health_service.h"
+#include "server/services/health_service.h"
 #include "server/sessions/dispatcher.h"
 
 namespace reflexd::open_inference {

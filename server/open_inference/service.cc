@@ -2,7 +2,7 @@
 
 #include "server/open_inference/infer_handler.h"
 #include "server/open_inference/metadata.h"
-#include "server/rpc/router.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 

@@ -8,10 +8,10 @@
 
 #include "absl/functional/function_ref.h"
 #include "core/base/mutex.h"
+#include "core/base/receiver.h"
 #include "server/sessions/admission.h"
 #include "server/sessions/backlog.h"
 #include "server/sessions/batch_runner.h"
-#include "server/sessions/receiver.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_image.h"
 #include "server/sessions/session_source.h"

@@ -6,11 +6,11 @@
 #include "core/formats/json.h"
 #include "reflex/v1/inference.pb.h"
 #include "server/open_inference/service.h"
-#include "server/rpc/health_service.h"
-#include "server/rpc/message_guard.h"
-#include "server/rpc/router.h"
-#include "server/rpc/services.h"
+#include "server/services/health_service.h"
+#include "server/services/services.h"
 #include "server/sessions/dispatcher.h"
+#include "server/transport/message_guard.h"
+#include "server/transport/router.h"
 #include "tests/fuzz/targets.h"
 
 namespace reflexd::fuzz {

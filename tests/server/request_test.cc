@@ -5,7 +5,7 @@
 #include "reflex/v1/inference.pb.h"
 #include "server/app/flags.h"
 #include "server/models/evaluation.h"
-#include "server/rpc/message_guard.h"
+#include "server/transport/message_guard.h"
 #include "tests/server/serving_rig.h"
 
 namespace reflexd {

@@ -1,4 +1,4 @@
-#include "server/rpc/rpc_server.h"
+#include "server/transport/rpc_server.h"
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
@@ -16,8 +16,8 @@
 #include "absl/synchronization/mutex.h"
 #include "core/base/machine.h"
 #include "server/observe/log.h"
-#include "server/rpc/server_call.h"
-#include "server/rpc/tls_credentials.h"
+#include "server/transport/server_call.h"
+#include "server/transport/tls_credentials.h"
 
 namespace reflexd {
 namespace {

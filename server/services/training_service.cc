@@ -1,12 +1,12 @@
 #include <atomic>
 
 #include "core/base/status.h"
-#include "server/rpc/convert.h"
-#include "server/rpc/pooled_handlers.h"
-#include "server/rpc/router.h"
+#include "server/services/convert.h"
+#include "server/services/pooled_handlers.h"
 #include "server/training/compute_gradients.h"
 #include "server/training/jobs.h"
 #include "server/training/recording_download.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "server/access/reloaded.h"
 #include "server/access/tokens.h"
-#include "server/rpc/event_loop.h"
-#include "server/rpc/router.h"
+#include "server/transport/event_loop.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 

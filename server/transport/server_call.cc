@@ -1,4 +1,4 @@
-#include "server/rpc/server_call.h"
+#include "server/transport/server_call.h"
 
 #include <atomic>
 #include <optional>
@@ -8,7 +8,7 @@
 #include "core/base/text.h"
 #include "google/rpc/status.pb.h"
 #include "server/observe/log.h"
-#include "server/rpc/message_guard.h"
+#include "server/transport/message_guard.h"
 
 namespace reflexd {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/convert.h"
+#include "server/services/convert.h"
 
 #include <cstring>
 #include <limits>

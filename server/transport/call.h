@@ -14,10 +14,10 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "core/base/receiver.h"
 #include "server/access/roles.h"
 #include "server/observe/audit.h"
 #include "server/observe/clock.h"
-#include "server/sessions/receiver.h"
 
 namespace reflexd {
 

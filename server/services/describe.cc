@@ -1,4 +1,4 @@
-#include "server/rpc/describe.h"
+#include "server/services/describe.h"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/lifecycle/saved_sessions.h"
-#include "server/rpc/convert.h"
+#include "server/services/convert.h"
 
 namespace reflexd {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "core/base/text.h"
 #include "grpc/reflection/v1alpha/reflection.pb.h"
-#include "server/rpc/router.h"
-#include "server/rpc/services.h"
+#include "server/services/services.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 namespace {

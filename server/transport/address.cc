@@ -1,4 +1,4 @@
-#include "server/app/address.h"
+#include "server/transport/address.h"
 
 #include <netdb.h>
 #include <netinet/in.h>

@@ -4,10 +4,10 @@
 #include "core/base/status.h"
 #include "reflex/v1/inference.pb.h"
 #include "server/models/evaluation.h"
-#include "server/rpc/convert.h"
-#include "server/rpc/router.h"
-#include "server/rpc/services.h"
+#include "server/services/convert.h"
+#include "server/services/services.h"
 #include "server/sessions/dispatcher.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 namespace {

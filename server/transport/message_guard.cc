@@ -1,4 +1,4 @@
-#include "server/rpc/message_guard.h"
+#include "server/transport/message_guard.h"
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>

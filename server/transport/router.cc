@@ -1,4 +1,4 @@
-#include "server/rpc/router.h"
+#include "server/transport/router.h"
 
 #include <cstdlib>
 #include <set>

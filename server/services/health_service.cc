@@ -1,11 +1,11 @@
-#include "server/rpc/health_service.h"
+#include "server/services/health_service.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "core/base/text.h"
 #include "grpc/health/v1/health.pb.h"
-#include "server/rpc/router.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 

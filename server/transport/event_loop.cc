@@ -1,4 +1,4 @@
-#include "server/rpc/event_loop.h"
+#include "server/transport/event_loop.h"
 
 #include <pthread.h>
 

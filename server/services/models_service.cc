@@ -7,12 +7,12 @@
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
-#include "server/rpc/analysis_handler.h"
-#include "server/rpc/convert.h"
-#include "server/rpc/describe.h"
-#include "server/rpc/pooled_handlers.h"
-#include "server/rpc/router.h"
-#include "server/rpc/services.h"
+#include "server/services/analysis_handler.h"
+#include "server/services/convert.h"
+#include "server/services/describe.h"
+#include "server/services/pooled_handlers.h"
+#include "server/services/services.h"
+#include "server/transport/router.h"
 
 namespace reflexd {
 namespace {

@@ -8,8 +8,8 @@
 #include <optional>
 #include <utility>
 
-#include "server/rpc/call.h"
-#include "server/rpc/services.h"
+#include "server/services/services.h"
+#include "server/transport/call.h"
 
 namespace reflexd {
 

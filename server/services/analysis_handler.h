@@ -2,8 +2,8 @@
 
 #include "core/base/status.h"
 #include "server/lifecycle/analysis.h"
-#include "server/rpc/convert.h"
-#include "server/rpc/pooled_handlers.h"
+#include "server/services/convert.h"
+#include "server/services/pooled_handlers.h"
 
 namespace reflexd {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "server/observe/metrics.h"
-#include "server/rpc/call.h"
+#include "server/transport/call.h"
 
 namespace reflexd {
 
