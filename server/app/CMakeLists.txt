@@ -1,5 +1,5 @@
 reflexd_folder(app
-  SOURCES flags.cc replication.cc security.cc serve.cc upkeep.cc
+  SOURCES flags.cc front_door.cc replication.cc security.cc serve.cc upkeep.cc
   PUBLIC reflexd::lifecycle reflexd::transport
   PRIVATE reflexd::open_inference reflexd::services CLI11::CLI11 absl::time)
 set_source_files_properties(flags.cc PROPERTIES

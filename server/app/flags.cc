@@ -3,6 +3,7 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <cstdlib>
 #include <functional>
 #include <vector>
@@ -25,6 +26,8 @@ namespace reflexd {
 namespace {
 
 using Text = absl::string_view;
+
+constexpr char kDefaultDataDir[] = "./reflexd-data";
 
 template <typename T, typename U>
 absl::Status Assign(T& target, absl::StatusOr<U> value) {
@@ -133,14 +136,15 @@ Setter AddressOrOff(std::optional<Address>& target) {
 
 std::vector<Flag> FlagsOf(ServerOptions& o) {
   return {
-      {"listen", "HOST:PORT", "127.0.0.1:50051", "Where to serve gRPC",
-       [&](Text t) { return Assign(o.listen, Address::Parse(t)); }},
+      {"listen", "HOST:PORT", "127.0.0.1:50051",
+       "Where to serve gRPC, or 'off' to serve on --unix-socket alone",
+       AddressOrOff(o.listen)},
       {"metrics-listen", "HOST:PORT", "127.0.0.1:9464",
        "Where to serve /metrics, or 'off'", AddressOrOff(o.metrics_listen)},
       {"health-listen", "HOST:PORT", "off",
        "Where to serve gRPC health alone, in plaintext, for probes",
        AddressOrOff(o.health_listen)},
-      {"unix-socket", "PATH", "", "A socket to serve on as well, without TLS",
+      {"unix-socket", "PATH", "", "A socket to serve on, without TLS",
        KeepText(o.unix_socket)},
       {"tls-cert", "FILE", "", "The server's certificate chain, in PEM",
        KeepText(o.security.tls_cert)},
@@ -156,9 +160,16 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        [&](Text t) {
          return Assign(o.security.allow_anonymous, ParseBool(t));
        }},
-      {"data-dir", "DIR", "",
-       "Where models, statistics and drained sessions outlive the server",
-       KeepText(o.data_dir)},
+      {"data-dir", "DIR", kDefaultDataDir,
+       "Where models, statistics and drained sessions outlive the server; "
+       "'none' keeps nothing",
+       [&](Text t) {
+         // An unset shell variable must not lose what is uploaded.
+         o.data_dir = t == "none" ? ""
+                      : t.empty() ? kDefaultDataDir
+                                  : std::string(t);
+         return absl::OkStatus();
+       }},
       {"store", "URI", "",
        "Share all that with other replicas instead, in "
        "postgresql://USER@HOST/DATABASE",
@@ -172,7 +183,7 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
                           "give --data-dir");
        }},
       {"require-steps", nullptr, "false",
-       "Refuse steps without a number, for every model",
+       "Refuse steps without a number, for every model; --store implies it",
        [&](Text t) { return Assign(o.require_steps, ParseBool(t)); }},
       {"model", "NAME=FILE", nullptr, "A model to serve",
        [&](Text t) { return AddModel(t, o); }},
@@ -202,6 +213,19 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        [&](Text t) { return Assign(o.max_queue_time, ParseDuration(t)); }},
       {"drain", "DURATION", "2s", "How long steps go on after SIGTERM",
        [&](Text t) { return Assign(o.drain, ParseDuration(t)); }},
+      {"max-connections", "N", "0",
+       "The most connections of clients; 0 for what files and memory allow",
+       [&](Text t) {
+         return Assign(o.max_connections, ParseCount(t, 0, 1'000'000'000));
+       }},
+      {"max-request-bytes", "SIZE", "64MiB", "The largest request to accept",
+       [&](Text t) {
+         RETURN_IF_ERROR(Assign(o.max_request_bytes, ParseBytes(t, 1 << 30)));
+         return o.max_request_bytes > 0 ? absl::OkStatus()
+                                        : Invalid(
+                                              "0 would refuse every request; "
+                                              "give a size such as 64MiB");
+       }},
       {"max-upload-bytes", "SIZE", "2GiB", "The largest checkpoint to accept",
        [&](Text t) {
          return Assign(o.max_upload_bytes, ParseBytes(t, kMaxCheckpointBytes));
@@ -306,11 +330,23 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
                    Printable(what.substr(0, what.find("://"))));
   }
   for (const Flag& flag : flags) RETURN_IF_ERROR(Apply(flag));
-  // An image sets REFLEXD_DATA_DIR, which must not stand in the way of --store.
-  if (!options.store.empty() && app.count("--data-dir") > 0 &&
-      !options.data_dir.empty())
+  if (!options.listen && options.unix_socket.empty())
     return Invalid(
-        "--store and --data-dir are two places for the same data; give one");
+        "--listen is off, so no client could connect; give --unix-socket too");
+  if (!options.store.empty()) {
+    // An image sets REFLEXD_DATA_DIR, which must not stand in the way.
+    const auto& directories =
+        std::ranges::find(flags, "data-dir", &Flag::name)->given;
+    if (!directories.empty() && !directories.back().empty() &&
+        !options.data_dir.empty()) {
+      return Invalid(
+          "--store and --data-dir are two places for the same data; give one");
+    }
+    options.data_dir.clear();
+    // A step without a number could meet an old copy of its session on another
+    // replica.
+    options.require_steps = true;
+  }
   if (options.threads == 0) options.threads = AvailableCores();
   if (options.max_model_bytes == 0)
     options.max_model_bytes = AvailableMemoryBytes() / 2;

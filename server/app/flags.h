@@ -13,13 +13,15 @@
 namespace reflexd {
 
 struct ServerOptions {
-  Address listen;
+  std::optional<Address> listen;
   std::string unix_socket;
   std::optional<Address> health_listen;
   std::optional<Address> metrics_listen;
+  int64_t max_connections = 0;  // 0 for as many as memory allows.
+  int64_t max_request_bytes = 0;
   SecurityFlags security;
-  std::string data_dir;
-  std::string store;  // A PostgreSQL URI, which may hold a password.
+  std::string data_dir;  // Empty for none.
+  std::string store;     // A PostgreSQL URI, which may hold a password.
   bool require_steps = false;
   std::map<std::string, ModelFlags> models;  // By name.
   DeviceChoice device = DeviceChoice::kAuto;

@@ -1,25 +1,18 @@
 #include "server/app/serve.h"
 
-#include <sys/resource.h>
-
-#include <algorithm>
 #include <csignal>
 
 #include "core/base/status.h"
-#include "server/app/repeat.h"
+#include "server/app/front_door.h"
 #include "server/app/replication.h"
 #include "server/app/upkeep.h"
 #include "server/lifecycle/drained_sessions.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/observe/log.h"
-#include "server/observe/metrics_server.h"
 #include "server/open_inference/service.h"
-#include "server/services/health_service.h"
 #include "server/services/services.h"
 #include "server/store/shared_store.h"
 #include "server/training/jobs.h"
-#include "server/transport/router.h"
-#include "server/transport/rpc_server.h"
 
 namespace reflexd {
 namespace {
@@ -53,14 +46,6 @@ class StopSignals {
   sigset_t signals_{};
 };
 
-// Each robot's connection is a file, and the usual soft limit is 1,024.
-void RaiseFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 bool KeepsNothing(const ServerOptions& options) {
   return options.data_dir.empty() && options.store.empty();
 }
@@ -73,48 +58,21 @@ absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
   return absl::OkStatus();
 }
 
-// What is set up before the models, which may take long to load: so a mistake
-// shows at once, and probes are answered meanwhile.
-struct FrontDoor {
-  Security security;
-  std::jthread reloading;
-  std::optional<Address> metrics_address;
-  HealthService health;
-  Router probes;
-  std::unique_ptr<RpcServer> probe_server;
-
-  absl::Status Open(const ServerOptions& options) {
-    RETURN_IF_ERROR(
-        Within("--listen", CheckCanListen(options.listen).status()));
-    RETURN_IF_ERROR(
-        security.Load(options.security, !IsLoopback(options.listen)));
-    reloading =
-        Repeat(std::chrono::milliseconds(500), [this] { security.Reload(); });
-    if (!options.unix_socket.empty()) {
-      RETURN_IF_ERROR(
-          Within("--unix-socket", CheckCanListenOnSocket(options.unix_socket)));
-    }
-    if (options.metrics_listen) {
-      ASSIGN_OR_RETURN(
-          metrics_address,
-          Within("--metrics-listen", CheckCanListen(*options.metrics_listen)));
-    }
-    if (!options.health_listen) return absl::OkStatus();
-    RETURN_IF_ERROR(Within("--health-listen",
-                           CheckCanListen(*options.health_listen).status()));
-    health.AddTo(probes);
-    ASSIGN_OR_RETURN(probe_server,
-                     RpcServer::Start({.address = options.health_listen->Text(),
-                                       .max_request_bytes = 4096},
-                                      probes));
-    return absl::OkStatus();
-  }
-};
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
+  if (!options.store.empty()) return OpenPostgresStore(options.store);
+  auto store = OpenSqliteStore(options.data_dir);
+  if (store.ok()) return store;
+  // The directory may be the default one, which the user never chose.
+  return absl::Status(
+      store.status().code(),
+      absl::StrCat(store.status().message(),
+                   " (--data-dir names another directory, and --data-dir none "
+                   "keeps nothing)"));
+}
 
 absl::Status Listen(Catalog& catalog, const ServerOptions& options,
                     FrontDoor& door, const StopSignals& signals) {
-  HealthService& health = door.health;
-  std::optional<Address>& metrics_address = door.metrics_address;
+  HealthService& health = door.health();
   Jobs jobs(catalog, options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
   const SharedStore* const shared = catalog.store().shared();
@@ -129,33 +87,20 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   AddReflectionService(router);
   health.AddTo(router);
 
-  std::unique_ptr<MetricsServer> metrics;
-  if (metrics_address) {
-    ASSIGN_OR_RETURN(
-        metrics,
-        MetricsServer::Start(metrics_address->Text(), [&](MetricSink& sink) {
-          router.Collect(sink);
-          catalog.dispatcher().Collect(sink);
-          jobs.Collect(sink);
-          sink.AddGauge("reflexd_store_connected",
-                        "Whether the store is in reach.", {},
-                        shared == nullptr || shared->connected() ? 1 : 0);
-        }));
-    metrics_address->port = metrics->port();
-  }
+  const auto collect = [&](MetricSink& sink) {
+    router.Collect(sink);
+    catalog.dispatcher().Collect(sink);
+    jobs.Collect(sink);
+    sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",
+                  {}, shared == nullptr || shared->connected() ? 1 : 0);
+  };
+  ASSIGN_OR_RETURN(const FrontDoor::Metrics metrics,
+                   door.ServeMetrics(collect));
 
   ASSIGN_OR_RETURN(
       const int64_t resumed,
       Within("cannot resume the saved sessions", ResumeSessions(catalog)));
-  // gRPC lets one thread poll at a time, so more loops mean more hand-overs.
-  const int loops = std::max(options.threads / 2, 1);
-  const auto server =
-      RpcServer::Start({.address = options.listen.Text(),
-                        .unix_socket = options.unix_socket,
-                        .threads = loops,
-                        .certificates = door.security.certificates(),
-                        .tokens = door.security.tokens()},
-                       router);
+  const auto server = door.Serve(router);
   if (!server.ok()) {
     RETURN_IF_ERROR(Suspend(catalog, options));
     return server.status();
@@ -166,13 +111,12 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
     replication.emplace(catalog, jobs, options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
-      {{"listen", Address{options.listen.host, (*server)->port()}.Text()},
-       {"metrics_listen", metrics ? metrics_address->Text() : "off"},
-       {"health_listen",
-        door.probe_server
-            ? Address{options.health_listen->host, door.probe_server->port()}
-                  .Text()
-            : "off"},
+      {{"listen", door.address()},
+       {"unix_socket", options.unix_socket},
+       {"metrics_listen", door.metrics_address()},
+       {"health_listen", door.health_address()},
+       {"data_dir", options.data_dir.empty() ? "none" : options.data_dir},
+       {"max_connections", door.max_connections()},
        {"threads", options.threads},
        {"sessions_resumed", resumed}});
 
@@ -191,18 +135,9 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
 
 absl::Status Serve(const ServerOptions& options) {
   const StopSignals signals;
-  RaiseFileLimit();
-  if (KeepsNothing(options)) {
-    Log(LogLevel::kWarning, "no_data_dir",
-        {{"remedy",
-          "give --data-dir to keep uploads, statistics and sessions across "
-          "restarts"}});
-  }
-  ASSIGN_OR_RETURN(const auto store, options.store.empty()
-                                         ? OpenSqliteStore(options.data_dir)
-                                         : OpenPostgresStore(options.store));
-  FrontDoor door;
-  RETURN_IF_ERROR(door.Open(options));
+  FrontDoor door(options);
+  RETURN_IF_ERROR(door.Open());
+  ASSIGN_OR_RETURN(const auto store, OpenStore(options));
 
   ASSIGN_OR_RETURN(const auto devices,
                    Devices::Open(options.device, options.threads));

@@ -2,22 +2,25 @@
 
 #include <functional>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/observe/metrics.h"
 
 namespace reflexd {
 
-// Serves /metrics over HTTP until it is destroyed.
+// Answers GET /metrics, once on each connection that it is given. One thread
+// serves them all and waits for none, whereas prometheus-cpp's server lends
+// each a thread, so that a few slow clients stop every scrape. Thread-safe.
 class MetricsServer {
  public:
-  // `address` is a numeric HOST:PORT. `collect` runs on the server's threads.
+  // `collect` runs on the server's thread, until the server is destroyed.
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(
-      const std::string& address, std::function<void(MetricSink&)> collect);
+      std::function<void(MetricSink&)> collect);
 
   virtual ~MetricsServer() = default;
-  virtual int port() const = 0;
+
+  // Takes ownership of a non-blocking socket.
+  virtual void Serve(int connection) = 0;
 };
 
 }  // namespace reflexd

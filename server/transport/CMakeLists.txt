@@ -1,5 +1,7 @@
 reflexd_folder(transport
-  SOURCES address.cc event_loop.cc message_guard.cc router.cc rpc_server.cc
-          server_call.cc tls_credentials.cc
-  PUBLIC reflexd::access protobuf::libprotobuf
+  SOURCES acceptor.cc address.cc call_memory.cc connection_table.cc
+          event_loop.cc fair_budget.cc fair_pool.cc message_guard.cc router.cc
+          rpc_server.cc server_call.cc server_socket.cc tls_credentials.cc
+          wire.cc
+  PUBLIC reflexd::access absl::flat_hash_map protobuf::libprotobuf
   PRIVATE reflexd::standard_proto PkgConfig::grpc absl::synchronization)

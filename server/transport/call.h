@@ -3,14 +3,24 @@
 // What a handler sees of gRPC.
 //
 // A call and its handler take turns. Each On... method of Handler gives the
-// handler the turn, on the call's own thread. The handler hands it back with
-// exactly one of Read, Reply or Finish, at once or later and from any thread.
-// Until then both objects stay alive; after that the handler must not touch
-// either.
+// handler the turn. The handler hands it back with exactly one of Read, Reply
+// or Finish, at once or later and from any thread. Until then both objects stay
+// alive; after that the handler must not touch either.
+//
+// Turns are given on the call's event loop, which other robots share. A large
+// request is the exception: it is parsed, and its turn given, on a background
+// thread. Large replies are also serialized and freed there. So a handler need
+// only say when a small request will have a large reply:
+//
+//   RETURN_IF_ERROR(call.ReserveReply(bytes));  // Before it changes anything.
+//   ...
+//   call.RunSized(bytes, [&] { Fill(response_); call.Reply(response_); });
 
 #include <google/protobuf/message.h>
 
 #include <cstddef>
+#include <functional>
+#include <memory>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -22,6 +32,9 @@
 namespace reflexd {
 
 using Message = google::protobuf::Message;
+
+// Work on a larger message would hold up an event loop for over about 100 us.
+inline constexpr size_t kLargeMessageBytes = size_t{128} * 1024;
 
 class Call : public Receiver {
  public:
@@ -35,6 +48,20 @@ class Call : public Receiver {
   // Ends the call. `detail` joins an error's details.
   virtual void Finish(absl::Status status, const Message* detail = nullptr) = 0;
 
+  // Sets memory aside for a reply of about `bytes`, until the client has taken
+  // it. Fails if the caller's unsent replies already fill their share. A small
+  // reply costs nothing. Reply reserves for a handler that did not, but can
+  // then only drop the result of work that has been done.
+  virtual absl::Status ReserveReply(size_t bytes) = 0;
+  // Runs `task`, which works on about `bytes` of data: at once, unless that
+  // would hold up the event loop, and then on a background thread.
+  template <typename Task>
+  void RunSized(size_t bytes, Task task) {
+    bytes > kLargeMessageBytes ? RunOffLoop(std::move(task)) : task();
+  }
+  // Runs `task` on a background thread, or at once if this is not the loop's.
+  virtual void RunOffLoop(std::function<void()> task) = 0;
+
   // It has the role that the method needs.
   virtual const Caller& caller() const = 0;
   virtual Author author() const = 0;
@@ -45,8 +72,6 @@ class Call : public Receiver {
   virtual bool cancelled() const = 0;
   // The size on the wire of the latest request and of the latest reply to it.
   virtual size_t exchange_bytes() const = 0;
-  // A stream keeps its buffers, but not those of a rare, huge message.
-  bool buffers_are_worth_keeping() const { return exchange_bytes() <= 4 << 20; }
 
   void ReplyOrFinish(const absl::Status& status, const Message& response) {
     status.ok() ? Reply(response) : Finish(status);
@@ -76,6 +101,14 @@ class Handler {
   // The client is gone. This is no turn: it prompts a handler that is keeping
   // one to hand it back.
   virtual void OnCancel() {}
+
+  // Frees what a stream of requests keeps from one to the next, which is asked
+  // when that is large or memory is short. This is no turn: it comes between
+  // two, on any thread, and only once the reply has been serialized.
+  virtual void FreeBuffers() {
+    const std::unique_ptr<Message> empty(request().New());
+    empty->GetReflection()->Swap(empty.get(), &request());
+  }
 };
 
 // Answers each request at once, by a function.

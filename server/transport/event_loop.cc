@@ -7,6 +7,9 @@
 namespace reflexd {
 namespace {
 
+// The requests that one client may start before others get their turn.
+constexpr int kLongestRun = 32;
+
 thread_local const EventLoop* current_loop = nullptr;
 
 }  // namespace
@@ -47,24 +50,59 @@ void EventLoop::Run() {
   while (queue_->Next(&tag, &ok)) {
     static_cast<Event*>(tag)->Fire(ok);
     if (!postponed_.empty()) RunPostponed();
+    while (!yielded_.empty()) RunYielded();
   }
+}
+
+bool EventLoop::FireReadyEvent() {
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) !=
+      grpc::CompletionQueue::GOT_EVENT) {
+    return false;
+  }
+  static_cast<Event*>(tag)->Fire(ok);
+  return true;
 }
 
 void EventLoop::RunPostponed() {
   // A message makes two. More would add to the first one's wait, and little to
   // a batch's efficiency.
   constexpr int kMostEvents = 32;
-  void* tag = nullptr;
-  bool ok = false;
-  for (int i = 0;
-       i < kMostEvents &&
-       queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
-           grpc::CompletionQueue::GOT_EVENT;
-       ++i) {
-    static_cast<Event*>(tag)->Fire(ok);
+  for (int i = 0; i < kMostEvents; ++i) {
+    if (!FireReadyEvent()) break;
   }
   for (const auto& task : postponed_) task();
   postponed_.clear();
+}
+
+bool EventLoop::MustYield(const std::string& client, const void* call) {
+  if (yielded_.contains(client)) return true;
+  // A lone stream has one request at a time, so it makes no queue.
+  if (std::exchange(last_call_, call) == call) return false;
+  if (client != last_client_) {
+    last_client_ = client;
+    run_length_ = 0;
+  }
+  return ++run_length_ > kLongestRun;
+}
+
+void EventLoop::RunYielded() {
+  // gRPC reads the sockets only when it has no event ready, so many are taken.
+  constexpr int kMostEvents = 1024;
+  for (int i = 0; i < kMostEvents && FireReadyEvent(); ++i) {
+    if (!postponed_.empty()) RunPostponed();
+  }
+  for (auto entry = yielded_.begin(); entry != yielded_.end();) {
+    auto& tasks = entry->second;
+    for (int i = 0; i < kLongestRun && !tasks.empty(); ++i) {
+      tasks.front()();
+      tasks.pop_front();
+    }
+    entry = tasks.empty() ? yielded_.erase(entry) : std::next(entry);
+  }
+  run_length_ = 0;
+  if (!postponed_.empty()) RunPostponed();
 }
 
 void EventLoop::RunPosted(bool /*ok*/) {

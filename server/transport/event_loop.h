@@ -3,8 +3,11 @@
 #include <grpcpp/alarm.h>
 #include <grpcpp/completion_queue.h>
 
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -54,13 +57,27 @@ class EventLoop {
   // loop's thread.
   void AfterReadyEvents(const void* asker, std::function<void()> task);
 
+  // Runs `task`, which starts on a request of `client`'s `call`: at once,
+  // unless that client has just had a long run of them. Then the task waits
+  // while the loop looks for other clients' requests. Only on the loop's
+  // thread.
+  template <typename Task>
+  void TakeTurn(const std::string& client, const void* call, Task task) {
+    if (!MustYield(client, call)) return task();
+    yielded_[client].emplace_back(std::move(task));
+  }
+
   // Keep the loop running while a call is alive. Only on the loop's thread.
   void Hold() { ++holds_; }
   void Release();
 
  private:
   void Run();
+  // Returns whether an event was ready.
+  bool FireReadyEvent();
   void RunPostponed();
+  bool MustYield(const std::string& client, const void* call);
+  void RunYielded();
   void RunPosted(bool ok);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
@@ -68,6 +85,11 @@ class EventLoop {
 
   const void* last_asker_ = nullptr;
   std::vector<std::function<void()>> postponed_;
+
+  const void* last_call_ = nullptr;
+  std::string last_client_;
+  int run_length_ = 0;  // Of that client's requests.
+  std::map<std::string, std::deque<std::function<void()>>> yielded_;
 
   Mutex mutex_;
   std::vector<std::function<void()>> posted_ ABSL_GUARDED_BY(mutex_);

@@ -6,24 +6,26 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
 
 #include <algorithm>
+#include <climits>
+#include <deque>
 #include <mutex>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
-#include "core/base/machine.h"
+#include "core/base/status.h"
 #include "server/observe/log.h"
+#include "server/transport/acceptor.h"
 #include "server/transport/server_call.h"
 #include "server/transport/tls_credentials.h"
 
 namespace reflexd {
 namespace {
 
-// Calls that may arrive on one loop between two of its turns.
-constexpr int kCallsAwaited = 8;
 // For replies that are on their way when the server stops.
 constexpr std::chrono::milliseconds kShutdownGrace(200);
 
@@ -45,8 +47,6 @@ void ConfigureLibraries() {
 }
 
 void ConfigureTransport(grpc::ServerBuilder& builder) {
-  // Otherwise a second server binds the port and takes some of the robots.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Notice a robot that lost power, and let idle ones ping.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
@@ -63,74 +63,111 @@ void ConfigureTransport(grpc::ServerBuilder& builder) {
 
 class GrpcServer final : public RpcServer {
  public:
-  GrpcServer(const Listener& listener, Router& router)
-      : shared_{service_, router, listener.tokens} {}
+  GrpcServer(const RpcOptions& options, Router& router, Acceptor& acceptor,
+             CallBudgets& budgets)
+      : acceptor_(acceptor),
+        background_("reflexd-message", options.background_threads),
+        shared_{service_,
+                router,
+                options.tokens,
+                static_cast<size_t>(options.max_request_bytes),
+                acceptor.connections(),
+                this,
+                budgets,
+                background_} {}
 
-  absl::Status Start(const Listener& listener) {
+  absl::Status Start(RpcOptions options) {
+    RETURN_IF_ERROR(Build(options));
+    RETURN_IF_ERROR(
+        Listen(std::move(options.tcp), [this](int listener, int connection) {
+          TcpHandover::NewConnectionParameters parameters;
+          parameters.listener_fd = listener;
+          parameters.fd = connection;
+          tcp_handover_->HandleNewConnection(&parameters);
+        }));
+    // Handed over as above, all clients of a Unix socket would have one name.
+    return Listen(std::move(options.unix_socket),
+                  [this](int /*listener*/, int connection) {
+                    grpc::AddInsecureChannelFromFd(server_.get(), connection);
+                  });
+  }
+
+  // gRPC's own shutdown answers calls that are just arriving with CANCELLED,
+  // which clients do not retry. So it comes last, when no client can hear it.
+  ~GrpcServer() override {
+    listening_.clear();
+    for (LoopCalls& calls : calls_) calls.Refuse();
+    const TimePoint limit = Clock().Now() + kShutdownGrace;
+    while (!std::ranges::all_of(calls_, &LoopCalls::empty) &&
+           Clock().Now() < limit) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    acceptor_.connections().ShutDownAll(this);
+    if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
+    for (EventLoop& loop : loops_) loop.Stop();
+  }
+
+ private:
+  using TcpHandover = grpc::experimental::ExternalConnectionAcceptor;
+
+  absl::Status Build(const RpcOptions& options) {
     static std::once_flag configured;
     std::call_once(configured, ConfigureLibraries);
     grpc::ServerBuilder builder;
     ConfigureTransport(builder);
-    builder.SetMaxReceiveMessageSize(listener.max_request_bytes);
-    // Beyond this, gRPC cancels calls that have sent only part of a request.
-    builder.SetResourceQuota(grpc::ResourceQuota().Resize(
-        std::max(AvailableMemoryBytes() / 8, int64_t{512} << 20)));
-    credentials_ = listener.certificates == nullptr
+    // Up to here the refusal is our own, which names the flag.
+    builder.SetMaxReceiveMessageSize(static_cast<int>(std::clamp<int64_t>(
+        int64_t{2} * options.max_request_bytes, 4 << 20, INT_MAX)));
+    builder.SetResourceQuota(
+        grpc::ResourceQuota().Resize(options.max_arriving_bytes));
+    credentials_ = options.certificates == nullptr
                        ? grpc::InsecureServerCredentials()
-                       : TlsCredentials(*listener.certificates);
-    builder.AddListeningPort(listener.address, credentials_, &port_);
-    if (!listener.unix_socket.empty()) {
-      builder.AddListeningPort("unix:" + listener.unix_socket,
-                               grpc::InsecureServerCredentials());
-    }
+                       : TlsCredentials(*options.certificates);
+    tcp_handover_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        credentials_);
     builder.RegisterAsyncGenericService(&service_);
     std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(
-        listener.threads);
+        options.loops);
     for (auto& queue : queues) queue = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    for (auto& queue : queues) {
-      loops_.push_back(std::make_unique<EventLoop>(std::move(queue)));
-    }
-    if (server_ == nullptr) {
-      return absl::UnavailableError(
-          absl::StrFormat("cannot listen on %s", listener.address));
-    }
-    for (const auto& loop : loops_) {
-      loop->Post([this, loop = loop.get()] {
-        for (int i = 0; i < kCallsAwaited; ++i) {
-          AcceptCalls(shared_, *loop);
-        }
-      });
-    }
+    for (auto& queue : queues) loops_.emplace_back(std::move(queue));
+    if (server_ == nullptr)
+      return absl::InternalError("gRPC did not start; see the log above");
+    for (EventLoop& loop : loops_) calls_.emplace_back(shared_, loop);
     return absl::OkStatus();
   }
 
-  ~GrpcServer() override {
-    if (server_ != nullptr) {
-      server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
-    }
-    for (const auto& loop : loops_) loop->Stop();
+  absl::Status Listen(std::unique_ptr<ServerSocket> socket,
+                      Acceptor::Serve serve) {
+    if (socket == nullptr) return absl::OkStatus();
+    ASSIGN_OR_RETURN(auto listening, acceptor_.Listen(std::move(socket), this,
+                                                      std::move(serve)));
+    listening_.push_back(std::move(listening));
+    return absl::OkStatus();
   }
 
-  int port() const override { return port_; }
-
- private:
-  // The server goes first: it refers to all the others.
+  // Each member may refer to those before it.
+  Acceptor& acceptor_;
   grpc::AsyncGenericService service_;
+  FairPool background_;
   const CallContext shared_;
   std::shared_ptr<grpc::ServerCredentials> credentials_;
-  std::vector<std::unique_ptr<EventLoop>> loops_;
+  std::deque<EventLoop> loops_;
+  std::deque<LoopCalls> calls_;
   std::unique_ptr<grpc::Server> server_;
-  int port_ = 0;
+  std::unique_ptr<TcpHandover> tcp_handover_;
+  std::vector<std::unique_ptr<Acceptor::Listening>> listening_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const Listener& listener, Router& router) {
-  auto server = std::make_unique<GrpcServer>(listener, router);
-  absl::Status status = server->Start(listener);
-  if (!status.ok()) return status;
+    RpcOptions options, Router& router, Acceptor& acceptor,
+    CallBudgets& budgets) {
+  auto server =
+      std::make_unique<GrpcServer>(options, router, acceptor, budgets);
+  RETURN_IF_ERROR(server->Start(std::move(options)));
   return server;
 }
 

@@ -1,37 +1,44 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
+#include "server/transport/server_socket.h"
 
 namespace reflexd {
 
+class Acceptor;
+class CallBudgets;
 class Router;
 class Tokens;
 struct Certificates;
 template <typename T>
 class Reloaded;
 
-struct Listener {
-  std::string address;      // HOST:PORT
-  std::string unix_socket;  // If not empty, it listens there too, without TLS.
-  int threads = 1;
-  int max_request_bytes = 64 << 20;
+struct RpcOptions {
+  // Either may be null. The Unix socket has no TLS.
+  std::unique_ptr<ServerSocket> tcp;
+  std::unique_ptr<ServerSocket> unix_socket;
+  int loops = 1;
+  int background_threads = 1;  // For large messages.
+  int max_request_bytes = 0;
+  // For requests that are still arriving. Beyond it, gRPC cancels some.
+  int64_t max_arriving_bytes = 0;
   const Reloaded<Certificates>* certificates = nullptr;
   const Reloaded<Tokens>* tokens = nullptr;
 };
 
-// Serves a router's methods over gRPC. Destroying it cancels the open calls and
-// waits for their handlers.
+// Serves a router's methods over gRPC. Destroying it ends the open calls, which
+// their clients see as UNAVAILABLE, and waits for their handlers.
 class RpcServer {
  public:
-  // The router, certificates and tokens must outlive the server.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
-      const Listener& listener, Router& router);
+  // All that it is given by reference or pointer must outlive the server.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(RpcOptions options,
+                                                          Router& router,
+                                                          Acceptor& acceptor,
+                                                          CallBudgets& budgets);
 
   virtual ~RpcServer() = default;
-  virtual int port() const = 0;
 };
 
 }  // namespace reflexd

@@ -1,89 +1,69 @@
 #include "server/transport/server_call.h"
 
-#include <atomic>
+#include <algorithm>
 #include <optional>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "google/rpc/status.pb.h"
 #include "server/observe/log.h"
-#include "server/transport/message_guard.h"
+#include "server/transport/acceptor.h"
+#include "server/transport/wire.h"
 
 namespace reflexd {
 namespace {
 
-// A status travels in trailers, which clients cap at 8 KiB. The message is
-// percent-encoded there, and appears twice more in the details.
-constexpr size_t kMaxStatusMessageBytes = 900;
+// Calls that may arrive on one loop between two of its turns.
+constexpr int kCallsAwaited = 8;
 
 // For the methods that need no token.
 constexpr size_t kMaxPublicRequestBytes = 4096;
 constexpr int64_t kMaxPublicStreams = 10'000;
+constexpr size_t kMaxUnheardCalls = 1000;
 
 TimePoint Now() { return std::chrono::steady_clock::now(); }
 
-grpc::Status ToGrpcStatus(const absl::Status& status, const Message* detail) {
-  if (status.ok()) return grpc::Status::OK;
-  const auto code = static_cast<grpc::StatusCode>(status.code());
-  const std::string message =
-      Printable(status.message().substr(0, kMaxStatusMessageBytes));
-  if (detail == nullptr || status.message().size() > kMaxStatusMessageBytes) {
-    return {code, message};
-  }
-  google::rpc::Status details;
-  details.set_code(code);
-  details.set_message(message);
-  details.add_details()->PackFrom(*detail);
-  return {code, message, details.SerializeAsString()};
+absl::Status StoppingError() {
+  return absl::UnavailableError("the server is stopping; connect again");
 }
 
-absl::Status Parse(grpc::ByteBuffer& buffer, Message& request) {
-  grpc::Slice slice;
-  if (!buffer.TrySingleSlice(&slice).ok()) buffer.DumpToSingleSlice(&slice);
-  buffer.Clear();
-  const absl::string_view bytes(reinterpret_cast<const char*>(slice.begin()),
-                                slice.size());
-  RETURN_IF_ERROR(CheckElementCount(*request.GetDescriptor(), bytes));
-  if (request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-    return absl::OkStatus();
-  }
-  return Invalid(
-      "the request is not a valid %s, or holds text that is not UTF-8",
-      request.GetTypeName());
-}
-
-grpc::ByteBuffer Serialize(const Message& response) {
-  const grpc::Slice slice(response.ByteSizeLong());
-  response.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
-  return {&slice, 1};
-}
+}  // namespace
 
 // Deletes itself once it has ended and gRPC has reported it done.
 class ServerCall final : public Call {
  public:
-  ServerCall(const CallContext& shared, EventLoop& loop)
-      : shared_(shared), loop_(loop) {
-    loop_.Hold();
-    context_.AsyncNotifyWhenDone(done_.tag());
-    shared_.service.RequestCall(&context_, &stream_, loop_.queue(),
-                                loop_.queue(), accepted_.tag());
+  // Waits for a call. When that arrives another wait begins, until the server
+  // shuts down. Only on the loop's thread.
+  static void Await(LoopCalls& calls) { new ServerCall(calls); }
+
+  // Ends the call if it is waiting for a request. Only on the loop's thread.
+  void Interrupt(absl::Status why) {
+    if (!StopReading()) return;
+    interrupted_ = true;
+    ++references_;  // For the read, which is still under way.
+    Finish(std::move(why), nullptr);
   }
 
   void Read() override {
-    OnLoop([this] { stream_.Read(&buffer_, read_.tag()); });
+    OnLoop([this] { MustFreeBuffers() ? FreeBuffersAndRead() : StartRead(); });
   }
 
   void Reply(const Message& response, absl::StatusCode outcome) override {
-    OnLoop([this, &response, outcome] {
-      const grpc::ByteBuffer bytes = Serialize(response);
-      reply_bytes_ = bytes.Length();
-      Count(outcome);
-      if (route_->method->server_streaming()) {
-        stream_.Write(bytes, written_.tag());
-      } else {
-        stream_.WriteAndFinish(bytes, {}, grpc::Status::OK, ended_.tag());
-      }
+    reply_bytes_ = response.ByteSizeLong();
+    if (absl::Status room = memory_.ReserveReply(reply_bytes_); !room.ok()) {
+      return Finish(Within("the request was carried out", room), nullptr);
+    }
+    outcome_ = outcome;
+    if (reply_bytes_ <= kLargeMessageBytes) {
+      return OnLoop(
+          [this, &response] { Send(SerializeReply(response, reply_bytes_)); });
+    }
+    // Not even on a step's worker, where the rest of the batch would wait.
+    InBackground([this, &response] {
+      grpc::ByteBuffer bytes = SerializeReply(response, reply_bytes_);
+      if (MustFreeBuffers()) FreeBuffers();
+      loop_.Post([this, bytes = std::move(bytes)] { Send(bytes); });
     });
   }
 
@@ -95,17 +75,32 @@ class ServerCall final : public Call {
     OnLoop([this, code = status.code(), result = ToGrpcStatus(status, detail)] {
       Count(code);
       stream_.Finish(result, ended_.tag());
+      DropLargeHandler();
+      memory_.NoteBuffersFreed(0);
     });
   }
 
+  absl::Status ReserveReply(size_t bytes) override {
+    // The estimate may leave out names and shapes, for which Reply must not
+    // find the budget spent.
+    constexpr size_t kSlack = CallMemory::kSmallBytes / 2;
+    return memory_.ReserveReply(bytes + bytes / 64 + kSlack);
+  }
+
+  void RunOffLoop(std::function<void()> task) override {
+    loop_.IsCurrentThread() ? InBackground(std::move(task)) : task();
+  }
+
   void AfterReading(std::function<void()> task) override {
-    loop_.AfterReadyEvents(this, std::move(task));
+    loop_.IsCurrentThread() ? loop_.AfterReadyEvents(this, std::move(task))
+                            : task();
   }
 
   const Caller& caller() const override { return caller_; }
 
   Author author() const override {
     Author author{caller_.name, context_.peer(), route_->method->name()};
+    if (absl::StartsWith(author.peer, "fd:")) author.peer = "unix:";
     if (!author.name.empty()) return author;
     const auto certificate = context_.auth_context();
     const auto names = certificate == nullptr ? std::vector<grpc::string_ref>()
@@ -129,8 +124,24 @@ class ServerCall final : public Call {
   }
 
  private:
+  using Position = std::optional<std::list<ServerCall*>::iterator>;
+
+  explicit ServerCall(LoopCalls& calls)
+      : calls_(calls), shared_(calls.shared_), loop_(calls.loop_) {
+    loop_.Hold();
+    context_.AsyncNotifyWhenDone(done_.tag());
+    shared_.service.RequestCall(&context_, &stream_, loop_.queue(),
+                                loop_.queue(), accepted_.tag());
+  }
+
   ~ServerCall() {
+    DropLargeHandler();
     if (is_stream()) route_->open_streams.Add(-1);
+    if (connection_ != nullptr) connection_->EndCall();
+    if (open_) {
+      calls_.open_.erase(*open_);
+      --calls_.open_count_;
+    }
     loop_.Release();
   }
 
@@ -139,10 +150,15 @@ class ServerCall final : public Call {
     loop_.IsCurrentThread() ? task() : loop_.Post(std::move(task));
   }
 
+  void InBackground(std::function<void()> task) {
+    shared_.background.Post(client_, std::move(task));
+  }
+
   bool is_stream() const {
     return route_ != nullptr && (route_->method->client_streaming() ||
                                  route_->method->server_streaming());
   }
+  bool is_public() const { return route_->role == Role::kAnyone; }
 
   // Counts the answer to the latest request, once.
   void Count(absl::StatusCode outcome) {
@@ -153,9 +169,9 @@ class ServerCall final : public Call {
 
   // Also for each message, so that withdrawing a token ends its streams.
   absl::Status Authorize() {
+    if (calls_.refusing_) return StoppingError();
     if (shared_.tokens == nullptr) caller_.role = Role::kOperator;
-    if (shared_.tokens == nullptr || route_->role == Role::kAnyone)
-      return absl::OkStatus();
+    if (shared_.tokens == nullptr || is_public()) return absl::OkStatus();
     const uint64_t generation = shared_.tokens->generation();
     if (std::exchange(tokens_seen_, generation) == generation)
       return absl::OkStatus();
@@ -168,9 +184,26 @@ class ServerCall final : public Call {
                         Quote(caller_.name), route_->method->name()));
   }
 
+  // Counts a new call and its connection against its client's shares.
+  absl::Status Admit() {
+    RETURN_IF_ERROR(Authorize());
+    if (is_public()) {
+      if (route_->open_streams.value() <= kMaxPublicStreams)
+        return absl::OkStatus();
+      return absl::ResourceExhaustedError(
+          "too many such calls are open; close some");
+    }
+    std::string peer = PeerFromUri(context_.peer());
+    // Without tokens, the connection is all that tells clients apart.
+    client_ = caller_.name.empty() ? peer : caller_.name;
+    ASSIGN_OR_RETURN(connection_,
+                     shared_.connections.Admit(shared_.server, std::move(peer),
+                                               caller_.name));
+    return memory_.ReserveCall();
+  }
+
   // Returns whether the call may go on. If not, it is finished.
-  bool Admit() {
-    absl::Status status = Authorize();
+  bool GoesOn(absl::Status status) {
     if (status.ok()) return true;
     request_time_ = Now();
     Finish(std::move(status), nullptr);
@@ -182,7 +215,9 @@ class ServerCall final : public Call {
       delete this;
       return;
     }
-    AcceptCalls(shared_, loop_);
+    Await(calls_);
+    open_ = calls_.open_.insert(calls_.open_.end(), this);
+    ++calls_.open_count_;
     route_ = shared_.router.Find(context_.method());
     if (route_ == nullptr) {
       return Finish(absl::UnimplementedError(absl::StrFormat(
@@ -191,21 +226,36 @@ class ServerCall final : public Call {
                     nullptr);
     }
     if (is_stream()) route_->open_streams.Add();
-    if (route_->role == Role::kAnyone &&
-        route_->open_streams.value() > kMaxPublicStreams) {
-      return Finish(absl::ResourceExhaustedError(
-                        "too many such calls are open; close some"),
-                    nullptr);
-    }
-    if (!Admit()) return;
+    if (!GoesOn(Admit())) return;
     const auto left = context_.deadline() - std::chrono::system_clock::now();
     if (left < std::chrono::years(1)) deadline_ = Now() + left;
     handler_ = route_->make_handler();
-    Read();
+    StartRead();
+  }
+
+  void StartRead() {
+    if (calls_.refusing_) return Finish(StoppingError(), nullptr);
+    memory_.ReleaseRequest();
+    reading_ = true;
+    stream_.Read(&buffer_, read_.tag());
+    if (!is_public()) return;
+    // The oldest gives way, since refusing the newest would fail probes.
+    unheard_ = calls_.unheard_.insert(calls_.unheard_.end(), this);
+    if (calls_.unheard_.size() <= kMaxUnheardCalls) return;
+    calls_.unheard_.front()->Interrupt(absl::ResourceExhaustedError(
+        "too many such calls have sent no request; send it with the call"));
+  }
+
+  // Returns whether the call was waiting for a request.
+  bool StopReading() {
+    if (unheard_) calls_.unheard_.erase(*std::exchange(unheard_, {}));
+    return std::exchange(reading_, false);
   }
 
   void OnRead(bool ok) {
-    if (!Admit()) return;
+    if (interrupted_) return Unreference(ok);
+    StopReading();
+    if (!GoesOn(Authorize())) return;
     if (!ok && route_->method->client_streaming()) {
       if (route_->method->server_streaming())
         return handler_->OnRequestsEnd(*this);
@@ -218,17 +268,78 @@ class ServerCall final : public Call {
     request_time_ = Now();
     request_bytes_ = buffer_.Length();
     reply_bytes_ = 0;
-    if (route_->role == Role::kAnyone &&
-        request_bytes_ > kMaxPublicRequestBytes) {
-      buffer_.Clear();
-      return Finish(absl::ResourceExhaustedError(absl::StrFormat(
-                        "this method takes requests of at most %d bytes",
-                        kMaxPublicRequestBytes)),
-                    nullptr);
+    has_buffers_ = true;
+    // This ends a stream, because the requests behind this one may depend on
+    // it.
+    if (absl::Status refusal = ReserveRequest(); !refusal.ok()) {
+      return RunSized(request_bytes_, [this, refusal = std::move(refusal)] {
+        buffer_.Clear();
+        Finish(refusal, nullptr);
+      });
     }
-    absl::Status parsed = Parse(buffer_, handler_->request());
-    parsed.ok() ? handler_->OnRequest(*this)
-                : handler_->OnBadRequest(*this, std::move(parsed));
+    const auto start = [this] {
+      absl::Status parsed = ParseRequest(buffer_, handler_->request());
+      parsed.ok() ? handler_->OnRequest(*this)
+                  : handler_->OnBadRequest(*this, std::move(parsed));
+    };
+    request_bytes_ > kLargeMessageBytes ? InBackground(start)
+                                        : loop_.TakeTurn(client_, this, start);
+  }
+
+  absl::Status ReserveRequest() {
+    if (is_public() && request_bytes_ > kMaxPublicRequestBytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("this method takes requests of at most %d bytes",
+                          kMaxPublicRequestBytes));
+    }
+    if (request_bytes_ > shared_.max_request_bytes) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the request has %d bytes, and the limit is %d; split it, or raise "
+          "--max-request-bytes",
+          request_bytes_, shared_.max_request_bytes));
+    }
+    return memory_.ReserveRequest(request_bytes_);
+  }
+
+  void Send(const grpc::ByteBuffer& bytes) {
+    Count(outcome_);
+    if (route_->method->server_streaming()) {
+      stream_.Write(bytes, written_.tag());
+    } else {
+      stream_.WriteAndFinish(bytes, {}, grpc::Status::OK, ended_.tag());
+      if (DropLargeHandler()) memory_.NoteBuffersFreed(reply_bytes_);
+    }
+    if (reply_bytes_ > CallMemory::kSmallBytes)
+      memory_.NoteSending(reply_bytes_, [this] { context_.TryCancel(); });
+  }
+
+  // A method with a single request may need it until the call ends.
+  bool MustFreeBuffers() {
+    return has_buffers_ && !memory_.KeepBuffers(exchange_bytes()) &&
+           route_->method->client_streaming();
+  }
+
+  void FreeBuffers() {
+    has_buffers_ = false;
+    handler_->FreeBuffers();
+    memory_.NoteBuffersFreed(reply_bytes_);
+  }
+
+  // Never at once, because the handler that asked to read may still be running.
+  void FreeBuffersAndRead() {
+    InBackground([this] {
+      FreeBuffers();
+      loop_.Post([this] { StartRead(); });
+    });
+  }
+
+  // Destroys the handler in the background, if freeing its messages would hold
+  // up the loop. Returns whether it did.
+  bool DropLargeHandler() {
+    if (handler_ == nullptr || exchange_bytes() <= kLargeMessageBytes)
+      return false;
+    InBackground([handler = handler_.release()] { delete handler; });
+    return true;
   }
 
   void OnProbed(bool ok) {
@@ -237,8 +348,9 @@ class ServerCall final : public Call {
   }
 
   void OnWritten(bool ok) {
+    memory_.ReleaseReply();
     if (!ok) return Unreference(ok);
-    if (Admit()) handler_->OnSent(*this);
+    if (GoesOn(Authorize())) handler_->OnSent(*this);
   }
 
   void OnDone(bool ok) {
@@ -251,6 +363,7 @@ class ServerCall final : public Call {
     if (--references_ == 0) delete this;
   }
 
+  LoopCalls& calls_;
   const CallContext& shared_;
   EventLoop& loop_;
   grpc::GenericServerContext context_;
@@ -260,11 +373,24 @@ class ServerCall final : public Call {
   Route* route_ = nullptr;
   Caller caller_;
   uint64_t tokens_seen_ = 0;  // The generation that admitted the caller.
+  std::string client_;        // Whose shares the call uses.
+  ConnectionPtr connection_;
+  CallMemory memory_{shared_.budgets, client_};
   std::unique_ptr<Handler> handler_;
   TimePoint deadline_ = kNever;
+
+  // Of the latest request. They belong to the thread that has the turn.
   std::optional<TimePoint> request_time_;
   size_t request_bytes_ = 0;
   size_t reply_bytes_ = 0;
+  absl::StatusCode outcome_ = absl::StatusCode::kOk;
+  bool has_buffers_ = false;
+
+  // Only the loop's thread changes these.
+  Position open_;
+  Position unheard_;
+  bool reading_ = false;
+  bool interrupted_ = false;
   std::atomic<bool> cancelled_ = false;
   int references_ = 2;  // The turns, and gRPC's "done".
 
@@ -276,10 +402,18 @@ class ServerCall final : public Call {
   MemberEvent<ServerCall, &ServerCall::OnDone> done_{this};
 };
 
-}  // namespace
+LoopCalls::LoopCalls(const CallContext& shared, EventLoop& loop)
+    : shared_(shared), loop_(loop) {
+  loop_.Post([this] {
+    for (int i = 0; i < kCallsAwaited; ++i) ServerCall::Await(*this);
+  });
+}
 
-void AcceptCalls(const CallContext& shared, EventLoop& loop) {
-  new ServerCall(shared, loop);
+void LoopCalls::Refuse() {
+  loop_.Post([this] {
+    refusing_ = true;
+    for (ServerCall* call : open_) call->Interrupt(StoppingError());
+  });
 }
 
 }  // namespace reflexd

@@ -191,6 +191,8 @@ class Server:
 
         self.ready = wait_for("reflexd to be ready", is_ready)[-1]
         self.address = self.ready["listen"]
+        if self.address == "off":
+            self.address = f"unix:{self.ready['unix_socket']}"
         return self
 
     def wait(self):

@@ -292,9 +292,14 @@ def test_bad_values_are_refused(values, words):
 
 
 @pytest.mark.parametrize("name", VALUES)
-def test_several_replicas_require_numbered_steps(name):
+def test_a_pod_has_either_a_data_directory_or_a_store(name):
     deployment = render(VALUES[name] | {"tls": {"enabled": False}})[
         "Deployment", "reflexd"
     ]["spec"]
-    arguments = deployment["template"]["spec"]["containers"][0]["args"]
-    assert ("--require-steps" in arguments) == (deployment.get("replicas") != 1)
+    (container,) = deployment["template"]["spec"]["containers"]
+    has_store = any(
+        each["name"] == "REFLEXD_STORE" for each in container.get("env", [])
+    )
+    assert has_store != ("--data-dir=/var/lib/reflexd" in container["args"])
+    # The store implies --require-steps, which several replicas need.
+    assert has_store or deployment.get("replicas") == 1

@@ -71,7 +71,7 @@ def test_the_installed_server_finds_its_cuda_module(prefix, serve, monkeypatch):
     result = run(
         prefix / "bin/reflexd",
         *("--device=cuda", "--listen=127.0.0.1:0", "--metrics-listen=off"),
-        *(f"--model=a={CARTPOLE}", f"--model=b={prefix}/missing"),
+        *("--data-dir=none", f"--model=a={CARTPOLE}", f"--model=b={prefix}/missing"),
         env={"LD_DEBUG": "files"},
         check=False,
     )

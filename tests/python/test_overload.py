@@ -1,6 +1,9 @@
 """Clients that send too much, too little, or never listen."""
 
 import contextlib
+import os
+import queue
+import signal
 import threading
 import time
 from collections import Counter
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 
 import reflexd
-from harness import CARTPOLE, ROOT, wait_for
+from harness import CARTPOLE, PATIENCE, ROOT, wait_for
 from pinger import Pinger
 from reflexd import v1
 
@@ -79,6 +82,56 @@ def test_a_client_that_never_reads_is_no_longer_read_from(serve):
         others_are_served(server)
         assert answered() < messages / 4
         assert [next(replies).steps[0] for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_client_with_many_streams_does_not_keep_the_event_loop(serve):
+    server = serve(CART)
+    count = 200
+
+    def step(number):
+        inputs = [v1.Tensor(values=[0, 0.05])]
+        return v1.EvaluateStepRequest(
+            model="cart", sessions=["s"], steps=[number], inputs=inputs
+        )
+
+    def open_stream(channel):
+        """Gives its replies, and a function that returns once it has sent a step."""
+        requests, sent = queue.Queue(), queue.Queue()
+
+        def produce():
+            for request in iter(requests.get, None):
+                yield request
+                sent.put(None)
+
+        def send(number):
+            requests.put(step(number))
+            sent.get(timeout=PATIENCE)
+
+        stack.callback(requests.put, None)
+        replies = v1.InferenceStub(channel).StreamSteps(produce(), timeout=PATIENCE)
+        send(0)
+        assert next(replies).outputs
+        return replies, send
+
+    alone = [("grpc.use_local_subchannel_pool", 1)]
+    with (
+        grpc.insecure_channel(server.address, alone) as crowded,
+        grpc.insecure_channel(server.address, alone) as quiet,
+        contextlib.ExitStack() as stack,
+    ):
+        other, send_other = open_stream(quiet)
+        flood = [open_stream(crowded) for _ in range(count)]
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        for number, (_, send) in enumerate(flood, 1):
+            send(number)
+        send_other(2 * count)
+        server.process.send_signal(signal.SIGCONT)
+        # The refusal tells how many of the flood's steps ran before it.
+        assert next(other).error.expected_step < count * 3 / 4
+        assert [next(replies).steps[0] for replies, _ in flood] == [
+            *range(1, count + 1)
+        ]
 
 
 def test_uploads_of_a_byte_a_second_stall_nobody(serve):

@@ -63,7 +63,8 @@ def health(address):
 def refusal(*flags, env=None):
     """The log of a server that does not start."""
     result = run(
-        *(program("reflexd"), "--listen=127.0.0.1:0", "--metrics-listen=off", *flags),
+        *(program("reflexd"), "--listen=127.0.0.1:0", "--metrics-listen=off"),
+        *("--data-dir=none", *flags),
         check=False,
         env=env,
     )

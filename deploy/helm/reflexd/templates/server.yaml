@@ -65,9 +65,6 @@ spec:
             {{- if not $postgresql }}
             - --data-dir=/var/lib/reflexd
             {{- end }}
-            {{- if $several }}
-            - --require-steps
-            {{- end }}
             {{- if not .Values.auth.anonymous }}
             - --tokens=/etc/reflexd/tokens/tokens
             {{- else if not .Values.tls.requireClientCertificate }}

@@ -1,0 +1,126 @@
+#include "server/app/front_door.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/machine.h"
+#include "core/base/status.h"
+#include "server/app/repeat.h"
+#include "server/observe/log.h"
+
+namespace reflexd {
+namespace {
+
+using Wildcard = ServerSocket::Wildcard;
+
+// Each robot's connection is a file, and the usual soft limit is 1,024.
+void RaiseFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// An idle connection takes gRPC well under a quarter of this.
+int64_t ConnectionsThatMemoryAllows() {
+  return std::max<int64_t>(AvailableMemoryBytes() / (int64_t{256} << 10), 1024);
+}
+
+}  // namespace
+
+absl::Status FrontDoor::Open() {
+  if (options_.listen) {
+    ASSIGN_OR_RETURN(socket_, Within("--listen", ServerSocket::BindTcp(
+                                                     *options_.listen,
+                                                     Wildcard::kIpv4AndIpv6)));
+    address_ = socket_->name();
+  }
+  RETURN_IF_ERROR(security_.Load(
+      options_.security, options_.listen && !IsLoopback(*options_.listen)));
+  reloading_ =
+      Repeat(std::chrono::milliseconds(500), [this] { security_.Reload(); });
+  trimming_ = Repeat(std::chrono::seconds(1), [this] { budgets_.TrimHeap(); });
+  if (!options_.unix_socket.empty()) {
+    // Only a trial, because the file tells clients that the server is ready.
+    RETURN_IF_ERROR(
+        Within("--unix-socket",
+               ServerSocket::BindUnix(options_.unix_socket).status()));
+  }
+  if (options_.metrics_listen) {
+    ASSIGN_OR_RETURN(metrics_socket_,
+                     Within("--metrics-listen",
+                            ServerSocket::BindTcp(*options_.metrics_listen,
+                                                  Wildcard::kIpv4)));
+    metrics_address_ = metrics_socket_->name();
+  }
+  RaiseFileLimit();
+  ASSIGN_OR_RETURN(acceptor_,
+                   Acceptor::Start(options_.max_connections == 0
+                                       ? ConnectionsThatMemoryAllows()
+                                       : options_.max_connections));
+  if (max_connections() < options_.max_connections) {
+    Log(LogLevel::kWarning, "max_connections_lowered",
+        {{"max_connections", max_connections()},
+         {"remedy", "raise the file limit (ulimit -Hn, or LimitNOFILE)"}});
+  }
+  return Within("--health-listen", ServeProbes());
+}
+
+absl::Status FrontDoor::ServeProbes() {
+  if (!options_.health_listen) return absl::OkStatus();
+  RpcOptions rpc{.max_request_bytes = 4096, .max_arriving_bytes = 256 << 20};
+  ASSIGN_OR_RETURN(rpc.tcp, ServerSocket::BindTcp(*options_.health_listen,
+                                                  Wildcard::kIpv4AndIpv6));
+  health_address_ = rpc.tcp->name();
+  health_.AddTo(probes_);
+  ASSIGN_OR_RETURN(probe_server_, RpcServer::Start(std::move(rpc), probes_,
+                                                   *acceptor_, budgets_));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<FrontDoor::Metrics> FrontDoor::ServeMetrics(
+    std::function<void(MetricSink&)> collect) {
+  Metrics metrics;
+  if (metrics_socket_ == nullptr) return metrics;
+  ASSIGN_OR_RETURN(metrics.server,
+                   MetricsServer::Start(
+                       [this, collect = std::move(collect)](MetricSink& sink) {
+                         collect(sink);
+                         acceptor_->connections().Collect(sink);
+                         budgets_.Collect(sink);
+                       }));
+  MetricsServer* const server = metrics.server.get();
+  ASSIGN_OR_RETURN(
+      metrics.listening,
+      Within("--metrics-listen",
+             acceptor_->Listen(std::move(metrics_socket_), server,
+                               [server](int /*listener*/, int connection) {
+                                 server->Serve(connection);
+                               })));
+  return metrics;
+}
+
+absl::StatusOr<std::unique_ptr<RpcServer>> FrontDoor::Serve(Router& router) {
+  RpcOptions rpc{
+      .tcp = std::move(socket_),
+      // gRPC lets one thread poll at a time, so more loops mean more
+      // hand-overs.
+      .loops = std::max(options_.threads / 2, 1),
+      .background_threads = std::max(options_.threads, 2),
+      .max_request_bytes = static_cast<int>(options_.max_request_bytes),
+      .max_arriving_bytes =
+          std::max({AvailableMemoryBytes() / 8, int64_t{512} << 20,
+                    4 * options_.max_request_bytes}),
+      .certificates = security_.certificates(),
+      .tokens = security_.tokens()};
+  if (!options_.unix_socket.empty()) {
+    ASSIGN_OR_RETURN(
+        rpc.unix_socket,
+        Within("--unix-socket", ServerSocket::BindUnix(options_.unix_socket)));
+  }
+  return RpcServer::Start(std::move(rpc), router, *acceptor_, budgets_);
+}
+
+}  // namespace reflexd
