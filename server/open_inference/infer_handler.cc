@@ -49,10 +49,7 @@ class InferHandler final : public Handler {
     Refuse(call, why);
   }
 
-  void OnSent(Call& call) override {
-    if (!call.buffers_are_worth_keeping()) buffers_.emplace();
-    call.Read();
-  }
+  void FreeBuffers() override { buffers_.emplace(); }
 
  private:
   struct Buffers {
@@ -93,6 +90,9 @@ class InferHandler final : public Handler {
     RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
     ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(lineup, request.version,
                                                       request.inputs));
+    RETURN_IF_ERROR(call.ReserveReply(
+        ElementCount(evaluation_.leading_axes()) *
+        evaluation_.version().plan().output_size() * sizeof(float)));
     passage_.queued = Clock().Now();
     return dispatcher_.evaluations().Submit(
         evaluation_, request.deadline, [this, &call] {
@@ -133,6 +133,8 @@ class InferHandler final : public Handler {
           "stream, or number its requests with the parameter 'step'",
           lineup.name);
     }
+    RETURN_IF_ERROR(
+        call.ReserveReply(asked_->plan().output_size() * sizeof(float)));
     StepJob& job = buffers_->job;
     StepRequest& request = job.request;
     request.owner = call.caller().name;

@@ -45,6 +45,18 @@ void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
   for (std::string& state : job.states) response.add_states()->swap(state);
 }
 
+// At least the size of the reply, if every row is on `version`.
+size_t ReplyBytes(const Version& version, const StepRequest& request) {
+  constexpr int64_t kNumbersBytes = 24;
+  const Plan& plan = version.plan();
+  int64_t row = kNumbersBytes + plan.output_size() * int64_t{sizeof(float)};
+  if (request.return_states)
+    row +=
+        StateToken::kOverheadBytes + plan.state_size() * int64_t{sizeof(float)};
+  // A larger one is refused for its size.
+  return std::min(row * std::ssize(request.sessions), kMaxReplyBytes);
+}
+
 // Serves EvaluateStep and StreamSteps.
 class StepHandler final : public Handler {
  public:
@@ -63,10 +75,7 @@ class StepHandler final : public Handler {
     Answer(call);
   }
 
-  void OnSent(Call& call) override {
-    if (!call.buffers_are_worth_keeping()) buffers_.emplace();
-    call.Read();
-  }
+  void FreeBuffers() override { buffers_.emplace(); }
 
  private:
   struct Buffers {
@@ -78,7 +87,7 @@ class StepHandler final : public Handler {
 
   absl::Status Submit(Call& call) {
     const api::EvaluateStepRequest& message = buffers_->request;
-    ASSIGN_OR_RETURN(const auto stepper, dispatcher_.Find(message.model()));
+    ASSIGN_OR_RETURN(auto stepper, dispatcher_.Find(message.model()));
     StepJob& job = buffers_->job;
     StepRequest& request = job.request;
     RETURN_IF_ERROR(buffers_->tensors.Read(message.inputs(), request.inputs));
@@ -92,8 +101,14 @@ class StepHandler final : public Handler {
     request.resets = message.resets();
     request.return_states = message.return_states();
     request.partial = message.partial();
+    const size_t reply_bytes =
+        ReplyBytes(*stepper->model().lineup()->active, request);
+    RETURN_IF_ERROR(call.ReserveReply(reply_bytes));
     job.done = [this, &call] { Answer(call); };
-    stepper->Submit(job, &call);
+    // Tokens are copied as the step commits, so all of it leaves the loop.
+    call.RunSized(reply_bytes, [stepper = std::move(stepper), &job, &call] {
+      stepper->Submit(job, &call);
+    });
     return absl::OkStatus();
   }
 
@@ -135,6 +150,9 @@ class EvaluateHandler final : public Handler {
     ASSIGN_OR_RETURN(evaluation_,
                      Evaluation::Prepare(*stepper->model().lineup(),
                                          request_.version(), inputs));
+    RETURN_IF_ERROR(call.ReserveReply(
+        ElementCount(evaluation_.leading_axes()) *
+        evaluation_.version().plan().output_size() * sizeof(float)));
     return dispatcher_.evaluations().Submit(
         evaluation_, call.deadline(), [this, &call] {
           const absl::Status status = Run(call);

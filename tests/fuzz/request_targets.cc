@@ -61,6 +61,10 @@ class OneExchange final : public Call {
     Require(!absl::IsInternal(status), "a refusal names its cause");
     std::shared_ptr(answered_)->set_value(false);
   }
+  absl::Status ReserveReply(size_t /*bytes*/) override {
+    return absl::OkStatus();
+  }
+  void RunOffLoop(std::function<void()> task) override { task(); }
   void AfterReading(std::function<void()> task) override { task(); }
   const Caller& caller() const override { return caller_; }
   Author author() const override { return {}; }
