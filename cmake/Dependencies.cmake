@@ -33,7 +33,6 @@ if(NOT REFLEXD_CORE_ONLY)
   find_package(SQLite3 REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(CLI11 CONFIG REQUIRED)
-  pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET
-                    prometheus-cpp-core prometheus-cpp-pull)
+  pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
   pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 endif()

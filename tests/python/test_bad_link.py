@@ -33,6 +33,7 @@ def test_the_clients_resume_with_unchanged_actions(serve, tmp_path):
 
     with bad_link() as link, contextlib.ExitStack() as stack:
         server = [program("reflexd"), MODEL, f"--listen={address}", "--allow-anonymous"]
+        server.append("--data-dir=none")
         stack.enter_context(background([*link.at_server, *server], tmp_path / "log"))
         wait_for("reflexd", lambda: '"ready"' in (tmp_path / "log").read_text())
         commands = [

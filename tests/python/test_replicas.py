@@ -150,7 +150,8 @@ def test_a_drained_session_goes_to_the_one_replica_that_is_asked(replicas):
     assert step(c, 2) == Code.NOT_FOUND
     assert step(c, 1, "retried") == expected[1]
     assert c.metric('reflexd_step_retries_total{model="cart"}') == 1
-    assert step(c, None, "unnumbered") == expected[2]
+    assert step(c, None, "unnumbered") == Code.INVALID_ARGUMENT
+    assert step(c, 2, "unnumbered") == expected[2]
     assert step(b, 2, "stale") == expected[2]
     with grpc.insecure_channel(c.address) as channel:
         request = v1.CloseSessionsRequest(model="cart", sessions=["closed", "\0"])

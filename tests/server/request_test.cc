@@ -22,7 +22,7 @@ absl::StatusOr<ServerOptions> Flags(std::vector<const char*> arguments) {
 
 TEST(Flags, DefaultToLoopback) {
   const ServerOptions options = Must(Flags({}));
-  EXPECT_EQ(options.listen.Text(), "127.0.0.1:50051");
+  EXPECT_EQ(options.listen->Text(), "127.0.0.1:50051");
   EXPECT_EQ(options.metrics_listen->Text(), "127.0.0.1:9464");
   EXPECT_EQ(options.session_ttl, std::chrono::minutes(10));
   EXPECT_EQ(options.drain, std::chrono::seconds(2));
@@ -34,7 +34,7 @@ TEST(Flags, TakeValuesAsPeopleWriteThem) {
       {"--listen=[::1]:7", "--model", "a=runs/lr=0.1,b;[c].h5", "--model=b=x y",
        "--model-option", "b:precision=bf16,require-steps=true", "--session-ttl",
        "0", "--drain", "1m30s", "--threads", "2", "--threads", "3"}));
-  EXPECT_EQ(options.listen.host, "::1");
+  EXPECT_EQ(options.listen->host, "::1");
   EXPECT_EQ(options.models.at("a").file, "runs/lr=0.1,b;[c].h5");
   EXPECT_EQ(options.models.at("b").file, "x y");
   EXPECT_EQ(options.models.at("b").settings.precision(), "bf16");
@@ -46,7 +46,7 @@ TEST(Flags, TakeValuesAsPeopleWriteThem) {
 TEST(Flags, WithAnEmptyValueLeaveTheNextOneAlone) {
   const ServerOptions options =
       Must(Flags({"--data-dir=", "--threads=3", "--tokens="}));
-  EXPECT_EQ(options.data_dir, "");
+  EXPECT_EQ(options.data_dir, "./reflexd-data");
   EXPECT_EQ(options.threads, 3);
 }
 

@@ -17,7 +17,7 @@ ROWS = 250
 def start_up():
     model = f"--model=m={servers.source_of('quadrotor')}"
     command = [program("reflexd"), model, "--listen=127.0.0.1:0"]
-    command += ["--metrics-listen=127.0.0.1:0"]
+    command += ["--metrics-listen=127.0.0.1:0", "--data-dir=none"]
     began = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
