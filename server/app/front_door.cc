@@ -56,10 +56,11 @@ absl::Status FrontDoor::Open() {
     metrics_address_ = metrics_socket_->name();
   }
   RaiseFileLimit();
-  ASSIGN_OR_RETURN(acceptor_,
-                   Acceptor::Start(options_.max_connections == 0
-                                       ? ConnectionsThatMemoryAllows()
-                                       : options_.max_connections));
+  const ConnectionLimits limits{.admitted = options_.max_connections == 0
+                                                ? ConnectionsThatMemoryAllows()
+                                                : options_.max_connections,
+                                .arriving_bytes = budgets_.request_bytes()};
+  ASSIGN_OR_RETURN(acceptor_, Acceptor::Start(limits));
   if (max_connections() < options_.max_connections) {
     Log(LogLevel::kWarning, "max_connections_lowered",
         {{"max_connections", max_connections()},
@@ -70,7 +71,7 @@ absl::Status FrontDoor::Open() {
 
 absl::Status FrontDoor::ServeProbes() {
   if (!options_.health_listen) return absl::OkStatus();
-  RpcOptions rpc{.max_request_bytes = 4096, .max_arriving_bytes = 256 << 20};
+  RpcOptions rpc{.max_request_bytes = 4096};
   ASSIGN_OR_RETURN(rpc.tcp, ServerSocket::BindTcp(*options_.health_listen,
                                                   Wildcard::kIpv4AndIpv6));
   health_address_ = rpc.tcp->name();
@@ -110,9 +111,6 @@ absl::StatusOr<std::unique_ptr<RpcServer>> FrontDoor::Serve(Router& router) {
       .loops = std::max(options_.threads / 2, 1),
       .background_threads = std::max(options_.threads, 2),
       .max_request_bytes = static_cast<int>(options_.max_request_bytes),
-      .max_arriving_bytes =
-          std::max({AvailableMemoryBytes() / 8, int64_t{512} << 20,
-                    4 * options_.max_request_bytes}),
       .certificates = security_.certificates(),
       .tokens = security_.tokens()};
   if (!options_.unix_socket.empty()) {

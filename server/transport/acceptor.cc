@@ -58,19 +58,18 @@ std::string PeerFromUri(std::string uri) {
 }
 
 absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Start(
-    int64_t max_connections) {
+    ConnectionLimits limits) {
   const int epoll = epoll_create1(EPOLL_CLOEXEC);
   const int wake = epoll < 0 ? -1 : eventfd(0, EFD_CLOEXEC);
   if (wake >= 0)
-    return std::unique_ptr<Acceptor>(
-        new Acceptor(epoll, wake, max_connections));
+    return std::unique_ptr<Acceptor>(new Acceptor(epoll, wake, limits));
   const int error = errno;
   if (epoll >= 0) close(epoll);
   return absl::ErrnoToStatus(error, "cannot wait for connections");
 }
 
-Acceptor::Acceptor(int epoll, int wake, int64_t max_connections)
-    : epoll_(epoll), wake_(wake), connections_(max_connections) {
+Acceptor::Acceptor(int epoll, int wake, ConnectionLimits limits)
+    : epoll_(epoll), wake_(wake), connections_(limits) {
   Watch(wake_);
   thread_ = std::thread([this] { Run(); });
 }

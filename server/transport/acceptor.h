@@ -37,7 +37,7 @@ class Acceptor {
   };
 
   static absl::StatusOr<std::unique_ptr<Acceptor>> Start(
-      int64_t max_connections);
+      ConnectionLimits limits);
   ~Acceptor();
 
   // `server` becomes the origin of the connections in the table.
@@ -56,7 +56,7 @@ class Acceptor {
     ConnectionPtr connection;
   };
 
-  Acceptor(int epoll, int wake, int64_t max_connections);
+  Acceptor(int epoll, int wake, ConnectionLimits limits);
 
   void Run();
   // Returns false if the process has no descriptor or memory to spare.

@@ -17,6 +17,9 @@ class CallBudgets {
  public:
   explicit CallBudgets(int64_t max_request_bytes);
 
+  // The limit on requests in progress, and also on those still arriving.
+  int64_t request_bytes() const { return requests_.limit(); }
+
   // Gives freed memory back to the system once a burst of large messages is
   // over. Call it about once a second, from one thread.
   void TrimHeap();

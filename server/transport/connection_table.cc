@@ -15,6 +15,8 @@ namespace reflexd {
 namespace {
 
 constexpr int64_t kMostClosing = 16;
+// Of all unidentified connections, which have no reason to send much.
+constexpr int64_t kMostStrangersBytes = 64 << 20;
 constexpr std::chrono::seconds kLongestSilence(120);
 // A connection that has had no call for this long may give way at the limit.
 constexpr std::chrono::seconds kIdleTime(2);
@@ -29,6 +31,14 @@ std::pair<dev_t, ino_t> FileOf(int descriptor) {
 
 int64_t HeadroomAbove(int64_t limit) {
   return std::max<int64_t>(limit / 16, 8);
+}
+
+// Checking a connection takes about a microsecond. At the limit, a closed one
+// must not keep its place for long.
+Duration SweepPeriod(int64_t count, int64_t limit) {
+  if (count >= limit) return count * std::chrono::microseconds(10);
+  return std::max<Duration>(count * std::chrono::microseconds(100),
+                            std::chrono::milliseconds(50));
 }
 
 // Leaves descriptors for the headroom, the store, imports and devices.
@@ -100,8 +110,10 @@ const ConnectionTable::Group::Members& ConnectionTable::Group::Of(
   return found == members_.end() ? kNone : found->second;
 }
 
-ConnectionTable::ConnectionTable(int64_t limit)
-    : wanted_limit_(limit), limit_(LimitWithinFiles(limit)) {}
+ConnectionTable::ConnectionTable(ConnectionLimits limits)
+    : wanted_(limits),
+      limit_(LimitWithinFiles(limits.admitted)),
+      swept_(Clock().Now()) {}
 
 ConnectionPtr ConnectionTable::Add(int descriptor, Connection::Origin origin) {
   auto connection = std::make_shared<Connection>(descriptor, std::move(origin));
@@ -137,14 +149,15 @@ absl::StatusOr<ConnectionPtr> ConnectionTable::Admit(const void* server,
             "the server has its limit of %d connections; share one among "
             "several sessions, or raise %s",
             limit_,
-            limit_ < wanted_limit_ ? "its file limit (ulimit -Hn)"
-                                   : "--max-connections"));
+            limit_ < wanted_.admitted ? "its file limit (ulimit -Hn)"
+                                      : "--max-connections"));
       }
       Displace(*surplus);
     }
     Move(connection, Connection::kAdmitted, client);
   }
   ++connection.calls_;
+  connection.arrivals_.NoteCall();
   return found->second;
 }
 
@@ -219,19 +232,15 @@ bool ConnectionTable::IsBackedUp() {
 }
 
 void ConnectionTable::Sweep() {
-  // About ten times what checking one connection takes.
-  constexpr std::chrono::microseconds kPauseForEach(5);
   const TimePoint now = Clock().Now();
-  const int64_t limit = LimitWithinFiles(wanted_limit_);
+  const int64_t limit = LimitWithinFiles(wanted_.admitted);
   std::vector<ConnectionPtr> connections;
+  Duration since_last;
   {
     const MutexLock lock(mutex_);
     limit_ = limit;  // prlimit may have changed it.
-    // Below the limit, only the metrics need the true count.
-    const Duration pause = OpenCount() >= limit_
-                               ? Duration(OpenCount() * kPauseForEach)
-                               : std::chrono::seconds(1);
-    if (now < swept_ + pause) return;
+    since_last = now - swept_;
+    if (since_last < SweepPeriod(OpenCount(), limit_)) return;
     swept_ = now;
     connections.reserve(by_descriptor_.size());
     for (const auto& [descriptor, connection] : by_descriptor_) {
@@ -242,16 +251,47 @@ void ConnectionTable::Sweep() {
       connections.push_back(connection);
     }
   }
-  // Without the lock, which new calls need.
-  std::erase_if(connections, [](const auto& each) { return each->IsOpen(); });
-  for (const ConnectionPtr& closed : connections) {
+  // The system calls are made without the lock, which new calls need. Only the
+  // open connections with unfinished requests are left.
+  std::erase_if(connections, [&](const ConnectionPtr& connection) {
+    connection->arrivals_.Measure(connection->descriptor_, since_last);
+    if (connection->IsOpen()) return connection->arrivals_.bytes() == 0;
     const MutexLock lock(mutex_);
-    const auto found = by_descriptor_.find(closed->descriptor_);
-    if (found != by_descriptor_.end() && found->second == closed)
-      Forget(closed->descriptor_);
-  }
+    const auto found = by_descriptor_.find(connection->descriptor_);
+    if (found != by_descriptor_.end() && found->second == connection)
+      Forget(connection->descriptor_);
+    return true;
+  });
   const MutexLock lock(mutex_);
+  LimitArrivals(connections, Connection::kUnidentified, kMostStrangersBytes);
+  LimitArrivals(connections, Connection::kAdmitted, wanted_.arriving_bytes);
   while (FreePlaces() < 0) DisplaceStranger();  // The limit has fallen.
+}
+
+void ConnectionTable::LimitArrivals(
+    const std::vector<ConnectionPtr>& connections, Connection::Stage stage,
+    int64_t limit) {
+  int64_t total = 0;
+  for (const ConnectionPtr& connection : connections) {
+    if (connection->stage_ == stage) total += connection->arrivals_.bytes();
+  }
+  if (total <= limit) return;
+  // A connection ranks by its bytes plus those of its client's smaller ones. So
+  // the highest is always the largest of the client that has the most left.
+  std::vector<std::pair<int64_t, Connection*>> ranked;
+  for (const ConnectionPtr& connection : connections) {
+    if (connection->stage_ == stage)
+      ranked.emplace_back(connection->arrivals_.bytes(), connection.get());
+  }
+  std::ranges::sort(ranked);
+  absl::flat_hash_map<std::string, int64_t> sums;
+  for (auto& [rank, connection] : ranked)
+    rank = sums[connection->client_] += rank;
+  std::ranges::sort(ranked);
+  for (; total > limit; ranked.pop_back()) {
+    total -= ranked.back().second->arrivals_.bytes();
+    Displace(*ranked.back().second);
+  }
 }
 
 void ConnectionTable::ShutDownAll(const void* server) {

@@ -19,12 +19,14 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "core/base/mutex.h"
 #include "server/observe/clock.h"
 #include "server/observe/metrics.h"
+#include "server/transport/arrival_meter.h"
 
 namespace reflexd {
 
@@ -41,6 +43,7 @@ class Connection {
   Connection(int descriptor, Origin origin);
 
   int descriptor() const { return descriptor_; }
+  ArrivalMeter& arrivals() { return arrivals_; }
   // Ends a call that ConnectionTable::Admit began. Thread-safe.
   void EndCall();
 
@@ -56,6 +59,7 @@ class Connection {
   const int descriptor_;
   const std::pair<dev_t, ino_t> file_;
   const Origin origin_;
+  ArrivalMeter arrivals_;
   std::atomic<int> calls_ = 0;
   std::atomic<TimePoint> used_;
 
@@ -68,11 +72,15 @@ class Connection {
 
 using ConnectionPtr = std::shared_ptr<Connection>;
 
+struct ConnectionLimits {
+  int64_t admitted = 0;  // The process's file limit lowers it where it must.
+  int64_t arriving_bytes = 0;  // Of their requests that are not yet complete.
+};
+
 // The connections of all the process's listeners. Thread-safe.
 class ConnectionTable {
  public:
-  // The process's file limit lowers `limit` where it must.
-  explicit ConnectionTable(int64_t limit);
+  explicit ConnectionTable(ConnectionLimits limits);
 
   // Enters a silent connection, and displaces another if there is no room.
   ConnectionPtr Add(int descriptor, Connection::Origin origin);
@@ -89,8 +97,9 @@ class ConnectionTable {
   // Whether so many displaced connections are still open that a new one must
   // wait for their descriptors.
   bool IsBackedUp();
-  // Forgets closed connections, and ends those that have long been silent. Call
-  // it often, from one thread: it does nothing if it ran a moment ago.
+  // Forgets closed connections, and ends those that have long been silent or
+  // hold too many bytes of unfinished requests. Call it often, from the thread
+  // that calls Add: it does nothing if it ran a moment ago.
   void Sweep();
   void ShutDownAll(const void* server);
 
@@ -126,9 +135,14 @@ class ConnectionTable {
   // An admitted connection that should give way to `client`, or null.
   Connection* FindSurplus(const std::string& client) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Displaces those of `stage`, from the clients whose unfinished requests
+  // take the most, until the rest take at most `limit` bytes.
+  void LimitArrivals(const std::vector<ConnectionPtr>& connections,
+                     Connection::Stage stage, int64_t limit)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Forget(int descriptor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const int64_t wanted_limit_;
+  const ConnectionLimits wanted_;
   mutable Mutex mutex_;
   int64_t limit_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int, ConnectionPtr> by_descriptor_

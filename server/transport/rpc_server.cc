@@ -118,8 +118,11 @@ class GrpcServer final : public RpcServer {
     // Up to here the refusal is our own, which names the flag.
     builder.SetMaxReceiveMessageSize(static_cast<int>(std::clamp<int64_t>(
         int64_t{2} * options.max_request_bytes, 4 << 20, INT_MAX)));
+    // Beyond this, gRPC cancels calls at random. So the connection table, whose
+    // limit is lower, comes first, and closes the connections that are to
+    // blame.
     builder.SetResourceQuota(
-        grpc::ResourceQuota().Resize(options.max_arriving_bytes));
+        grpc::ResourceQuota().Resize(2 * shared_.budgets.request_bytes()));
     credentials_ = options.certificates == nullptr
                        ? grpc::InsecureServerCredentials()
                        : TlsCredentials(*options.certificates);

@@ -22,8 +22,6 @@ struct RpcOptions {
   int loops = 1;
   int background_threads = 1;  // For large messages.
   int max_request_bytes = 0;
-  // For requests that are still arriving. Beyond it, gRPC cancels some.
-  int64_t max_arriving_bytes = 0;
   const Reloaded<Certificates>* certificates = nullptr;
   const Reloaded<Tokens>* tokens = nullptr;
 };

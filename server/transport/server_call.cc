@@ -269,6 +269,8 @@ class ServerCall final : public Call {
     request_bytes_ = buffer_.Length();
     reply_bytes_ = 0;
     has_buffers_ = true;
+    if (connection_ != nullptr)
+      connection_->arrivals().NoteRequest(request_bytes_);
     // This ends a stream, because the requests behind this one may depend on
     // it.
     if (absl::Status refusal = ReserveRequest(); !refusal.ok()) {

@@ -224,3 +224,49 @@ def test_health_checks_that_send_nothing_give_way_to_a_probe(
     wait_for("the oldest to end", lambda: sum(call.done() for call in calls) == 10, 20)
     assert {call.code() for call in calls if call.done()} == {Code.RESOURCE_EXHAUSTED}
     assert is_healthy(server.address)
+
+
+def frame(kind: int, flags: int, payload: bytes) -> bytes:
+    """An HTTP/2 frame of the first stream."""
+    return len(payload).to_bytes(3, "big") + bytes([kind, flags, 0, 0, 0, 1]) + payload
+
+
+def test_a_request_without_end_costs_its_sender_the_connection(
+    serve: Serve, stack: contextlib.ExitStack, tokens: Path
+) -> None:
+    headers = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": "/grpc.health.v1.Health/Check",
+        ":authority": "localhost",
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    block = b"".join(
+        bytes([0, len(name), *name.encode(), len(value), *value.encode()])
+        for name, value in headers.items()
+    )
+    server = serve(CART, f"--tokens={tokens}")
+    robot = Robot(stack, server.address)
+    assert robot.step() == Code.OK
+    raw = connect_raw(stack, server.address, HTTP2_GREETING + frame(1, 4, block))
+    raw.sendall(frame(0, 0, b"\0" + (1 << 30).to_bytes(4, "big")))
+    received = stack.enter_context(raw.makefile("rb"))
+
+    def await_window() -> int:
+        while len(header := received.read(9)) == 9:
+            payload = received.read(int.from_bytes(header[:3], "big"))
+            if header[3] == 8 and header[8] == 1:
+                return int.from_bytes(payload, "big")
+        raise ConnectionError
+
+    sent, window = 0, 60_000
+    with contextlib.suppress(ConnectionError):
+        while sent < 80 << 20:
+            window = window or await_window()
+            size = min(window, 16_384)
+            raw.sendall(frame(0, 0, bytes(size)))
+            sent, window = sent + size, window - size
+    wait_for("the connection to be closed", lambda: was_closed(raw), 20)
+    assert sent > 60 << 20
+    assert robot.step() == Code.OK
