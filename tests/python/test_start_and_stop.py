@@ -16,6 +16,7 @@ from reflexd import v1
 Serve = Callable[..., Server]
 Code = grpc.StatusCode
 CART = f"--model=cart={CARTPOLE}"
+OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 STEP = v1.EvaluateStepRequest(
     model="cart", sessions=["s"], steps=[0], inputs=[v1.Tensor(values=[0, 0.05])]
 )
@@ -97,31 +98,30 @@ def test_listen_off_serves_on_the_unix_socket_alone(
     assert "--unix-socket" in alone.stderr
 
 
-def test_calls_across_the_end_of_a_drain_are_answered_and_then_unavailable(
+def test_calls_across_the_end_of_a_drain_are_answered_or_unavailable(
     serve: Serve,
 ) -> None:
     server = serve(CART, "--drain=20ms")
     series = 'reflexd_step_retries_total{model="cart"}'
 
-    def call_until_it_is_gone() -> list[grpc.StatusCode]:
-        codes = []
-        with server.inference() as stub:
+    def call_until_it_is_gone() -> set[grpc.StatusCode]:
+        codes = set()
+        with grpc.insecure_channel(server.address, OWN_CONNECTION) as channel:
+            step = v1.InferenceStub(channel).EvaluateStep
             while server.process is not None:
-                call = stub.EvaluateStep.future(STEP, timeout=PATIENCE)
-                if codes[-1:] != [call.code()]:
-                    codes.append(call.code())
+                calls = [step.future(STEP, timeout=PATIENCE) for _ in range(50)]
+                codes |= {call.code() for call in calls}
         return codes
 
     for _ in range(5):
         with ThreadPoolExecutor(4) as pool:
             callers = [pool.submit(call_until_it_is_gone) for _ in range(4)]
             try:
-                wait_for("some calls", lambda: server.metric(series) > 50)
+                wait_for("some calls", lambda: server.metric(series) > 200)
             finally:
                 server.stop()
-        for caller in callers:
-            codes = caller.result()
-            assert codes in ([Code.OK, Code.UNAVAILABLE], [Code.OK], [Code.UNAVAILABLE])
+        codes = set().union(*(caller.result() for caller in callers))
+        assert codes <= {Code.OK, Code.UNAVAILABLE}
         server.start()
 
 

@@ -1,6 +1,7 @@
 reflexd_test(server_test
   SOURCES allocations.cc backlog_test.cc fuzz_findings_test.cc jobs_test.cc
           request_test.cc serving_rig.cc simulation_test.cc stepper_test.cc store_test.cc
+          transport_test.cc
   DEPS reflexd::app reflexd::cpu reflexd::fuzz_targets reflexd::services
        reflexd::test_support)
 reflexd_expose_headers(server_test)
