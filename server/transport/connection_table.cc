@@ -23,9 +23,11 @@ constexpr std::chrono::seconds kIdleTime(2);
 // gRPC may leak a descriptor, which must not hold up accepting for ever.
 constexpr std::chrono::seconds kLongestClosing(1);
 
+// Another thread may be closing the descriptor. ThreadSanitizer would take that
+// for a mistake if this used fstat.
 std::pair<dev_t, ino_t> FileOf(int descriptor) {
   struct stat file {};
-  fstat(descriptor, &file);
+  fstatat(descriptor, "", &file, AT_EMPTY_PATH);
   return {file.st_dev, file.st_ino};
 }
 

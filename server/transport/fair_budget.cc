@@ -42,13 +42,15 @@ bool FairBudget::Share::Resize(int64_t amount) {
   if (reclaimable_) budget_.reclaimable_.erase(*reclaimable_);
   reclaimable_.reset();
   const int64_t change = amount - amount_;
-  const int64_t held = budget_.HeldBy(client_);
+  const auto account = budget_.held_.try_emplace(client_).first;
+  const int64_t held = account->second;
   if (change > 0) {
     // One share can be a large part of the budget, so a client that holds any
     // must also leave room for another client's share of the same size.
     const int64_t left = budget_.limit_ - budget_.used_ - change;
     if (!FitsFairShare(budget_.limit_, budget_.used_, held, change) ||
         (held > amount_ && left < amount)) {
+      if (held == 0) budget_.held_.erase(account);
       budget_.Reclaim(change, held);
       return false;
     }
@@ -56,11 +58,8 @@ bool FairBudget::Share::Resize(int64_t amount) {
   amount_ = amount;
   budget_.used_ += change;
   budget_.returned_ += std::max<int64_t>(-change, 0);
-  if (held + change == 0) {
-    budget_.held_.erase(client_);
-  } else {
-    budget_.held_[client_] = held + change;
-  }
+  account->second += change;
+  if (account->second == 0) budget_.held_.erase(account);
   return true;
 }
 
