@@ -41,10 +41,7 @@ class InferHandler final : public Handler {
     Refuse(call, why);
   }
 
-  void OnSent(Call& call) override {
-    if (!call.buffers_are_worth_keeping()) buffers_.emplace();
-    call.Read();
-  }
+  void FreeBuffers() override { buffers_.emplace(); }
 
  private:
   struct Buffers {
@@ -87,7 +84,7 @@ class InferHandler final : public Handler {
                                                       request.inputs));
     passage_.queued = Clock().Now();
     return endpoint_.Evaluate(
-        call.caller(), evaluation_, request.deadline, [this, &call] {
+        call.caller(), evaluation_, request.deadline, call, [this, &call] {
           const absl::Status status = Evaluate(call);
           status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
                       : Refuse(call, status);
@@ -138,7 +135,7 @@ class InferHandler final : public Handler {
     request.channel = call.channel();
     request.order_stands_for_numbers = streaming_;
     job.done = [this, &call] { OnStepped(call); };
-    endpoint_.Step(call.caller(), buffers_->request.model_name(), job, &call);
+    endpoint_.Step(call.caller(), buffers_->request.model_name(), job, call);
     return absl::OkStatus();
   }
 

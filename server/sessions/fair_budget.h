@@ -6,12 +6,12 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
+#include "server/access/fair_share.h"
 
 namespace reflexd {
 
-// An amount that tokens' names share. A name may hold 15 times what it leaves
-// free, so a lone one can use nearly all, and no one can shut the others out.
-// Not thread-safe.
+// An amount that tokens' names share, each within FitsFairShare. Not
+// thread-safe.
 class FairBudget {
  public:
   enum class Answer { kGranted, kFull, kOverShare };
@@ -40,7 +40,7 @@ class FairBudget {
     if (amount <= 0) return Answer::kGranted;
     if (amount > free()) return Answer::kFull;
     const bool fair = account.alone_ || account.held_ == 0 ||
-                      (account.held_ + amount) / 15 < free() - amount;
+                      FitsFairShare(limit_, total_, account.held_, amount);
     return fair ? Answer::kGranted : Answer::kOverShare;
   }
 

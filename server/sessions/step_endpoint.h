@@ -31,14 +31,14 @@ class StepEndpoint {
   absl::StatusOr<std::shared_ptr<const Lineup>> Find(
       const Caller& caller, absl::string_view model) const;
 
-  // Sets the request's owner, and then does as Stepper::Submit. `caller` must
-  // last until the job is done.
+  // Sets the request's owner, reserves its reply, and then does as
+  // Stepper::Submit. `caller` must last until the job is done.
   void Step(const Caller& caller, absl::string_view model, StepJob& job,
-            Receiver* receiver) const;
+            Receiver& receiver) const;
 
   // As EvaluationQueue::Submit, for an evaluation of what Find gave.
   absl::Status Evaluate(const Caller& caller, const Evaluation& evaluation,
-                        TimePoint deadline, std::function<bool()> run) const;
+                        TimePoint deadline, Receiver& receiver, std::function<bool()> run) const;
 
   // Calls `then` once, on any thread, with how many sessions were open. What
   // the arguments point to must last until then.

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <memory>
 
-#include "server/sessions/receiver.h"
+#include "core/base/receiver.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_manager.h"
 #include "server/sessions/step_queue.h"

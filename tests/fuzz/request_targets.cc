@@ -6,11 +6,11 @@
 #include "core/formats/json.h"
 #include "reflex/v1/inference.pb.h"
 #include "server/open_inference/service.h"
-#include "server/rpc/health_service.h"
-#include "server/rpc/message_guard.h"
-#include "server/rpc/router.h"
-#include "server/rpc/services.h"
+#include "server/services/health_service.h"
+#include "server/services/services.h"
 #include "server/sessions/dispatcher.h"
+#include "server/transport/message_guard.h"
+#include "server/transport/router.h"
 #include "tests/fuzz/targets.h"
 
 namespace reflexd::fuzz {
@@ -61,6 +61,10 @@ class OneExchange final : public Call {
     Require(!absl::IsInternal(status), "a refusal names its cause");
     std::shared_ptr(answered_)->set_value(false);
   }
+  absl::Status ReserveReply(size_t /*bytes*/) override {
+    return absl::OkStatus();
+  }
+  void RunOffLoop(std::function<void()> task) override { task(); }
   void AfterReading(std::function<void()> task) override { task(); }
   const Caller& caller() const override { return caller_; }
   Author author() const override { return {}; }

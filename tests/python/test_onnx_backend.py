@@ -32,10 +32,6 @@ split_zero_size_splits_*
 convtranspose_autopad_same resize_*cubic* resize_*antialias* resize_*_not_*
 resize_tf_crop_* resize_*_symmetric einsum_batch_diagonal scatter*_mean*
 constant_pad_negative_pads nllloss_NCd1d2d3d4d5_*
-
-attention_*_nan_robustness attention_*_fullymasked_*_zero
-attention_4d_causal_padded_kv_bf16
-attention_*_structural_empty attention_24_*_softmax_precision attention_*_gqa_rank4_mask
 """
 
 CASES_IN_A_MODEL = 20

@@ -141,9 +141,6 @@ def test_serves_what_the_author_meant(
     model = upload(client, path)
     assert ports(client, model) == served
     case = recorded_case(name, path.with_suffix(".json"), path)
-    for port in client.models.get(model).inputs:
-        x = case.inputs[port.name]
-        case.inputs[port.name] = x.reshape(*x.shape[:2], *port.shape)
     case.check(client.evaluate_all(model, case.inputs))
 
 

@@ -374,6 +374,8 @@ TEST_F(StepperTest, JobsThatAreReadTogetherShareABatch) {
     void AfterReading(std::function<void()> task) override {
       tasks.push_back(std::move(task));
     }
+    absl::Status ReserveReply(size_t /*bytes*/) override { return {}; }
+    void RunOffLoop(std::function<void()> task) override { task(); }
     std::vector<std::function<void()>> tasks;
   } reader;
   PendingStep a({{"a", kX, 0}}, {});

@@ -1,0 +1,117 @@
+#include "server/transport/event_loop.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+namespace reflexd {
+namespace {
+
+// The requests that one client may start before others get their turn.
+constexpr int kLongestRun = 32;
+
+thread_local const EventLoop* current_loop = nullptr;
+
+}  // namespace
+
+EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue)
+    : queue_(std::move(queue)), thread_([this] { Run(); }) {}
+
+void EventLoop::Stop() {
+  Post([this] { Release(); });
+  thread_.join();
+}
+
+bool EventLoop::IsCurrentThread() const { return current_loop == this; }
+
+void EventLoop::Post(std::function<void()> task) {
+  const MutexLock lock(mutex_);
+  posted_.push_back(std::move(task));
+  if (posted_.size() == 1) {
+    wake_.Set(queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), woken_.tag());
+  }
+}
+
+void EventLoop::AfterReadyEvents(const void* asker,
+                                 std::function<void()> task) {
+  if (std::exchange(last_asker_, asker) == asker) return task();
+  postponed_.push_back(std::move(task));
+}
+
+void EventLoop::Release() {
+  if (--holds_ == 0) queue_->Shutdown();
+}
+
+void EventLoop::Run() {
+  current_loop = this;
+  pthread_setname_np(pthread_self(), "reflexd-rpc");
+  void* tag = nullptr;
+  bool ok = false;
+  while (queue_->Next(&tag, &ok)) {
+    static_cast<Event*>(tag)->Fire(ok);
+    if (!postponed_.empty()) RunPostponed();
+    while (!yielded_.empty()) RunYielded();
+  }
+}
+
+bool EventLoop::FireReadyEvent() {
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) !=
+      grpc::CompletionQueue::GOT_EVENT) {
+    return false;
+  }
+  static_cast<Event*>(tag)->Fire(ok);
+  return true;
+}
+
+void EventLoop::RunPostponed() {
+  // A message makes two. More would add to the first one's wait, and little to
+  // a batch's efficiency.
+  constexpr int kMostEvents = 32;
+  for (int i = 0; i < kMostEvents; ++i) {
+    if (!FireReadyEvent()) break;
+  }
+  for (const auto& task : postponed_) task();
+  postponed_.clear();
+}
+
+bool EventLoop::MustYield(const std::string& client, const void* call) {
+  if (yielded_.contains(client)) return true;
+  // A lone stream has one request at a time, so it makes no queue.
+  if (std::exchange(last_call_, call) == call) return false;
+  if (client != last_client_) {
+    last_client_ = client;
+    run_length_ = 0;
+  }
+  return ++run_length_ > kLongestRun;
+}
+
+void EventLoop::RunYielded() {
+  // gRPC reads the sockets only when it has no event ready, so many are taken.
+  constexpr int kMostEvents = 1024;
+  for (int i = 0; i < kMostEvents && FireReadyEvent(); ++i) {
+    if (!postponed_.empty()) RunPostponed();
+  }
+  for (auto entry = yielded_.begin(); entry != yielded_.end();) {
+    auto& tasks = entry->second;
+    for (int i = 0; i < kLongestRun && !tasks.empty(); ++i) {
+      tasks.front()();
+      tasks.pop_front();
+    }
+    entry = tasks.empty() ? yielded_.erase(entry) : std::next(entry);
+  }
+  run_length_ = 0;
+  if (!postponed_.empty()) RunPostponed();
+}
+
+void EventLoop::RunPosted(bool /*ok*/) {
+  {
+    const MutexLock lock(mutex_);
+    running_.swap(posted_);
+  }
+  for (const auto& task : running_) task();
+  running_.clear();
+}
+
+}  // namespace reflexd
