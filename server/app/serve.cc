@@ -1,5 +1,6 @@
 #include "server/app/serve.h"
 
+#include <algorithm>
 #include <csignal>
 
 #include "core/base/status.h"
@@ -54,12 +55,13 @@ DirectoryStamp StampOf(const ServerOptions& options, Store& store) {
   return {options.store.empty() ? options.data_dir : "", store};
 }
 
-absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
+absl::Status Suspend(Dispatcher& dispatcher, Store& store,
+                     const ServerOptions& options) {
   if (KeepsNothing(options)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const int64_t saved,
-                   Within("cannot save the sessions",
-                          SuspendSessions(catalog.dispatcher(), catalog.store(),
-                                          StampOf(options, catalog.store()))));
+  ASSIGN_OR_RETURN(
+      const int64_t saved,
+      Within("cannot save the sessions",
+             SuspendSessions(dispatcher, store, StampOf(options, store))));
   Log(LogLevel::kInfo, "sessions_saved", {{"sessions", saved}});
   return absl::OkStatus();
 }
@@ -76,28 +78,29 @@ absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
                    "keeps nothing)"));
 }
 
-absl::Status Listen(Catalog& catalog, const ServerOptions& options,
+absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
+                    Dispatcher& dispatcher, const ServerOptions& options,
                     FrontDoor& door, const StopSignals& signals) {
   HealthService& health = door.health();
-  Jobs jobs(catalog, catalog.store(), catalog.devices(),
-            options.max_training_bytes);
+  Jobs jobs(catalog, store, devices, options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
-  SharedStore* const shared = catalog.store().shared();
+  SharedStore* const shared = store.shared();
+  MemoryBudget transfers(
+      std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
-  AddInferenceService(router, catalog.dispatcher());
-  AddModelsService(router, catalog, catalog.store(), catalog.devices(),
-                   catalog.dispatcher(), catalog.transfers(), models_threads);
-  AddTrainingService(router, jobs, training_threads);
-  AddOpenInferenceService(router, catalog.dispatcher(), health,
-                          options.session_ttl);
+  AddInferenceService(router, dispatcher);
+  AddModelsService(router, catalog, store, devices, dispatcher, transfers,
+                   models_threads);
+  AddTrainingService(router, jobs, dispatcher, transfers, training_threads);
+  AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
   AddReflectionService(router);
   health.AddTo(router);
 
   const auto collect = [&](MetricSink& sink) {
     router.Collect(sink);
-    catalog.dispatcher().Collect(sink);
+    dispatcher.Collect(sink);
     jobs.Collect(sink);
     sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",
                   {}, shared == nullptr || shared->connected() ? 1 : 0);
@@ -105,19 +108,19 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   ASSIGN_OR_RETURN(const FrontDoor::Metrics metrics,
                    door.ServeMetrics(collect));
 
-  ASSIGN_OR_RETURN(const int64_t resumed,
-                   Within("cannot resume the saved sessions",
-                          ResumeSessions(catalog.dispatcher(), catalog.store(),
-                                         StampOf(options, catalog.store()))));
+  ASSIGN_OR_RETURN(
+      const int64_t resumed,
+      Within("cannot resume the saved sessions",
+             ResumeSessions(dispatcher, store, StampOf(options, store))));
   const auto server = door.Serve(router);
   if (!server.ok()) {
-    RETURN_IF_ERROR(Suspend(catalog, options));
+    RETURN_IF_ERROR(Suspend(dispatcher, store, options));
     return server.status();
   }
-  const Upkeep upkeep(catalog, health);
+  const Upkeep upkeep(catalog, dispatcher, devices, health, shared != nullptr);
   std::optional<Replication> replication;
   if (shared != nullptr)
-    replication.emplace(catalog, jobs, catalog.store(), options.session_ttl);
+    replication.emplace(catalog, jobs, store, options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", door.address()},
@@ -139,7 +142,7 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   // who presses Ctrl-C, or signals again, does not want to wait.
   if (signal == SIGTERM) signals.WaitAtMost(options.drain);
   // Before the server stops, which may wait for a conversion.
-  return Suspend(catalog, options);
+  return Suspend(dispatcher, store, options);
 }
 
 }  // namespace
@@ -171,7 +174,8 @@ absl::Status Serve(const ServerOptions& options) {
     dispatcher.set_source(
         &source.emplace(*store->shared(), catalog, options.session_ttl));
   RETURN_IF_ERROR(StartModels(catalog, *store, *devices, options.models));
-  RETURN_IF_ERROR(Listen(catalog, options, door, signals));
+  RETURN_IF_ERROR(
+      Listen(catalog, *store, *devices, dispatcher, options, door, signals));
   Log(LogLevel::kInfo, "stopped");
   return absl::OkStatus();
 }

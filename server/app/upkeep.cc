@@ -20,15 +20,19 @@ constexpr std::chrono::seconds kLongestRest(10);
 
 }  // namespace
 
-Upkeep::Upkeep(Catalog& catalog, HealthService& health)
+Upkeep::Upkeep(Catalog& catalog, Dispatcher& dispatcher, Devices& devices,
+               HealthService& health, bool has_replicas)
     : catalog_(catalog),
+      dispatcher_(dispatcher),
+      devices_(devices),
       health_(health),
+      has_replicas_(has_replicas),
       watching_(Repeat(kPeriod, [this] { WatchSessionsAndDevices(); })),
       tending_(Repeat(kPeriod, [this] { TendModels(); })) {}
 
 void Upkeep::WatchSessionsAndDevices() {
-  catalog_.dispatcher().Sweep();
-  const absl::Status status = catalog_.devices().health();
+  dispatcher_.Sweep();
+  const absl::Status status = devices_.health();
   if (status.ok() || std::exchange(device_failed_, true)) return;
   Log(LogLevel::kError, "device_failed", {{"error", status.message()}});
   health_.Set(HealthService::Condition::kFailed);
@@ -37,8 +41,7 @@ void Upkeep::WatchSessionsAndDevices() {
 void Upkeep::TendModels() {
   // What keeps a version may be on another replica, and asking takes a
   // transaction.
-  const bool retain =
-      catalog_.store().shared() == nullptr || ++rounds_ % 20 == 0;
+  const bool retain = !has_replicas_ || ++rounds_ % 20 == 0;
   const bool apply = Clock().Now() >= next_trials_;
   Duration trying{};
   std::map<std::string, std::string> errors;

@@ -9,20 +9,26 @@
 namespace reflexd {
 
 class Catalog;
+class Devices;
+class Dispatcher;
 class HealthService;
 
 // Until it is destroyed, regularly sweeps sessions, checks the devices, applies
 // gathered statistics and removes versions beyond their retention limit.
 class Upkeep {
  public:
-  Upkeep(Catalog& catalog, HealthService& health);
+  Upkeep(Catalog& catalog, Dispatcher& dispatcher, Devices& devices,
+         HealthService& health, bool has_replicas);
 
  private:
   void WatchSessionsAndDevices();
   void TendModels();
 
   Catalog& catalog_;
+  Dispatcher& dispatcher_;
+  Devices& devices_;
   HealthService& health_;
+  const bool has_replicas_;
   bool device_failed_ = false;
   uint64_t rounds_ = 0;
   TimePoint next_trials_;

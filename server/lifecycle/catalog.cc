@@ -158,8 +158,7 @@ Catalog::Catalog(const CatalogOptions& options, Store& store, Devices& devices,
     : options_(options),
       store_(store),
       devices_(devices),
-      dispatcher_(dispatcher),
-      transfers_(std::max(2 * options.max_upload_bytes, int64_t{1} << 30)) {}
+      dispatcher_(dispatcher) {}
 
 absl::StatusOr<std::shared_ptr<const ModelState>> Catalog::Find(
     const std::string& name) const {

@@ -104,10 +104,6 @@ class Catalog {
   void Adopt(ModelState state);
 
   const CatalogOptions& options() const { return options_; }
-  Store& store() { return store_; }
-  Devices& devices() { return devices_; }
-  Dispatcher& dispatcher() { return dispatcher_; }
-  MemoryBudget& transfers() { return transfers_; }
 
  private:
   class ModelLock;
@@ -123,7 +119,6 @@ class Catalog {
   Store& store_;
   Devices& devices_;
   Dispatcher& dispatcher_;
-  MemoryBudget transfers_;
 
   mutable Mutex mutex_;
   // The models whose ModelLock is held.

@@ -214,7 +214,7 @@ absl::Status UpdateNormalization(Catalog& catalog,
   return status;
 }
 
-absl::Status GetNormalization(Catalog& catalog,
+absl::Status GetNormalization(Catalog& catalog, Store& store,
                               const api::GetNormalizationRequest& request,
                               api::Normalization& response) {
   ASSIGN_OR_RETURN(const auto state, catalog.Find(request.model()));
@@ -226,8 +226,8 @@ absl::Status GetNormalization(Catalog& catalog,
                                                : record.revision());
   Graph graph = kept->revision->graph;
   if (response.revision() != record.revision()) {
-    ASSIGN_OR_RETURN(graph, ReadRevision(catalog.store(), state->name,
-                                         *kept->loaded, request.revision()));
+    ASSIGN_OR_RETURN(graph, ReadRevision(store, state->name, *kept->loaded,
+                                         request.revision()));
   } else if (record.has_action_shift()) {
     *response.mutable_action_shift() = record.action_shift();
     if (record.has_automatic_shift())
@@ -239,7 +239,8 @@ absl::Status GetNormalization(Catalog& catalog,
 }
 
 absl::Status RollbackNormalization(
-    Catalog& catalog, const api::RollbackNormalizationRequest& request,
+    Catalog& catalog, Store& store,
+    const api::RollbackNormalizationRequest& request,
     api::RollbackNormalizationResponse& response) {
   return TryAndRevise(
       catalog, request, response,
@@ -247,7 +248,7 @@ absl::Status RollbackNormalization(
         // A layer that is no standardizer may have a revision to be undone.
         if (kept.record.revision() == 0)
           RETURN_IF_ERROR(CheckHasStatistics(*kept.loaded));
-        return ReadRevision(catalog.store(), request.model(), *kept.loaded,
+        return ReadRevision(store, request.model(), *kept.loaded,
                             request.revision());
       },
       [&](const KeptVersion& kept, const Proposal& proposal) {

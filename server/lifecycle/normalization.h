@@ -11,11 +11,12 @@ absl::Status UpdateNormalization(Catalog& catalog,
                                  const api::UpdateNormalizationRequest& request,
                                  const InputTensor& samples,
                                  api::Normalization& response);
-absl::Status GetNormalization(Catalog& catalog,
+absl::Status GetNormalization(Catalog& catalog, Store& store,
                               const api::GetNormalizationRequest& request,
                               api::Normalization& response);
 absl::Status RollbackNormalization(
-    Catalog& catalog, const api::RollbackNormalizationRequest& request,
+    Catalog& catalog, Store& store,
+    const api::RollbackNormalizationRequest& request,
     api::RollbackNormalizationResponse& response);
 absl::Status FreezeNormalization(Catalog& catalog,
                                  const api::FreezeNormalizationRequest& request,

@@ -131,7 +131,7 @@ absl::StatusOr<bool> SessionExport::Next(
     const api::ExportSessionsRequest& request,
     api::ExportSessionsResponse& message) {
   if (stepper_ == nullptr) {
-    ASSIGN_OR_RETURN(stepper_, catalog_.dispatcher().Find(request.model()));
+    ASSIGN_OR_RETURN(stepper_, dispatcher_.Find(request.model()));
   }
   if (!position_) return false;
   ASSIGN_OR_RETURN(
@@ -147,7 +147,7 @@ absl::StatusOr<bool> SessionExport::Next(
 
 absl::Status SessionImport::Add(const api::ImportSessionsRequest& message) {
   if (stepper_ == nullptr) {
-    ASSIGN_OR_RETURN(stepper_, catalog_.dispatcher().Find(message.model()));
+    ASSIGN_OR_RETURN(stepper_, dispatcher_.Find(message.model()));
   } else if (const std::string& name = stepper_->model().name();
              !message.model().empty() && message.model() != name) {
     return Invalid(

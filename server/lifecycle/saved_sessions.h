@@ -14,14 +14,15 @@ namespace reflexd {
 // Used by one thread at a time.
 class SessionExport {
  public:
-  explicit SessionExport(Catalog& catalog) : catalog_(catalog) {}
+  explicit SessionExport(const Dispatcher& dispatcher)
+      : dispatcher_(dispatcher) {}
 
   // Fills in the next message, or returns false after the last.
   absl::StatusOr<bool> Next(const api::ExportSessionsRequest& request,
                             api::ExportSessionsResponse& message);
 
  private:
-  Catalog& catalog_;
+  const Dispatcher& dispatcher_;
   std::shared_ptr<Stepper> stepper_;
   std::optional<size_t> position_ = 0;
 };
@@ -29,15 +30,15 @@ class SessionExport {
 // Nothing changes before Finish succeeds. Used by one thread at a time.
 class SessionImport {
  public:
-  explicit SessionImport(Catalog& catalog)
-      : catalog_(catalog), share_(catalog.transfers()) {}
+  SessionImport(const Dispatcher& dispatcher, MemoryBudget& transfers)
+      : dispatcher_(dispatcher), share_(transfers) {}
 
   absl::Status Add(const api::ImportSessionsRequest& message);
   absl::Status Finish(api::ImportSessionsResponse& response,
                       const std::function<bool()>& cancelled);
 
  private:
-  Catalog& catalog_;
+  const Dispatcher& dispatcher_;
   MemoryBudget::Share share_;
   std::shared_ptr<Stepper> stepper_;
   std::vector<SessionImage> images_;

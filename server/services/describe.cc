@@ -149,11 +149,10 @@ absl::Status ListModels(Catalog& catalog,
   return absl::OkStatus();
 }
 
-absl::Status ListSessions(Catalog& catalog,
+absl::Status ListSessions(const Dispatcher& dispatcher,
                           const api::ListSessionsRequest& request,
                           api::ListSessionsResponse& response) {
-  ASSIGN_OR_RETURN(const auto stepper,
-                   catalog.dispatcher().Find(request.model()));
+  ASSIGN_OR_RETURN(const auto stepper, dispatcher.Find(request.model()));
   uint32_t start = 0;
   if (!request.page_token().empty() &&
       !absl::SimpleAtoi(request.page_token(), &start)) {

@@ -10,7 +10,7 @@ absl::Status GetModel(Catalog& catalog, const api::GetModelRequest& request,
                       api::GetModelResponse& response);
 absl::Status ListModels(Catalog& catalog, const api::ListModelsRequest& request,
                         api::ListModelsResponse& response);
-absl::Status ListSessions(Catalog& catalog,
+absl::Status ListSessions(const Dispatcher& dispatcher,
                           const api::ListSessionsRequest& request,
                           api::ListSessionsResponse& response);
 

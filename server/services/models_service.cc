@@ -130,8 +130,9 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
   const Registrar add{router};
   add.Unary("GetModel", threads.reading, GetModel, catalog);
   add.Unary("ListModels", threads.reading, ListModels, catalog);
-  add.Unary("ListSessions", threads.reading, ListSessions, catalog);
-  add.Unary("GetNormalization", threads.reading, GetNormalization, catalog);
+  add.Unary("ListSessions", threads.reading, ListSessions, dispatcher);
+  add.Unary("GetNormalization", threads.reading, GetNormalization, catalog,
+            store);
   add.Add<AnalysisHandler>("AnalyzeModel", catalog, threads.analyzing);
 
   WorkQueue& changing = threads.changing;
@@ -141,7 +142,8 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
   add.Unary("SetCanary", changing, SetCanary, catalog);
   add.Unary("RevokeVersion", changing, RevokeVersion, catalog);
   add.Unary("UpdateNormalization", changing, UpdateNormalizationRpc, catalog);
-  add.Unary("RollbackNormalization", changing, RollbackNormalization, catalog);
+  add.Unary("RollbackNormalization", changing, RollbackNormalization, catalog,
+            store);
   add.Unary("FreezeNormalization", changing, FreezeNormalization, catalog);
 
   add.Add<SinkHandler<Upload, api::UploadCheckpointRequest,
@@ -150,13 +152,14 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
       devices, transfers);
   add.Add<SinkHandler<SessionImport, api::ImportSessionsRequest,
                       api::ImportSessionsResponse>>(
-      "ImportSessions", threads.transferring, threads.importing, catalog);
+      "ImportSessions", threads.transferring, threads.importing, dispatcher,
+      transfers);
   add.Add<SourceHandler<Download, api::DownloadCheckpointRequest,
                         api::DownloadCheckpointResponse>>(
       "DownloadCheckpoint", threads.transferring, catalog, store, transfers);
   add.Add<SourceHandler<SessionExport, api::ExportSessionsRequest,
                         api::ExportSessionsResponse>>(
-      "ExportSessions", threads.transferring, catalog);
+      "ExportSessions", threads.transferring, dispatcher);
 }
 
 }  // namespace reflexd

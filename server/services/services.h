@@ -36,7 +36,8 @@ void AddInferenceService(Router& router, Dispatcher& dispatcher);
 void AddModelsService(Router& router, Catalog& catalog, Store& store,
                       Devices& devices, Dispatcher& dispatcher,
                       MemoryBudget& transfers, ModelsThreads& threads);
-void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads);
+void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
+                        MemoryBudget& transfers, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
 void AddReflectionService(Router& router);
 

@@ -302,7 +302,8 @@ absl::Status ComputeGradientsRpc(Jobs& jobs,
 
 }  // namespace
 
-void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
+void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
+                        MemoryBudget& transfers, TrainingThreads& threads) {
   const TrainingRegistrar add{router, jobs, threads};
   add.Add("UploadDataset", [&] {
     return std::make_unique<DatasetUploadHandler>(jobs, threads.transferring);
@@ -311,7 +312,7 @@ void AddTrainingService(Router& router, Jobs& jobs, TrainingThreads& threads) {
     return std::make_unique<
         SourceHandler<RecordingDownload, api::DownloadRecordingRequest,
                       api::DownloadRecordingResponse>>(threads.transferring,
-                                                       jobs.context().catalog);
+                                                       dispatcher, transfers);
   });
   add.Add("StartJob", [&] {
     return std::make_unique<JobStartHandler>(jobs, threads.slow);

@@ -47,8 +47,8 @@ absl::Status EvaluationQueue::Submit(absl::string_view owner,
       std::min(evaluation.bytes() + kBytesPerCall, kMaxEvaluationBytes / 2);
   {
     const MutexLock lock(mutex_);
-    FairBudget::Account& account = bytes_.AccountOf(owner);
-    if (bytes_.Ask(account, bytes) != FairBudget::Answer::kGranted) {
+    ShareLedger::Account& account = bytes_.AccountOf(owner);
+    if (bytes_.Ask(account, bytes) != ShareLedger::Answer::kGranted) {
       return absl::ResourceExhaustedError(
           "too many evaluations are waiting; send fewer at once");
     }

@@ -7,8 +7,8 @@
 #include "core/base/thread_pool.h"
 #include "server/models/evaluation.h"
 #include "server/sessions/backlog.h"
-#include "server/sessions/fair_budget.h"
 #include "server/sessions/fair_queue.h"
+#include "server/sessions/share_ledger.h"
 
 namespace reflexd {
 
@@ -27,7 +27,7 @@ class EvaluationQueue {
  private:
   struct Task {
     QueueLink<Task> link;
-    FairBudget::Account* account;
+    ShareLedger::Account* account;
     int64_t bytes;
     std::function<bool()> run;
   };
@@ -51,7 +51,7 @@ class EvaluationQueue {
   Mutex mutex_;
   SizeClass short_ ABSL_GUARDED_BY(mutex_);
   SizeClass long_ ABSL_GUARDED_BY(mutex_);
-  FairBudget bytes_ ABSL_GUARDED_BY(mutex_);
+  ShareLedger bytes_ ABSL_GUARDED_BY(mutex_);
 
   ThreadPool short_workers_;
   ThreadPool long_workers_;

@@ -18,12 +18,12 @@ SessionLoad SessionLoad::Of(const Version* version) {
 absl::Status SessionQuota::Take(absl::string_view owner, SessionLoad load) {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckLimits(load));
-  FairBudget::Account& sessions = sessions_.AccountOf(owner);
-  FairBudget::Account& bytes = bytes_.AccountOf(owner);
+  ShareLedger::Account& sessions = sessions_.AccountOf(owner);
+  ShareLedger::Account& bytes = bytes_.AccountOf(owner);
   const bool too_many =
-      sessions_.Ask(sessions, load.sessions) != FairBudget::Answer::kGranted;
+      sessions_.Ask(sessions, load.sessions) != ShareLedger::Answer::kGranted;
   if (too_many ||
-      bytes_.Ask(bytes, load.bytes) != FairBudget::Answer::kGranted) {
+      bytes_.Ask(bytes, load.bytes) != ShareLedger::Answer::kGranted) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the sessions of %s would pass their share of %s; close some, or "
         "raise that flag",

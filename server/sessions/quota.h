@@ -5,7 +5,7 @@
 #include "absl/status/status.h"
 #include "core/base/mutex.h"
 #include "server/models/version.h"
-#include "server/sessions/fair_budget.h"
+#include "server/sessions/share_ledger.h"
 
 namespace reflexd {
 
@@ -47,8 +47,8 @@ class SessionQuota {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable Mutex mutex_;
-  FairBudget sessions_ ABSL_GUARDED_BY(mutex_);
-  FairBudget bytes_ ABSL_GUARDED_BY(mutex_);
+  ShareLedger sessions_ ABSL_GUARDED_BY(mutex_);
+  ShareLedger bytes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace reflexd

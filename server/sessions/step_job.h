@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "server/sessions/fair_budget.h"
 #include "server/sessions/fair_queue.h"
 #include "server/sessions/session_table.h"
+#include "server/sessions/share_ledger.h"
 #include "server/sessions/state_token.h"
 #include "server/sessions/step_request.h"
 #include "server/sessions/step_result.h"
@@ -26,7 +26,7 @@ struct RequestScan {
 
 // A job's share of the StepQueue's memory.
 struct QueueCharge {
-  FairBudget::Account* account = nullptr;
+  ShareLedger::Account* account = nullptr;
   int64_t bytes = 0;
 };
 

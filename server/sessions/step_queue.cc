@@ -125,11 +125,11 @@ absl::Status StepQueue::Judge(const Lineup& lineup, StepJob& job) {
   job.link.cost = CostOfRows(active, std::ssize(job.request.sessions));
   job.charge = {&bytes_.AccountOf(owner), Footprint(job)};
   if (const auto answer = bytes_.Ask(*job.charge.account, job.charge.bytes);
-      answer != FairBudget::Answer::kGranted) {
+      answer != ShareLedger::Answer::kGranted) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "model '%s' has too many steps waiting%s; slow down, or add a replica",
         lineup.name,
-        answer == FairBudget::Answer::kFull ? "" : " from " + Quote(owner)));
+        answer == ShareLedger::Answer::kFull ? "" : " from " + Quote(owner)));
   }
 
   SizeClass& own = classes_[SizeClassOf(active, job)];

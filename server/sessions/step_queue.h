@@ -87,7 +87,7 @@ class StepQueue {
 
   mutable Mutex mutex_;
   std::array<SizeClass, 3> classes_ ABSL_GUARDED_BY(mutex_);
-  FairBudget bytes_ ABSL_GUARDED_BY(mutex_);
+  ShareLedger bytes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace reflexd

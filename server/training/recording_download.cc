@@ -20,7 +20,7 @@ void AppendRaw(std::string& bytes, T value) {
 }  // namespace
 
 absl::Status RecordingDownload::Start(const std::string& model) {
-  ASSIGN_OR_RETURN(const auto stepper, catalog_.dispatcher().Find(model));
+  ASSIGN_OR_RETURN(const auto stepper, dispatcher_.Find(model));
   // While they are sent, the rows may outlive their place in the recording.
   RETURN_IF_ERROR(share_.Grow(kMaxRecordingBytes));
   rows_ = stepper->recorder().Read();

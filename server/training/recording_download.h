@@ -11,8 +11,8 @@ namespace reflexd {
 // A recording on its way out, as a dataset. Used by one thread at a time.
 class RecordingDownload {
  public:
-  explicit RecordingDownload(Catalog& catalog)
-      : catalog_(catalog), share_(catalog.transfers()) {}
+  RecordingDownload(const Dispatcher& dispatcher, MemoryBudget& transfers)
+      : dispatcher_(dispatcher), share_(transfers) {}
 
   // Fills in the next message, or returns false after the last.
   absl::StatusOr<bool> Next(const api::DownloadRecordingRequest& request,
@@ -37,7 +37,7 @@ class RecordingDownload {
   void LayOut(bool recurrent);
   void ListArrays(const Recorder::Ports& ports);
 
-  Catalog& catalog_;
+  const Dispatcher& dispatcher_;
   MemoryBudget::Share share_;
   Recorder::Rows rows_;
   std::vector<absl::string_view> sessions_;

@@ -30,6 +30,12 @@
 
 namespace reflexd {
 
+// For a connection or a stream.
+inline uint64_t NewChannelId() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
 // An accepted socket. Whatever serves it owns the descriptor, and may close it
 // without notice.
 class Connection {
@@ -42,6 +48,8 @@ class Connection {
 
   Connection(int descriptor, Origin origin);
 
+  // No two connections of a process have the same.
+  uint64_t id() const { return id_; }
   int descriptor() const { return descriptor_; }
   ArrivalMeter& arrivals() { return arrivals_; }
   // Ends a call that ConnectionTable::Admit began. Thread-safe.
@@ -56,6 +64,7 @@ class Connection {
   void ShutDown() const;
   TimePoint idle_since() const { return calls_ > 0 ? kNever : used_.load(); }
 
+  const uint64_t id_ = NewChannelId();
   const int descriptor_;
   const std::pair<dev_t, ino_t> file_;
   const Origin origin_;

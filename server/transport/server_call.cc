@@ -117,6 +117,7 @@ class ServerCall final : public Call {
     return {found->second.data(), found->second.size()};
   }
 
+  uint64_t channel() const override { return channel_; }
   TimePoint deadline() const override { return deadline_; }
   bool cancelled() const override { return cancelled_; }
   size_t exchange_bytes() const override {
@@ -199,6 +200,8 @@ class ServerCall final : public Call {
     ASSIGN_OR_RETURN(connection_,
                      shared_.connections.Admit(shared_.server, std::move(peer),
                                                caller_.name));
+    channel_ = is_stream() || connection_ == nullptr ? NewChannelId()
+                                                     : connection_->id();
     return memory_.ReserveCall();
   }
 
@@ -377,6 +380,7 @@ class ServerCall final : public Call {
   uint64_t tokens_seen_ = 0;  // The generation that admitted the caller.
   std::string client_;        // Whose shares the call uses.
   ConnectionPtr connection_;
+  uint64_t channel_ = 0;
   CallMemory memory_{shared_.budgets, client_};
   std::unique_ptr<Handler> handler_;
   TimePoint deadline_ = kNever;

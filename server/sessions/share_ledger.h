@@ -10,20 +10,20 @@
 
 namespace reflexd {
 
-// An amount that tokens' names share, each within FitsFairShare. Not
-// thread-safe.
-class FairBudget {
+// Who holds how much of an amount that tokens' names share, each within
+// FitsFairShare. Not thread-safe: it goes under the lock of what it counts.
+class ShareLedger {
  public:
   enum class Answer { kGranted, kFull, kOverShare };
 
-  // What one name holds. It stays valid for as long as the budget.
+  // What one name holds. It stays valid for as long as the ledger.
   class Account {
-    friend class FairBudget;
+    friend class ShareLedger;
     int64_t held_ = 0;
     bool alone_ = false;
   };
 
-  explicit FairBudget(int64_t limit) : limit_(limit) {}
+  explicit ShareLedger(int64_t limit) : limit_(limit) {}
 
   Account& AccountOf(absl::string_view name) {
     const std::string_view key(name.data(), name.size());
