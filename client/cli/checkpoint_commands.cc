@@ -16,7 +16,7 @@
 #include "core/base/text.h"
 #include "core/formats/json.h"
 #include "core/formats/native.h"
-#include "core/formats/onnx/import.h"
+#include "core/onnx/import.h"
 
 namespace reflexd::cli {
 namespace {

@@ -9,8 +9,8 @@
 #include "core/base/text.h"
 #include "core/exports/onnx_builder.h"
 #include "core/exports/writers.h"
-#include "core/formats/onnx_element_types.h"
 #include "core/graph/builder.h"
+#include "core/onnx/element_types.h"
 #include "core/plan/fusion.h"
 #include "core/plan/lower.h"
 

@@ -8,17 +8,22 @@
 #include "core/formats/detect.h"
 #include "core/formats/json.h"
 #include "core/formats/native.h"
-#include "core/formats/onnx/import.h"
 #include "core/formats/replay.h"
 #include "core/formats/rltools.h"
 #include "core/formats/tree.h"
+#include "core/onnx/import.h"
 
 namespace reflexd {
 namespace {
 
 absl::StatusOr<Checkpoint> Read(absl::string_view bytes, Format format,
                                 const ImportOptions& options) {
-  if (format == Format::kOnnx) return ReadOnnx(bytes, options.onnx);
+  if (format == Format::kOnnx) {
+    ASSIGN_OR_RETURN(OnnxImport model, ReadOnnx(bytes, options.onnx));
+    return Checkpoint{.graph = std::move(model.graph),
+                      .format = Format::kOnnx,
+                      .notices = std::move(model.notices)};
+  }
   if (format == Format::kRltoolsHdf5 || format == Format::kRltoolsTar) {
     ASSIGN_OR_RETURN(
         const std::unique_ptr<Tree> tree,

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "core/formats/onnx/options.h"
 #include "core/graph/graph.h"
+#include "core/onnx/options.h"
 
 namespace reflexd {
 

@@ -5,7 +5,7 @@
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/formats/onnx/import.h"
+#include "core/onnx/import.h"
 
 namespace reflexd {
 namespace {

@@ -1,0 +1,17 @@
+reflexd_folder(onnx
+  SOURCES convert.cc import.cc options.cc
+          read/archive.cc read/parse.cc
+          terms/fold.cc terms/program.cc terms/rewriter.cc terms/term.cc
+          trace/node_reader.cc trace/ops_elementwise.cc trace/ops_fused.cc
+          trace/ops_image.cc trace/ops_index.cc trace/ops_loop.cc
+          trace/ops_product.cc trace/ops_quantized.cc trace/ops_recurrent.cc
+          trace/ops_reduction.cc trace/ops_shape.cc trace/trace.cc
+          decide/buffers.cc decide/cells.cc decide/lost_memory.cc
+          decide/outputs.cc decide/port_names.cc decide/ports.cc decide/rows.cc
+          decide/states.cc
+          fuse/fuse.cc fuse/fuse_attention.cc fuse/fuse_cells.cc
+          fuse/fuse_standardize.cc fuse/fuse_weights.cc
+          check/intervals.cc check/whole_numbers.cc
+          emit/emit.cc emit/layer_builder.cc emit/layout.cc
+  PUBLIC reflexd::layers
+  PRIVATE PkgConfig::archive onnx_schema)

@@ -1,0 +1,297 @@
+#include "core/onnx/trace/trace.h"
+
+#include <algorithm>
+#include <bitset>
+
+#include "core/base/text.h"
+#include "core/onnx/trace/node_reader.h"
+
+namespace reflexd::onnx_import {
+namespace {
+
+constexpr int kMaxDepth = 32;  // Of functions and branches.
+// Of nodes and of the names on them, with functions and loops spelled out.
+constexpr size_t kMaxVisits = 500'000;
+// Further problems are counted as the first of their kind.
+constexpr size_t kMaxUnknownOperators = 224;
+constexpr size_t kMaxOtherProblems = 32;
+
+struct Traced {
+  Ref term = nullptr;  // Null with problems, and for an absent input.
+  Ref random = nullptr;
+  std::bitset<kMaxUnknownOperators + kMaxOtherProblems> problems;
+
+  static Traced Of(Ref term) { return {term, term->random}; }
+  void Inherit(const Traced& other) {
+    problems |= other.problems;
+    if (random == nullptr) random = other.random;
+  }
+};
+
+struct Scope {
+  const Scope* outer = nullptr;  // A branch sees the names around it.
+  int64_t opset = 0;
+  int depth = 0;
+  Attributes given;  // To the function that this is in.
+  std::map<std::string, Traced> names;
+};
+
+std::string Describe(const OnnxNode& node) {
+  const bool named = !node.name.empty() || node.outputs.empty();
+  return absl::StrFormat("node %s (%s)",
+                         Quote(named ? node.name : node.outputs[0]),
+                         Printable(node.op.substr(0, 64)));
+}
+
+class Tracer {
+ public:
+  Tracer(const Model& model, Program& program, const Interceptor& intercept)
+      : model_(model), p_(program), intercept_(intercept) {}
+
+  std::vector<TracedOutput> Run(const Refs& inputs) {
+    Scope scope{.opset = model_.opset};
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      scope.names[model_.graph.inputs[i].name] = Traced::Of(inputs[i]);
+    }
+    std::vector<TracedOutput> outputs;
+    for (const Traced& traced : RunBody(model_.graph, scope)) {
+      TracedOutput& output =
+          outputs.emplace_back(TracedOutput{traced.term, traced.random});
+      for (size_t i = 0; i < problems_.size(); ++i) {
+        if (traced.problems[i]) output.problems.push_back(problems_[i]);
+      }
+      if (output.problems.empty() &&
+          (traced.term == nullptr || traced.term->op == Op::kSequence)) {
+        output.term = nullptr;
+        output.problems = {{false, "an output is not a tensor"}};
+      }
+    }
+    return outputs;
+  }
+
+ private:
+  Traced Failed(const Problem& problem) {
+    auto found = std::ranges::find(problems_, problem);
+    if (found == problems_.end()) {
+      const bool kind = problem.unknown_operator;
+      const size_t count =
+          std::ranges::count(problems_, kind, &Problem::unknown_operator);
+      found =
+          count < (kind ? kMaxUnknownOperators : kMaxOtherProblems)
+              ? problems_.insert(found, problem)
+              : std::ranges::find(problems_, kind, &Problem::unknown_operator);
+    }
+    Traced traced;
+    traced.problems.set(found - problems_.begin());
+    return traced;
+  }
+
+  Traced Failed(const OnnxNode& node, const std::string& cause) {
+    return Failed({false, Describe(node) + ": " + cause});
+  }
+
+  static Traced Find(const Scope& scope, const std::string& name) {
+    if (name.empty()) return {};
+    for (const Scope* in = &scope; in != nullptr; in = in->outer) {
+      const auto found = in->names.find(name);
+      if (found != in->names.end()) return found->second;
+    }
+    Refuse(
+        "%s is read before anything makes it; the file is damaged, or its "
+        "nodes are not in running order",
+        Quote(name));
+  }
+
+  void Visit(size_t names) {
+    visits_ += 1 + names;
+    if (visits_ > kMaxVisits) {
+      Refuse(
+          "with its functions and loops spelled out, the model has more than "
+          "the limit of %d nodes and edges",
+          kMaxVisits);
+    }
+  }
+
+  std::vector<Traced> RunBody(const Body& body, Scope& scope) {
+    Visit(scope.names.size() + scope.given.size() + body.initializers.size() +
+          body.outputs.size());
+    if (scope.depth > kMaxDepth) {
+      Refuse("functions and branches nest beyond the limit of %d", kMaxDepth);
+    }
+    for (const auto& [name, tensor] : body.initializers) {
+      scope.names[name] = tensor.values
+                              ? Traced::Of(p_.Constant(
+                                    tensor.type, tensor.shape, tensor.values))
+                              : Failed({false, tensor.problem});
+    }
+    for (const OnnxNode& node : body.nodes) {
+      Visit(node.inputs.size() + node.outputs.size() + node.attributes.size());
+      const std::vector<Traced> results = RunNode(node, scope);
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        if (node.outputs[i].empty()) continue;
+        const Traced result =
+            i < results.size()
+                ? results[i]
+                : Failed(node,
+                         absl::StrFormat("output %d is not supported", i));
+        if (!scope.names.emplace(node.outputs[i], result).second) {
+          Refuse("%s is made twice; the file is damaged",
+                 Quote(node.outputs[i]));
+        }
+      }
+    }
+    std::vector<Traced> outputs;
+    for (const DeclaredPort& port : body.outputs) {
+      outputs.push_back(Find(scope, port.name));
+    }
+    return outputs;
+  }
+
+  static Attributes AttributesOf(const OnnxNode& node, const Scope& scope) {
+    Attributes attributes;
+    for (const auto& [name, attribute] : node.attributes) {
+      if (attribute.reference.empty()) {
+        attributes[name] = &attribute;
+      } else if (scope.given.contains(attribute.reference)) {
+        attributes[name] = scope.given.at(attribute.reference);
+      }
+    }
+    return attributes;
+  }
+
+  std::vector<Traced> RunNode(const OnnxNode& node, const Scope& scope) {
+    std::vector<Traced> inputs;
+    Refs terms;
+    Traced inherited;
+    for (const std::string& name : node.inputs) {
+      inherited.Inherit(inputs.emplace_back(Find(scope, name)));
+      terms.push_back(inputs.back().term);
+    }
+    const Attributes attributes = AttributesOf(node, scope);
+    if (const auto function = model_.functions.find(node.op);
+        function != model_.functions.end()) {
+      return RunFunction(function->second, inputs, attributes, scope.depth);
+    }
+    if (node.op == "If" && inputs.size() == 1) {
+      return RunIf(node, inputs[0], attributes, scope);
+    }
+    const auto lowering = operators_.find(node.op);
+    if (lowering == operators_.end()) {
+      inherited.Inherit(Failed({true, Quote(node.op)}));
+    } else if (inherited.problems.none()) {
+      try {
+        p_.set_origin(Describe(node));
+        const NodeLowering lower = [&](const Refs& operands) {
+          NodeReader call(node, scope.opset, operands, attributes,
+                          [&](const Body& body, const Refs& arguments) {
+                            return RunLoopBody(node, body, arguments, scope,
+                                               inherited);
+                          });
+          Refs outputs = {lowering->second(p_, call)};
+          call.Finish();
+          outputs.insert(outputs.end(), call.further_outputs.begin(),
+                         call.further_outputs.end());
+          return outputs;
+        };
+        std::vector<Traced> results;
+        for (const Ref term :
+             intercept_ ? intercept_(node, terms, lower) : lower(terms)) {
+          results.push_back(Traced::Of(term));
+        }
+        return results;
+      } catch (const Refusal& refusal) {
+        // A problem within a loop's body is the cause, and is told instead.
+        if (inherited.problems.none())
+          inherited.Inherit(Failed(node, refusal.what()));
+      }
+    }
+    return std::vector(node.outputs.size(), inherited);
+  }
+
+  // Adds the body's problems, if it has any, to `inherited`.
+  Refs RunLoopBody(const OnnxNode& node, const Body& body, const Refs& inputs,
+                   const Scope& scope, Traced& inherited) {
+    Scope inner{&scope, scope.opset, scope.depth + 1, scope.given};
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      inner.names[body.inputs[i].name] = Traced::Of(inputs[i]);
+    }
+    Refs results;
+    for (const Traced& result : RunBody(body, inner)) {
+      inherited.Inherit(result);
+      results.push_back(result.term);
+    }
+    if (std::ranges::count(results, nullptr) > 0)
+      Refuse("its body lacks a result");
+    p_.set_origin(Describe(node));
+    return results;
+  }
+
+  std::vector<Traced> RunFunction(const Function& function,
+                                  const std::vector<Traced>& inputs,
+                                  const Attributes& attributes, int depth) {
+    Scope scope{nullptr, function.opset, depth + 1, attributes};
+    for (const auto& [name, attribute] : function.defaults) {
+      scope.given.emplace(name, &attribute);
+    }
+    for (size_t i = 0; i < function.body.inputs.size(); ++i) {
+      scope.names[function.body.inputs[i].name] =
+          i < inputs.size() ? inputs[i] : Traced();
+    }
+    return RunBody(function.body, scope);
+  }
+
+  std::vector<Traced> RunIf(const OnnxNode& node, const Traced& condition,
+                            const Attributes& attributes, const Scope& scope) {
+    const auto branch = [&](const char* name) {
+      const auto found = attributes.find(name);
+      if (found == attributes.end() || !found->second->graph ||
+          found->second->graph->outputs.size() != node.outputs.size()) {
+        Refuse("%s has no %s that fits it", Describe(node), name);
+      }
+      Scope inner{&scope, scope.opset, scope.depth + 1, scope.given};
+      return RunBody(*found->second->graph, inner);
+    };
+    const Ref test = condition.term;
+    if (test != nullptr && test->constant() && test->size() == 1) {
+      return branch(test->at(0) != 0 ? "then_branch" : "else_branch");
+    }
+    // Both run, and each row takes its own.
+    std::vector<Traced> results = branch("then_branch");
+    const std::vector<Traced> others = branch("else_branch");
+    for (size_t i = 0; i < results.size(); ++i) {
+      results[i] = Choose(node, condition, results[i], others[i]);
+    }
+    return results;
+  }
+
+  Traced Choose(const OnnxNode& node, const Traced& condition, const Traced& a,
+                const Traced& b) {
+    Traced inherited;
+    for (const Traced* part : {&condition, &a, &b}) inherited.Inherit(*part);
+    if (inherited.problems.any()) return inherited;
+    const auto tensor = [](Ref x) { return x && x->op != Op::kSequence; };
+    if (!tensor(condition.term) || condition.term->size() != 1 ||
+        !tensor(a.term) || !tensor(b.term) || a.term->shape != b.term->shape) {
+      return Failed(node, "its result's shape depends on the model's inputs");
+    }
+    return Traced::Of(
+        p_.Select(p_.Reshape(condition.term, {}), a.term, b.term));
+  }
+
+  const Model& model_;
+  Program& p_;
+  const Interceptor& intercept_;
+  const Operators& operators_ = AllOperators();
+  std::vector<Problem> problems_;
+  size_t visits_ = 0;
+};
+
+}  // namespace
+
+std::vector<TracedOutput> Trace(const Model& model, const Refs& inputs,
+                                Program& program,
+                                const Interceptor& intercept) {
+  return Tracer(model, program, intercept).Run(inputs);
+}
+
+}  // namespace reflexd::onnx_import
