@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/base/team.h"
+#include "core/base/parallel_for.h"
 #include "core/cpu/kernels.h"
 
 namespace reflexd::cpu {
@@ -22,13 +22,13 @@ inline constexpr int64_t kWorkPerElement = 16;
 // What an operation runs with.
 struct Context {
   const Kernels& kernels;
-  Team& team;
+  ParallelFor& parallel_for;
   // Less than this many multiply-adds are not worth a second thread.
   int64_t shared_work;
 
   // The number of threads that `work` multiply-adds should be cut up for.
   int64_t ThreadsFor(int64_t work) const {
-    return work < shared_work ? 1 : team.threads();
+    return work < shared_work ? 1 : parallel_for.threads();
   }
 
   // Calls run(first, end) for ranges that cover `count` items of `work_each`.
@@ -38,7 +38,7 @@ struct Context {
     if (threads == 1) return run(int64_t{0}, count);
     // Several for each thread, as one may be late or interrupted.
     const int64_t pieces = std::min(count, 16 * threads);
-    team.For(pieces, [&](int64_t piece) {
+    parallel_for.Run(pieces, [&](int64_t piece) {
       run(count * piece / pieces, count * (piece + 1) / pieces);
     });
   }

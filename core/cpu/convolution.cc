@@ -150,7 +150,7 @@ void PackedConvolution::RunDepthwise(const Kernels& kernels,
   kernels.map(op_.f, {y, 0, 1, count * op_.filters, {{y}}});
 }
 
-void PackedConvolution::Run(const ops::Call& call, const Context& context,
+void PackedConvolution::Run(const ops::Invocation& call, const Context& context,
                             float* scratch) const {
   if (padded_) {
     context.Split(call.rows * height_, width_ * op_.channels * kWorkPerElement,

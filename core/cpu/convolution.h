@@ -22,7 +22,8 @@ class PackedConvolution {
   int64_t bytes() const { return weights_.bytes(); }
 
   // It reads the weights that were set, not the call's.
-  void Run(const ops::Call& call, const Context& context, float* scratch) const;
+  void Run(const ops::Invocation& call, const Context& context,
+           float* scratch) const;
 
  private:
   // The operands, with the images padded.

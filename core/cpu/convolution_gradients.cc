@@ -66,8 +66,8 @@ void ForEachStretch(const ops::Convolution& op, const WindowBlock& block,
 
 }  // namespace
 
-void Run(const ops::ConvolutionInputGradient& gradient, const ops::Call& call,
-         const Context& context) {
+void Run(const ops::ConvolutionInputGradient& gradient,
+         const ops::Invocation& call, const Context& context) {
   const ops::Convolution& op = gradient.of;
   const int64_t filters = op.filters / op.groups;
   float* dx = call.outputs[0].data;
@@ -90,8 +90,8 @@ void Run(const ops::ConvolutionInputGradient& gradient, const ops::Call& call,
   });
 }
 
-void Run(const ops::ConvolutionWeightGradient& gradient, const ops::Call& call,
-         const Context& context) {
+void Run(const ops::ConvolutionWeightGradient& gradient,
+         const ops::Invocation& call, const Context& context) {
   const ops::Convolution& op = gradient.of;
   const int64_t filters = op.filters / op.groups;
   ForEachBlock(op, call.rows, [&](const WindowBlock& block) {

@@ -149,7 +149,7 @@ class CpuBackend final : public Backend {
   CpuBackend(const Kernels& kernels, const CpuOptions& options)
       : kernels_(kernels),
         concurrency_(options.concurrency),
-        team_(options.threads, options.helper_priority) {}
+        parallel_for_(options.threads, options.helper_priority) {}
 
   std::string description() const override {
     return absl::StrFormat("cpu (%s)", kernels_.name);
@@ -162,19 +162,19 @@ class CpuBackend final : public Backend {
     ASSIGN_OR_RETURN(const Storage storage, StorageFor(options.precision));
     ASSIGN_OR_RETURN(Steps steps, Steps::Bind(*plan, kernels_, storage));
     ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
-    const Context context{kernels_, team_, SharedWorkIn(*plan)};
+    const Context context{kernels_, parallel_for_, SharedWorkIn(*plan)};
     return std::make_unique<CpuExecutable>(std::move(plan), context,
                                            std::move(steps), std::move(slab));
   }
 
   absl::StatusOr<std::unique_ptr<Engine>> NewEngine() override {
-    return NewCpuEngine(kernels_, team_.threads());
+    return NewCpuEngine(kernels_, parallel_for_.threads());
   }
 
  private:
   const Kernels& kernels_;
   int concurrency_;
-  Team team_;
+  ParallelFor parallel_for_;
 };
 
 }  // namespace

@@ -32,22 +32,22 @@ class CpuEngine final : public HostEngine {
   }
 
   absl::Status Run(const ops::Primitive& primitive,
-                   const ops::Call& call) override {
+                   const ops::Invocation& call) override {
     if (!context_) {
-      context_.emplace(
-          Context{kernels_, team_.emplace(threads_), kEngineSharedWork});
+      context_.emplace(Context{kernels_, parallel_for_.emplace(threads_),
+                               kEngineSharedWork});
     }
     return std::visit([&](const auto& op) { return Do(op, call); }, primitive);
   }
 
  private:
   template <typename P>
-  absl::Status Do(const P& op, const ops::Call& call) {
+  absl::Status Do(const P& op, const ops::Invocation& call) {
     cpu::Run(op, call, *context_);
     return absl::OkStatus();
   }
 
-  absl::Status Do(const ops::Convolution& op, const ops::Call& call) {
+  absl::Status Do(const ops::Convolution& op, const ops::Invocation& call) {
     auto known = convolutions_.find(&op);
     if (known == convolutions_.end()) {
       ASSIGN_OR_RETURN(auto packed, PackedConvolution::Create(op, kernels_));
@@ -61,15 +61,15 @@ class CpuEngine final : public HostEngine {
     return absl::OkStatus();
   }
 
-  absl::Status Do(const ops::Gates& op, const ops::Call& call) {
+  absl::Status Do(const ops::Gates& op, const ops::Invocation& call) {
     return SplitRows(kernels_.gates, op, call);
   }
 
-  absl::Status Do(const ops::GatesGradient& op, const ops::Call& call) {
+  absl::Status Do(const ops::GatesGradient& op, const ops::Invocation& call) {
     return SplitRows(kernels_.gates_gradient, op.of, call);
   }
 
-  absl::Status Do(const ops::Cell& op, const ops::Call& call) {
+  absl::Status Do(const ops::Cell& op, const ops::Invocation& call) {
     const int64_t width = op.gates.count() * op.gates.hidden;
     ASSIGN_OR_RETURN(float* sums, Scratch(2 * call.rows * width));
     const auto parameters = call.inputs.last(4);
@@ -86,13 +86,14 @@ class CpuEngine final : public HostEngine {
   }
 
   // Its hash multiplies 64-bit words, which few vector units can.
-  static absl::Status Do(const ops::Noise& op, const ops::Call& call) {
+  static absl::Status Do(const ops::Noise& op, const ops::Invocation& call) {
     ops::RunReference(op, call);
     return absl::OkStatus();
   }
 
-  absl::Status SplitRows(void (*kernel)(const ops::Gates&, const ops::Call&),
-                         const ops::Gates& op, const ops::Call& call) {
+  absl::Status SplitRows(void (*kernel)(const ops::Gates&,
+                                        const ops::Invocation&),
+                         const ops::Gates& op, const ops::Invocation& call) {
     const int64_t work = call.inputs[0].size * 2 * kWorkPerElement;
     context_->Split(call.rows, work, [&](int64_t first, int64_t end) {
       ops::Argument arguments[8];
@@ -117,7 +118,7 @@ class CpuEngine final : public HostEngine {
 
   const Kernels& kernels_;
   const int threads_;
-  std::optional<Team> team_;
+  std::optional<ParallelFor> parallel_for_;
   std::optional<Context> context_;
   std::map<const ops::Convolution*, PackedConvolution> convolutions_;
   AlignedBuffer scratch_;

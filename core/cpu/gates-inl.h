@@ -21,8 +21,8 @@ struct PlainSums {
   int64_t count;
   int64_t gate_stride;
 
-  HWY_INLINE PlainSums(const ops::Gates& op, const ops::Call& call, int64_t row,
-                       int64_t unit)
+  HWY_INLINE PlainSums(const ops::Gates& op, const ops::Invocation& call,
+                       int64_t row, int64_t unit)
       : from_input(call.inputs[0].row(row) + unit),
         from_hidden(call.inputs[1].row(row) + unit),
         at(row * op.hidden + unit),
@@ -78,7 +78,7 @@ HWY_INLINE Gate SigmoidGate(Vec x) {
 }
 
 template <bool kFast>
-HWY_INLINE void GruBackward(const ops::Call& call, const PlainSums& sums,
+HWY_INLINE void GruBackward(const ops::Invocation& call, const PlainSums& sums,
                             int64_t row, int64_t unit) {
   const Gate r = SigmoidGate<kFast>(sums.both(0));
   const Gate z = SigmoidGate<kFast>(sums.both(1));
@@ -97,7 +97,7 @@ HWY_INLINE void GruBackward(const ops::Call& call, const PlainSums& sums,
   sums.Store(dh * z.value, call.outputs[1]);
 }
 
-HWY_INLINE void LstmBackward(const ops::Call& call, const PlainSums& sums,
+HWY_INLINE void LstmBackward(const ops::Invocation& call, const PlainSums& sums,
                              int64_t row, int64_t unit) {
   const Gate i = SigmoidGate<false>(sums.both(0));
   const Gate f = SigmoidGate<false>(sums.both(1));
@@ -117,7 +117,7 @@ HWY_INLINE void LstmBackward(const ops::Call& call, const PlainSums& sums,
   sums.Store(dc * f.value, call.outputs[1]);
 }
 
-inline void Gates(const ops::Gates& op, const ops::Call& call) {
+inline void Gates(const ops::Gates& op, const ops::Invocation& call) {
   using enum ops::Gates::Kind;
   const float* previous = call.inputs[2].data;
   float* next_h = call.outputs[0].data;
@@ -135,7 +135,7 @@ inline void Gates(const ops::Gates& op, const ops::Call& call) {
   }
 }
 
-inline void GatesGradient(const ops::Gates& op, const ops::Call& call) {
+inline void GatesGradient(const ops::Gates& op, const ops::Invocation& call) {
   using enum ops::Gates::Kind;
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t unit = 0; unit < op.hidden; unit += kLanes) {

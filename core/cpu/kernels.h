@@ -102,8 +102,8 @@ struct Kernels {
               int64_t rows, float* scratch, float* next_h);
   void (*lstm)(const Cell& cell, const float* x, const float* h, const float* c,
                int64_t rows, float* scratch, float* next_h, float* next_c);
-  void (*gates)(const ops::Gates& op, const ops::Call& call);
-  void (*gates_gradient)(const ops::Gates& op, const ops::Call& call);
+  void (*gates)(const ops::Gates& op, const ops::Invocation& call);
+  void (*gates_gradient)(const ops::Gates& op, const ops::Invocation& call);
 
   void (*multiply_panel)(const PanelProduct& product);
   void (*depthwise)(const DepthwiseWindow& window);

@@ -106,7 +106,7 @@ void Multiply(const MatrixProduct& p, const Context& context) {
     if (lines <= 6 && columns <= context.kernels.panel_width) break;
   }
   const int64_t across = PiecesOf(p.n, columns);
-  context.team.For(PiecesOf(p.m, lines) * across, [&](int64_t piece) {
+  context.parallel_for.Run(PiecesOf(p.m, lines) * across, [&](int64_t piece) {
     Packing packing;
     MultiplyAlone(context.kernels,
                   Part(p, piece / across * lines, lines,
@@ -115,7 +115,8 @@ void Multiply(const MatrixProduct& p, const Context& context) {
   });
 }
 
-void Run(const ops::Dense& op, const ops::Call& call, const Context& context) {
+void Run(const ops::Dense& op, const ops::Invocation& call,
+         const Context& context) {
   Multiply({.m = call.rows * op.lines,
             .k = op.depth,
             .n = op.width,
@@ -128,7 +129,7 @@ void Run(const ops::Dense& op, const ops::Call& call, const Context& context) {
            context);
 }
 
-void Run(const ops::DenseWeightGradient& op, const ops::Call& call,
+void Run(const ops::DenseWeightGradient& op, const ops::Invocation& call,
          const Context& context) {
   Multiply({.m = op.of.width,
             .k = call.rows * op.of.lines,
@@ -141,7 +142,8 @@ void Run(const ops::DenseWeightGradient& op, const ops::Call& call,
            context);
 }
 
-void Run(const ops::MatMul& op, const ops::Call& call, const Context& context) {
+void Run(const ops::MatMul& op, const ops::Invocation& call,
+         const Context& context) {
   const ops::Argument& a = call.inputs[0];
   const ops::Argument& b = call.inputs[1];
   const auto product = [&](int64_t row, int64_t matrix) {

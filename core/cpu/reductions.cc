@@ -34,8 +34,8 @@ void ReduceBlock(const Kernels& kernels, const ops::Reduce& op, const float* x,
 
 // Calls run(op, offset) with `op` cut down to some of the call's lines.
 template <typename Op, typename RunLines>
-void SplitLines(const Op& op, const ops::Call& call, const Context& context,
-                RunLines run) {
+void SplitLines(const Op& op, const ops::Invocation& call,
+                const Context& context, RunLines run) {
   context.Split(call.rows * op.lines, 2 * op.width * kWorkPerElement,
                 [&](int64_t first, int64_t end) {
                   Op part = op;
@@ -46,7 +46,8 @@ void SplitLines(const Op& op, const ops::Call& call, const Context& context,
 
 }  // namespace
 
-void Run(const ops::Reduce& op, const ops::Call& call, const Context& context) {
+void Run(const ops::Reduce& op, const ops::Invocation& call,
+         const Context& context) {
   const int64_t block = op.length * op.inner;
   context.Split(call.rows * op.outer, block * kWorkPerElement / 2,
                 [&](int64_t first, int64_t end) {
@@ -58,13 +59,13 @@ void Run(const ops::Reduce& op, const ops::Call& call, const Context& context) {
                 });
 }
 
-void Run(const ops::SumRows& op, const ops::Call& call,
+void Run(const ops::SumRows& op, const ops::Invocation& call,
          const Context& context) {
   context.kernels.add_lines(call.inputs[0].data, call.rows * op.lines, op.width,
                             call.outputs[0].data);
 }
 
-void Run(const ops::Softmax& op, const ops::Call& call,
+void Run(const ops::Softmax& op, const ops::Invocation& call,
          const Context& context) {
   SplitLines(op, call, context, [&](const ops::Softmax& part, int64_t at) {
     context.kernels.softmax(part, call.inputs[0].data + at,
@@ -72,7 +73,7 @@ void Run(const ops::Softmax& op, const ops::Call& call,
   });
 }
 
-void Run(const ops::LayerNorm& op, const ops::Call& call,
+void Run(const ops::LayerNorm& op, const ops::Invocation& call,
          const Context& context) {
   SplitLines(op, call, context, [&](const ops::LayerNorm& part, int64_t at) {
     context.kernels.layer_norm(part, call.inputs[0].data + at,
@@ -81,7 +82,7 @@ void Run(const ops::LayerNorm& op, const ops::Call& call,
   });
 }
 
-void Run(const ops::BatchNorm& op, const ops::Call& call,
+void Run(const ops::BatchNorm& op, const ops::Invocation& call,
          const Context& context) {
   float* mean = call.outputs[1].data;
   float* scale = call.outputs[2].data;
@@ -107,7 +108,7 @@ void Run(const ops::BatchNorm& op, const ops::Call& call,
                           call.outputs[0].data);
 }
 
-void Run(const ops::BatchNormGradient& op, const ops::Call& call,
+void Run(const ops::BatchNormGradient& op, const ops::Invocation& call,
          const Context& context) {
   const int64_t width = op.of.width;
   const Centered x{call.inputs[0].data, call.inputs[2].data,

@@ -32,7 +32,8 @@ void SpreadAverages(const Kernels& kernels, const ops::Pool& op,
 
 }  // namespace
 
-void Run(const ops::Pool& op, const ops::Call& call, const Context& context) {
+void Run(const ops::Pool& op, const ops::Invocation& call,
+         const Context& context) {
   const int64_t line_size = op.width.out * op.channels;
   const int64_t work = call.inputs[0].size / op.height.out * kWorkPerElement;
   context.Split(
@@ -47,7 +48,7 @@ void Run(const ops::Pool& op, const ops::Call& call, const Context& context) {
       });
 }
 
-void Run(const ops::PoolGradient& op, const ops::Call& call,
+void Run(const ops::PoolGradient& op, const ops::Invocation& call,
          const Context& context) {
   const int64_t channels = op.of.channels;
   const int64_t size = call.outputs[0].size;
@@ -72,7 +73,7 @@ void Run(const ops::PoolGradient& op, const ops::Call& call,
       });
 }
 
-void Run(const ops::Lookup& op, const ops::Call& call,
+void Run(const ops::Lookup& op, const ops::Invocation& call,
          const Context& /*context*/) {
   float* y = call.outputs[0].data;
   for (int64_t row = 0; row < call.rows; ++row) {
@@ -94,7 +95,7 @@ void Run(const ops::Lookup& op, const ops::Call& call,
   }
 }
 
-void Run(const ops::LookupGradient& gradient, const ops::Call& call,
+void Run(const ops::LookupGradient& gradient, const ops::Invocation& call,
          const Context& context) {
   const ops::Lookup& op = gradient.of;
   const ops::Argument& tables = call.outputs[0];

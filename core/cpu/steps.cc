@@ -52,8 +52,8 @@ struct Binding {
   }
 };
 
-ops::Call CallOf(const ops::Program& program, const ops::Op& op,
-                 const Frame& frame) {
+ops::Invocation CallOf(const ops::Program& program, const ops::Op& op,
+                       const Frame& frame) {
   ops::Argument* argument = frame.arguments;
   for (const ops::BufferId id : op.inputs) {
     const ops::Buffer& buffer = program.buffers[id];
@@ -149,7 +149,7 @@ absl::StatusOr<Step> BindOp(const ops::Convolution& op, const Binding& b) {
 // For the primitives that have nothing to prepare.
 template <typename P>
 absl::StatusOr<Step> BindOp(const P& primitive, const Binding& b) {
-  if constexpr (requires(ops::Call call, Context context) {
+  if constexpr (requires(ops::Invocation call, Context context) {
                   Run(primitive, call, context);
                 }) {
     return [&primitive, &program = b.program, &op = b.op](const Frame& frame) {

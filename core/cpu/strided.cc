@@ -100,7 +100,8 @@ void MoveBlock(const Kernels& kernels, const Walk::Axis& lines,
 
 }  // namespace
 
-void Run(const ops::Map& op, const ops::Call& call, const Context& context) {
+void Run(const ops::Map& op, const ops::Invocation& call,
+         const Context& context) {
   const size_t arity = call.inputs.size();
   Walk walk;
   int64_t inner = call.outputs[0].size;
@@ -146,7 +147,7 @@ void Run(const ops::Map& op, const ops::Call& call, const Context& context) {
                 });
 }
 
-void Run(const ops::Rearrange& op, const ops::Call& call,
+void Run(const ops::Rearrange& op, const ops::Invocation& call,
          const Context& context) {
   const ops::Argument& y = call.outputs[0];
   if (op.fill) std::fill_n(y.data, call.rows * y.size, *op.fill);

@@ -50,7 +50,7 @@ class CudaEngine final : public Engine {
   }
 
   absl::Status Run(const ops::Primitive& primitive,
-                   const ops::Call& call) override {
+                   const ops::Invocation& call) override {
     return runner_->Run(primitive, call);
   }
 

@@ -58,7 +58,7 @@ std::optional<ops::Primitive> AsOneRow(const ops::Primitive& primitive,
 }
 
 // All lines are the pixels of one image, as cuDNN limits the number of images.
-BatchNormCall NormCall(const ops::BatchNorm& op, const ops::Call& call) {
+BatchNormCall NormCall(const ops::BatchNorm& op, const ops::Invocation& call) {
   return {.tensor = Nhwc(1, call.rows * op.lines, 1, op.width),
           .epsilon = op.epsilon,
           .x = call.inputs[0].data,
@@ -66,7 +66,7 @@ BatchNormCall NormCall(const ops::BatchNorm& op, const ops::Call& call) {
 }
 
 absl::Status Normalize(Dnn& dnn, const ops::BatchNorm& op,
-                       const ops::Call& call) {
+                       const ops::Invocation& call) {
   BatchNormCall norm = NormCall(op, call);
   norm.bias = call.inputs[2].data;
   norm.y = call.outputs[0].data;
@@ -79,7 +79,7 @@ absl::Status Normalize(Dnn& dnn, const ops::BatchNorm& op,
 }
 
 absl::Status Normalize(Dnn& dnn, const ops::BatchNormGradient& op,
-                       const ops::Call& call) {
+                       const ops::Invocation& call) {
   BatchNormCall norm = NormCall(op.of, call);
   norm.mean = call.inputs[2].data;
   norm.inverse_deviation = call.inputs[3].data;
@@ -151,7 +151,7 @@ absl::Status Runner::WithDnn(absl::FunctionRef<absl::Status(Dnn&)> calls) {
 }
 
 absl::Status Runner::Run(const ops::Primitive& primitive,
-                         const ops::Call& call) {
+                         const ops::Invocation& call) {
   if (call.rows == 0) return absl::OkStatus();
   bool aligned = true;
   for (const Arguments arguments : {call.inputs, call.outputs}) {
@@ -172,7 +172,7 @@ absl::Status Runner::Run(const ops::Primitive& primitive,
 }
 
 absl::Status Runner::RunAligned(const ops::Primitive& primitive,
-                                const ops::Call& call) {
+                                const ops::Invocation& call) {
   std::vector<ops::Argument> all(call.inputs.begin(), call.inputs.end());
   all.insert(all.end(), call.outputs.begin(), call.outputs.end());
   int64_t floats = 0;
@@ -204,7 +204,7 @@ absl::Status Runner::RunAligned(const ops::Primitive& primitive,
 }
 
 absl::Status Runner::RunInPlace(const ops::Primitive& primitive,
-                                const ops::Call& call) {
+                                const ops::Invocation& call) {
   if (const auto* norm = std::get_if<ops::BatchNorm>(&primitive)) {
     return WithDnn([&](Dnn& dnn) { return Normalize(dnn, *norm, call); });
   }
@@ -220,14 +220,15 @@ absl::Status Runner::RunInPlace(const ops::Primitive& primitive,
 }
 
 absl::Status Runner::Attend(const AttentionShape& shape,
-                            const ops::Call& call) {
+                            const ops::Invocation& call) {
   return RunInstructions(call, [&](Assembler& assembler, auto in, auto out) {
     assembler.AddAttention(shape, in, out[0]);
     return absl::OkStatus();
   });
 }
 
-absl::Status Runner::RunInstructions(const ops::Call& call, Assemble assemble) {
+absl::Status Runner::RunInstructions(const ops::Invocation& call,
+                                     Assemble assemble) {
   Assembler assembler({Kernel::kSpread});
   RETURN_IF_ERROR(
       assemble(assembler, OperandsOf(call.inputs), OperandsOf(call.outputs)));

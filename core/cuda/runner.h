@@ -29,9 +29,10 @@ class Runner {
   // Of products and convolutions. Their operands stay fp32 in memory.
   void set_precision(Precision precision) { precision_ = precision; }
 
-  absl::Status Run(const ops::Primitive& primitive, const ops::Call& call);
+  absl::Status Run(const ops::Primitive& primitive,
+                   const ops::Invocation& call);
   // By cuDNN's fused kernel, from q, k and v.
-  absl::Status Attend(const AttentionShape& shape, const ops::Call& call);
+  absl::Status Attend(const AttentionShape& shape, const ops::Invocation& call);
   // For calls to cuDNN that no instruction stands for.
   absl::Status WithDnn(absl::FunctionRef<absl::Status(Dnn&)> calls);
 
@@ -42,11 +43,11 @@ class Runner {
   explicit Runner(Device& device)
       : device_(device), values_(device, held_), aligned_(device, held_) {}
 
-  absl::Status RunInstructions(const ops::Call& call, Assemble assemble);
+  absl::Status RunInstructions(const ops::Invocation& call, Assemble assemble);
   absl::Status RunAligned(const ops::Primitive& primitive,
-                          const ops::Call& call);
+                          const ops::Invocation& call);
   absl::Status RunInPlace(const ops::Primitive& primitive,
-                          const ops::Call& call);
+                          const ops::Invocation& call);
 
   Device& device_;
   Precision precision_ = Precision::kFp32;

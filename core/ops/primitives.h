@@ -234,7 +234,7 @@ struct Argument {
 };
 
 // A primitive's operands for some rows. No result overlaps an input.
-struct Call {
+struct Invocation {
   int64_t rows = 0;
   absl::Span<const Argument> inputs;
   absl::Span<const Argument> outputs;

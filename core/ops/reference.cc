@@ -68,7 +68,7 @@ struct Moments {
   double variance = 0;
 };
 
-void Run(const Map& op, const Call& call) {
+void Run(const Map& op, const Invocation& call) {
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t at = 0; at < call.outputs[0].size; ++at) {
       double x[3] = {};
@@ -80,7 +80,7 @@ void Run(const Map& op, const Call& call) {
   }
 }
 
-void Run(const Rearrange& op, const Call& call) {
+void Run(const Rearrange& op, const Invocation& call) {
   for (int64_t row = 0; row < call.rows; ++row) {
     float* y = call.outputs[0].row(row);
     if (op.fill) std::fill_n(y, call.outputs[0].size, *op.fill);
@@ -108,7 +108,7 @@ double ReduceLine(const Reduce& op, const float* x) {
   return op.method >= kArgMax ? static_cast<double>(best) : x[best * op.inner];
 }
 
-void Run(const Reduce& op, const Call& call) {
+void Run(const Reduce& op, const Invocation& call) {
   for (int64_t at = 0; at < call.rows * call.outputs[0].size; ++at) {
     call.outputs[0].data[at] = Rounded(ReduceLine(
         op, call.inputs[0].data + at / op.inner * op.length * op.inner +
@@ -116,7 +116,7 @@ void Run(const Reduce& op, const Call& call) {
   }
 }
 
-void Run(const SumRows& op, const Call& call) {
+void Run(const SumRows& op, const Invocation& call) {
   for (int64_t i = 0; i < op.width; ++i) {
     call.outputs[0].data[i] +=
         Rounded(Sum(call.inputs[0].data + i, op.width, call.rows * op.lines));
@@ -129,7 +129,7 @@ double Affine(const float* x, const float* weights, const float* bias,
          (bias == nullptr ? 0 : bias[unit]);
 }
 
-void Run(const Dense& op, const Call& call) {
+void Run(const Dense& op, const Invocation& call) {
   const float* bias = call.inputs.size() > 2 ? call.inputs[2].data : nullptr;
   for (int64_t at = 0; at < call.rows * call.outputs[0].size; ++at) {
     call.outputs[0].data[at] = Rounded(Evaluate(
@@ -138,7 +138,7 @@ void Run(const Dense& op, const Call& call) {
   }
 }
 
-void Run(const DenseWeightGradient& op, const Call& call) {
+void Run(const DenseWeightGradient& op, const Invocation& call) {
   const auto [lines, depth, width, f] = op.of;
   for (int64_t at = 0; at < width * depth; ++at) {
     call.outputs[0].data[at] += Rounded(
@@ -147,7 +147,7 @@ void Run(const DenseWeightGradient& op, const Call& call) {
   }
 }
 
-void Run(const MatMul& op, const Call& call) {
+void Run(const MatMul& op, const Invocation& call) {
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t at = 0; at < call.outputs[0].size; ++at) {
       const int64_t matrix = at / (op.m * op.n);
@@ -163,7 +163,7 @@ void Run(const MatMul& op, const Call& call) {
   }
 }
 
-void Run(const Softmax& op, const Call& call) {
+void Run(const Softmax& op, const Invocation& call) {
   for (int64_t line = 0; line < call.rows * op.lines; ++line) {
     const float* x = call.inputs[0].data + line * op.width;
     float* y = call.outputs[0].data + line * op.width;
@@ -177,7 +177,7 @@ void Run(const Softmax& op, const Call& call) {
   }
 }
 
-void Run(const LayerNorm& op, const Call& call) {
+void Run(const LayerNorm& op, const Invocation& call) {
   for (int64_t line = 0; line < call.rows * op.lines; ++line) {
     const float* x = call.inputs[0].data + line * op.width;
     const Moments moments(x, 1, op.width);
@@ -190,7 +190,7 @@ void Run(const LayerNorm& op, const Call& call) {
   }
 }
 
-void Run(const BatchNorm& op, const Call& call) {
+void Run(const BatchNorm& op, const Invocation& call) {
   const int64_t lines = call.rows * op.lines;
   const auto count = static_cast<double>(lines);
   for (int64_t i = 0; i < op.width; ++i) {
@@ -212,7 +212,7 @@ void Run(const BatchNorm& op, const Call& call) {
   }
 }
 
-void Run(const BatchNormGradient& op, const Call& call) {
+void Run(const BatchNormGradient& op, const Invocation& call) {
   const int64_t width = op.of.width;
   const int64_t lines = call.rows * op.of.lines;
   for (int64_t i = 0; i < width; ++i) {
@@ -245,7 +245,7 @@ int64_t SourceOf(const Lookup& op, const float* ids, int64_t at) {
          at % op.inner;
 }
 
-void Run(const Lookup& op, const Call& call) {
+void Run(const Lookup& op, const Invocation& call) {
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t at = 0; at < call.outputs[0].size; ++at) {
       const int64_t source = SourceOf(op, call.inputs[1].row(row), at);
@@ -255,7 +255,7 @@ void Run(const Lookup& op, const Call& call) {
   }
 }
 
-void Run(const LookupGradient& op, const Call& call) {
+void Run(const LookupGradient& op, const Invocation& call) {
   const Argument& table = call.outputs[0];
   if (!table.shared) std::fill_n(table.data, call.rows * table.size, 0.0F);
   for (int64_t row = 0; row < call.rows; ++row) {
@@ -310,7 +310,7 @@ struct Unit {
   double c = 0;
 };
 
-void Run(const Gates& op, const Call& call) {
+void Run(const Gates& op, const Invocation& call) {
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t i = 0; i < op.hidden; ++i) {
       const Unit unit(op, call.inputs[0].row(row) + i,
@@ -323,7 +323,7 @@ void Run(const Gates& op, const Call& call) {
   }
 }
 
-void Run(const GatesGradient& op, const Call& call) {
+void Run(const GatesGradient& op, const Invocation& call) {
   const int64_t n = op.of.hidden;
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t i = 0; i < n; ++i) {
@@ -356,7 +356,7 @@ void Run(const GatesGradient& op, const Call& call) {
   }
 }
 
-void Run(const Cell& op, const Call& call) {
+void Run(const Cell& op, const Invocation& call) {
   const int64_t hidden = op.gates.hidden;
   const int64_t width = op.gates.count() * hidden;
   const auto parameters = call.inputs.last(4);
@@ -373,7 +373,7 @@ void Run(const Cell& op, const Call& call) {
   Run(op.gates, {call.rows, operands, call.outputs});
 }
 
-void Run(const Noise& op, const Call& call) {
+void Run(const Noise& op, const Invocation& call) {
   for (int64_t at = 0; at < call.rows * call.outputs[0].size; ++at) {
     call.outputs[0].data[at] =
         NoiseAt(call.key, op.stream, at) < op.rate ? 0 : 1 / (1 - op.rate);
@@ -382,7 +382,7 @@ void Run(const Noise& op, const Call& call) {
 
 using windows::Run;
 
-void RunAny(const Primitive& primitive, const Call& call) {
+void RunAny(const Primitive& primitive, const Invocation& call) {
   std::visit([&](const auto& op) { Run(op, call); }, primitive);
 }
 
@@ -442,7 +442,7 @@ double Evaluate(Nonlinearity f, double a, double b, double c) {
   return reference::kNaN;
 }
 
-void RunReference(const Primitive& primitive, const Call& call) {
+void RunReference(const Primitive& primitive, const Invocation& call) {
   reference::RunAny(primitive, call);
 }
 

@@ -6,7 +6,7 @@ namespace reflexd::ops {
 
 // The definition of each primitive: plain scalar code, in double precision,
 // that every backend is tested against. The call is in host memory.
-void RunReference(const Primitive& primitive, const Call& call);
+void RunReference(const Primitive& primitive, const Invocation& call);
 
 double Evaluate(Nonlinearity f, double a, double b = 0, double c = 0);
 

@@ -50,7 +50,7 @@ double ForEachCell(const Pool& op, int64_t at, Visit visit) {
 
 }  // namespace
 
-void Run(const Convolution& op, const Call& call) {
+void Run(const Convolution& op, const Invocation& call) {
   const float* weights = call.inputs[1].data;
   for (int64_t row = 0; row < call.rows; ++row) {
     const float* x = call.inputs[0].row(row);
@@ -65,7 +65,7 @@ void Run(const Convolution& op, const Call& call) {
   }
 }
 
-void Run(const ConvolutionInputGradient& op, const Call& call) {
+void Run(const ConvolutionInputGradient& op, const Invocation& call) {
   const float* weights = call.inputs[1].data;
   for (int64_t row = 0; row < call.rows; ++row) {
     std::vector<double> dx(call.outputs[0].size);
@@ -78,7 +78,7 @@ void Run(const ConvolutionInputGradient& op, const Call& call) {
   }
 }
 
-void Run(const ConvolutionWeightGradient& op, const Call& call) {
+void Run(const ConvolutionWeightGradient& op, const Invocation& call) {
   const Argument& total = call.outputs[0];
   std::vector<double> sums(total.data, total.data + total.size);
   for (int64_t row = 0; row < call.rows; ++row) {
@@ -92,7 +92,7 @@ void Run(const ConvolutionWeightGradient& op, const Call& call) {
   std::ranges::copy(sums, total.data);
 }
 
-void Run(const Pool& op, const Call& call) {
+void Run(const Pool& op, const Invocation& call) {
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t at = 0; at < call.outputs[0].size; ++at) {
       const float* x = call.inputs[0].row(row) + at % op.channels;
@@ -116,7 +116,7 @@ void Run(const Pool& op, const Call& call) {
   }
 }
 
-void Run(const PoolGradient& op, const Call& call) {
+void Run(const PoolGradient& op, const Invocation& call) {
   const Pool& pool = op.of;
   for (int64_t row = 0; row < call.rows; ++row) {
     std::vector<double> dx(call.outputs[0].size);

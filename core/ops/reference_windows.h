@@ -6,10 +6,10 @@
 
 namespace reflexd::ops::reference::windows {
 
-void Run(const Convolution& op, const Call& call);
-void Run(const ConvolutionInputGradient& op, const Call& call);
-void Run(const ConvolutionWeightGradient& op, const Call& call);
-void Run(const Pool& op, const Call& call);
-void Run(const PoolGradient& op, const Call& call);
+void Run(const Convolution& op, const Invocation& call);
+void Run(const ConvolutionInputGradient& op, const Invocation& call);
+void Run(const ConvolutionWeightGradient& op, const Invocation& call);
+void Run(const Pool& op, const Invocation& call);
+void Run(const PoolGradient& op, const Invocation& call);
 
 }  // namespace reflexd::ops::reference::windows

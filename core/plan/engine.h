@@ -43,7 +43,7 @@ class Engine {
   // The same calls give the same bits, from run to run. `primitive` lives as
   // long as the engine, so its address can be the key of a cache.
   virtual absl::Status Run(const ops::Primitive& primitive,
-                           const ops::Call& call) = 0;
+                           const ops::Invocation& call) = 0;
 
   // What Run takes for itself, where that can be far more than the operands.
   virtual double ScratchBytes(const ops::Primitive& /*primitive*/,

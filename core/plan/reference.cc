@@ -100,7 +100,7 @@ class ReferenceLane final : public Lane {
 class ReferenceEngine final : public HostEngine {
  public:
   absl::Status Run(const ops::Primitive& primitive,
-                   const ops::Call& call) override {
+                   const ops::Invocation& call) override {
     ops::RunReference(primitive, call);
     return absl::OkStatus();
   }

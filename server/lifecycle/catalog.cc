@@ -11,9 +11,9 @@
 namespace reflexd {
 namespace {
 
-Lineup LineupOf(const ModelState& state, bool require_steps) {
+ModelSnapshot ModelSnapshotOf(const ModelState& state, bool require_steps) {
   const stored::Model& record = state.record;
-  Lineup lineup{
+  ModelSnapshot snapshot{
       .name = state.name,
       .canary_share = record.canary_share(),
       .require_steps = require_steps || record.settings().require_steps(),
@@ -21,12 +21,12 @@ Lineup LineupOf(const ModelState& state, bool require_steps) {
       .reset_every = record.settings().reset_every(),
       .deleted_through = record.deleted_through()};
   for (const auto& [number, kept] : state.versions) {
-    lineup.versions[number] = kept->loaded;
-    if (kept->record.revoked()) lineup.revoked.insert(number);
-    if (number == record.active_version()) lineup.active = kept->loaded;
-    if (number == record.canary_version()) lineup.canary = kept->loaded;
+    snapshot.versions[number] = kept->loaded;
+    if (kept->record.revoked()) snapshot.revoked.insert(number);
+    if (number == record.active_version()) snapshot.active = kept->loaded;
+    if (number == record.canary_version()) snapshot.canary = kept->loaded;
   }
-  return lineup;
+  return snapshot;
 }
 
 StoreChange Difference(const ModelState& before, Edit& edit) {
@@ -270,8 +270,9 @@ void Catalog::Adopt(ModelState state) {
     kept->loaded->set_revision(kept->revision);
     kept->loaded->set_gathering(state.record.settings().gather_statistics());
   }
-  state.exists() ? dispatcher_.Publish(LineupOf(state, options_.require_steps))
-                 : dispatcher_.Remove(state.name);
+  state.exists()
+      ? dispatcher_.Publish(ModelSnapshotOf(state, options_.require_steps))
+      : dispatcher_.Remove(state.name);
   // The old state is freed after the lock.
   auto shared = std::make_shared<const ModelState>(std::move(state));
   const MutexLock lock(mutex_);

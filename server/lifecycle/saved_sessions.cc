@@ -40,12 +40,12 @@ void Write(const SessionImage& image, api::SavedSession& message) {
   reply.set_revision(image.last.revision);
 }
 
-absl::StatusOr<VersionPtr> VersionFor(const Lineup& lineup,
+absl::StatusOr<VersionPtr> VersionFor(const ModelSnapshot& snapshot,
                                       const api::SavedSession& message) {
   const std::string& digest = message.weights_digest();
-  if (digest.empty()) return lineup.Find(message.version());
+  if (digest.empty()) return snapshot.Find(message.version());
   const VersionPtr* version =
-      FindVersion(lineup,
+      FindVersion(snapshot,
                   {digest, message.version(), message.uploaded_statistics(),
                    message.statistics()},
                   message.version());
@@ -53,7 +53,7 @@ absl::StatusOr<VersionPtr> VersionFor(const Lineup& lineup,
   return absl::FailedPreconditionError(absl::StrFormat(
       "no version of model '%s' has its weights and statistics; upload that "
       "checkpoint first",
-      lineup.name));
+      snapshot.name));
 }
 
 absl::Status CheckValues(const char* what, absl::Span<const float> values,
@@ -64,7 +64,7 @@ absl::Status CheckValues(const char* what, absl::Span<const float> values,
                  values.size());
 }
 
-absl::StatusOr<SessionImage> Read(const Lineup& lineup,
+absl::StatusOr<SessionImage> Read(const ModelSnapshot& snapshot,
                                   const api::SavedSession& message) {
   RETURN_IF_ERROR(CheckSessionId(message.session()));
   if (message.step() == std::numeric_limits<uint64_t>::max()) {
@@ -82,7 +82,7 @@ absl::StatusOr<SessionImage> Read(const Lineup& lineup,
                               .needs_mark = message.needs_mark()}};
   if (image.last.episode_steps == 0)
     image.last.episode_steps = message.step() + 1;
-  ASSIGN_OR_RETURN(image.version, VersionFor(lineup, message));
+  ASSIGN_OR_RETURN(image.version, VersionFor(snapshot, message));
   if (message.statistics() == 0 || message.weights_digest().empty())
     image.last.statistics = image.version->revision()->statistics_id;
   const Plan& plan = image.version->plan();
@@ -104,9 +104,9 @@ absl::StatusOr<SessionImage> Read(const Lineup& lineup,
   return image;
 }
 
-size_t SessionsPerMessage(const Lineup& lineup) {
+size_t SessionsPerMessage(const ModelSnapshot& snapshot) {
   int64_t floats = 0;
-  for (const auto& [number, version] : lineup.versions) {
+  for (const auto& [number, version] : snapshot.versions) {
     floats = std::max(
         floats, version->plan().state_size() + version->plan().output_size());
   }
@@ -136,9 +136,9 @@ absl::StatusOr<bool> SessionExport::Next(
   if (!position_) return false;
   ASSIGN_OR_RETURN(
       const SessionPage page,
-      stepper_->sessions().List(*position_,
-                                SessionsPerMessage(*stepper_->model().lineup()),
-                                /*with_state=*/true));
+      stepper_->sessions().List(
+          *position_, SessionsPerMessage(*stepper_->model().snapshot()),
+          /*with_state=*/true));
   position_ = page.next;
   for (const SessionImage& image : page.sessions)
     Write(image, *message.add_sessions());
@@ -156,9 +156,10 @@ absl::Status SessionImport::Add(const api::ImportSessionsRequest& message) {
   }
   RETURN_IF_ERROR(share_.Grow(static_cast<int64_t>(message.ByteSizeLong()) +
                               kSessionBytes * message.sessions_size()));
-  const std::shared_ptr<const Lineup> lineup = stepper_->model().lineup();
+  const std::shared_ptr<const ModelSnapshot> snapshot =
+      stepper_->model().snapshot();
   for (const api::SavedSession& session : message.sessions()) {
-    absl::StatusOr<SessionImage> image = Read(*lineup, session);
+    absl::StatusOr<SessionImage> image = Read(*snapshot, session);
     if (!image.ok())
       return Within("session " + Quote(session.session()), image.status());
     images_.push_back(*std::move(image));
@@ -198,15 +199,16 @@ void MarkAsCopies(api::ExportSessionsResponse& saved) {
 
 absl::StatusOr<int64_t> OpenSavedSessions(
     const api::ExportSessionsResponse& saved, Stepper& stepper) {
-  const std::shared_ptr<const Lineup> lineup = stepper.model().lineup();
+  const std::shared_ptr<const ModelSnapshot> snapshot =
+      stepper.model().snapshot();
   std::vector<SessionImage> images;
   for (const api::SavedSession& session : saved.sessions()) {
-    absl::StatusOr<SessionImage> image = Read(*lineup, session);
+    absl::StatusOr<SessionImage> image = Read(*snapshot, session);
     if (image.ok()) {
       images.push_back(*std::move(image));
     } else {
       Log(LogLevel::kWarning, "session_lost",
-          {{"model", lineup->name},
+          {{"model", snapshot->name},
            {"session", session.session()},
            {"error", image.status().message()}});
     }
@@ -230,7 +232,7 @@ absl::StatusOr<int64_t> SuspendSessions(Dispatcher& dispatcher, Store& store,
     while (!steppers->empty()) {
       const std::shared_ptr<Stepper> stepper = steppers->back();
       const auto page = stepper->sessions().List(
-          position, SessionsPerMessage(*stepper->model().lineup()),
+          position, SessionsPerMessage(*stepper->model().snapshot()),
           /*with_state=*/true);
       position = page.ok() ? page->next.value_or(0) : 0;
       if (position == 0) steppers->pop_back();

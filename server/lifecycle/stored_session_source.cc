@@ -58,11 +58,11 @@ void StoredSessionSource::AskFor(std::vector<FetchRequest> requests) {
   MarkAsCopies(claimed);
   if (!claimed.MergeFromString(std::exchange(news.records, "")))
     claimed.Clear();
-  const auto lineup = stepper->model().lineup();
+  const auto snapshot = stepper->model().snapshot();
   const bool behind =
       std::ranges::any_of(requests, &FetchRequest::lacks_weights) ||
       std::ranges::any_of(claimed.sessions(), [&](const auto& session) {
-        return !lineup->versions.contains(session.version());
+        return !snapshot->versions.contains(session.version());
       });
   auto finish = [this, stepper, behind, answer, news = std::move(news),
                  claimed = std::move(claimed),

@@ -9,12 +9,12 @@
 namespace reflexd {
 
 absl::StatusOr<Evaluation> Evaluation::Prepare(
-    const Lineup& lineup, uint64_t version,
+    const ModelSnapshot& snapshot, uint64_t version,
     absl::Span<const InputTensor> inputs) {
   Evaluation evaluation;
-  ASSIGN_OR_RETURN(evaluation.version_, lineup.Find(version));
+  ASSIGN_OR_RETURN(evaluation.version_, snapshot.Find(version));
   RETURN_IF_ERROR(
-      evaluation.inputs_.Bind(lineup, *evaluation.version_, inputs));
+      evaluation.inputs_.Bind(snapshot, *evaluation.version_, inputs));
   for (const InputTensor& input : inputs) {
     if (const auto index = FindNonFinite(input.values)) {
       return NonFiniteInput(input, *index);
@@ -24,7 +24,7 @@ absl::StatusOr<Evaluation> Evaluation::Prepare(
       *evaluation.version_, 0, ElementCount(evaluation.leading_axes())));
   RETURN_IF_ERROR(CheckReplySize(ElementCount(evaluation.leading_axes()),
                                  evaluation.version_->plan().output_size()));
-  evaluation.reset_every_ = lineup.reset_every;
+  evaluation.reset_every_ = snapshot.reset_every;
   evaluation.revision_ = evaluation.version_->revision();
   evaluation.version_->MarkUsed(Clock().Now());
   return evaluation;

@@ -12,7 +12,7 @@ class Evaluation {
  public:
   // Checks the request. It borrows the inputs' values until Run returns.
   static absl::StatusOr<Evaluation> Prepare(
-      const Lineup& lineup, uint64_t version,
+      const ModelSnapshot& snapshot, uint64_t version,
       absl::Span<const InputTensor> inputs);
 
   const Version& version() const { return *version_; }

@@ -50,9 +50,11 @@ InputTensor WithoutColumnAxis(InputTensor input, const Shape& row_shape,
     return input;
   if (input.shape.size() > 2) {
     input.shape.remove_suffix(1);
-  } else if (std::ranges::any_of(all, [&](const InputTensor& other) {
-               return !other.shape.empty() && other.shape != input.shape;
-             }) &&
+  } else if (std::ranges::any_of(all,
+                                 [&](const InputTensor& other) {
+                                   return !other.shape.empty() &&
+                                          other.shape != input.shape;
+                                 }) &&
              input.shape[0] == std::ssize(input.values)) {
     input.shape = {};  // The other inputs decide.
   }
@@ -106,12 +108,13 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
 
 }  // namespace
 
-absl::Status BoundInputs::Bind(const Lineup& lineup, const Version& version,
+absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
+                               const Version& version,
                                absl::Span<const InputTensor> inputs) {
   absl::Status status = BindPorts(version.graph(), inputs, *this);
   if (status.ok()) return status;
   return Within(
-      absl::StrFormat("model '%s' version %d", lineup.name, version.number()),
+      absl::StrFormat("model '%s' version %d", snapshot.name, version.number()),
       status);
 }
 

@@ -30,7 +30,7 @@ struct BoundInputs {
   std::bitset<kMaxPorts> integers;  // InputTensor::integers of each port.
 
   // Checks names, shapes and sizes, but not the values.
-  absl::Status Bind(const Lineup& lineup, const Version& version,
+  absl::Status Bind(const ModelSnapshot& snapshot, const Version& version,
                     absl::Span<const InputTensor> inputs);
 
   // Checks some bound rows at the ports that take only whole numbers.

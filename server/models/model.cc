@@ -9,7 +9,7 @@
 
 namespace reflexd {
 
-absl::StatusOr<VersionPtr> Lineup::Find(uint64_t number) const {
+absl::StatusOr<VersionPtr> ModelSnapshot::Find(uint64_t number) const {
   if (number == 0) return active;
   const auto found = versions.find(number);
   if (found == versions.end())
@@ -27,20 +27,20 @@ absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
                       model, number, active));
 }
 
-Model::Model(Lineup lineup)
-    : name_(lineup.name),
-      lineup_(std::make_shared<const Lineup>(std::move(lineup))) {}
+Model::Model(ModelSnapshot snapshot)
+    : name_(snapshot.name),
+      snapshot_(std::make_shared<const ModelSnapshot>(std::move(snapshot))) {}
 
-std::shared_ptr<const Lineup> Model::lineup() const {
+std::shared_ptr<const ModelSnapshot> Model::snapshot() const {
   const MutexLock lock(mutex_);
-  return lineup_;
+  return snapshot_;
 }
 
-void Model::Publish(Lineup lineup) {
+void Model::Publish(ModelSnapshot snapshot) {
   // The old one is released after the lock, as that may free a version.
-  auto replacement = std::make_shared<const Lineup>(std::move(lineup));
+  auto replacement = std::make_shared<const ModelSnapshot>(std::move(snapshot));
   const MutexLock lock(mutex_);
-  lineup_.swap(replacement);
+  snapshot_.swap(replacement);
 }
 
 absl::Status CheckModelName(absl::string_view name) {

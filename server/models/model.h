@@ -13,7 +13,7 @@ namespace reflexd {
 
 // A model's versions and settings at one moment. A batch takes one and so sees
 // no change half way.
-struct Lineup {
+struct ModelSnapshot {
   std::string name;
   std::map<uint64_t, VersionPtr> versions;
   VersionPtr active;
@@ -32,16 +32,16 @@ struct Lineup {
 // A name that robots call, and what it stands for now. Thread-safe.
 class Model {
  public:
-  explicit Model(Lineup lineup);
+  explicit Model(ModelSnapshot snapshot);
 
   const std::string& name() const { return name_; }
-  std::shared_ptr<const Lineup> lineup() const;
-  void Publish(Lineup lineup);
+  std::shared_ptr<const ModelSnapshot> snapshot() const;
+  void Publish(ModelSnapshot snapshot);
 
  private:
   const std::string name_;
   mutable Mutex mutex_;
-  std::shared_ptr<const Lineup> lineup_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const ModelSnapshot> snapshot_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::Status NoSuchVersion(absl::string_view model, uint64_t number,

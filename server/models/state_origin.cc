@@ -37,16 +37,16 @@ uint32_t StatisticsId(const Graph& graph) {
   return std::max(id, 1U);
 }
 
-const VersionPtr* FindVersion(const Lineup& lineup, const StateOrigin& origin,
-                              uint64_t preferred) {
-  const auto named = lineup.versions.find(preferred);
-  if (named != lineup.versions.end() && Continues(*named->second, origin))
+const VersionPtr* FindVersion(const ModelSnapshot& snapshot,
+                              const StateOrigin& origin, uint64_t preferred) {
+  const auto named = snapshot.versions.find(preferred);
+  if (named != snapshot.versions.end() && Continues(*named->second, origin))
     return &named->second;
-  if (Continues(*lineup.active, origin)) return &lineup.active;
+  if (Continues(*snapshot.active, origin)) return &snapshot.active;
   const VersionPtr* best = nullptr;
-  for (const auto& [number, version] : lineup.versions) {
+  for (const auto& [number, version] : snapshot.versions) {
     if (Continues(*version, origin) &&
-        (best == nullptr || !lineup.revoked.contains(number)))
+        (best == nullptr || !snapshot.revoked.contains(number)))
       best = &version;
   }
   return best;

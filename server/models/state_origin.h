@@ -24,7 +24,7 @@ struct StateOrigin {
 // The version that can go on from such a state, or null. It has the weights,
 // and it either has those statistics or is the same version at another
 // revision. Of several, that is `preferred`, or else one that is not revoked.
-const VersionPtr* FindVersion(const Lineup& lineup, const StateOrigin& origin,
-                              uint64_t preferred);
+const VersionPtr* FindVersion(const ModelSnapshot& snapshot,
+                              const StateOrigin& origin, uint64_t preferred);
 
 }  // namespace reflexd

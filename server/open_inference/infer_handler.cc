@@ -58,29 +58,29 @@ class InferHandler final : public Handler {
     Parameters& parameters = buffers_->parameters;
     StepRequest& request = buffers_->job.request;
     passage_.arrived = Clock().Now();
-    ASSIGN_OR_RETURN(lineup_,
+    ASSIGN_OR_RETURN(snapshot_,
                      endpoint_.Find(call.caller(), message.model_name()));
     const absl::Status read = parameters.Read(message, passage_.arrived);
     ASSIGN_OR_RETURN(request.version, ParseVersion(message.model_version()));
-    ASSIGN_OR_RETURN(asked_, lineup_->Find(request.version));
+    ASSIGN_OR_RETURN(asked_, snapshot_->Find(request.version));
     RETURN_IF_ERROR(read);
     RETURN_IF_ERROR(buffers_->reader.Read(message, request.inputs));
     RETURN_IF_ERROR(ReadOutputNames(message, request.outputs));
     request.deadline = std::min(parameters.deadline, call.deadline());
-    return parameters.sequence.empty() ? SubmitEvaluation(call, *lineup_)
-                                       : SubmitStep(call, *lineup_);
+    return parameters.sequence.empty() ? SubmitEvaluation(call, *snapshot_)
+                                       : SubmitStep(call, *snapshot_);
   }
 
-  absl::Status SubmitEvaluation(Call& call, const Lineup& lineup) {
+  absl::Status SubmitEvaluation(Call& call, const ModelSnapshot& snapshot) {
     if (asked_->recurrent()) {
       return Invalid(
           "model '%s' has state, so a request must give a sequence_id that is "
           "not 0 or empty",
-          lineup.name);
+          snapshot.name);
     }
     const StepRequest& request = buffers_->job.request;
     RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
-    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(lineup, request.version,
+    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(snapshot, request.version,
                                                       request.inputs));
     passage_.queued = Clock().Now();
     return endpoint_.Evaluate(
@@ -114,13 +114,13 @@ class InferHandler final : public Handler {
     });
   }
 
-  absl::Status SubmitStep(Call& call, const Lineup& lineup) {
+  absl::Status SubmitStep(Call& call, const ModelSnapshot& snapshot) {
     const Parameters& parameters = buffers_->parameters;
-    if (lineup.require_steps && !parameters.step && !streaming_) {
+    if (snapshot.require_steps && !parameters.step && !streaming_) {
       return Invalid(
           "model '%s' requires numbered steps; send each sequence on one "
           "stream, or number its requests with the parameter 'step'",
-          lineup.name);
+          snapshot.name);
     }
     StepJob& job = buffers_->job;
     StepRequest& request = job.request;
@@ -149,7 +149,7 @@ class InferHandler final : public Handler {
           Invalid("sequence %s of model '%s' is not open: it ended, expired, "
                   "is on another server or was cut off by a restart; a request "
                   "must specify the START flag to begin it",
-                  Quote(job.request.sessions[0]), lineup_->name));
+                  Quote(job.request.sessions[0]), snapshot_->name));
     }
     if (result.refused()) return Refuse(call, result.refusal.status);
     passage_.queued = result.arrived;
@@ -165,7 +165,7 @@ class InferHandler final : public Handler {
     const StepJob& job = buffers_->job;
     const Graph& graph = version->graph();
     inference::ModelInferResponse& response = StartResponse();
-    response.set_model_name(lineup_->name);
+    response.set_model_name(snapshot_->name);
     response.set_model_version(std::to_string(version->number()));
     WriteOutputs(graph, job.request.outputs,
                  LeadingAxesFor(job.request.inputs[0], graph, leading_axes),
@@ -177,7 +177,7 @@ class InferHandler final : public Handler {
 
   void Refuse(Call& call, const absl::Status& status) {
     const Parameters& parameters = buffers_->parameters;
-    if (lineup_ == nullptr || !parameters.start) {
+    if (snapshot_ == nullptr || !parameters.start) {
       return SendRefusal(call, status);
     }
     // Or else the requests behind a failed start would run on the state of the
@@ -223,7 +223,7 @@ class InferHandler final : public Handler {
     buffers_->job.result.versions.clear();
     evaluation_ = {};
     asked_ = nullptr;
-    lineup_ = nullptr;
+    snapshot_ = nullptr;
   }
 
   const StepEndpoint endpoint_;
@@ -232,7 +232,7 @@ class InferHandler final : public Handler {
   std::optional<Buffers> buffers_{std::in_place};
 
   // Of the request in progress.
-  std::shared_ptr<const Lineup> lineup_;
+  std::shared_ptr<const ModelSnapshot> snapshot_;
   VersionPtr asked_;
   Evaluation evaluation_;
   Passage passage_;

@@ -12,7 +12,7 @@ namespace {
 constexpr char kServerName[] = "reflexd";
 
 struct Served {
-  std::shared_ptr<const Lineup> lineup;
+  std::shared_ptr<const ModelSnapshot> snapshot;
   VersionPtr version;
 };
 
@@ -21,8 +21,8 @@ absl::StatusOr<Served> FindServed(const ServerView& server,
                                   const std::string& version) {
   ASSIGN_OR_RETURN(const auto stepper, server.dispatcher.Find(model));
   ASSIGN_OR_RETURN(const uint64_t number, ParseVersion(version));
-  Served served{stepper->model().lineup()};
-  ASSIGN_OR_RETURN(served.version, served.lineup->Find(number));
+  Served served{stepper->model().snapshot()};
+  ASSIGN_OR_RETURN(served.version, served.snapshot->Find(number));
   return served;
 }
 
@@ -89,8 +89,8 @@ absl::Status ModelMetadata(const ServerView& server,
                    FindServed(server, request.name(), request.version()));
   response.set_name(request.name());
   response.set_platform(kServerName);
-  for (const auto& [number, version] : served.lineup->versions) {
-    if (request.version().empty() ? !served.lineup->revoked.contains(number)
+  for (const auto& [number, version] : served.snapshot->versions) {
+    if (request.version().empty() ? !served.snapshot->revoked.contains(number)
                                   : version == served.version) {
       response.add_versions(std::to_string(number));
     }
@@ -143,12 +143,13 @@ absl::Status ModelStatistics(const ServerView& server,
     if (!request.version().empty()) only = served.version;
   }
   for (const auto& stepper : server.dispatcher.List()) {
-    const std::shared_ptr<const Lineup> lineup = stepper->model().lineup();
-    if (!request.name().empty() && request.name() != lineup->name) continue;
-    for (const auto& [number, version] : lineup->versions) {
+    const std::shared_ptr<const ModelSnapshot> snapshot =
+        stepper->model().snapshot();
+    if (!request.name().empty() && request.name() != snapshot->name) continue;
+    for (const auto& [number, version] : snapshot->versions) {
       if (only != nullptr && version != only) continue;
       inference::ModelStatistics& statistics = *response.add_model_stats();
-      statistics.set_name(lineup->name);
+      statistics.set_name(snapshot->name);
       statistics.set_version(std::to_string(number));
       server.statistics->Describe(version, statistics);
     }
@@ -160,12 +161,13 @@ absl::Status RepositoryIndex(const ServerView& server,
                              const inference::RepositoryIndexRequest& request,
                              inference::RepositoryIndexResponse& response) {
   for (const auto& stepper : server.dispatcher.List()) {
-    const std::shared_ptr<const Lineup> lineup = stepper->model().lineup();
-    for (const auto& [number, version] : lineup->versions) {
-      const bool revoked = lineup->revoked.contains(number);
+    const std::shared_ptr<const ModelSnapshot> snapshot =
+        stepper->model().snapshot();
+    for (const auto& [number, version] : snapshot->versions) {
+      const bool revoked = snapshot->revoked.contains(number);
       if (revoked && request.ready()) continue;
       auto& entry = *response.add_models();
-      entry.set_name(lineup->name);
+      entry.set_name(snapshot->name);
       entry.set_version(std::to_string(number));
       entry.set_state(revoked ? "UNAVAILABLE" : "READY");
       entry.set_reason(revoked ? "revoked" : "");

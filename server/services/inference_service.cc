@@ -128,12 +128,12 @@ class EvaluateHandler final : public Handler {
 
  private:
   absl::Status Submit(Call& call) {
-    ASSIGN_OR_RETURN(const auto lineup,
+    ASSIGN_OR_RETURN(const auto snapshot,
                      endpoint_.Find(call.caller(), request_.model()));
     std::vector<InputTensor> inputs;
     RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
-    ASSIGN_OR_RETURN(evaluation_,
-                     Evaluation::Prepare(*lineup, request_.version(), inputs));
+    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(
+                                      *snapshot, request_.version(), inputs));
     return endpoint_.Evaluate(call.caller(), evaluation_, call.deadline(), call,
                               [this, &call] {
                                 const absl::Status status = Run(call);

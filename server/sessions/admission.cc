@@ -11,14 +11,14 @@
 namespace reflexd {
 namespace {
 
-absl::StatusOr<const VersionPtr*> VersionOfToken(const Lineup& lineup,
+absl::StatusOr<const VersionPtr*> VersionOfToken(const ModelSnapshot& snapshot,
                                                  const StateToken& token,
                                                  uint64_t asked) {
   const VersionPtr* version =
-      FindVersion(lineup, token.origin(), asked != 0 ? asked : token.version);
+      FindVersion(snapshot, token.origin(), asked != 0 ? asked : token.version);
   // A token of format 1 does not name its statistics.
   const bool may_be_deleted =
-      token.statistics == 0 && token.version <= lineup.deleted_through;
+      token.statistics == 0 && token.version <= snapshot.deleted_through;
   if (version != nullptr && !may_be_deleted &&
       (*version)->plan().state_size() == std::ssize(token.state)) {
     return version;
@@ -26,22 +26,22 @@ absl::StatusOr<const VersionPtr*> VersionOfToken(const Lineup& lineup,
   return absl::FailedPreconditionError(absl::StrFormat(
       "its state token is for weights or statistics that model '%s' does not "
       "have: another model's, or a removed version's; reset the session",
-      lineup.name));
+      snapshot.name));
 }
 
-bool IsInCanary(const Lineup& lineup, const std::string& session) {
-  if (lineup.canary == nullptr) return false;
+bool IsInCanary(const ModelSnapshot& snapshot, const std::string& session) {
+  if (snapshot.canary == nullptr) return false;
   const uint64_t hash = Fingerprint::Of(session.data(), session.size()).low;
-  return static_cast<double>(hash >> 11) * 0x1p-53 < lineup.canary_share;
+  return static_cast<double>(hash >> 11) * 0x1p-53 < snapshot.canary_share;
 }
 
 // Decides one job's rows, whose sessions it has claimed.
 class RowAdmission {
  public:
-  RowAdmission(SessionTable& table, const Lineup& lineup,
+  RowAdmission(SessionTable& table, const ModelSnapshot& snapshot,
                const VersionPtr& asked, TimePoint now, StepJob& job)
       : table_(table),
-        lineup_(lineup),
+        snapshot_(snapshot),
         asked_(asked),
         now_(now),
         job_(job),
@@ -149,7 +149,7 @@ class RowAdmission {
 
     const std::optional<uint64_t> number = request_.step(index);
     if (!number && restored) return Doubt::kMoved;
-    if (!number && lineup_.require_steps) return Doubt::kOtherStream;
+    if (!number && snapshot_.require_steps) return Doubt::kOtherStream;
     const auto lost_after = [&](std::optional<uint64_t> step) {
       return table_.HasLost(session, request_.channel, step);
     };
@@ -164,8 +164,8 @@ class RowAdmission {
   }
 
   const VersionPtr& NewEpisodeVersion(const Session& session) const {
-    return request_.version == 0 && IsInCanary(lineup_, session.id)
-               ? lineup_.canary
+    return request_.version == 0 && IsInCanary(snapshot_, session.id)
+               ? snapshot_.canary
                : asked_;
   }
 
@@ -192,7 +192,7 @@ class RowAdmission {
     if (const StateToken* token = job_.scan.rows[index].token;
         verdict == Verdict::kResume && !token->state.empty()) {
       ASSIGN_OR_RETURN(origin,
-                       VersionOfToken(lineup_, *token, request_.version));
+                       VersionOfToken(snapshot_, *token, request_.version));
       earlier_steps = token->episode_steps;
     } else if (verdict == Verdict::kContinue && session.version->recurrent()) {
       origin = &session.version;
@@ -202,8 +202,8 @@ class RowAdmission {
       RETURN_IF_ERROR(CheckAsked(*origin));
       RETURN_IF_ERROR(CheckNotRevoked(**origin));
       row.version = Hold(*origin);
-      row.started =
-          lineup_.reset_every != 0 && earlier_steps % lineup_.reset_every == 0;
+      row.started = snapshot_.reset_every != 0 &&
+                    earlier_steps % snapshot_.reset_every == 0;
     } else {
       row.version = Hold(NewEpisodeVersion(session));
       row.started = verdict == Verdict::kRestart || row.version->recurrent();
@@ -221,7 +221,7 @@ class RowAdmission {
   }
 
   absl::Status CheckNotRevoked(const Version& version) const {
-    if (!lineup_.revoked.contains(version.number())) return absl::OkStatus();
+    if (!snapshot_.revoked.contains(version.number())) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrFormat(
         "it is on version %d, which is revoked; reset the session",
         version.number()));
@@ -236,7 +236,7 @@ class RowAdmission {
 
   absl::Status BindTo(const Version& version) {
     BoundInputs& inputs = job_.claims.inputs;
-    RETURN_IF_ERROR(inputs.Bind(lineup_, version, request_.inputs));
+    RETURN_IF_ERROR(inputs.Bind(snapshot_, version, request_.inputs));
     RETURN_IF_ERROR(CheckOutputNames(version, request_.outputs));
     const int64_t rows = std::ssize(result_.rows);
     if (inputs.leading.back() != rows || ElementCount(inputs.leading) != rows) {
@@ -280,7 +280,7 @@ class RowAdmission {
   }
 
   SessionTable& table_;
-  const Lineup& lineup_;
+  const ModelSnapshot& snapshot_;
   const VersionPtr& asked_;
   const TimePoint now_;
   StepJob& job_;
@@ -288,14 +288,14 @@ class RowAdmission {
   StepResult& result_;
 };
 
-absl::Status CheckRequest(const Lineup& lineup, const StepRequest& request,
-                          TimePoint now) {
-  if (lineup.require_steps && request.steps.empty() &&
+absl::Status CheckRequest(const ModelSnapshot& snapshot,
+                          const StepRequest& request, TimePoint now) {
+  if (snapshot.require_steps && request.steps.empty() &&
       !request.order_stands_for_numbers) {
     return Invalid(
         "model '%s' requires numbered steps; fill in 'steps', such as "
         "\"steps\":[0] for the first",
-        lineup.name);
+        snapshot.name);
   }
   if (now > request.deadline) {
     return absl::DeadlineExceededError(
@@ -347,17 +347,17 @@ void ClaimSessions(SessionTable& table, StepJob& job) {
 
 }  // namespace
 
-bool Admit(SessionTable& table, const Lineup& lineup, TimePoint now,
+bool Admit(SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
            StepJob& job) {
-  const absl::StatusOr<VersionPtr> asked = lineup.Find(job.request.version);
-  job.result.refusal = {asked.ok() ? CheckRequest(lineup, job.request, now)
+  const absl::StatusOr<VersionPtr> asked = snapshot.Find(job.request.version);
+  job.result.refusal = {asked.ok() ? CheckRequest(snapshot, job.request, now)
                                    : asked.status()};
   if (job.refused()) return true;
   if (!FindSessions(table, now, job)) return false;
   ClaimSessions(table, job);
   if (job.refused()) return true;
 
-  RowAdmission rows(table, lineup, *asked, now, job);
+  RowAdmission rows(table, snapshot, *asked, now, job);
   for (size_t i = 0; i < job.size(); ++i) {
     if (!job.result.rows[i].refused()) rows.Decide(i);
   }

@@ -6,7 +6,7 @@ namespace reflexd {
 
 // Claims the job's sessions, and decides what each row does and on which
 // version. Returns false, claiming none, if another job holds one of them.
-bool Admit(SessionTable& table, const Lineup& lineup, TimePoint now,
+bool Admit(SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
            StepJob& job);
 
 // Keeps the new state of each row that ran, unless the job was refused, and

@@ -23,13 +23,13 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
       step_workers_(std::max(options.threads, 2)),
       evaluations_(options.threads, options.max_queue_time, clock) {}
 
-void Dispatcher::Publish(Lineup lineup) {
-  if (const auto stepper = Find(lineup.name); stepper.ok()) {
-    (*stepper)->recorder().SetLimit(lineup.record_rows);
-    return (*stepper)->model().Publish(std::move(lineup));
+void Dispatcher::Publish(ModelSnapshot snapshot) {
+  if (const auto stepper = Find(snapshot.name); stepper.ok()) {
+    (*stepper)->recorder().SetLimit(snapshot.record_rows);
+    return (*stepper)->model().Publish(std::move(snapshot));
   }
   const auto stepper = std::make_shared<Stepper>(
-      std::move(lineup),
+      std::move(snapshot),
       StepperContext{clock_, options_.session_ttl, quota_, step_workers_,
                      stopped_, source_, options_.max_queue_time});
   const MutexLock lock(mutex_);

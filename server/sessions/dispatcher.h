@@ -31,7 +31,7 @@ class Dispatcher {
   SessionSource* source() const { return source_; }
 
   // Adds the model, or changes it between two batches.
-  void Publish(Lineup lineup);
+  void Publish(ModelSnapshot snapshot);
   // Its sessions go when the steps in flight have been answered.
   void Remove(const std::string& model);
   absl::StatusOr<std::shared_ptr<Stepper>> Find(absl::string_view model) const;

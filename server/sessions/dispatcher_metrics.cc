@@ -33,9 +33,10 @@ void CollectDrift(Version& version, const Revision& revision,
   }
 }
 
-void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
+void CollectVersion(const ModelSnapshot& snapshot, Version& version,
+                    MetricSink& sink) {
   const Placement& placement = version.placement();
-  MetricSink::Labels labels = {{"model", lineup.name},
+  MetricSink::Labels labels = {{"model", snapshot.name},
                                {"version", std::to_string(version.number())}};
   sink.AddGauge("reflexd_version_sessions",
                 "Sessions whose last step ran on this version.", labels,
@@ -58,8 +59,9 @@ void CollectVersion(const Lineup& lineup, Version& version, MetricSink& sink) {
 
 void Dispatcher::Collect(MetricSink& sink) const {
   for (const auto& stepper : List()) {
-    const std::shared_ptr<const Lineup> lineup = stepper->model().lineup();
-    const MetricSink::Labels labels = {{"model", lineup->name}};
+    const std::shared_ptr<const ModelSnapshot> snapshot =
+        stepper->model().snapshot();
+    const MetricSink::Labels labels = {{"model", snapshot->name}};
     const StepMetrics& metrics = stepper->metrics();
     sink.AddCounter("reflexd_steps_total", "Rows that advanced a session.",
                     labels, metrics.steps.value());
@@ -78,9 +80,9 @@ void Dispatcher::Collect(MetricSink& sink) const {
                       metrics.batch_rows);
     sink.AddGauge("reflexd_active_version",
                   "The version that new sessions get.", labels,
-                  static_cast<double>(lineup->active->number()));
-    for (const auto& [number, version] : lineup->versions) {
-      CollectVersion(*lineup, *version, sink);
+                  static_cast<double>(snapshot->active->number()));
+    for (const auto& [number, version] : snapshot->versions) {
+      CollectVersion(*snapshot, *version, sink);
     }
   }
 }

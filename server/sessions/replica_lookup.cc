@@ -24,13 +24,14 @@ Need NeedWithoutMark(const Session* session, const StepJob& job, size_t row) {
 }  // namespace
 
 std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
-    SessionTable& table, const Lineup& lineup, TimePoint now, StepJob& job) {
+    SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
+    StepJob& job) {
   const StepRequest& request = job.request;
   if (std::exchange(job.lookup.slow, false)) NoteSlowAnswer(job, now);
   if (job.lookup.asked) return std::nullopt;
 
   const bool has_state = std::ranges::any_of(
-      lineup.versions,
+      snapshot.versions,
       [](const auto& kept) { return kept.second->recurrent(); });
   const auto find = [&](size_t row) -> const Session* {
     const Session* session = table.Find({request.owner, request.sessions[row]},
@@ -64,7 +65,7 @@ std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
       fetch.sessions.push_back({request.sessions[row], Need::kSaved});
     }
     const StateToken* token = job.scan.rows[row].token;
-    if (token != nullptr && token->version > lineup.versions.rbegin()->first)
+    if (token != nullptr && token->version > snapshot.versions.rbegin()->first)
       fetch.lacks_weights = true;
   }
   job.lookup.asked = true;

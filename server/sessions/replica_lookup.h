@@ -26,10 +26,9 @@ class ReplicaLookup {
  public:
   // What to ask before the job is admitted, if anything. It asks once for a
   // job, and keeps `job.lookup`.
-  std::optional<SessionSource::FetchRequest> RequestFor(SessionTable& table,
-                                                        const Lineup& lineup,
-                                                        TimePoint now,
-                                                        StepJob& job);
+  std::optional<SessionSource::FetchRequest> RequestFor(
+      SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
+      StepJob& job);
 
  private:
   void NoteSlowAnswer(const StepJob& job, TimePoint now);

@@ -38,8 +38,8 @@ SessionManager::SessionManager(const Options& options)
       table_(options.quota, options.ttl),
       oldest_use_(options.clock.Now()) {}
 
-void SessionManager::Admit(const Lineup& lineup, std::vector<StepJob*>& jobs,
-                           Fetches& fetches) {
+void SessionManager::Admit(const ModelSnapshot& snapshot,
+                           std::vector<StepJob*>& jobs, Fetches& fetches) {
   const MutexLock lock(mutex_);
   const TimePoint now = options_.clock.Now();
   size_t kept = 0;
@@ -47,12 +47,13 @@ void SessionManager::Admit(const Lineup& lineup, std::vector<StepJob*>& jobs,
     job->result.admitted = now;
     if (options_.stopped) {
       job->result.refusal = {CheckNotStopped()};
-    } else if (auto fetch = options_.has_replicas
-                                ? lookup_.RequestFor(table_, lineup, now, *job)
-                                : std::nullopt) {
+    } else if (auto fetch =
+                   options_.has_replicas
+                       ? lookup_.RequestFor(table_, snapshot, now, *job)
+                       : std::nullopt) {
       fetches.emplace_back(job, *std::move(fetch));
       continue;
-    } else if (!reflexd::Admit(table_, lineup, now, *job)) {
+    } else if (!reflexd::Admit(table_, snapshot, now, *job)) {
       blocked_.push_back(job);
       continue;
     }

@@ -33,7 +33,7 @@ class SessionManager {
   // Admits or refuses the jobs, and takes two kinds out of `jobs`. One that
   // needs an answer from the other replicas goes into `fetches`. One whose
   // session is in flight is kept until the next Commit.
-  void Admit(const Lineup& lineup, std::vector<StepJob*>& jobs,
+  void Admit(const ModelSnapshot& snapshot, std::vector<StepJob*>& jobs,
              Fetches& fetches);
   // Adds the jobs that Admit kept to `unblocked`, in their order.
   void Commit(absl::Span<StepJob* const> jobs,

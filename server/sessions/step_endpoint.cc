@@ -32,10 +32,10 @@ absl::StatusOr<std::shared_ptr<Stepper>> StepEndpoint::StepperFor(
       "running a model needs a robot's or an operator's token");
 }
 
-absl::StatusOr<std::shared_ptr<const Lineup>> StepEndpoint::Find(
+absl::StatusOr<std::shared_ptr<const ModelSnapshot>> StepEndpoint::Find(
     const Caller& caller, absl::string_view model) const {
   ASSIGN_OR_RETURN(const auto stepper, StepperFor(caller, model));
-  return stepper->model().lineup();
+  return stepper->model().snapshot();
 }
 
 void StepEndpoint::Step(const Caller& caller, absl::string_view model,
@@ -44,7 +44,7 @@ void StepEndpoint::Step(const Caller& caller, absl::string_view model,
   auto stepper = StepperFor(caller, model);
   const size_t bytes =
       stepper.ok()
-          ? ReplyBytes(*(*stepper)->model().lineup()->active, job.request)
+          ? ReplyBytes(*(*stepper)->model().snapshot()->active, job.request)
           : 0;
   job.result.refusal = {stepper.ok() ? receiver.ReserveReply(bytes)
                                      : stepper.status()};

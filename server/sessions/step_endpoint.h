@@ -28,7 +28,7 @@ class StepEndpoint {
   explicit StepEndpoint(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
 
   // For a door that needs the model's ports or settings to read a request.
-  absl::StatusOr<std::shared_ptr<const Lineup>> Find(
+  absl::StatusOr<std::shared_ptr<const ModelSnapshot>> Find(
       const Caller& caller, absl::string_view model) const;
 
   // Sets the request's owner, reserves its reply, and then does as
@@ -38,7 +38,8 @@ class StepEndpoint {
 
   // As EvaluationQueue::Submit, for an evaluation of what Find gave.
   absl::Status Evaluate(const Caller& caller, const Evaluation& evaluation,
-                        TimePoint deadline, Receiver& receiver, std::function<bool()> run) const;
+                        TimePoint deadline, Receiver& receiver,
+                        std::function<bool()> run) const;
 
   // Calls `then` once, on any thread, with how many sessions were open. What
   // the arguments point to must last until then.

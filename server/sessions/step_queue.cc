@@ -54,38 +54,38 @@ StepQueue::StepQueue(Duration longest_wait)
                SizeClass(longest_wait)},
       bytes_(kMaxQueuedBytes) {}
 
-absl::Status StepQueue::CheckRoom(const Lineup& lineup, StepJob& job) {
+absl::Status StepQueue::CheckRoom(const ModelSnapshot& snapshot, StepJob& job) {
   const MutexLock lock(mutex_);
-  return Judge(lineup, job);
+  return Judge(snapshot, job);
 }
 
-absl::StatusOr<BatchSlot*> StepQueue::Push(const Lineup& lineup, StepJob& job,
-                                           bool gather) {
+absl::StatusOr<BatchSlot*> StepQueue::Push(const ModelSnapshot& snapshot,
+                                           StepJob& job, bool gather) {
   const MutexLock lock(mutex_);
-  RETURN_IF_ERROR(Judge(lineup, job));
+  RETURN_IF_ERROR(Judge(snapshot, job));
   bytes_.Add(*job.charge.account, job.charge.bytes);
-  const size_t index = SizeClassOf(*lineup.active, job);
+  const size_t index = SizeClassOf(*snapshot.active, job);
   classes_[index].waiting.PushBack(job.request.owner, job);
-  BatchSlot* slot = IdleSlot(*lineup.active, index);
+  BatchSlot* slot = IdleSlot(*snapshot.active, index);
   if (slot != nullptr && gather) classes_[index].gathering = slot;
   return slot;
 }
 
-std::vector<BatchSlot*> StepQueue::PutBack(const Lineup& lineup,
+std::vector<BatchSlot*> StepQueue::PutBack(const ModelSnapshot& snapshot,
                                            absl::Span<StepJob* const> jobs) {
   std::vector<BatchSlot*> slots;
   const MutexLock lock(mutex_);
   for (size_t i = jobs.size(); i-- > 0;) {
-    const size_t index = SizeClassOf(*lineup.active, *jobs[i]);
+    const size_t index = SizeClassOf(*snapshot.active, *jobs[i]);
     classes_[index].waiting.PushFront(jobs[i]->request.owner, *jobs[i]);
-    if (BatchSlot* slot = IdleSlot(*lineup.active, index))
+    if (BatchSlot* slot = IdleSlot(*snapshot.active, index))
       slots.push_back(slot);
   }
   return slots;
 }
 
-void StepQueue::Take(const Lineup& lineup, BatchSlot& slot) {
-  Duration room = CostOfFullBatch(*lineup.active);
+void StepQueue::Take(const ModelSnapshot& snapshot, BatchSlot& slot) {
+  Duration room = CostOfFullBatch(*snapshot.active);
   const MutexLock lock(mutex_);
   SizeClass& own = classes_[slot.size_class];
   if (own.gathering == &slot) own.gathering = nullptr;
@@ -119,8 +119,8 @@ bool StepQueue::idle() const {
   });
 }
 
-absl::Status StepQueue::Judge(const Lineup& lineup, StepJob& job) {
-  const Version& active = *lineup.active;
+absl::Status StepQueue::Judge(const ModelSnapshot& snapshot, StepJob& job) {
+  const Version& active = *snapshot.active;
   const absl::string_view owner = job.request.owner;
   job.link.cost = CostOfRows(active, std::ssize(job.request.sessions));
   job.charge = {&bytes_.AccountOf(owner), Footprint(job)};
@@ -128,7 +128,7 @@ absl::Status StepQueue::Judge(const Lineup& lineup, StepJob& job) {
       answer != ShareLedger::Answer::kGranted) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "model '%s' has too many steps waiting%s; slow down, or add a replica",
-        lineup.name,
+        snapshot.name,
         answer == ShareLedger::Answer::kFull ? "" : " from " + Quote(owner)));
   }
 

@@ -48,19 +48,19 @@ class StepQueue {
     return overloaded_.load(std::memory_order_relaxed);
   }
   // Whether Push would refuse the job now.
-  absl::Status CheckRoom(const Lineup& lineup, StepJob& job);
+  absl::Status CheckRoom(const ModelSnapshot& snapshot, StepJob& job);
 
   // Adds the job, unless it would wait too long. Returns a slot to start, or
   // null if a batch that is under way will take the job. With `gather`, the
   // slot is the only one given out until it takes its jobs.
-  absl::StatusOr<BatchSlot*> Push(const Lineup& lineup, StepJob& job,
+  absl::StatusOr<BatchSlot*> Push(const ModelSnapshot& snapshot, StepJob& job,
                                   bool gather);
   // Puts jobs that a batch had set aside at the front. Returns slots to start.
-  std::vector<BatchSlot*> PutBack(const Lineup& lineup,
+  std::vector<BatchSlot*> PutBack(const ModelSnapshot& snapshot,
                                   absl::Span<StepJob* const> jobs);
 
   // Gives the slot about 2 ms of what is waiting.
-  void Take(const Lineup& lineup, BatchSlot& slot);
+  void Take(const ModelSnapshot& snapshot, BatchSlot& slot);
   // Takes the slot back after a batch, unless more is waiting for it.
   bool Release(BatchSlot& slot);
 
@@ -78,7 +78,7 @@ class StepQueue {
   };
 
   // Also sets the job's cost and charge.
-  absl::Status Judge(const Lineup& lineup, StepJob& job)
+  absl::Status Judge(const ModelSnapshot& snapshot, StepJob& job)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   BatchSlot* IdleSlot(const Version& active, size_t size_class)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

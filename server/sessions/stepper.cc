@@ -30,37 +30,37 @@ void Clear(StepJob& job, TimePoint now) {
 
 }  // namespace
 
-Stepper::Stepper(Lineup lineup, const StepperContext& context)
+Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
     : context_(context),
-      model_(std::move(lineup)),
+      model_(std::move(snapshot)),
       queue_(context.max_queue_time),
       sessions_({context.clock, context.session_ttl, context.quota,
                  context.stopped, context.source != nullptr}) {
-  recorder_.SetLimit(model_.lineup()->record_rows);
+  recorder_.SetLimit(model_.snapshot()->record_rows);
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
   Clear(job, context_.clock.Now());
-  const std::shared_ptr<const Lineup> lineup = model_.lineup();
+  const std::shared_ptr<const ModelSnapshot> snapshot = model_.snapshot();
   // Scanning a job is a sixth of what refusing it would cost.
   if (queue_.overloaded())
-    job.result.refusal = {queue_.CheckRoom(*lineup, job)};
+    job.result.refusal = {queue_.CheckRoom(*snapshot, job)};
   if (!job.refused()) ScanRequest(job);
   if (job.refused()) return job.done();
 
   // A few rows cost little more than one, which reads all the weights anyway.
   constexpr size_t kFewRows = 16;
-  const bool cheap = lineup->active->EstimateSeconds(
+  const bool cheap = snapshot->active->EstimateSeconds(
                          std::ssize(job.request.sessions)) < kInlineSeconds;
   const bool gather = cheap && receiver != nullptr && job.size() < kFewRows;
-  const absl::StatusOr<BatchSlot*> slot = queue_.Push(*lineup, job, gather);
+  const absl::StatusOr<BatchSlot*> slot = queue_.Push(*snapshot, job, gather);
   if (!slot.ok()) {
     job.result.refusal = {slot.status()};
     return job.done();
   }
   if (*slot == nullptr) return;
   if (gather) return StartLater(**slot, *receiver);
-  cheap ? Start(**slot, *lineup) : Post(**slot);
+  cheap ? Start(**slot, *snapshot) : Post(**slot);
 }
 
 void Stepper::StartLater(BatchSlot& slot, Receiver& receiver) {
@@ -68,12 +68,12 @@ void Stepper::StartLater(BatchSlot& slot, Receiver& receiver) {
   slot.keeper = shared_from_this();
   receiver.AfterReading([&slot] {
     const std::shared_ptr<Stepper> self = std::move(slot.keeper);
-    self->Start(slot, *self->model_.lineup());
+    self->Start(slot, *self->model_.snapshot());
   });
 }
 
-void Stepper::Start(BatchSlot& slot, const Lineup& lineup) {
-  Admit(slot, lineup);
+void Stepper::Start(BatchSlot& slot, const ModelSnapshot& snapshot) {
+  Admit(slot, snapshot);
   // Older versions, or jobs that were waiting, can make it dearer.
   EstimateSeconds(slot.jobs) < kInlineSeconds ? Run(slot) : Post(slot);
 }
@@ -82,22 +82,22 @@ void Stepper::Post(BatchSlot& slot) {
   constexpr double kSlowRowSeconds = 1e-3;
   const bool slow =
       slot.size_class > 0 ||
-      model_.lineup()->active->EstimateSeconds(1) > kSlowRowSeconds;
+      model_.snapshot()->active->EstimateSeconds(1) > kSlowRowSeconds;
   slot.posted = std::min(slot.posted, context_.clock.Now());
   context_.workers.Post(
       slow ? StepWorkers::Pace::kSlow : StepWorkers::Pace::kQuick,
       [self = shared_from_this(), &slot] {
         // As late as possible, so that the batch is as full as it can be.
-        if (slot.jobs.empty()) self->Admit(slot, *self->model_.lineup());
+        if (slot.jobs.empty()) self->Admit(slot, *self->model_.snapshot());
         self->Run(slot);
         self->context_.workers.Finished();
       });
 }
 
-void Stepper::Admit(BatchSlot& slot, const Lineup& lineup) {
-  queue_.Take(lineup, slot);
+void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
+  queue_.Take(snapshot, slot);
   SessionManager::Fetches fetches;
-  sessions_.Admit(lineup, slot.jobs, fetches);
+  sessions_.Admit(snapshot, slot.jobs, fetches);
   for (const StepJob* job : slot.jobs)
     metrics_.queue_time.Observe(job->result.admitted - job->result.arrived);
   for (auto& [job, fetch] : fetches) {
@@ -143,7 +143,7 @@ void Stepper::Finish(BatchSlot& slot) {
 }
 
 void Stepper::PutBack(absl::Span<StepJob* const> jobs) {
-  for (BatchSlot* slot : queue_.PutBack(*model_.lineup(), jobs)) Post(*slot);
+  for (BatchSlot* slot : queue_.PutBack(*model_.snapshot(), jobs)) Post(*slot);
 }
 
 }  // namespace reflexd

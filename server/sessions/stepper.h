@@ -28,7 +28,7 @@ struct StepperContext {
 // nothing waits for a batch to fill. It has no lock of its own. Thread-safe.
 class Stepper : public std::enable_shared_from_this<Stepper> {
  public:
-  Stepper(Lineup lineup, const StepperContext& context);
+  Stepper(ModelSnapshot snapshot, const StepperContext& context);
 
   Model& model() { return model_; }
   SessionManager& sessions() { return sessions_; }
@@ -44,10 +44,10 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   // These three run a batch from its start: on a worker, or on this thread if
   // it turns out cheap.
   void StartLater(BatchSlot& slot, Receiver& receiver);
-  void Start(BatchSlot& slot, const Lineup& lineup);
+  void Start(BatchSlot& slot, const ModelSnapshot& snapshot);
   void Post(BatchSlot& slot);
 
-  void Admit(BatchSlot& slot, const Lineup& lineup);
+  void Admit(BatchSlot& slot, const ModelSnapshot& snapshot);
   void Run(BatchSlot& slot);
   void Finish(BatchSlot& slot);
   void PutBack(absl::Span<StepJob* const> jobs);

@@ -330,7 +330,7 @@ CaseData::CaseData(const PrimitiveCase& c, int64_t rows)
                      {{values[0].data(), size}, {values[1].data(), size}}});
 }
 
-ops::Call CaseData::CallAt(const std::vector<float*>& addresses) {
+ops::Invocation CaseData::CallAt(const std::vector<float*>& addresses) {
   for (size_t i = 0; i < addresses.size(); ++i) {
     arguments[i].data = addresses[i];
   }

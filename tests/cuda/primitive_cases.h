@@ -40,7 +40,7 @@ struct CaseData {
   CaseData(const PrimitiveCase& c, int64_t rows);
 
   // With operand i at `addresses[i]`. It lives until the next call.
-  ops::Call CallAt(const std::vector<float*>& addresses);
+  ops::Invocation CallAt(const std::vector<float*>& addresses);
   // The operands after the scalar reference has run.
   std::vector<std::vector<float>> Expected();
 

@@ -85,9 +85,9 @@ class Served {
   // The one instance, with no sessions.
   static Served& Fresh() {
     static auto* const kServed = new Served;
-    for (const Lineup& lineup : kServed->lineups_) {
-      kServed->dispatcher_.Remove(lineup.name);
-      kServed->dispatcher_.Publish(lineup);
+    for (const ModelSnapshot& snapshot : kServed->snapshots_) {
+      kServed->dispatcher_.Remove(snapshot.name);
+      kServed->dispatcher_.Publish(snapshot);
     }
     return *kServed;
   }
@@ -100,11 +100,12 @@ class Served {
     for (const auto& [name, description] : kModels) {
       const auto checkpoint = ReadJson(description);
       Require(checkpoint.ok(), checkpoint.status().ToString().c_str());
-      Lineup& lineup = lineups_.emplace_back(Lineup{.name = name});
+      ModelSnapshot& snapshot =
+          snapshots_.emplace_back(ModelSnapshot{.name = name});
       for (const uint64_t number : {1, 2}) {
-        lineup.active = lineup.versions[number] =
+        snapshot.active = snapshot.versions[number] =
             *Version::Load(checkpoint->graph, *devices_, {});
-        lineup.active->set_number(number);
+        snapshot.active->set_number(number);
       }
     }
     AddInferenceService(router_, dispatcher_);
@@ -113,7 +114,7 @@ class Served {
 
   const Clock clock_;
   std::unique_ptr<Devices> devices_ = *Devices::Open(DeviceChoice::kCpu, 1);
-  std::vector<Lineup> lineups_;
+  std::vector<ModelSnapshot> snapshots_;
   Dispatcher dispatcher_{{.session_limit = {1000, 1 << 20}}, clock_};
   HealthService health_;
   Router router_;

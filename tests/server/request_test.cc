@@ -82,7 +82,7 @@ class InputsTest : public testing::Test {
     GraphBuilder builder;
     Must(builder.AddOutput("out", Must(builder.AddInput("image", {2, 3}))));
     Must(builder.AddInput("command", {1}));
-    lineup_.active =
+    snapshot_.active =
         Must(Version::Load(Must(std::move(builder).Build()), *devices_, {}));
   }
 
@@ -93,7 +93,7 @@ class InputsTest : public testing::Test {
     ASSIGN_OR_RETURN(
         const Evaluation evaluation,
         Evaluation::Prepare(
-            lineup_, 0,
+            snapshot_, 0,
             {{command_name, command, {zeros.data(), command_values}},
              {"image", image, {zeros.data(), image_values}}}));
     return evaluation.leading_axes();
@@ -101,7 +101,7 @@ class InputsTest : public testing::Test {
 
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
-  Lineup lineup_{.name = "m"};
+  ModelSnapshot snapshot_{.name = "m"};
 };
 
 TEST_F(InputsTest, LeadingAxesFollowFromShapesOrCounts) {

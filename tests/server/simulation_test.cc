@@ -46,11 +46,11 @@ class Simulation {
   Simulation(uint64_t seed, size_t servers, Without without)
       : random_(seed), without_(without), servers_(servers) {
     store_.tracks_holders = without != Without::kHolders;
-    lineup_.require_steps = servers > 1;
+    snapshot_.require_steps = servers > 1;
     for (int number = 1; number <= kSimulatedVersions; ++number) {
-      lineup_.active = lineup_.versions[number] =
+      snapshot_.active = snapshot_.versions[number] =
           Must(Version::Load(TellingPolicy(number), *devices_, {}));
-      lineup_.active->set_number(number);
+      snapshot_.active->set_number(number);
     }
     for (Server& server : servers_) server = NewServer();
     for (const Sends sends : {kMarks, kTokens, kNumbers, kNothing}) {
@@ -130,8 +130,8 @@ class Simulation {
     Server server;
     if (servers_.size() > 1) server.source = store_.NewReplica();
     server.stepper = std::make_shared<Stepper>(
-        lineup_, StepperContext{clock_, kTtl, quota_, workers_, stopped_,
-                                server.source.get()});
+        snapshot_, StepperContext{clock_, kTtl, quota_, workers_, stopped_,
+                                  server.source.get()});
     return server;
   }
 
@@ -299,8 +299,9 @@ class Simulation {
   }
 
   void Activate(Stepper& server) {
-    lineup_.active = lineup_.versions[1 + random_.Below(kSimulatedVersions)];
-    server.model().Publish(lineup_);
+    snapshot_.active =
+        snapshot_.versions[1 + random_.Below(kSimulatedVersions)];
+    server.model().Publish(snapshot_);
   }
 
   void Replace(size_t server, bool drain) {
@@ -352,7 +353,7 @@ class Simulation {
   SessionQuota quota_{{.sessions = 9 * 4, .bytes = 1 << 20}};
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
-  Lineup lineup_{.name = "m"};
+  ModelSnapshot snapshot_{.name = "m"};
   SimulatedStore store_{clock_};
   std::vector<Server> servers_;
   StepWorkers workers_{1};

@@ -23,10 +23,10 @@ class StepperTest : public testing::Test {
  protected:
   // Makes `graph` the next version, and the active one.
   void Activate(const Graph& graph) {
-    lineup_.active = Must(Version::Load(graph, *devices_, {}));
-    lineup_.active->set_number(lineup_.versions.size() + 1);
-    lineup_.versions[lineup_.active->number()] = lineup_.active;
-    if (stepper_ != nullptr) stepper_->model().Publish(lineup_);
+    snapshot_.active = Must(Version::Load(graph, *devices_, {}));
+    snapshot_.active->set_number(snapshot_.versions.size() + 1);
+    snapshot_.versions[snapshot_.active->number()] = snapshot_.active;
+    if (stepper_ != nullptr) stepper_->model().Publish(snapshot_);
   }
 
   void SetUp() override {
@@ -37,7 +37,7 @@ class StepperTest : public testing::Test {
   // The same model, without its sessions.
   void Restart() {
     stepper_ = std::make_shared<Stepper>(
-        lineup_,
+        snapshot_,
         StepperContext{clock_, minutes(10), quota_, workers_, stopped_});
   }
 
@@ -60,7 +60,7 @@ class StepperTest : public testing::Test {
   std::unique_ptr<Devices> devices_ =
       Must(Devices::Open(DeviceChoice::kCpu, 1));
   StepWorkers workers_{1};
-  Lineup lineup_{.name = "m"};
+  ModelSnapshot snapshot_{.name = "m"};
   std::shared_ptr<Stepper> stepper_;
 };
 
@@ -278,7 +278,7 @@ TEST_F(StepperTest, AnyDamageToATokenIsNoticed) {
   newer[3] = 3;
   EXPECT_TRUE(Refuses({{"a", kY, 1, false, newer}},
                       StatusCode::kInvalidArgument, {"format version 3"}));
-  lineup_.versions.clear();
+  snapshot_.versions.clear();
   Activate(TinyPolicy(2));
   Restart();
   EXPECT_TRUE(Refuses({{"a", kY, 1, false, token}},
@@ -299,8 +299,8 @@ TEST_F(StepperTest, ARecurrentSessionKeepsItsVersionUntilItResets) {
   EXPECT_EQ(step->action(0), ActionAfter(policy_, {kX, kY}));
   EXPECT_EQ(step->action(1), ActionAfter(second, {kY}));
   EXPECT_EQ(step->action(2), ActionAfter(second, {kY}));
-  EXPECT_EQ(lineup_.versions[1]->sessions(), 1);
-  EXPECT_EQ(lineup_.versions[2]->sessions(), 2);
+  EXPECT_EQ(snapshot_.versions[1]->sessions(), 1);
+  EXPECT_EQ(snapshot_.versions[2]->sessions(), 2);
 }
 
 TEST_F(StepperTest, AStatelessSessionFollowsTheActiveVersion) {
@@ -404,7 +404,7 @@ TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
   } source;
   source.clock = &clock_;
   stepper_ = std::make_shared<Stepper>(
-      lineup_,
+      snapshot_,
       StepperContext{clock_, minutes(10), quota_, workers_, stopped_, &source});
   const auto in_time = [&](const Row& row) {
     return Step({row},
@@ -493,7 +493,7 @@ class CrowdedStepperTest : public StepperTest {
   void SetUp() override {
     Activate(dear_);
     stepper_ = std::make_shared<Stepper>(
-        lineup_, StepperContext{clock_, {}, roomy_, workers_, stopped_});
+        snapshot_, StepperContext{clock_, {}, roomy_, workers_, stopped_});
   }
   void TearDown() override {
     while (!stepper_->idle()) std::this_thread::yield();
@@ -508,15 +508,16 @@ class CrowdedStepperTest : public StepperTest {
 TEST_F(CrowdedStepperTest, ALargeJobRunsInSlicesAndHoldsUpNoSmallOne) {
   // At least 20 ms of work, on any machine.
   const int rows =
-      static_cast<int>(20e-3 / lineup_.active->placement().seconds_per_row +
-                       16 * lineup_.active->placement().seconds_per_batch /
-                           lineup_.active->placement().seconds_per_row +
+      static_cast<int>(20e-3 / snapshot_.active->placement().seconds_per_row +
+                       16 * snapshot_.active->placement().seconds_per_batch /
+                           snapshot_.active->placement().seconds_per_row +
                        16);
   PendingStep large(ManyRows("large", rows), {});
   {
     const BusyWorkers slow(workers_, StepWorkers::Pace::kSlow);
     large.Submit(*stepper_);
-    if (lineup_.active->EstimateSeconds(1) < 1e-3) {  // Or it is slow as well.
+    if (snapshot_.active->EstimateSeconds(1) <
+        1e-3) {  // Or it is slow as well.
       EXPECT_EQ(Step({{"small", kY, 0}})->action(), ActionAfter(dear_, {kY}));
     }
   }
@@ -563,7 +564,7 @@ TEST_F(StepperTest, AStepThatEndsLateIsRefusedAndMovesNothing) {
     mutable TimePoint now;
   } clock;
   stepper_ = std::make_shared<Stepper>(
-      lineup_, StepperContext{clock, {}, quota_, workers_, stopped_});
+      snapshot_, StepperContext{clock, {}, quota_, workers_, stopped_});
   Step({{"a", kX, 0}});
   // The clock is read when a step arrives, is admitted, and has run.
   EXPECT_TRUE(Refuses({{"a", kX, 1}}, StatusCode::kDeadlineExceeded,
@@ -708,7 +709,7 @@ TEST_F(StepperTest, RandomTrafficFollowsAPlainModelOfTheTable) {
   }
   EXPECT_EQ(seen.size(), 4);
   // Nothing leaked: the slab never grew, and the whole quota is there to take.
-  EXPECT_LE(lineup_.active->executable().slab().bytes(), 64 * 1024);
+  EXPECT_LE(snapshot_.active->executable().slab().bytes(), 64 * 1024);
   Restart();
   EXPECT_OK(Step({{"1", kX, 0},
                   {"2", kX, 0},

@@ -1,4 +1,4 @@
-#include "core/base/team.h"
+#include "core/base/parallel_for.h"
 
 #include <pthread.h>
 
@@ -14,7 +14,7 @@ void PollBriefly(Condition done) {
 
 }  // namespace
 
-Team::Team(int threads, ThreadPool::Priority priority) {
+ParallelFor::ParallelFor(int threads, ThreadPool::Priority priority) {
   for (int i = 1; i < threads; ++i) {
     helpers_.emplace_back([this, priority] {
       ThreadPool::SetPriority(priority);
@@ -24,7 +24,7 @@ Team::Team(int threads, ThreadPool::Priority priority) {
   }
 }
 
-Team::~Team() {
+ParallelFor::~ParallelFor() {
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
@@ -33,11 +33,11 @@ Team::~Team() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void Team::Loop::Drain() {
+void ParallelFor::Loop::Drain() {
   for (int64_t i = next++; i < count; i = next++) task(i);
 }
 
-void Team::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
+void ParallelFor::Run(int64_t count, absl::FunctionRef<void(int64_t)> task) {
   Loop loop{task, count};
   if (count < 2 || helpers_.empty() || busy_.exchange(true)) {
     return loop.Drain();
@@ -58,7 +58,7 @@ void Team::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
   busy_ = false;
 }
 
-void Team::Help() {
+void ParallelFor::Help() {
   uint64_t seen = 0;
   while (true) {
     Loop* loop = nullptr;

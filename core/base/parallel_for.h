@@ -13,16 +13,16 @@ namespace reflexd {
 
 // Threads that help a caller through one loop at a time. Thread-safe: a second
 // caller runs its loop alone and so waits for nobody. A loop allocates nothing.
-class Team {
+class ParallelFor {
  public:
   // `threads` counts the caller.
-  explicit Team(int threads, ThreadPool::Priority priority = {});
-  ~Team();
+  explicit ParallelFor(int threads, ThreadPool::Priority priority = {});
+  ~ParallelFor();
 
   int threads() const { return static_cast<int>(helpers_.size()) + 1; }
 
   // Returns when task(i) has run for each i below `count`, in any order.
-  void For(int64_t count, absl::FunctionRef<void(int64_t)> task);
+  void Run(int64_t count, absl::FunctionRef<void(int64_t)> task);
 
  private:
   struct Loop {
