@@ -20,7 +20,7 @@ ParallelFor::ParallelFor(int threads, ThreadPool::Priority priority) {
       ThreadPool::SetPriority(priority);
       Help();
     });
-    pthread_setname_np(helpers_.back().native_handle(), "team");
+    pthread_setname_np(helpers_.back().native_handle(), "reflexd-helper");
   }
 }
 

@@ -101,7 +101,8 @@ class RowAnnotations {
                                           const Shape& leading) const {
     const auto found = given_.find(kind);
     if (found == given_.end()) return std::vector<float>();
-    const auto& [name, shape, values] = found->second;
+    const absl::Span<const int64_t> shape = found->second.shape;
+    const absl::Span<const float> values = found->second.values;
     const bool weights = kind == "weights";
     // Weights may also be given for each sequence.
     const Shape wanted = weights && std::ssize(values) == leading.back()
@@ -113,14 +114,14 @@ class RowAnnotations {
     if (std::ssize(values) != ElementCount(wanted) ||
         (!shape.empty() && stated != long_axes)) {
       return Invalid("%s has %d values and shape %s where %s is needed",
-                     Quote(name), values.size(), ShapeText(shape),
+                     Quote(found->second.name), values.size(), ShapeText(shape),
                      ShapeText(leading));
     }
     std::vector<float> rows(ElementCount(leading));
     for (size_t i = 0; i < rows.size(); ++i) {
       const float x = rows[i] = values[i % values.size()];
       if (weights ? x >= 0 && std::isfinite(x) : x == 0 || x == 1) continue;
-      return Invalid("%s holds %g; it must hold %s", Quote(name), x,
+      return Invalid("%s holds %g; it must hold %s", Quote(found->second.name), x,
                      weights ? "finite numbers from 0 up" : "0 or 1");
     }
     return rows;

@@ -3,7 +3,7 @@
 // Each of these adds a service's methods to a router. What it is given must
 // outlive the router.
 
-#include "server/rpc/work_queue.h"
+#include "server/services/work_queue.h"
 
 namespace reflexd {
 
