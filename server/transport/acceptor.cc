@@ -45,6 +45,15 @@ Connection::Origin OriginOf(int descriptor, const sockaddr_storage& name,
   return {server, host.data(), absl::StrCat(host.data(), ":", port)};
 }
 
+// A connection that has been reset may still have bytes to read. gRPC logs an
+// error for one, and its later releases leak the descriptor.
+bool IsConnected(int descriptor) {
+  sockaddr_storage name{};
+  socklen_t size = sizeof(name);
+  return getpeername(descriptor, reinterpret_cast<sockaddr*>(&name), &size) ==
+         0;
+}
+
 }  // namespace
 
 std::string PeerFromUri(std::string uri) {
@@ -165,7 +174,8 @@ void Acceptor::OnReadable(int descriptor) {
   const Silent silent = std::move(found->second);
   silent_.erase(found);
   Unwatch(descriptor);
-  if (count > 0 && connections_.NoteFirstByte(*silent.connection)) {
+  if (count > 0 && IsConnected(descriptor) &&
+      connections_.NoteFirstByte(*silent.connection)) {
     listeners_.at(silent.listener).serve(silent.listener, descriptor);
   } else {
     close(descriptor);

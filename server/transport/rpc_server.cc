@@ -9,6 +9,7 @@
 #include <grpcpp/server_posix.h>
 
 #include <algorithm>
+#include <atomic>
 #include <climits>
 #include <deque>
 #include <mutex>
@@ -29,13 +30,27 @@ namespace {
 // For replies that are on their way when the server stops.
 constexpr std::chrono::milliseconds kShutdownGrace(200);
 
+// Anyone can make gRPC complain, with a failed handshake for example. A flood
+// of that must not fill the disk, or hold up the loops that write it.
+void LogForGrpc(const char* message) {
+  constexpr int kMostLinesPerSecond = 10;
+  static std::atomic<TimePoint> second_began;
+  static std::atomic<int> lines = 0;
+  if (const TimePoint now = Clock().Now();
+      now - second_began.load() >= std::chrono::seconds(1)) {
+    second_began = now;
+    lines = 0;
+  }
+  if (++lines <= kMostLinesPerSecond)
+    Log(LogLevel::kWarning, "grpc", {{"message", message}});
+}
+
 void ConfigureLibraries() {
   // Debian builds Abseil with this debugging aid on, and gRPC takes its mutexes
   // several times for each message.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  gpr_set_log_function([](gpr_log_func_args* entry) {
-    Log(LogLevel::kWarning, "grpc", {{"message", entry->message}});
-  });
+  gpr_set_log_function(
+      [](gpr_log_func_args* entry) { LogForGrpc(entry->message); });
   // It reports clients' malformed messages, which they are told of anyway.
   google::protobuf::SetLogHandler([](google::protobuf::LogLevel level,
                                      const char*, int,
