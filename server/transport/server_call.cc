@@ -1,6 +1,8 @@
 #include "server/transport/server_call.h"
 
 #include <algorithm>
+#include <future>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -412,10 +414,14 @@ LoopCalls::LoopCalls(const CallContext& shared, EventLoop& loop)
 }
 
 void LoopCalls::Refuse() {
-  loop_.Post([this] {
+  const auto begun = std::make_shared<std::promise<void>>();
+  const std::future<void> has_begun = begun->get_future();
+  loop_.Post([this, begun] {
     refusing_ = true;
     for (ServerCall* call : open_) call->Interrupt(StoppingError());
+    begun->set_value();
   });
+  has_begun.wait();
 }
 
 }  // namespace reflexd

@@ -36,7 +36,7 @@ class LoopCalls {
   LoopCalls(const CallContext& shared, EventLoop& loop);
 
   // Ends each call with UNAVAILABLE as soon as it has no request in progress,
-  // and so every new call at once.
+  // and so every new call at once. It waits for the loop to take this up.
   void Refuse();
   bool empty() const { return open_count_ == 0; }
 
