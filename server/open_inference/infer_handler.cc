@@ -31,12 +31,12 @@ class InferHandler final : public Handler {
 
   Message& request() override { return buffers_->request; }
 
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     const absl::Status status = Submit(call);
     if (!status.ok()) Refuse(call, status);
   }
 
-  void OnBadRequest(Call& call, absl::Status why) override {
+  void OnBadRequest(RpcCall& call, absl::Status why) override {
     buffers_->request.Clear();
     Refuse(call, why);
   }
@@ -53,11 +53,11 @@ class InferHandler final : public Handler {
     StepJob job;  // An evaluation borrows its request and its outputs.
   };
 
-  absl::Status Submit(Call& call) {
+  absl::Status Submit(RpcCall& call) {
     const inference::ModelInferRequest& message = buffers_->request;
     Parameters& parameters = buffers_->parameters;
     StepRequest& request = buffers_->job.request;
-    passage_.arrived = Clock().Now();
+    passage_.arrived = call.arrived();
     ASSIGN_OR_RETURN(snapshot_,
                      endpoint_.Find(call.caller(), message.model_name()));
     const absl::Status read = parameters.Read(message, passage_.arrived);
@@ -71,7 +71,7 @@ class InferHandler final : public Handler {
                                        : SubmitStep(call, *snapshot_);
   }
 
-  absl::Status SubmitEvaluation(Call& call, const ModelSnapshot& snapshot) {
+  absl::Status SubmitEvaluation(RpcCall& call, const ModelSnapshot& snapshot) {
     if (asked_->recurrent()) {
       return Invalid(
           "model '%s' has state, so a request must give a sequence_id that is "
@@ -92,7 +92,7 @@ class InferHandler final : public Handler {
         });
   }
 
-  absl::Status Evaluate(const Call& call) {
+  absl::Status Evaluate(const RpcCall& call) {
     StepJob& job = buffers_->job;
     passage_.began = Clock().Now();
     if (passage_.began > job.request.deadline) {
@@ -114,7 +114,7 @@ class InferHandler final : public Handler {
     });
   }
 
-  absl::Status SubmitStep(Call& call, const ModelSnapshot& snapshot) {
+  absl::Status SubmitStep(RpcCall& call, const ModelSnapshot& snapshot) {
     const Parameters& parameters = buffers_->parameters;
     if (snapshot.require_steps && !parameters.step && !streaming_) {
       return Invalid(
@@ -139,7 +139,7 @@ class InferHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  void OnStepped(Call& call) {
+  void OnStepped(RpcCall& call) {
     const StepJob& job = buffers_->job;
     const StepResult& result = job.result;
     if (result.refusal.row && absl::IsNotFound(result.refusal.status)) {
@@ -159,7 +159,7 @@ class InferHandler final : public Handler {
     Answer(call, result.versions.front(), job.claims.inputs.leading);
   }
 
-  void Answer(Call& call, const VersionPtr& version,
+  void Answer(RpcCall& call, const VersionPtr& version,
               const Shape& leading_axes) {
     passage_.computed = Clock().Now();
     const StepJob& job = buffers_->job;
@@ -175,7 +175,7 @@ class InferHandler final : public Handler {
     streaming_ ? call.Reply(buffers_->reply) : call.Reply(response);
   }
 
-  void Refuse(Call& call, const absl::Status& status) {
+  void Refuse(RpcCall& call, const absl::Status& status) {
     const Parameters& parameters = buffers_->parameters;
     if (snapshot_ == nullptr || !parameters.start) {
       return SendRefusal(call, status);
@@ -189,7 +189,7 @@ class InferHandler final : public Handler {
                     });
   }
 
-  void SendRefusal(Call& call, const absl::Status& status) {
+  void SendRefusal(RpcCall& call, const absl::Status& status) {
     if (asked_ != nullptr) statistics_.AddFailure(asked_, passage_);
     ReleaseModel();
     if (!streaming_ ||

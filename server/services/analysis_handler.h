@@ -14,13 +14,13 @@ class AnalysisHandler final : public Handler {
       : catalog_(catalog), queue_(queue) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call,
              [this, &call] { call.ReplyOrFinish(Analyze(call), response_); });
   }
 
  private:
-  absl::Status Analyze(const Call& call) {
+  absl::Status Analyze(const RpcCall& call) {
     AnalysisData data{.keep_going = [&call] {
       return call.cancelled() ? absl::CancelledError("the client has gone")
                               : absl::OkStatus();

@@ -109,7 +109,7 @@ void ViewStrings(const Repeated<std::string>& strings,
 }
 
 absl::StatusOr<TimePoint> DeadlineAfter(
-    const google::protobuf::Duration& timeout) {
+    TimePoint start, const google::protobuf::Duration& timeout) {
   if (timeout.seconds() < 0 || timeout.nanos() < 0) {
     return Invalid("'timeout' is negative; leave it out for no limit");
   }
@@ -118,8 +118,7 @@ absl::StatusOr<TimePoint> DeadlineAfter(
       (timeout.seconds() == 0 && timeout.nanos() == 0)) {
     return kNever;
   }
-  return std::chrono::steady_clock::now() +
-         std::chrono::seconds(timeout.seconds()) +
+  return start + std::chrono::seconds(timeout.seconds()) +
          std::chrono::nanoseconds(timeout.nanos());
 }
 

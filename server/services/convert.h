@@ -42,6 +42,6 @@ void ViewStrings(const Repeated<std::string>& strings,
 
 // The moment `timeout` from now. Zero is never.
 absl::StatusOr<TimePoint> DeadlineAfter(
-    const google::protobuf::Duration& timeout);
+    TimePoint start, const google::protobuf::Duration& timeout);
 
 }  // namespace reflexd

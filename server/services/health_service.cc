@@ -17,9 +17,9 @@ class HealthService::Watch final : public Handler {
   explicit Watch(HealthService& health) : health_(health) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override { OnSent(call); }
+  void OnRequest(RpcCall& call) override { OnSent(call); }
 
-  void OnSent(Call& call) override {
+  void OnSent(RpcCall& call) override {
     call_ = &call;
     const MutexLock lock(health_.mutex_);
     if (call.cancelled()) return call.Finish(absl::CancelledError());
@@ -42,7 +42,7 @@ class HealthService::Watch final : public Handler {
 
  private:
   HealthService& health_;
-  Call* call_ = nullptr;
+  RpcCall* call_ = nullptr;
   Request request_;
   Response response_;
 };

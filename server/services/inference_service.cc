@@ -56,7 +56,7 @@ class StepHandler final : public Handler {
 
   Message& request() override { return buffers_->request; }
 
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     StepJob& job = buffers_->job;
     if (absl::Status status = Read(call, job.request); !status.ok())
       return OnBadRequest(call, std::move(status));
@@ -64,7 +64,7 @@ class StepHandler final : public Handler {
     endpoint_.Step(call.caller(), buffers_->request.model(), job, call);
   }
 
-  void OnBadRequest(Call& call, absl::Status why) override {
+  void OnBadRequest(RpcCall& call, absl::Status why) override {
     buffers_->job.result.refusal = {std::move(why)};
     Answer(call);
   }
@@ -79,10 +79,11 @@ class StepHandler final : public Handler {
     StepJob job;
   };
 
-  absl::Status Read(const Call& call, StepRequest& request) {
+  absl::Status Read(const RpcCall& call, StepRequest& request) {
     const api::EvaluateStepRequest& message = buffers_->request;
     RETURN_IF_ERROR(buffers_->tensors.Read(message.inputs(), request.inputs));
-    ASSIGN_OR_RETURN(request.deadline, DeadlineAfter(message.timeout()));
+    ASSIGN_OR_RETURN(request.deadline,
+                     DeadlineAfter(call.arrived(), message.timeout()));
     request.deadline = std::min(request.deadline, call.deadline());
     request.version = message.version();
     ViewStrings(message.sessions(), request.sessions);
@@ -96,7 +97,7 @@ class StepHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  void Answer(Call& call) {
+  void Answer(RpcCall& call) {
     StepResult& result = buffers_->job.result;
     api::EvaluateStepResponse& response = buffers_->response;
     response.Clear();
@@ -121,13 +122,13 @@ class EvaluateHandler final : public Handler {
 
   Message& request() override { return request_; }
 
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     absl::Status status = Submit(call);
     if (!status.ok()) call.Finish(std::move(status));
   }
 
  private:
-  absl::Status Submit(Call& call) {
+  absl::Status Submit(RpcCall& call) {
     ASSIGN_OR_RETURN(const auto snapshot,
                      endpoint_.Find(call.caller(), request_.model()));
     std::vector<InputTensor> inputs;
@@ -142,7 +143,7 @@ class EvaluateHandler final : public Handler {
                               });
   }
 
-  absl::Status Run(const Call& call) {
+  absl::Status Run(const RpcCall& call) {
     const Graph& graph = evaluation_.version().graph();
     response_.set_version(evaluation_.version().number());
     response_.set_revision(evaluation_.revision());
@@ -169,7 +170,7 @@ class CloseHandler final : public Handler {
 
   Message& request() override { return request_; }
 
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     StepEndpoint::CloseRequest request{.model = request_.model()};
     ViewStrings(request_.sessions(), request.sessions);
     if (request_.has_owner()) request.owner = request_.owner();

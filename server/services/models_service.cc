@@ -28,7 +28,7 @@ class UnaryHandler final : public Handler {
       : queue_(queue), function_(std::move(function)) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     std::string model;
     if constexpr (requires { request_.model(); }) model = request_.model();
     PostCall(
@@ -57,7 +57,7 @@ class SinkHandler final : public Handler {
 
   Message& request() override { return request_; }
 
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       if (model_.empty()) model_ = request_.model();
       absl::Status status = sink_->Add(request_);
@@ -65,7 +65,7 @@ class SinkHandler final : public Handler {
     });
   }
 
-  void OnRequestsEnd(Call& call) override {
+  void OnRequestsEnd(RpcCall& call) override {
     PostCall(
         finishing_, call,
         [this, &call] {

@@ -15,8 +15,8 @@ namespace reflexd {
 
 // Runs `task` on the queue, in the caller's name. A flood of calls is refused,
 // not stored. Calls with the same `key`, such as a model's name, take turns.
-inline void PostCall(WorkQueue& queue, Call& call, std::function<void()> task,
-                     const std::string& key = "") {
+inline void PostCall(WorkQueue& queue, RpcCall& call,
+                     std::function<void()> task, const std::string& key = "") {
   constexpr int64_t kBytesPerCall = 16 * 1024;
   auto share = std::make_shared<MemoryBudget::Share>(queue.room());
   if (!share->Grow(kBytesPerCall + static_cast<int64_t>(call.exchange_bytes()))
@@ -43,9 +43,9 @@ class SourceHandler final : public Handler {
       : queue_(queue), source_(std::in_place, needs...) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override { OnSent(call); }
+  void OnRequest(RpcCall& call) override { OnSent(call); }
 
-  void OnSent(Call& call) override {
+  void OnSent(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       response_.Clear();
       const absl::StatusOr<bool> more = source_->Next(request_, response_);

@@ -32,7 +32,7 @@ class TrainingCall final : public Handler {
       : queue_(queue), function_(std::move(function)) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call, [this, &call, function = function_] {
       function(request_, response_,
                [this, &call,
@@ -55,7 +55,7 @@ class JobStartHandler final : public Handler {
   JobStartHandler(Jobs& jobs, WorkQueue& queue) : jobs_(jobs), queue_(queue) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       const absl::Status status = jobs_.Start(
           request_, [&call] { return call.cancelled(); }, response_);
@@ -79,13 +79,13 @@ class DatasetUploadHandler final : public Handler {
       : jobs_(jobs), queue_(queue), share_(jobs.context().memory) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       absl::Status status = AddPieces();
       status.ok() ? call.Read() : call.Finish(std::move(status));
     });
   }
-  void OnRequestsEnd(Call& call) override {
+  void OnRequestsEnd(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       const absl::Status status = Save(call);
       share_.Release();  // For the job that the client starts next.
@@ -103,7 +103,7 @@ class DatasetUploadHandler final : public Handler {
     return absl::OkStatus();
   }
 
-  absl::Status Save(const Call& call) {
+  absl::Status Save(const RpcCall& call) {
     ASSIGN_OR_RETURN(const Arrays arrays, std::move(collector_).Finish());
     if (call.cancelled())
       return absl::CancelledError("the upload was cancelled");
@@ -129,7 +129,7 @@ class JobWatchHandler final : public Handler {
   JobWatchHandler(Jobs& jobs, WorkQueue& queue) : jobs_(jobs), queue_(queue) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       auto job = jobs_.Find(request_.job());
       if (!job.ok()) return call.Finish(job.status());
@@ -137,7 +137,7 @@ class JobWatchHandler final : public Handler {
       Send(call);
     });
   }
-  void OnSent(Call& call) override {
+  void OnSent(RpcCall& call) override {
     if (sent_->state() != api::JOB_STATE_RUNNING || cancelled_)
       return call.Finish(absl::OkStatus());
     waited_ = true;
@@ -151,7 +151,7 @@ class JobWatchHandler final : public Handler {
   }
 
  private:
-  void Send(Call& call) {
+  void Send(RpcCall& call) {
     sent_ = job_->report();
     call.Reply(*sent_);
   }
@@ -170,7 +170,7 @@ class JobFeedHandler final : public Handler {
   JobFeedHandler(Jobs& jobs, WorkQueue& queue) : jobs_(jobs), queue_(queue) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     PostCall(queue_, call, [this, &call] {
       if (!request_.job().empty() && request_.job() != id_) {
         id_ = request_.job();

@@ -28,7 +28,7 @@ namespace reflexd {
 
 using Message = google::protobuf::Message;
 
-class Call : public Receiver {
+class RpcCall : public Receiver {
  public:
   // Waits for the next request.
   virtual void Read() = 0;
@@ -49,6 +49,8 @@ class Call : public Receiver {
   // Identifies its stream, or the connection of a single call.
   virtual uint64_t channel() const = 0;
 
+  // When the latest request was read, before any wait for its turn.
+  virtual TimePoint arrived() const = 0;
   virtual TimePoint deadline() const = 0;
   virtual bool cancelled() const = 0;
   // The size on the wire of the latest request and of the latest reply to it.
@@ -59,7 +61,7 @@ class Call : public Receiver {
   }
 
  protected:
-  ~Call() = default;
+  ~RpcCall() = default;
 };
 
 // Serves one call.
@@ -70,13 +72,13 @@ class Handler {
   // Where each request is parsed to.
   virtual Message& request() = 0;
 
-  virtual void OnRequest(Call& call) = 0;
+  virtual void OnRequest(RpcCall& call) = 0;
   // A streamed response has been sent.
-  virtual void OnSent(Call& call) { call.Read(); }
+  virtual void OnSent(RpcCall& call) { call.Read(); }
   // The client will send no more.
-  virtual void OnRequestsEnd(Call& call) { call.Finish(absl::OkStatus()); }
+  virtual void OnRequestsEnd(RpcCall& call) { call.Finish(absl::OkStatus()); }
   // A request could not be parsed.
-  virtual void OnBadRequest(Call& call, absl::Status why) {
+  virtual void OnBadRequest(RpcCall& call, absl::Status why) {
     call.Finish(std::move(why));
   }
   // The client is gone. This is no turn: it prompts a handler that is keeping
@@ -101,7 +103,7 @@ class FunctionHandler final : public Handler {
       : function_(function), context_(context) {}
 
   Message& request() override { return request_; }
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     response_.Clear();
     call.ReplyOrFinish(function_(context_, request_, response_), response_);
   }

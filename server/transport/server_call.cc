@@ -33,7 +33,7 @@ absl::Status StoppingError() {
 }  // namespace
 
 // Deletes itself once it has ended and gRPC has reported it done.
-class ServerCall final : public Call {
+class ServerCall final : public RpcCall {
  public:
   // Waits for a call. When that arrives another wait begins, until the server
   // shuts down. Only on the loop's thread.
@@ -120,6 +120,9 @@ class ServerCall final : public Call {
   }
 
   uint64_t channel() const override { return channel_; }
+  TimePoint arrived() const override {
+    return request_time_ ? *request_time_ : Now();
+  }
   TimePoint deadline() const override { return deadline_; }
   bool cancelled() const override { return cancelled_; }
   size_t exchange_bytes() const override {

@@ -32,7 +32,7 @@ constexpr std::pair<const char*, const char*> kModels[] = {
         {"type": "add", "inputs": ["e", "x"]}]})"}};
 
 // Keeps the one answer to a request.
-class OneExchange final : public Call {
+class OneExchange final : public RpcCall {
  public:
   // Returns whether it was a success.
   bool Run(Route& route, absl::string_view bytes) {
@@ -70,6 +70,7 @@ class OneExchange final : public Call {
   Author author() const override { return {}; }
   absl::string_view Header(const char* /*name*/) const override { return ""; }
   uint64_t channel() const override { return 1; }
+  TimePoint arrived() const override { return Clock().Now(); }
   TimePoint deadline() const override { return kNever; }
   bool cancelled() const override { return false; }
   size_t exchange_bytes() const override { return 0; }
