@@ -40,7 +40,7 @@ float* AddOutput(const Graph& graph, const Port& port,
 void ViewStrings(const Repeated<std::string>& strings,
                  std::vector<absl::string_view>& views);
 
-// The moment `timeout` from now. Zero is never.
+// A `timeout` of zero is never.
 absl::StatusOr<TimePoint> DeadlineAfter(
     TimePoint start, const google::protobuf::Duration& timeout);
 
