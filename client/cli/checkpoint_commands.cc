@@ -29,6 +29,7 @@ constexpr size_t kChunkBytes = 1 << 20;
 void WriteImportOptions(const ImportOptions& options,
                         api::UploadCheckpointRequest& request) {
   if (options.gru_fast_tanh) request.set_gru_fast_tanh(*options.gru_fast_tanh);
+  if (options.td3_head) request.set_td3_head(*options.td3_head);
   if (options.onnx.Settings().empty()) return;
   api::OnnxOptions& onnx = *request.mutable_onnx();
   for (const auto& [input, output] : options.onnx.states) {

@@ -87,6 +87,10 @@ void Arguments::Import(ImportOptions& target) {
          "An RLtools GRU uses FAST_TANH; =false if it does not "
          "(default: the file's example decides)",
          [&target](bool value) { target.gru_fast_tanh = value; });
+  Switch("--td3-head",
+         "An RLtools tar ends in a TD3 head; =false if it does not "
+         "(default: the file's example decides)",
+         [&target](bool value) { target.td3_head = value; });
   const auto onnx = [&](const std::string& key, const char* placeholder,
                         const char* help) {
     Value("--" + key, placeholder, help, Count::kAny,

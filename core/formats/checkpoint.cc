@@ -53,6 +53,10 @@ absl::StatusOr<Checkpoint> Parse(absl::string_view bytes,
     checkpoint.notices.emplace_back(
         "The FAST_TANH import option was ignored: this format records it.");
   }
+  if (options.td3_head && format != Format::kRltoolsTar) {
+    checkpoint.notices.emplace_back(
+        "The option td3-head was ignored: this format records it.");
+  }
   if (!options.onnx.Settings().empty() && format != Format::kOnnx) {
     checkpoint.notices.emplace_back(
         "The ONNX import options were ignored: this is another format.");

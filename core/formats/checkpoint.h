@@ -34,10 +34,13 @@ struct Checkpoint {
   std::vector<std::string> notices;
 };
 
+// Where an RLtools option is unset, the example decides, and a file whose
+// example cannot is refused.
 struct ImportOptions {
   // Whether an RLtools GRU uses FAST_TANH, which its file does not record.
-  // Unset, the example decides; without an example, gates are exact.
   std::optional<bool> gru_fast_tanh;
+  // Whether an RLtools tar ends in a TD3 head, which leaves no trace in it.
+  std::optional<bool> td3_head;
   OnnxOptions onnx;
 };
 

@@ -40,7 +40,15 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr absl::string_view kChildFlag = "--import-child";
-constexpr int kChildArguments = 5;
+constexpr int kChildArguments = 6;
+
+std::string ChoiceText(std::optional<bool> choice) {
+  return !choice ? "unset" : *choice ? "true" : "false";
+}
+
+std::optional<bool> ChoiceOf(absl::string_view text) {
+  return text == "unset" ? std::nullopt : std::optional(text == "true");
+}
 constexpr int kFileDescriptor = 3;
 constexpr int kReplyDescriptor = 4;
 // The file, its tensors, two guesses at the graph, packed weights, the reply.
@@ -193,14 +201,16 @@ absl::StatusOr<Reply> ConvertInChild(absl::string_view bytes,
   Descriptor to_parent(ends[1]);
   if (from_child.get() < 0 || to_parent.get() < 0) return CannotStart(EMFILE);
 
-  const int fast_tanh = options.gru_fast_tanh ? *options.gru_fast_tanh : -1;
   const int64_t memory =
       limits.base_memory_bytes + kMemoryPerFileByte * std::ssize(bytes);
   const auto seconds = std::chrono::ceil<std::chrono::seconds>(limits.time);
   const Clock::time_point deadline = Clock::now() + limits.time;
-  std::vector<std::string> arguments = {
-      program_invocation_name, std::string(kChildFlag), absl::StrCat(fast_tanh),
-      absl::StrCat(memory), absl::StrCat(seconds.count() + 1)};
+  std::vector<std::string> arguments = {program_invocation_name,
+                                        std::string(kChildFlag),
+                                        ChoiceText(options.gru_fast_tanh),
+                                        ChoiceText(options.td3_head),
+                                        absl::StrCat(memory),
+                                        absl::StrCat(seconds.count() + 1)};
   for (const auto& [key, value] : options.onnx.Settings()) {
     arguments.insert(arguments.end(), {key, value});
   }
@@ -293,12 +303,10 @@ absl::StatusOr<Checkpoint> LoadCheckpointIsolated(
 std::optional<int> RunImportChild(int argc, char** argv) {
   main_runs_child = true;
   if (argc < kChildArguments || argv[1] != kChildFlag) return std::nullopt;
-  int fast_tanh = 0;
   uint64_t memory = 0;
   uint64_t seconds = 0;
-  if (!absl::SimpleAtoi(argv[2], &fast_tanh) ||
-      !absl::SimpleAtoi(argv[3], &memory) ||
-      !absl::SimpleAtoi(argv[4], &seconds)) {
+  if (!absl::SimpleAtoi(argv[4], &memory) ||
+      !absl::SimpleAtoi(argv[5], &seconds)) {
     return 2;
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -307,8 +315,8 @@ std::optional<int> RunImportChild(int argc, char** argv) {
   Limit(RLIMIT_FSIZE, 0);
   Limit(RLIMIT_CPU, seconds);
   if (kCanLimitAddressSpace) Limit(RLIMIT_AS, memory);
-  ImportOptions options;
-  if (fast_tanh >= 0) options.gru_fast_tanh = fast_tanh != 0;
+  ImportOptions options{.gru_fast_tanh = ChoiceOf(argv[2]),
+                        .td3_head = ChoiceOf(argv[3])};
   for (int i = kChildArguments; i + 1 < argc; i += 2) {
     if (!options.onnx.Set(argv[i], argv[i + 1]).ok()) return 2;
   }

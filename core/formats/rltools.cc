@@ -205,7 +205,9 @@ std::vector<Guess> Guesses(const Actor& actor, Format format,
         guess.fast_tanh.push_back(mask >> i & 1);
     }
   }
-  if (MayHideTd3Head(actor, format)) {
+  if (format == Format::kRltoolsTar && options.td3_head) {
+    for (Guess& guess : guesses) guess.td3_head = *options.td3_head;
+  } else if (MayHideTd3Head(actor, format)) {
     for (size_t i = 0, count = guesses.size(); i < count; ++i) {
       guesses.push_back({guesses[i].fast_tanh, true});
     }
@@ -213,7 +215,25 @@ std::vector<Guess> Guesses(const Actor& actor, Format format,
   return guesses;
 }
 
-void ExplainGuess(const Actor& actor, const Guess& guess, Format format,
+// A wrong guess would give plausible actions, so there must be none left.
+absl::Status CheckNothingIsOpen(const Actor& actor, const Guess& guess,
+                                Format format, const ImportOptions& options) {
+  if (!guess.fast_tanh.empty() && !actor.example && !options.gru_fast_tanh) {
+    return Invalid(
+        "it has no example to tell whether its GRU uses FAST_TANH; give the "
+        "option gru-fast-tanh, as false if it was built with RLtools' default");
+  }
+  if (!guess.td3_head && !options.td3_head && MayHideTd3Head(actor, format) &&
+      actor.chain.nodes.back().layer->type() == Combination::kType) {
+    return Invalid(
+        "a tar does not record whether a TD3 head clamps the output to [-1, "
+        "1], and no example reaches those bounds; give the option td3-head, as "
+        "true or false, or bring the HDF5 checkpoint");
+  }
+  return absl::OkStatus();
+}
+
+void ExplainGuess(const Actor& actor, const Guess& guess,
                   const ImportOptions& options,
                   std::vector<std::string>& notices) {
   size_t gru = 0;
@@ -223,20 +243,11 @@ void ExplainGuess(const Actor& actor, const Guess& guess, Format format,
         "GRU %s uses FAST_TANH, as the %s.", Quote(spec.name),
         options.gru_fast_tanh ? "import option says" : "example shows"));
   }
-  if (gru > 0 && !actor.example && !options.gru_fast_tanh) {
-    notices.emplace_back(
-        "There is no example to tell whether the GRU uses FAST_TANH, so its "
-        "gates are exact. If it was trained with FAST_TANH, say so on import.");
-  }
   if (guess.td3_head) {
-    notices.emplace_back(
-        "The output is clamped to [-1, 1]: the example shows a TD3 head, which "
-        "a tar does not record.");
-  } else if (MayHideTd3Head(actor, format) &&
-             actor.chain.nodes.back().layer->type() == Combination::kType) {
-    notices.emplace_back(
-        "The output is not clamped. A tar does not record a TD3 head and no "
-        "example shows one; if the policy has one, import it as HDF5.");
+    notices.push_back(absl::StrFormat(
+        "The output is clamped to [-1, 1]: the %s a TD3 head, which a tar does "
+        "not record.",
+        options.td3_head ? "import option names" : "example shows"));
   }
 }
 
@@ -310,6 +321,9 @@ absl::StatusOr<Fit> FitExample(Actor& actor, const std::vector<Guess>& guesses,
         "the example decide",
         status.message());
   }
+  if (!status.ok() && options.td3_head) {
+    return Invalid("%s, or the option td3-head is wrong", status.message());
+  }
   RETURN_IF_ERROR(status);
   return fit;
 }
@@ -331,7 +345,8 @@ absl::StatusOr<Checkpoint> ReadRltools(Tree& tree, Format format,
     best = fit.guess;
     graph = std::move(fit.graph);
   }
-  ExplainGuess(actor, *best, format, options, notices);
+  RETURN_IF_ERROR(CheckNothingIsOpen(actor, *best, format, options));
+  ExplainGuess(actor, *best, options, notices);
   return Checkpoint{std::move(graph), std::move(actor.example), format,
                     std::move(notices)};
 }

@@ -87,6 +87,7 @@ absl::Status AddModel(Text text, ServerOptions& options) {
 
 absl::Status SetModelOption(Text key, Text value, ModelFlags& model) {
   if (OnnxOptions::Has(key)) return model.import.onnx.Set(key, value);
+  if (key == "td3-head") return Assign(model.import.td3_head, ParseBool(value));
   return key == "gru-fast-tanh"
              ? Assign(model.import.gru_fast_tanh, ParseBool(value))
              : SetSetting(key, value, model.settings);

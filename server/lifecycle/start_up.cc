@@ -21,6 +21,7 @@ namespace {
 std::string SourceOf(std::string sha256, const ImportOptions& import) {
   if (import.gru_fast_tanh)
     sha256 += *import.gru_fast_tanh ? "+fast" : "+exact";
+  if (import.td3_head) sha256 += *import.td3_head ? "+td3" : "+no-td3";
   for (const auto& [key, value] : import.onnx.Settings())
     absl::StrAppend(&sha256, "+", key, "=", value);
   return sha256;

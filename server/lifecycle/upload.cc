@@ -40,6 +40,7 @@ ImportOptions ImportOptionsOf(const api::UploadCheckpointRequest& header) {
   ImportOptions options;
   if (header.has_gru_fast_tanh())
     options.gru_fast_tanh = header.gru_fast_tanh();
+  if (header.has_td3_head()) options.td3_head = header.td3_head();
   const api::OnnxOptions& onnx = header.onnx();
   for (const api::OnnxOptions::State& state : onnx.states()) {
     options.onnx.states.emplace_back(state.input(), state.output());

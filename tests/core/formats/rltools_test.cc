@@ -199,9 +199,15 @@ TEST(Rltools, FindsATd3HeadThatATarLeavesOut) {
   // An example that never reaches the bounds cannot show it.
   const RltoolsFile calm(policy("0.01"));
   EXPECT_EQ(Must(ParseCheckpoint(calm.Hdf5())).graph.nodes().size(), 2);
-  const Checkpoint tar = Must(ParseCheckpoint(calm.Tar()));
-  EXPECT_EQ(tar.graph.nodes().size(), 1);
-  EXPECT_THAT(tar.notices, ElementsAre(HasSubstr("not clamped")));
+  EXPECT_TRUE(IsInvalid(ParseCheckpoint(calm.Tar()), {"td3-head", "HDF5"}));
+  for (const bool head : {false, true}) {
+    const Checkpoint tar =
+        Must(ParseCheckpoint(calm.Tar(), {.td3_head = head}));
+    EXPECT_EQ(tar.graph.nodes().size(), head ? 2 : 1);
+  }
+  EXPECT_TRUE(IsInvalid(
+      ParseCheckpoint(RltoolsFile(policy("1")).Tar(), {.td3_head = false}),
+      {"example", "td3-head is wrong"}));
 }
 
 TEST(Rltools, FindsWhichGrusUseFastTanh) {
@@ -252,12 +258,13 @@ TEST(Rltools, TheFastTanhOptionDecidesButMustFitTheExample) {
   EXPECT_TRUE(IsInvalid(ParseCheckpoint(file.Hdf5(), {.gru_fast_tanh = false}),
                         {"example", "FAST_TANH import option"}));
   file.Remove("/example");
-  EXPECT_THAT(ExpectImports(file, Policy(false)).notices,
-              ElementsAre(HasSubstr("no example")));
-  EXPECT_EQ(
-      WeightsDigest(
-          Must(ParseCheckpoint(file.Hdf5(), {.gru_fast_tanh = true})).graph),
-      WeightsDigest(Policy(true)));
+  EXPECT_TRUE(
+      IsInvalid(ParseCheckpoint(file.Hdf5()), {"no example", "gru-fast-tanh"}));
+  for (const bool fast : {false, true}) {
+    const Checkpoint read =
+        Must(ParseCheckpoint(file.Hdf5(), {.gru_fast_tanh = fast}));
+    EXPECT_EQ(WeightsDigest(read.graph), WeightsDigest(Policy(fast)));
+  }
 }
 
 TEST(Rltools, AcceptsAModelThatAmplifiesRounding) {
@@ -266,7 +273,8 @@ TEST(Rltools, AcceptsAModelThatAmplifiesRounding) {
        file.datasets["/actor/layers/0/weights_hidden/parameters"].values)
     w *= 30;
   file.Remove("/example");
-  const Graph chaotic = Must(ParseCheckpoint(file.Hdf5())).graph;
+  const Graph chaotic =
+      Must(ParseCheckpoint(file.Hdf5(), {.gru_fast_tanh = false})).graph;
   Random random(1);
   const auto inputs = RandomInputs(chaotic, 500, 2, random);
   file.datasets["/example/input"] = inputs[0];
