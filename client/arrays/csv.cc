@@ -239,6 +239,11 @@ class CsvReader {
       if (options_.columns.empty()) RETURN_IF_ERROR(status);
     }
     if (groups_.empty()) groups_ = {{"", {std::ssize(columns_)}, columns_}};
+    // Choosing the data must not bring back the rows that a mask leaves out.
+    for (ColumnGroup& group : ColumnsAboutRows(names_, options_.ports)) {
+      if (std::ranges::count(columns_, group.columns[0]) == 0)
+        groups_.push_back(std::move(group));
+    }
     return absl::OkStatus();
   }
 

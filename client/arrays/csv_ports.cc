@@ -100,6 +100,11 @@ size_t WidthOf(const std::vector<int64_t>& shape) {
                          std::multiplies<>());
 }
 
+bool IsRequired(const CsvPort& port) {
+  return port.use == CsvPort::Use::kRequired ||
+         port.use == CsvPort::Use::kJoined;
+}
+
 bool IsNumbered(const PortColumn& column) {
   return column.index && !column.index->empty();
 }
@@ -114,8 +119,8 @@ std::optional<ColumnGroup> WholePort(const CsvPort& port,
     if (IsNumbered(indexed[i]) && indexed[i].index == indexed[i - 1].index)
       return std::nullopt;
   }
-  const bool may_have_labels = port.use != CsvPort::Use::kOptional &&
-                               std::ranges::none_of(all, IsNumbered);
+  const bool may_have_labels =
+      IsRequired(port) && std::ranges::none_of(all, IsNumbered);
   for (const bool labelled : {false, true}) {
     if (labelled && !may_have_labels) break;
     const PortColumns& columns = labelled ? all : indexed;
@@ -200,6 +205,19 @@ int64_t CountNamedPorts(absl::Span<const absl::string_view> names,
                                                    &PortColumns::empty);
 }
 
+std::vector<ColumnGroup> ColumnsAboutRows(
+    absl::Span<const absl::string_view> names,
+    absl::Span<const CsvPort> ports) {
+  const std::vector<PortColumns> columns = ColumnsByPort(names, ports);
+  std::vector<ColumnGroup> groups;
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (ports[i].use != CsvPort::Use::kAboutRows) continue;
+    if (auto group = WholePort(ports[i], columns[i]))
+      groups.push_back(*std::move(group));
+  }
+  return groups;
+}
+
 absl::StatusOr<std::vector<ColumnGroup>> GroupColumns(
     absl::Span<const absl::string_view> names,
     absl::Span<const CsvPort> ports) {
@@ -208,7 +226,7 @@ absl::StatusOr<std::vector<ColumnGroup>> GroupColumns(
   size_t required_columns = 0, optional_columns = 0;
   for (size_t i = 0; i < ports.size(); ++i) {
     all.push_back({&ports[i], columns[i], WholePort(ports[i], columns[i])});
-    if (ports[i].use != CsvPort::Use::kOptional) {
+    if (IsRequired(ports[i])) {
       required.push_back(all.back());
       required_columns += columns[i].size();
     } else if (all.back().whole) {

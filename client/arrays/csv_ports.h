@@ -14,9 +14,10 @@ namespace reflexd::arrays {
 
 struct CsvPort {
   enum class Use {
-    kRequired,  // It gets an array of its own, as in an .npz.
-    kJoined,    // Required too, but all such ports share the unnamed array.
-    kOptional,  // It gets an array if the header names it.
+    kRequired,   // It gets an array of its own, as in an .npz.
+    kJoined,     // Required too, but all such ports share the unnamed array.
+    kOptional,   // It gets an array if the header names it.
+    kAboutRows,  // Likewise, even among columns that were not chosen: a mask.
   };
 
   std::string name;
@@ -35,6 +36,10 @@ struct ColumnGroup {
 // How many of the ports have a column among `names`.
 int64_t CountNamedPorts(absl::Span<const absl::string_view> names,
                         absl::Span<const CsvPort> ports);
+
+// Those of the ports that are kAboutRows.
+std::vector<ColumnGroup> ColumnsAboutRows(
+    absl::Span<const absl::string_view> names, absl::Span<const CsvPort> ports);
 
 // A column belongs to a port if its name is the port's, whatever the case and
 // the punctuation, perhaps followed by an index, a label or a unit. Empty if

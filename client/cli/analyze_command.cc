@@ -132,9 +132,22 @@ class AnalyzeCommand : public Command {
       options.names.push_back(RowArrayName(model, kind));
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(data_, options));
     for (const std::string& notice : file.notices) PrintNotice(notice);
-    return Within(Quote(data_), file.arrays.contains("")
-                                    ? AddTable(model, file)
-                                    : AddArchive(model, file));
+    RETURN_IF_ERROR(Within(Quote(data_), file.arrays.contains("")
+                                             ? AddTable(model, file)
+                                             : AddArchive(model, file)));
+    return Within(Quote(data_), AddRowArrays(model, file));
+  }
+
+  absl::Status AddRowArrays(const api::ModelInfo& model,
+                            const arrays::File& file) {
+    for (const char* kind : kRowArrays) {
+      const std::string name = RowArrayName(model, kind);
+      if (!file.arrays.contains(name)) continue;
+      ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(name));
+      RETURN_IF_ERROR(
+          AddArray(name, *array, array->shape, *request_.mutable_inputs()));
+    }
+    return absl::OkStatus();
   }
 
   // A model with state takes a list of observations as one sequence.
@@ -159,13 +172,6 @@ class AnalyzeCommand : public Command {
       ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(port.name()));
       RETURN_IF_ERROR(AddArray(port.name(), *array, array->shape,
                                *request_.mutable_inputs()));
-    }
-    for (const char* kind : kRowArrays) {
-      const std::string name = RowArrayName(model, kind);
-      if (!file.arrays.contains(name)) continue;
-      ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(name));
-      RETURN_IF_ERROR(
-          AddArray(name, *array, array->shape, *request_.mutable_inputs()));
     }
     if (request_.targets_size() > 0) return absl::OkStatus();
     for (const api::PortInfo& port : model.outputs()) {

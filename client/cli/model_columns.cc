@@ -18,7 +18,6 @@ CsvPort ColumnsOfPort(const api::PortInfo& port, CsvPort::Use use) {
 // Adds a port that the header may name, unless its name is taken.
 void AllowColumns(CsvPort port, std::vector<CsvPort>& ports) {
   if (std::ranges::count(ports, port.name, &CsvPort::name) > 0) return;
-  port.use = CsvPort::Use::kOptional;
   ports.push_back(std::move(port));
 }
 
@@ -29,7 +28,7 @@ void AllowOtherColumns(const api::ModelInfo& model,
       AllowColumns(ColumnsOfPort(port, CsvPort::Use::kOptional), ports);
   }
   for (const char* name : {"mask", "resets", "weights"})
-    AllowColumns({name, {Shape()}}, ports);
+    AllowColumns({name, {Shape()}, CsvPort::Use::kAboutRows}, ports);
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ std::vector<arrays::CsvPort> TrainingColumns(
   }
   for (const char* name : {"mask", "weights"}) {
     if (std::ranges::count(needed, name, &NeededArray::name) > 0) continue;
-    ports.push_back({name, {Shape()}, arrays::CsvPort::Use::kOptional});
+    ports.push_back({name, {Shape()}, arrays::CsvPort::Use::kAboutRows});
   }
   return ports;
 }
@@ -211,6 +211,12 @@ absl::StatusOr<std::string> UploadTrainingData(
     ASSIGN_OR_RETURN(const arrays::Array* table, file.Find(""));
     ASSIGN_OR_RETURN(
         parts, Within(Quote(path), PartsOfTable(*table, needed, classes)));
+    for (const auto& [name, column] : file.arrays) {
+      if (name.empty()) continue;
+      ASSIGN_OR_RETURN(const arrays::Array* array, file.Find(name));
+      const int64_t rows = ElementCount(array->shape);
+      parts[name] = {array, array->shape, 0, rows, rows};
+    }
   } else {
     ASSIGN_OR_RETURN(parts, Within(Quote(path), PartsOfArchive(file, needed)));
   }

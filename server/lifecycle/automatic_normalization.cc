@@ -27,7 +27,7 @@ auto GatheringOf(const api::ModelSettings& settings) {
 bool UpdatesItself(const api::ModelSettings& settings,
                    const KeptVersion& kept) {
   return settings.gather_statistics() && settings.apply_every_rows() > 0 &&
-         !kept.record.frozen();
+         !kept.record.frozen() && !kept.record.rolled_back();
 }
 
 absl::Status CheckHasPrior(const api::ModelSettings& settings,
@@ -200,10 +200,10 @@ absl::Status CheckCanGather(const api::ModelSettings& settings,
 }
 
 absl::Status AdmitGatheringChange(const api::ModelSettings& before,
+                                  const api::ModelSettings& changes,
                                   api::ModelSettings& settings,
                                   const KeptVersion& kept) {
-  const bool updates = settings.apply_every_rows() > 0 &&
-                       settings.apply_every_rows() != before.apply_every_rows();
+  const bool updates = changes.apply_every_rows() > 0;
   if (updates) {
     if (!settings.has_gather_statistics()) settings.set_gather_statistics(true);
     if (!settings.gather_statistics()) {

@@ -11,10 +11,11 @@ namespace reflexd {
 absl::Status CheckCanGather(const api::ModelSettings& settings,
                             const KeptVersion& kept);
 
-// For `settings` that were `before` a moment ago. If the change asks for
+// For `settings` that were `before` until `changes` came. If those ask for
 // gathering or for automatic updates, refuses what `kept` cannot carry out, and
 // turns on the gathering that those updates need.
 absl::Status AdmitGatheringChange(const api::ModelSettings& before,
+                                  const api::ModelSettings& changes,
                                   api::ModelSettings& settings,
                                   const KeptVersion& kept);
 

@@ -1,6 +1,7 @@
 #include "server/lifecycle/normalization.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "core/base/status.h"
@@ -96,6 +97,9 @@ absl::Status TryAndRevise(Catalog& catalog, const Request& request,
         }
         RETURN_IF_ERROR(proposal.status());
         Revise(proposal->graph, proposal->shift, *kept, edit);
+        // Or else the next automatic update would undo the rollback.
+        kept->record.set_rolled_back(
+            std::is_same_v<Request, api::RollbackNormalizationRequest>);
         report(*kept, *proposal);
         return absl::OkStatus();
       });

@@ -91,6 +91,11 @@ void DescribeStatistics(const KeptVersion& kept, const Graph& graph,
   message.set_epsilon(statistics.epsilon.of_stddev);
   message.set_variance_epsilon(statistics.epsilon.of_variance);
   message.set_frozen(kept.record.frozen());
+  if (kept.record.rolled_back()) {
+    message.add_notices(
+        "Since the rollback, nothing is applied automatically. An update, or "
+        "setting apply-every-rows, ends that.");
+  }
 
   if (const auto gathered = kept.loaded->gatherer().Peek(layer.node);
       gathered && gathered->exact.count > 0) {

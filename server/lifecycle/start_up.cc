@@ -48,8 +48,7 @@ bool HasForgottenItsFile(const stored::Model& record) {
          record.operator_changes() == 0;
 }
 
-// The settings to which the flags give another value than they last did, or
-// that have no value because the model has been deleted since.
+// The settings to which the flags give another value than they last did.
 api::ModelSettings ChangedSettings(const ModelFlags& flags,
                                    const stored::Model& record) {
   api::ModelSettings changed = flags.settings;
@@ -57,8 +56,7 @@ api::ModelSettings ChangedSettings(const ModelFlags& flags,
   std::vector<const google::protobuf::FieldDescriptor*> fields;
   reflection.ListFields(changed, &fields);
   for (const auto* field : fields) {
-    if (reflection.HasField(record.settings(), field) &&
-        google::protobuf::util::MessageDifferencer().CompareWithFields(
+    if (google::protobuf::util::MessageDifferencer().CompareWithFields(
             changed, record.startup_settings(), {field}, {field}))
       reflection.ClearField(&changed, field);
   }
@@ -79,7 +77,7 @@ absl::Status ApplySettings(const ModelFlags& flags, ModelState& state) {
   const api::ModelSettings before = settings;
   RETURN_IF_ERROR(MergeSettings(changed, settings));
   ASSIGN_OR_RETURN(const KeptVersion* active, state.Find(0));
-  RETURN_IF_ERROR(AdmitGatheringChange(before, settings, *active));
+  RETURN_IF_ERROR(AdmitGatheringChange(before, changed, settings, *active));
   return NoteSettings(changed, state.record);
 }
 
@@ -143,7 +141,9 @@ absl::Status DeployFile(Catalog& catalog, Devices& devices,
   // Whoever changed the flag wants this file.
   header.set_allow_port_change(true);
   header.set_hold(HasForgottenItsFile(state->record));
-  *header.mutable_settings() = ChangedSettings(flags, state->record);
+  // A deletion took the settings with it, and the new file brings them back.
+  *header.mutable_settings() =
+      state->exists() ? ChangedSettings(flags, state->record) : flags.settings;
   api::UploadCheckpointResponse response;
   bool too_late = false;  // Replicas that start together all get this far.
   bool only_the_write_is_left = false;

@@ -184,7 +184,8 @@ absl::Status EnlistVersion(const CatalogOptions& options,
   api::ModelSettings& settings = *state.record.mutable_settings();
   const api::ModelSettings before = settings;
   RETURN_IF_ERROR(MergeSettings(header.settings(), settings));
-  RETURN_IF_ERROR(AdmitGatheringChange(before, settings, version.kept));
+  RETURN_IF_ERROR(
+      AdmitGatheringChange(before, header.settings(), settings, version.kept));
   const auto kept = std::make_shared<KeptVersion>(version.kept);
   const uint64_t number = state.record.last_version() + 1;
   state.record.set_last_version(number);

@@ -111,7 +111,14 @@ absl::Status UpdateModel(Catalog& catalog, Devices& devices,
         const api::ModelSettings before = settings;
         RETURN_IF_ERROR(MergeSettings(request.settings(), settings));
         ASSIGN_OR_RETURN(const KeptVersion* active, edit.state.Find(0));
-        RETURN_IF_ERROR(AdmitGatheringChange(before, settings, *active));
+        RETURN_IF_ERROR(AdmitGatheringChange(before, request.settings(),
+                                             settings, *active));
+        if (request.settings().apply_every_rows() > 0 &&
+            active->record.rolled_back()) {
+          ASSIGN_OR_RETURN(KeptVersion * resumed, edit.Change(0));
+          resumed->record.clear_rolled_back();
+          active = resumed;
+        }
         if (settings.device() != before.device() ||
             settings.precision() != before.precision()) {
           // Otherwise the mistake would show only at the next start.

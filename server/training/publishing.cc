@@ -6,6 +6,7 @@
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/lifecycle/revisions.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/audit.h"
@@ -88,11 +89,10 @@ class Candidate {
     const ModelState& model = edit.state;
     if (!model.exists() && record.expected_version() != 0)
       return ModelWasDeleted(job);
-    // Or else automatic updates would go on where an operator had stopped them.
     const auto parent = model.Find(model.versions.contains(job.parent_version())
                                        ? job.parent_version()
                                        : 0);
-    version_.kept.record.set_frozen(parent.ok() && (*parent)->record.frozen());
+    if (parent.ok()) Inherit(job, (*parent)->record);
 
     header_.set_hold(hold);
     api::UploadCheckpointResponse added;
@@ -111,6 +111,20 @@ class Candidate {
   }
 
  private:
+  // A job is no way around what holds automatic updates back on its parent.
+  void Inherit(const api::Job& job, const stored::Version& parent) {
+    stored::Version& record = version_.kept.record;
+    record.set_frozen(parent.frozen());
+    record.set_rolled_back(parent.rolled_back());
+    const bool has_own_statistics =
+        job.settings().accumulate_statistics() != api::RULE_UNSPECIFIED;
+    if (parent.has_chosen_statistics() && !has_own_statistics &&
+        WithStatistics(policy(), parent.chosen_statistics()).ok()) {
+      *record.mutable_chosen_statistics() = parent.chosen_statistics();
+      *record.mutable_automatic_shift() = parent.automatic_shift();
+    }
+  }
+
   std::string native_;
   api::UploadCheckpointRequest header_;
   NewVersion version_;

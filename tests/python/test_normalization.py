@@ -594,3 +594,69 @@ def test_a_camera_keeps_few_frames(server, client, name):
             camera.step(np.ones((400, 640, 3), np.float32))
     # Ten frames of 3 MB fit in the limit of 32 MiB.
     assert client.models.get_normalization(name).recent_rows == 10
+
+
+def test_an_unchanged_flag_gathers_nothing_for_a_later_upload(serve, tmp_path):
+    (tmp_path / "m.json").write_bytes(LINEAR)
+    options = "--model-option=m:apply-every-rows=200,gather-prior-count=1000"
+    server = serve(f"--model=m={tmp_path / 'm.json'}", options)
+    with reflexd.Client(server.address, retry_for=60) as client:
+        client.models.delete("m")
+        client.models.upload("m", description(DENSE))
+        server.restart()
+        assert client.models.get("m").settings.apply_every_rows == 0
+
+
+def test_automatic_updates_do_not_undo_a_rollback(fleet, client, name):
+    update_automatically(fleet, 0, lambda: fleet.run(fleet.healthy(1, 200, offset=1.5)))
+    client.models.update(name, apply_every_rows=200)
+    rolled_back = client.models.rollback_normalization(name, 0).revision
+    fleet.run(fleet.healthy(2, 200, offset=1.5))
+    # Another model's update shows that the upkeep has come by since.
+    client.models.upload(name + "-later", LINEAR)
+    later = Fleet(fleet.server, name + "-later")
+    update_automatically(later, 0, lambda: later.run(later.healthy(1, 200)))
+    shown = client.models.get_normalization(name)
+    assert shown.revision == rolled_back
+    assert any("Since the rollback" in notice for notice in shown.notices)
+    client.models.update(name, apply_every_rows=200)
+    wait_for("an update", lambda: int(fleet.show()["revision"]) > rolled_back)
+
+
+def test_a_job_does_not_renew_the_bound_on_automatic_updates(fleet, client, name):
+    client.models.update(name, apply_every_rows=200, gather_prior_count=0)
+    drift_until_held(fleet)
+    data = {"obs": fleet.healthy(8), "output": np.zeros((8, 2))}
+    job = client.training.train(name, data, learning_rate=1e-12, publish=True)
+    client.models.activate(name, job.published[0].version)
+    drift_until_held(fleet)
+
+
+def test_the_same_period_is_refused_while_gathering_is_off(fleet, client, name):
+    client.models.update(name, apply_every_rows=200, gather_prior_count=0)
+    client.models.update(name, gather_statistics=False)
+    with pytest.raises(reflexd.FailedPreconditionError, match="gathering is off"):
+        client.models.update(name, apply_every_rows=200)
+
+
+def test_a_mask_counts_also_when_columns_are_chosen(fleet, client, name, tmp_path):
+    rows = fleet.healthy(20)
+    table = np.zeros((30, 7))
+    table[:20, 1:] = np.c_[rows, np.ones(20), linear_actions(rows)]
+    table[20:, 5:] = 1000
+    path = tmp_path / "padded.csv"
+    np.savetxt(path, table, delimiter=",", header="time,a,b,c,mask,y,z", comments="")
+
+    def ctl(*words):
+        return json.loads(fleet.server.ctl(*words, "--json").stdout)
+
+    analysis = ctl("analyze", name, "--data", path, "--columns=a,b,c")
+    summary = analysis["layers"][-1]["outputs"][0]["summary"]
+    assert summary["mean"] == pytest.approx(linear_actions(rows).mean(), abs=1e-4)
+    fleet.server.ctl("train", name, "--data", path, "--columns=a,b,c,y,z", "--epochs=1")
+    assert client.training.list(name)[0].progress.loss < 0.01
+    update = ctl(
+        "normalization", "update", name, path, "--columns=2-4", "--prior-count=0"
+    )
+    assert update["count"] == 20
+    assert_allclose(update["mean"], rows.mean(0), rtol=1e-5)

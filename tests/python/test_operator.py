@@ -319,7 +319,7 @@ def test_unchanged_flags_override_nothing(serve, request, tmp_path, kind):
         server.restart()
         model = client.models.get("m")
         assert model.active_version == 2
-        assert (model.settings.record_rows, model.settings.keep_versions) == (5, 9)
+        assert (model.settings.record_rows, model.settings.keep_versions) == (0, 9)
 
         job = client.training.start("m", publish=True)
         client.training.feed(job, DATA)
