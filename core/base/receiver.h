@@ -33,6 +33,9 @@ class Receiver {
   // Runs `task` on a background thread, or at once if this is not the loop's.
   virtual void RunOffLoop(std::function<void()> task) = 0;
 
+  // Whether the client has gone.
+  virtual bool cancelled() const = 0;
+
  protected:
   ~Receiver() = default;
 };

@@ -120,7 +120,8 @@ SessionChunk ChunkOf(const std::string& model, const SessionPage& page) {
     message.Clear();
     Write(image, *message.add_sessions());
     chunk.sessions.push_back({StoredSessionKey(image.owner, image.id),
-                              image.idle, message.SerializeAsString()});
+                              image.idle, message.SerializeAsString(),
+                              image.sends_marks});
   }
   return chunk;
 }

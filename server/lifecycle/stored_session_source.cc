@@ -27,16 +27,21 @@ void CloseForeign(const SessionSource::FetchRequest& request,
 }  // namespace
 
 void StoredSessionSource::Fetch(FetchRequest request) {
+  constexpr size_t kFewSessions = 256;
+  const bool bulk = request.sessions.size() > kFewSessions;
   const MutexLock lock(mutex_);
-  waiting_.push_back(std::move(request));
-  if (waiting_.size() == 1) asking_.Post([this] { AskForWaiting(); });
+  std::vector<FetchRequest>& waiting = bulk ? waiting_bulk_ : waiting_;
+  waiting.push_back(std::move(request));
+  if (waiting.size() > 1) return;
+  (bulk ? asking_bulk_ : asking_).Post([this, bulk] { AskForWaiting(bulk); });
 }
 
-void StoredSessionSource::AskForWaiting() {
+void StoredSessionSource::AskForWaiting(bool bulk) {
   std::map<Stepper*, std::vector<FetchRequest>> by_model;
   {
     const MutexLock lock(mutex_);
-    for (FetchRequest& request : std::exchange(waiting_, {}))
+    for (FetchRequest& request :
+         std::exchange(bulk ? waiting_bulk_ : waiting_, {}))
       by_model[request.stepper.get()].push_back(std::move(request));
   }
   for (auto& [stepper, requests] : by_model) AskFor(std::move(requests));
@@ -49,6 +54,7 @@ void StoredSessionSource::AskFor(std::vector<FetchRequest> requests) {
   // A store that is in reach but does not answer may be taking a large save.
   const Answer answer{.confirmed = answered,
                       .may_arrive = !answered && store_.connected(),
+                      .outage_ended = store_.reconnected(),
                       .answered = Clock().Now()};
   for (const FetchRequest& request : requests) CloseForeign(request, news);
 
@@ -81,7 +87,7 @@ absl::Status StoredSessionSource::AskStore(
     const std::string& model, absl::Span<const FetchRequest> requests,
     SharedStore::SessionNews& news) {
   constexpr std::chrono::seconds kRest(3);
-  if (!store_.connected() || Clock().Now() < next_try_)
+  if (!store_.connected() || Clock().Now() < next_try_.load())
     return absl::UnavailableError("the store is not asked");
   SharedStore::SessionQuery query;
   for (const FetchRequest& request : requests) {
@@ -92,6 +98,7 @@ absl::Status StoredSessionSource::AskStore(
       query.watched.push_back(key);
       if (need == Need::kKeep) query.kept.insert(key);
       if (need == Need::kTake || need == Need::kOpen) query.taken.insert(key);
+      if (need == Need::kTake) query.under_way.insert(key);
     }
   }
   if (query.keys.empty()) return absl::OkStatus();
@@ -112,7 +119,8 @@ void StoredSessionSource::Reply(FetchRequest request,
     const std::string key = StoredSessionKey(request.owner, id);
     answer.may_arrive |= news.leaving.contains(key);
     if (const auto taken = news.changed_hands.find(key);
-        need == Need::kOpen && taken != news.changed_hands.end())
+        (need == Need::kOpen || need == Need::kTake) &&
+        taken != news.changed_hands.end())
       wait = std::max(wait, kHolderTrust - taken->second);
   }
   if (wait == Duration::zero()) return request.then(answer);

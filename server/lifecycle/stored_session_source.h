@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "core/base/thread_pool.h"
@@ -20,7 +21,7 @@ class StoredSessionSource final : public SessionSource {
 
  private:
   // One question for each model, about all that is waiting.
-  void AskForWaiting();
+  void AskForWaiting(bool bulk);
   void AskFor(std::vector<FetchRequest> requests);
   absl::Status AskStore(const std::string& model,
                         absl::Span<const FetchRequest> requests,
@@ -31,15 +32,19 @@ class StoredSessionSource final : public SessionSource {
   SharedStore& store_;
   Catalog& catalog_;
   const Duration session_ttl_;
-  TimePoint next_try_;  // So that a silent database delays few steps.
+  // So that a silent database delays few steps.
+  std::atomic<TimePoint> next_try_ = TimePoint::min();
 
   Mutex mutex_;
   std::vector<FetchRequest> waiting_ ABSL_GUARDED_BY(mutex_);
+  // Requests for very many sessions, for which no control loop should wait.
+  std::vector<FetchRequest> waiting_bulk_ ABSL_GUARDED_BY(mutex_);
 
   // Apart, because the first sleeps and the second loads versions.
   ThreadPool handing_over_{"reflexd-handover", 1};
   ThreadPool catching_up_{"reflexd-behind", 1};
   ThreadPool asking_{"reflexd-claim", 1};
+  ThreadPool asking_bulk_{"reflexd-claims", 1};
 };
 
 }  // namespace reflexd

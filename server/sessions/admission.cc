@@ -160,6 +160,8 @@ class RowAdmission {
     if (job_.lookup.asked && !job_.lookup.confirmed &&
         !IsSurelyHeld(session, now_))
       return Doubt::kUnconfirmed;
+    if (!restored && session.last_used < job_.lookup.outage_ended)
+      return Doubt::kAfterOutage;
     return Doubt::kNone;
   }
 

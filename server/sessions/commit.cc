@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "server/sessions/admission.h"
-#include "server/sessions/replica_lookup.h"
 
 namespace reflexd {
 namespace {
@@ -39,20 +38,16 @@ void KeepStep(SessionTable& table, StepJob& job, size_t index) {
   }
 }
 
-void NoteArrival(const StepJob& job, size_t index, TimePoint now,
-                 Arrival& arrival) {
+void NoteArrival(const StepJob& job, size_t index, Arrival& arrival) {
   using enum Arrival::Proof;
   arrival.channel = job.request.channel;
   if (job.request.mark(index) != 0) {
     arrival.proof = kMark;
-    arrival.confirmed_until = TimePoint::min();
+    arrival.held = false;
     return;
   }
   arrival.proof = job.request.steps.empty() ? kOrder : kNumber;
-  if (job.lookup.asked) {
-    arrival.confirmed_until =
-        job.lookup.confirmed ? now + kHolderRenewal : TimePoint::min();
-  }
+  if (job.lookup.asked) arrival.held = job.lookup.confirmed;
 }
 
 }  // namespace
@@ -69,7 +64,7 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
       if (replaces && session.arrival.channel != job.request.channel)
         table.NoteLoss(session);
       if (row.runs()) KeepStep(table, job, i);
-      NoteArrival(job, i, now, session.arrival);
+      NoteArrival(job, i, session.arrival);
       session.last_used = now;
       if (session.closing) table.NoteLoss(session);
       if (job.request.closes) session.closing = true;

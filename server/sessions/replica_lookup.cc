@@ -16,8 +16,9 @@ bool IsBehindRobot(const Session& session, const StepJob& job, size_t row) {
 }
 
 Need NeedWithoutMark(const Session* session, const StepJob& job, size_t row) {
-  if (job.scan.rows[row].token != nullptr) return Need::kTake;
-  if (job.request.reset(row) || job.request.step(row) == 0U) return Need::kOpen;
+  if (job.request.step(row) == 0U) return Need::kOpen;
+  if (job.request.reset(row) || job.scan.rows[row].token != nullptr)
+    return job.request.steps.empty() ? Need::kOpen : Need::kTake;
   return session == nullptr ? Need::kFind : Need::kKeep;
 }
 

@@ -10,15 +10,12 @@ namespace reflexd {
 
 // A replica takes itself for a session's holder, without asking the store, for
 // this long after the session's last step. So a robot at 10 Hz or more never
-// waits for the store, and a replica that opens a session which another held
-// waits this long before it answers.
+// waits for the store, and a replica that takes over a session which another
+// held waits this long before it answers.
 inline constexpr std::chrono::milliseconds kHolderTrust(150);
-// A holder asks at least this often, so that the store can forget the others.
-inline constexpr std::chrono::minutes kHolderRenewal(5);
 
 inline bool IsSurelyHeld(const Session& session, TimePoint now) {
-  return now < session.arrival.confirmed_until &&
-         now - session.last_used < kHolderTrust;
+  return session.arrival.held && now - session.last_used < kHolderTrust;
 }
 
 // Decides which jobs must wait for the SessionSource. Not thread-safe.

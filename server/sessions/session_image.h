@@ -17,6 +17,7 @@ struct SessionImage {
   std::vector<float> state;  // Empty in a listing.
   LastStep last;
   Duration idle{};
+  bool sends_marks = false;  // Its robot did at the last step here.
 };
 
 struct SessionPage {

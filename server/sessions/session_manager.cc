@@ -132,6 +132,7 @@ absl::StatusOr<SessionPage> SessionManager::List(size_t start, size_t count,
       image.idle = now - session.last_used;
       if (!with_state) continue;
       image.last = session.last;
+      image.sends_marks = session.arrival.proof == Arrival::Proof::kMark;
       if (!session.version->recurrent()) continue;
       // A step in flight writes the other slot.
       image.state.resize(session.version->plan().state_size());

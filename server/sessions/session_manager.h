@@ -53,13 +53,13 @@ class SessionManager {
   absl::StatusOr<int64_t> Restore(absl::Span<const SessionImage> images,
                                   bool beyond_limit);
 
+  absl::Status CheckNotStopped() const;
   int64_t open() const;
   int64_t expired() const;
 
  private:
   using Visitor = absl::FunctionRef<void(SessionTable&, TimePoint now, size_t)>;
 
-  absl::Status CheckNotStopped() const;
   // Visits 0 to `count` - 1 with the lock held. Fails on a stop.
   absl::Status ForEachIndex(size_t count, Visitor visit);
   size_t positions() const;

@@ -21,13 +21,16 @@ class SessionSource {
     kSaved,  // Only a saved copy, if there is one.
     kFind,   // That, or else whether its holder is about to save one.
     kKeep,   // That this replica is still the holder.
-    kTake,   // To become the holder.
-    kOpen,   // That, and to wait until the last holder would ask again.
+    kOpen,   // To become the holder at step 0, once the last would ask again.
+    kTake,   // The same at a later step.
   };
 
   struct Answer {
     bool confirmed = false;  // Every need was met.
     bool may_arrive = false;
+    // When the store last came back in reach. Before that, another replica may
+    // have taken a session over without telling it.
+    TimePoint outage_ended = TimePoint::min();
     TimePoint answered;  // By the store, before any wait for the last holder.
   };
 

@@ -43,8 +43,8 @@ struct Arrival {
 
   Proof proof = Proof::kRestored;
   uint64_t channel = 0;  // See StepRequest.
-  // Until when the store is known to name this replica as the session's holder.
-  TimePoint confirmed_until = TimePoint::min();
+  // Whether the store has named this replica as the session's holder.
+  bool held = false;
 };
 
 // Each owner, which is a token's name, has a space of session ids to itself.

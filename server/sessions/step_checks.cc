@@ -14,8 +14,7 @@ void RefuseNonFinite(StepJob& job) {
   }
 }
 
-}  // namespace
-
+// A late action is as bad as a wrong one.
 void RefuseIfLate(StepJob& job, const Clock& clock) {
   const StepRequest& request = job.request;
   if (job.refused() || request.deadline == kNever ||
@@ -23,6 +22,14 @@ void RefuseIfLate(StepJob& job, const Clock& clock) {
     return;
   job.result.refusal = {absl::DeadlineExceededError(
       "the step's time ran out while it ran; no session moved")};
+}
+
+}  // namespace
+
+void RefuseIfUnwanted(StepJob& job, const Clock& clock) {
+  RefuseIfLate(job, clock);
+  if (!job.refused() && job.receiver != nullptr && job.receiver->cancelled())
+    job.result.refusal = {absl::CancelledError("no session moved")};
 }
 
 void CheckResult(StepJob& job, const Clock& clock) {

@@ -7,8 +7,8 @@
 
 namespace reflexd {
 
-// A late action is as bad as a wrong one.
-void RefuseIfLate(StepJob& job, const Clock& clock);
+// For a job that is still running: whether it is late, or its client has gone.
+void RefuseIfUnwanted(StepJob& job, const Clock& clock);
 
 // All checks, for a job that has run.
 void CheckResult(StepJob& job, const Clock& clock);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/base/receiver.h"
 #include "server/sessions/fair_queue.h"
 #include "server/sessions/session_table.h"
 #include "server/sessions/share_ledger.h"
@@ -37,6 +38,7 @@ struct LookupOutcome {
   bool confirmed = false;
   // A session that was not found may be on its way from a stopping replica.
   bool may_arrive = false;
+  TimePoint outage_ended = TimePoint::min();
   bool slow = false;  // The store's answer took until after the deadline.
 };
 
@@ -68,6 +70,7 @@ struct StepJob {
   StepRequest request;
   StepResult result;
   std::function<void()> done;
+  const Receiver* receiver = nullptr;  // As given to Submit.
 
   RequestScan scan;         // step_scan.h
   QueueLink<StepJob> link;  // step_queue.h

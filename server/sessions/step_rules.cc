@@ -40,6 +40,10 @@ absl::Status RefusalFor(Doubt doubt) {
       return absl::UnavailableError(
           "the database cannot tell just now whether it has stepped on another "
           "replica; send this again, or send its mark or its state token");
+    case Doubt::kAfterOutage:
+      return StateIsGone(
+          "it may have stepped on another replica while the database was out "
+          "of reach, and without a mark there is no telling");
     case Doubt::kNone:
       break;
   }

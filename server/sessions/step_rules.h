@@ -19,6 +19,7 @@ enum class Doubt {
   kMoved,        // It comes from another server, and the row has no number.
   kOtherStream,  // It may have stepped elsewhere, and the row has no number.
   kUnconfirmed,  // It may have stepped on a replica that cannot be asked.
+  kAfterOutage,  // It may have done so while the store was out of reach.
 };
 
 struct StepFacts {

@@ -41,6 +41,7 @@ Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
   Clear(job, context_.clock.Now());
+  job.receiver = receiver;
   const std::shared_ptr<const ModelSnapshot> snapshot = model_.snapshot();
   // Scanning a job is a sixth of what refusing it would cost.
   if (queue_.overloaded())
@@ -105,6 +106,7 @@ void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
     fetch.then = [this, job = job](const SessionSource::Answer& answer) {
       job->lookup.confirmed = answer.confirmed;
       job->lookup.may_arrive = answer.may_arrive;
+      job->lookup.outage_ended = answer.outage_ended;
       job->lookup.slow = answer.answered > job->request.deadline;
       PutBack({job});
     };
@@ -114,7 +116,10 @@ void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
 
 void Stepper::Run(BatchSlot& slot) {
   if (slot.runner.RunSlice(slot.jobs, metrics_.batch_rows)) return Finish(slot);
-  for (StepJob* job : slot.jobs) RefuseIfLate(*job, context_.clock);
+  for (StepJob* job : slot.jobs) {
+    if (!job->refused()) job->result.refusal = {sessions_.CheckNotStopped()};
+    RefuseIfUnwanted(*job, context_.clock);
+  }
   Post(slot);  // Behind the other batches that want a thread.
 }
 

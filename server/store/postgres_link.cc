@@ -111,6 +111,7 @@ void PostgresLink::Watch(std::unique_ptr<Postgres> database,
   while (!stop.stop_requested()) {
     if (database == nullptr) {
       std::this_thread::sleep_for(2 * kWatchPeriod);
+      reconnected_ = Clock().Now();  // Before a step can see it connected.
       database = Subscribe().value_or(nullptr);
       if (database != nullptr) Log(LogLevel::kInfo, "store_connected");
     } else if (const absl::Status status = Listen(*database, stop);

@@ -32,6 +32,7 @@ class PostgresLink {
   // This run's name in the database.
   const std::string& replica() const { return replica_; }
   bool connected() const { return connected_; }
+  TimePoint reconnected() const { return reconnected_; }
 
   // Lends `work` a connection, or fails at once while there is none to be had.
   absl::Status Use(const std::function<absl::Status(Postgres&)>& work,
@@ -64,6 +65,7 @@ class PostgresLink {
   const std::string uri_;
   const std::string replica_;
   std::atomic<bool> connected_ = false;
+  std::atomic<TimePoint> reconnected_ = TimePoint::min();
   std::atomic<bool> objects_changed_ = false;
 
   mutable Mutex mutex_;

@@ -1,5 +1,7 @@
 #include "server/store/postgres_sessions.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -12,24 +14,31 @@ absl::Status SaveSessionChunk(Sql& database, const std::string& replica,
   std::vector<std::string> keys;
   std::vector<int64_t> idle;
   std::vector<std::string> records;
+  std::vector<int64_t> sends_marks;
   for (StoredSession& session : chunk.sessions) {
     keys.push_back(std::move(session.key));
     idle.push_back(InMilliseconds(session.idle));
     records.push_back(std::move(session.record));
+    sends_marks.push_back(session.sends_marks ? 1 : 0);
   }
   // A replica that a robot has left still has a copy, so the latest one wins.
+  // One that another replica holds is written as if from a backup, so that only
+  // a mark can go on from it.
   return database.Run(
       "INSERT INTO sessions SELECT $1, k, "
-      "clock_timestamp() - i * interval '1 ms', r "
-      "FROM unnest($2::bytea[], $3::bigint[], $4::bytea[]) AS s (k, i, r) "
-      "WHERE coalesce((SELECT replica FROM session_holders "
-      "WHERE model = $1 AND key = k), $5) = $5 "
+      "clock_timestamp() - i * interval '1 ms', r, "
+      "CASE WHEN ours THEN txid_current() ELSE -1 END "
+      "FROM unnest($2::bytea[], $3::bigint[], $4::bytea[], $6::bigint[]) "
+      "AS s (k, i, r, marks), LATERAL (SELECT coalesce((SELECT replica FROM "
+      "session_holders WHERE model = $1 AND key = k), $5) = $5) AS h (ours) "
+      "WHERE ours OR marks = 1 "
       "ON CONFLICT (model, key) DO UPDATE SET used = excluded.used, "
       "record = excluded.record, written = excluded.written "
       "WHERE excluded.used > sessions.used",
       {chunk.model, Sql::Blob{Postgres::ArrayOfBlobs(keys)},
        Sql::Blob{Postgres::ArrayOfIntegers(idle)},
-       Sql::Blob{Postgres::ArrayOfBlobs(records)}, replica});
+       Sql::Blob{Postgres::ArrayOfBlobs(records)}, replica,
+       Sql::Blob{Postgres::ArrayOfIntegers(sends_marks)}});
 }
 
 absl::Status ForgetOldSessions(Sql& database, Duration session_ttl) {
@@ -37,8 +46,7 @@ absl::Status ForgetOldSessions(Sql& database, Duration session_ttl) {
   RETURN_IF_ERROR(database.Run(
       "DELETE FROM sessions WHERE used < now() - $1 * interval '1 ms'",
       {InMilliseconds(session_ttl)}));
-  // A holder renews its row well within the margin, and any older copy of the
-  // session has expired by then.
+  // By then, any copy that is older than the holder's has expired.
   return database.Run(
       "DELETE FROM session_holders "
       "WHERE renewed < now() - interval '15 min' - $1 * interval '1 ms'",
@@ -97,7 +105,7 @@ absl::Status SessionClaim::ClaimSaved(Duration ttl) {
       {model_, Sql::Blob{Postgres::ArrayOfBlobs(query_.keys)},
        InMilliseconds(ttl)},
       [&](const Sql::Row& row) {
-        claimed_.insert(row.Bytes(0));
+        if (row.Integer(2) != 0) claimed_.insert(row.Bytes(0));
         news_.leaving.erase(row.Bytes(0));
         (row.Integer(2) != 0 ? news_.records : news_.copied_records) +=
             row.Bytes(1);
@@ -116,10 +124,14 @@ absl::Status SessionClaim::BecomeHolder() {
   if (wanted.empty()) return absl::OkStatus();
   const std::vector<std::string> keys(wanted.begin(), wanted.end());
   const std::vector<std::string> claimed(claimed_.begin(), claimed_.end());
+  std::vector<std::string> under_way;
+  std::ranges::set_difference(query_.under_way, claimed_,
+                              std::back_inserter(under_way));
   // A holder that has saved the session has stopped, so none need wait for it.
   return database_.Run(
       "WITH held AS (INSERT INTO session_holders AS old "
-      "SELECT $1, k, $3, NULL, now() FROM unnest($2::bytea[]) AS k "
+      "SELECT $1, k, $3, CASE WHEN k IN (SELECT unnest($5::bytea[])) "
+      "THEN now() END, now() FROM unnest($2::bytea[]) AS k "
       "ON CONFLICT (model, key) DO UPDATE SET replica = $3, renewed = now(), "
       "changed_hands = CASE WHEN old.replica = $3 OR "
       "old.key IN (SELECT unnest($4::bytea[])) "
@@ -127,7 +139,8 @@ absl::Status SessionClaim::BecomeHolder() {
       "SELECT key, (1e6 * extract(epoch FROM now() - changed_hands))::bigint "
       "FROM held WHERE changed_hands > now() - interval '1 s'",
       {model_, Sql::Blob{Postgres::ArrayOfBlobs(keys)}, replica_,
-       Sql::Blob{Postgres::ArrayOfBlobs(claimed)}},
+       Sql::Blob{Postgres::ArrayOfBlobs(claimed)},
+       Sql::Blob{Postgres::ArrayOfBlobs(under_way)}},
       [&](const Sql::Row& row) {
         const std::chrono::microseconds ago(row.Integer(1));
         if (ago.count() == 0) news_.foreign.insert(row.Bytes(0));

@@ -18,7 +18,8 @@ inline int64_t InMilliseconds(Duration duration) {
   return std::chrono::ceil<std::chrono::milliseconds>(duration).count();
 }
 
-// Leaves out the sessions that another replica has taken over.
+// Leaves out the sessions that another replica has taken over, unless they
+// have marks.
 absl::Status SaveSessionChunk(Sql& database, const std::string& replica,
                               SessionChunk& chunk);
 

@@ -211,6 +211,7 @@ class PostgresStore final : public SqlStore, public SharedStore {
   }
 
   bool connected() const override { return link_.connected(); }
+  TimePoint reconnected() const override { return link_.reconnected(); }
   std::set<std::string> TakeChangedModels() override {
     return link_.TakeChangedModels();
   }

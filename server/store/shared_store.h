@@ -28,6 +28,9 @@ class SharedStore {
     std::vector<std::string> watched;  // To learn the holder of.
     std::set<std::string> kept;        // To go on holding, unless another does.
     std::set<std::string> taken;       // To hold from now on, whoever did.
+    // Those taken at a step after 0. If the store knows no holder, it may have
+    // forgotten one whose robot never paused, so they count as changing hands.
+    std::set<std::string> under_way;
   };
 
   struct SessionNews {
@@ -42,6 +45,8 @@ class SharedStore {
   enum class Lease { kNone, kHeld, kWantedElsewhere };
 
   virtual bool connected() const = 0;
+  // When it last came back in reach, or TimePoint::min().
+  virtual TimePoint reconnected() const = 0;
 
   // These two do not wait. An empty name stands for every model, after a time
   // in which changes may have been missed.

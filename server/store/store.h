@@ -71,6 +71,7 @@ struct StoredSession {
   Duration idle{};
   // A reflex.v1.ExportSessionsResponse, so records may be joined end to end.
   std::string record;
+  bool sends_marks = false;  // Then it is kept whichever replica holds its id.
 };
 
 // Some of a model's sessions.

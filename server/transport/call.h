@@ -52,7 +52,6 @@ class RpcCall : public Receiver {
   // When the latest request was read, before any wait for its turn.
   virtual TimePoint arrived() const = 0;
   virtual TimePoint deadline() const = 0;
-  virtual bool cancelled() const = 0;
   // The size on the wire of the latest request and of the latest reply to it.
   virtual size_t exchange_bytes() const = 0;
 

@@ -1,6 +1,7 @@
 """No client takes all the threads or sessions."""
 
 import json
+import signal
 
 import grpc
 import numpy as np
@@ -44,7 +45,13 @@ def test_a_robot_overtakes_bulk_requests(serve, method):
             else:
                 client.session(model, timeout=60).step([1])
         assert not any(call.done() for call in calls)
-        server.kill()
+
+        # Nor does their work hold up a stop.
+        server.stop(signal.SIGINT)
+        assert {call.code() for call in calls} <= {
+            grpc.StatusCode.UNAVAILABLE,
+            grpc.StatusCode.CANCELLED,
+        }
 
 
 @pytest.fixture

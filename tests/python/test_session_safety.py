@@ -168,6 +168,43 @@ def test_a_reused_id_never_meets_an_old_copy_on_a_replica(
     assert on_b.step(3) == expected[3]
 
 
+def test_another_episodes_token_takes_a_session_over_at_once(replicas, raw):
+    a, b = replicas(2)
+    on_a, on_b = raw(a), raw(b)
+    on_a.run(1)
+    on_a.step(1, return_states=True)
+    token = on_a.last.states
+    on_a.close_session()
+    on_a.run(3, THEIRS)
+    assert on_b.step(2, states=token) == episode(a, 3)[2]
+    assert on_a.step(3) == Code.NOT_FOUND
+
+
+def test_an_outage_leaves_a_new_connection_no_old_copy(replicas, database, raw):
+    a, b = replicas(2)
+    raw(a).run(3, THEIRS)
+    database.stop()
+    try:
+        raw(b).run(3)
+        assert raw(a).step(3) == Code.UNAVAILABLE
+    finally:
+        database.start()
+    wait_for("a to reconnect", lambda: a.events("store_connected"))
+    robot = raw(a)
+    wait_for("an answer", lambda: robot.step(3) != Code.UNAVAILABLE)
+    assert robot.step(3) == Code.NOT_FOUND
+
+
+def test_a_drain_keeps_a_session_with_marks_whoever_held_its_id(replicas, raw):
+    a, b = replicas(2, "--drain=0s")
+    raw(b).run(1)
+    raw(b).close_session()
+    robot = raw(a)
+    robot.step(0, resets=[True], marks=[1])
+    a.stop()
+    assert raw(b).step(1, marks=robot.last.marks) == episode(b, 2)[1]
+
+
 def test_a_draining_replica_saves_no_copy_that_its_robot_has_left(replicas, raw):
     a, b, c = replicas(3, "--drain=0s")
     raw(a).run(3, THEIRS)

@@ -26,7 +26,7 @@ void SimulatedStore::Replica::Fetch(FetchRequest request) {
         if (foreign && !saved) holder.changed_hands = clock.Now();
         holder.replica = name_;
       }
-      if (need == Need::kOpen &&
+      if ((need == Need::kOpen || need == Need::kTake) &&
           holder.changed_hands > clock.Now() - kHolderTrust)
         clock.Advance(holder.changed_hands + kHolderTrust - clock.Now());
       if (holder.replica == 0) store_.holders_.erase(std::string(id));

@@ -375,6 +375,7 @@ TEST_F(StepperTest, JobsThatAreReadTogetherShareABatch) {
       tasks.push_back(std::move(task));
     }
     absl::Status ReserveReply(size_t /*bytes*/) override { return {}; }
+    bool cancelled() const override { return false; }
     void RunOffLoop(std::function<void()> task) override { task(); }
     std::vector<std::function<void()>> tasks;
   } reader;
