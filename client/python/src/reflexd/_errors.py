@@ -39,7 +39,7 @@ class FailedPreconditionError(Error):
 
 
 class OutOfRangeError(Error):
-    """The model's result was not finite."""
+    """A result was not finite, or an index or a whole number was out of range."""
 
     code = StatusCode.OUT_OF_RANGE
 
