@@ -6,13 +6,14 @@ import sys
 
 import grpc
 
+import manual_pages
 from harness import BIN, PATIENCE, ROOT, background, free_port, run, tool
 
 README = (ROOT / "README.md").read_text()
 
 
 def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
+    return [text for kind, text in manual_pages.blocks("README.md") if kind == language]
 
 
 def test_its_commands_work(tmp_path):
@@ -55,11 +56,15 @@ def anchors(page):
 
 def test_every_link_leads_somewhere_and_every_page_is_listed():
     pages = sorted(ROOT.glob("docs/*.md"))
-    for page in [ROOT / "README.md", *pages]:
+    for page in [*ROOT.glob("*.md"), *pages]:
         for path, anchor in re.findall(
             r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()
         ):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
-    assert [page.name for page in pages if f"docs/{page.name}" not in README] == []
+    index = (ROOT / "docs/index.md").read_text()
+    assert [page.name for page in pages if f"({page.name})" not in index] == [
+        "index.md"
+    ]
+    assert "(docs/index.md)" in README
