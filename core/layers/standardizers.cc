@@ -40,11 +40,9 @@ std::vector<bool> FindRangePositions(const Graph& graph) {
   std::vector<bool> is_offset(graph.values().size());
   for (const Node& node : graph.nodes()) {
     if (node.layer->type() != "constant") continue;
-    const absl::Span<const float> values = node.parameter(0);
     is_constant[node.outputs[0]] = true;
     is_offset[node.outputs[0]] =
-        values[0] != 0 &&
-        std::ranges::count(values, values[0]) == std::ssize(values);
+        std::ranges::any_of(node.parameter(0), [](float x) { return x != 0; });
   }
   std::vector<bool> in_range(graph.values().size());
   for (size_t n = graph.nodes().size(); n-- > 0;) {
