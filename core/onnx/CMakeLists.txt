@@ -11,7 +11,7 @@ reflexd_folder(onnx
           decide/states.cc
           fuse/fuse.cc fuse/fuse_attention.cc fuse/fuse_cells.cc
           fuse/fuse_standardize.cc fuse/fuse_weights.cc
-          check/intervals.cc check/whole_numbers.cc
+          check/doubles.cc check/intervals.cc check/whole_numbers.cc
           emit/emit.cc emit/layer_builder.cc emit/layout.cc
   PUBLIC reflexd::layers
   PRIVATE PkgConfig::archive onnx_schema)

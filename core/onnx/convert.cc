@@ -87,7 +87,8 @@ class Conversion {
                     states_.notices.end());
     SetTerms(outputs_, Fuse(p_, TermsOf(outputs_)));
     DecideOnBatchAxis();
-    SetTerms(outputs_, KeepWholeNumbersExact(p_, TermsOf(outputs_)));
+    SetTerms(outputs_,
+             KeepWholeNumbersExact(p_, TermsOf(outputs_), DoublesToCheck()));
     Build();
     AddMetadata();
     if (model_.other_float_widths) {
@@ -318,6 +319,19 @@ class Conversion {
           "The file's ports have no batch axis, so a row is a port's whole "
           "shape.");
     }
+  }
+
+  ExactDoubles DoublesToCheck() {
+    if (!model_.has_doubles) return {};
+    std::vector<std::pair<Ref, Ref>> states;
+    for (const StatePair& pair : states_.pairs) {
+      const NamedTerm& input = inputs_[pair.input];
+      if (PortType(model_.graph.inputs, input.name, input.term->type) ==
+          ElementType::kFloat64) {
+        states.emplace_back(input.term, outputs_[pair.output].term);
+      }
+    }
+    return FindExactDoubles(TermsOf(outputs_), states, budget_);
   }
 
   Shape InputRowShape(size_t i) const {

@@ -424,6 +424,9 @@ def test_min_max_scaling_is_no_standardizer(server, client, name):
     )
 
 
+MIDDLE = "r = Sub(max, mean) t = Add(max, mean) c = Mul(t, half) e = Sub(x, c)"
+
+
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -431,13 +434,35 @@ def test_min_max_scaling_is_no_standardizer(server, client, name):
         "r = Sub(max, mean) s = Add(r, eps) z = Div(d, s)",
         "u = Div(d, folded) z = Sub(u, half)",
         "u = Div(d, folded) z = Clip(u, zero, one)",
+        f"{MIDDLE} h = Mul(r, half) z = Div(e, h)",
+        f"{MIDDLE} two = Add(one, one) s = Div(two, r) z = Mul(e, s)",
+        "r = Sub(max, mean) q = Equal(r, zero) s = Where(q, one, r) z = Div(d, s)",
+        "u = Div(d, folded) v = Mul(u, max) z = Add(v, var)",
     ],
-    ids=["range", "range-epsilon", "centred", "clipped"],
+    ids=[
+        "range",
+        "range-epsilon",
+        "centred",
+        "clipped",
+        "half-range",
+        "inverse-range",
+        "guarded-range",
+        "range-for-each-feature",
+    ],
 )
 def test_other_spellings_of_a_range_are_not_updated(client, name, nodes):
     client.models.upload(name, onnx_policy(nodes))
     with pytest.raises(reflexd.FailedPreconditionError, match="standardize"):
         client.models.update_normalization(name, np.eye(3), prior_count=0)
+
+
+def test_a_variance_that_is_a_difference_is_no_range(client, name):
+    nodes = (
+        "m = Mul(mean, mean) t = Add(m, max) v = Sub(t, m) s = Sqrt(v) z = Div(d, s)"
+    )
+    client.models.upload(name, onnx_policy(nodes))
+    reply = client.models.update_normalization(name, np.eye(3), prior_count=0)
+    assert_allclose(reply.mean, np.eye(3).mean(0), rtol=1e-6)
 
 
 @pytest.fixture

@@ -177,7 +177,15 @@ def mixer(old: str, new: str, outputs: str, sensor: str = "x") -> bytes:
         ("u_in", "u_out", "u_out value", "u_out value"),
         ("action_in", "action_out", "value action_out", "value action_out"),
         ("h_in", "h_out", "h_out y", "y"),
-        ("z_in", "z_out", "z_out actions", "actions"),
+        ("z_in", "z_out", "z_out actions", "z_out actions"),
+        ("mean_in", "mean_out", "mean_out log_prob_action", "mean_out log_prob_action"),
+        (
+            "motor_state_in",
+            "motor_state_out",
+            "motor_state_out value",
+            "motor_state_out value",
+        ),
+        ("state_in", "state_out", "state_out actions", "actions"),
         ("last_action_in", "last_action_out", "action last_action_out", "action"),
     ],
 )
@@ -186,6 +194,17 @@ def test_only_a_state_that_is_the_action_stays_an_output(
 ) -> None:
     file = mixer(old, new, outputs)
     check_served(client, upload(client, file), file, {old: new}, results.split())
+
+
+def test_the_first_output_stays_under_the_option_beside_a_named_action(
+    client: reflexd.Client,
+) -> None:
+    results = ["joint_targets", "raw_actions"]
+    file = mixer("prev_targets", "joint_targets", " ".join(results))
+    model = upload(
+        client, file, states=[{"input": "prev_targets", "output": "joint_targets"}]
+    )
+    check_served(client, model, file, {"prev_targets": "joint_targets"}, results)
 
 
 def test_a_fed_back_action_is_the_result_of_a_model_that_is_all_state(
@@ -204,7 +223,9 @@ def test_a_fed_back_action_is_the_result_of_a_model_that_is_all_state(
     [
         ("hidden", "next_hidden"),
         ("obs_in", "obs_out"),
-        ("latent", "latent_out"),
+        ("state", "state_out"),
+        ("hidden", "hidden_out"),
+        ("position_in", "position_out"),
         ("past_key_values.1.value", "present.1.value"),
         ("past_key_values.0.key", "present_key_values.0.key"),
         ("past_0", "present_0"),
@@ -226,6 +247,10 @@ def test_pairs_names_that_say_state(client: reflexd.Client, old: str, new: str) 
         ("observation", "new_observation"),
         ("position", "position_next"),
         ("obs", "obs_out"),
+        ("position", "position_out"),
+        ("imu", "imu_out"),
+        ("lidar", "out_lidar"),
+        ("velocity_in", "velocity"),
         ("obs_in", "next_obs"),
         ("state", "next_state"),
         ("joint_state", "next_joint_state"),
@@ -441,6 +466,7 @@ def test_hidden_state_arrives_by_flag_and_by_reflexctl(
 
 CELLS = ["gru_cell", "lstm_cell", "rnn_cell", "rnn"]
 KEPT_WHOLE = ["stacked_lstm", "gru", "written_lstm", "written_gru", "history"]
+KEPT_WHOLE += ["rolled_history", "shifted_history", "newest_first_history"]
 
 
 @pytest.mark.parametrize(
@@ -459,6 +485,40 @@ def test_carries_the_buffers_of_a_module_as_pytorch_does(
     model = upload(client, path, hidden_state="carry")
     actions = client.evaluate(model, np.array(recorded["obs"], "f"))
     np.testing.assert_allclose(actions, recorded[name], atol=1e-5)
+
+
+def writing_frames(*frames: int) -> bytes:
+    """Writes x into each of those frames of a constant."""
+    nodes = " ".join(
+        f"at{i} = Constant<value = int64[1,2] {{0, {frame}}}>() "
+        f"b{i + 1} = ScatterND(b{i}, at{i}, x)"
+        for i, frame in enumerate(frames)
+    )
+    return written(
+        f"""(float[1,3] x) => (float[] y) {{
+          {nodes}  flat = Flatten(b{len(frames)})  y = MatMul(flat, head)
+        }}""",
+        b0=(1, 4, 3),
+        head=(12, 2),
+    )
+
+
+def test_a_ring_buffer_whose_place_is_lost_can_only_be_reset(
+    client: reflexd.Client,
+) -> None:
+    file = writing_frames(1)
+    for choice in "", "carry":
+        with pytest.raises(reflexd.InvalidArgumentError, match="too little of"):
+            upload(client, file, hidden_state=choice)
+    check_served(client, upload(client, file, hidden_state="reset"), file, {}, ["y"])
+
+
+@pytest.mark.parametrize("frames", [(0, 1, 2, 3), (3, 2, 1, 0), (1, 3)])
+def test_a_tensor_that_is_filled_frame_by_frame_is_no_history(
+    client: reflexd.Client, frames: tuple[int, ...]
+) -> None:
+    file = writing_frames(*frames)
+    check_served(client, upload(client, file), file, {}, ["y"])
 
 
 def test_carries_the_constant_of_a_flax_cell(client: reflexd.Client) -> None:

@@ -1,10 +1,13 @@
 """Integers in an ONNX model are exact or an error, and small floats keep digits."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import reflexd
+from harness import reflexctl
 from onnx_text import model_of, runtime_of
 from reflexd import v1
 
@@ -187,6 +190,61 @@ def test_a_counter_in_state_fails_instead_of_sticking(client):
         with pytest.raises(reflexd.OutOfRangeError, match="whole number"):
             robot.step([2])
         assert robot.step([0]) == LIMIT - 1
+
+
+AS_DOUBLES = "d = Cast<to=11>(a) e = Cast<to=11>(b)"
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [
+        ("int64", "r = Mul(d, e) y = Mod<fmod=1>(r, m)"),
+        ("double", "r = Mul(d, e) y = Mod<fmod=1>(r, m)"),
+        ("double", "r = Mul(d, e) s = Add(r, m) y = Sub(s, r)"),
+        ("int64", "r = Mul(d, e) s = Add(r, m) y = Greater(s, r)"),
+        ("int64", "r = MatMul(d, e) s = Add(r, m) y = Greater(s, r)"),
+    ],
+)
+def test_whole_numbers_in_doubles_are_exact_or_fail(client, kind, nodes):
+    graph = graph_of(kind, f"{AS_DOUBLES} {nodes}", 1, "<double m = {97}>")
+    file = upload(client, graph)
+    feed = {"a": np.array([1234], kind), "b": np.array([3133], kind)}
+    assert (
+        served(client, [1234], [3133]) == runtime_of(file).run(None, feed)[0].tolist()
+    )
+    with pytest.raises(reflexd.OutOfRangeError, match="whole number"):
+        served(client, [12345], [31337])
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["count_out = Add(count_in, by)", "c = Add(by, count_in) count_out = Relu(c)"],
+)
+def test_a_counter_in_a_double_fails_instead_of_sticking(client, step):
+    graph = COUNTER.replace("int64", "double")
+    graph = graph.replace("count_out = Add(count_in, by)", step)
+    client.models.upload("double", model_of(graph))
+    with client.session("double") as robot:
+        assert robot.step([LIMIT - 1.0]) == 0
+        with pytest.raises(reflexd.OutOfRangeError, match="whole number"):
+            robot.step([2.0])
+        assert robot.step([0.0]) == LIMIT - 1
+
+
+def test_an_ordinary_policy_in_doubles_has_no_checks(tmp_path):
+    path = tmp_path / "doubles.onnx"
+    path.write_bytes(
+        model_of("""(double[N,2] x, int64[N,2] seen, double[N,2] h_in) =>
+        (double[N,2] y, int64[N,2] level, double[N,2] h_out)
+        <double[2,2] k = {0.5, 1, 2, 3}, double dt = {0.02}, double never = {-1e9}> {
+          mask = Cast<to=11>(seen)  offsets = Mul(mask, never)
+          moved = Mul(x, dt)  h_out = Add(h_in, moved)
+          sums = MatMul(h_out, k)  scores = Add(sums, offsets)  y = Tanh(scores)
+          level = Cast<to=7>(y)
+        }""")
+    )
+    layers = json.loads(reflexctl("inspect", path, "--json").stdout)["layers"]
+    assert "range_check" not in {layer["type"] for layer in layers}
 
 
 def test_an_export_fails_where_the_server_does(server, client, tmp_path):

@@ -43,8 +43,8 @@ bool OnlyMoves(Ref term) {
 
 class WholeNumberRewriter {
  public:
-  explicit WholeNumberRewriter(Program& program)
-      : p_(program), intervals_(program.budget()) {}
+  WholeNumberRewriter(Program& program, const ExactDoubles& doubles)
+      : p_(program), doubles_(doubles), intervals_(program.budget()) {}
 
   Refs Run(Refs outputs) {
     for (const Ref term : Reachable(outputs)) {
@@ -122,10 +122,20 @@ class WholeNumberRewriter {
   Ref Admitted(Ref input) {
     using enum Type;
     const Type type = input->type;
-    if (type == kFloat) return input;
+    if (type == kFloat) return ExactFloat(input, input, RangeOf(type));
     const Interval range = Intersection(RangeOf(type), kFitsFloat);
     const bool has_port = type == kBool || BitsOf(type) >= 8;
     return WithInterval(has_port ? input : Checked(input, range), range);
+  }
+
+  // `term` is `old` on rewritten inputs.
+  Ref ExactFloat(Ref old, Ref term, const Interval& range) {
+    if (!doubles_.bounded.contains(old) || range.Within(kFitsFloat)) {
+      return WithInterval(term, range);
+    }
+    if (doubles_.sums.contains(old)) term = WithSizesChecked(term, term);
+    return WithInterval(Checked(term, kNotRounded),
+                        Intersection(range, kNotRounded));
   }
 
   Ref Exact(Ref old) {
@@ -135,7 +145,7 @@ class WholeNumberRewriter {
     const Type type = term->type;
     if (type == Type::kBool) return term;
     Interval range = intervals_.Infer(term);
-    if (type == Type::kFloat) return WithInterval(term, range);
+    if (type == Type::kFloat) return ExactFloat(old, term, range);
     if (TruncatesFloat(term) || OnlyMoves(term)) {
       if (!range.Within(kFitsFloat)) unchecked_.insert(term);
       return WithInterval(term, range);
@@ -216,12 +226,17 @@ class WholeNumberRewriter {
                      intervals_.Of(term->inputs[0]).lowest >= 0)) {
       return term;
     }
-    const Ref sizes = SumOfSizes(product ? term->inputs[0] : term);
+    return WithSizesChecked(term, product ? term->inputs[0] : term);
+  }
+
+  Ref WithSizesChecked(Ref term, Ref sum) {
+    const Ref sizes = SumOfSizes(sum);
     if (sizes == nullptr) return term;
     return p_.Add(term, p_.Mul(Checked(sizes, kNotRounded), 0.0));
   }
 
   Program& p_;
+  const ExactDoubles& doubles_;
   Intervals intervals_;
   std::unordered_map<Ref, Ref> rewritten_;
   // Rewritten integers that may be beyond the limit, and then are not exact.
@@ -230,8 +245,9 @@ class WholeNumberRewriter {
 
 }  // namespace
 
-Refs KeepWholeNumbersExact(Program& program, const Refs& outputs) {
-  return WholeNumberRewriter(program).Run(outputs);
+Refs KeepWholeNumbersExact(Program& program, const Refs& outputs,
+                           const ExactDoubles& doubles) {
+  return WholeNumberRewriter(program, doubles).Run(outputs);
 }
 
 }  // namespace reflexd::onnx_import

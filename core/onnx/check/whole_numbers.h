@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/onnx/check/doubles.h"
 #include "core/onnx/terms/program.h"
 
 namespace reflexd::onnx_import {
@@ -8,7 +9,8 @@ namespace reflexd::onnx_import {
 // wrap. This returns outputs for which every integer on the way is what ONNX
 // says it is, or else the row fails. It follows the interval of each term, and
 // adds a check or a wrap only where one can matter. It refuses a constant that
-// a layer would round.
-Refs KeepWholeNumbersExact(Program& program, const Refs& outputs);
+// a layer would round. `doubles` are held to the same limit.
+Refs KeepWholeNumbersExact(Program& program, const Refs& outputs,
+                           const ExactDoubles& doubles);
 
 }  // namespace reflexd::onnx_import

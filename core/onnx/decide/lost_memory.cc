@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <set>
 
 #include "core/onnx/decide/ports.h"
@@ -19,9 +20,47 @@ bool IsRecurrent(const OnnxNode& node) {
   return node.op == "RNN" || node.op == "GRU" || node.op.ends_with("LSTM");
 }
 
+bool Overwrites(const OnnxNode& node) {
+  const auto reduction = node.attributes.find("reduction");
+  return node.op.starts_with("Scatter") &&
+         (reduction == node.attributes.end() ||
+          std::ranges::count(reduction->second.texts, "none") > 0);
+}
+
 bool IsFloatConstant(Ref term) {
   return term != nullptr && term->constant() && term->type == Type::kFloat &&
          term->size() > 0;
+}
+
+bool IsStackedFrame(Ref frame, int64_t axis) {
+  return frame->shape[axis] == 1 && axis < frame->rank() - 1;
+}
+
+struct FramePlace {
+  int64_t axis = 0;
+  int64_t start = 0;
+  int64_t count = 0;
+};
+
+// Where the ones among a constant's zeros are, if they fill one slice of it.
+std::optional<FramePlace> FindFrame(Program& p, Ref places) {
+  const std::vector<float>& all = places->values->floats;
+  const int64_t ones = std::ranges::count(all, 1);
+  const int64_t first = std::ranges::find(all, 1) - all.begin();
+  if (ones == 0 || ones == places->size()) return std::nullopt;
+  const Ints strides = Strides(places->shape);
+  for (int64_t axis = 0; axis < places->rank(); ++axis) {
+    const int64_t length = places->shape[axis];
+    const int64_t start = first / strides[axis] % length;
+    const int64_t count = ones / (places->size() / length);
+    if (count == 0 || start + count > length) continue;
+    const Ref slice = p.Slice(places, axis, start, count);
+    if (slice->size() == ones &&
+        std::ranges::count(slice->values->floats, 1) == ones) {
+      return FramePlace{axis, start, count};
+    }
+  }
+  return std::nullopt;
 }
 
 // Whether `joined` adds one frame of the inputs to several constant ones. A
@@ -29,12 +68,10 @@ bool IsFloatConstant(Ref term) {
 bool JoinsFrameToConstants(Ref joined, size_t constant) {
   const Ref old = joined->inputs[constant];
   const Ref frame = joined->inputs[1 - constant];
-  const bool stacked =
-      frame->shape[joined->axes[0]] == 1 && joined->axes[0] < frame->rank() - 1;
   return IsFloatConstant(old) && !frame->learned && frame->size() > 1 &&
          old->size() >= 2 * frame->size() &&
          old->shape[joined->axes[0]] % frame->shape[joined->axes[0]] == 0 &&
-         (stacked || constant == 0);
+         (IsStackedFrame(frame, joined->axes[0]) || constant == 0);
 }
 
 // How a model goes on with the new states of its cells.
@@ -98,7 +135,8 @@ void CheckMayCarry(const std::vector<LostState>& lost,
       (opaque == lost.end() ? lost[0] : *opaque).origin,
       opaque == lost.end()
           ? "choose --hidden-state carry to keep that state for each session"
-          : "the export has left too little of the cell for --hidden-state "
+          : "the export has left too little of the cell or buffer for "
+            "--hidden-state "
             "carry, so export its state as inputs and outputs");
 }
 
@@ -117,7 +155,9 @@ bool IsBareRecurrentNode(const Model& model) {
 Refs LostMemory::LowerNode(const OnnxNode& node, Refs inputs,
                            const NodeLowering& lower) {
   if (IsRecurrent(node)) return LowerRecurrent(std::move(inputs), lower);
-  if (node.op == "Concat") return LowerConcat(std::move(inputs), lower);
+  if (node.op == "Concat") return LowerConcat(inputs, lower);
+  if (Overwrites(node) && inputs.size() == 3)
+    return LowerScatter(inputs, lower);
   const bool product =
       node.op == "Gemm" || node.op == "MatMul" || node.op == "Einsum";
   if (hold_products_ && product && inputs.size() >= 2 &&
@@ -150,24 +190,76 @@ Refs LostMemory::LowerRecurrent(Refs inputs, const NodeLowering& lower) {
   return results;
 }
 
-Refs LostMemory::LowerConcat(Refs inputs, const NodeLowering& lower) {
-  Refs results = lower(inputs);
-  const Ref joined = results[0];
-  if (inputs.size() != 2 || joined->op != Op::kConcat ||
-      joined->inputs != inputs) {
-    return results;
-  }
-  const size_t old = inputs[0]->constant() ? 0 : 1;
-  if (!JoinsFrameToConstants(joined, old)) return results;
-  const Ref first = inputs[old];
-  inputs[old] = StandIn(first);
-  results = lower(inputs);
+Refs LostMemory::LowerConcat(const Refs& inputs, const NodeLowering& lower) {
+  const Ref joined = lower(inputs)[0];
+  return {joined->inputs == inputs ? NoteJoinedFrame(joined) : joined};
+}
+
+Ref LostMemory::NoteJoinedFrame(Ref joined) {
+  if (joined->op != Op::kConcat || joined->inputs.size() != 2) return joined;
+  Refs parts = joined->inputs;
+  const size_t old = parts[0]->constant() ? 0 : 1;
+  if (!JoinsFrameToConstants(joined, old)) return joined;
+  const Ref first = parts[old];
   const int64_t axis = joined->axes[0];
-  const int64_t dropped = old == 0 ? inputs[1]->shape[axis] : 0;
-  histories_.push_back({results[0]->origin, inputs[old],
-                        p_.Slice(results[0], axis, dropped, first->shape[axis]),
+  parts[old] = StandIn(first);
+  joined = p_.Concat(parts, axis);
+  const int64_t dropped = old == 0 ? parts[1]->shape[axis] : 0;
+  histories_.push_back({joined->origin, parts[old],
+                        p_.Slice(joined, axis, dropped, first->shape[axis]),
                         first});
-  return results;
+  return joined;
+}
+
+Refs LostMemory::LowerScatter(const Refs& inputs, const NodeLowering& lower) {
+  const Ref result = lower(inputs)[0];
+  const Ref target = inputs[0];
+  const Ref updates = inputs[2];
+  if (updates->constant()) return {result};
+  // A tensor that is filled frame by frame keeps nothing from the step before.
+  if (!written_histories_.empty()) {
+    for (const Ref source : StateSources(target)) {
+      if (written_histories_.erase(source) == 0) continue;
+      std::erase_if(histories_, [&](const LostState& history) {
+        return history.input == source;
+      });
+    }
+  }
+  if (!inputs[1]->constant() || updates->learned) return {result};
+  WrittenConstant written;
+  if (written_.contains(target)) {
+    written = written_.at(target);
+  } else if (IsFloatConstant(target)) {
+    written = {target, p_.Expand(p_.Scalar(0), target->shape)};
+  } else {
+    return {result};
+  }
+  written.places = lower(
+      {written.places, inputs[1], p_.Expand(p_.Scalar(1), updates->shape)})[0];
+  if (!written.places->constant()) return {result};
+  written_[result] = written;
+  return {NoteWrittenFrame(result, written)};
+}
+
+Ref LostMemory::NoteWrittenFrame(Ref result, const WrittenConstant& written) {
+  const std::optional<FramePlace> place = FindFrame(p_, written.places);
+  if (!place) return result;
+  const auto [axis, start, count] = *place;
+  const int64_t after = result->shape[axis] - start - count;
+  Refs parts = {p_.Slice(written.constant, axis, 0, start),
+                p_.Slice(result, axis, start, count),
+                p_.Slice(written.constant, axis, start + count, after)};
+  const size_t known = histories_.size();
+  if (start > 0 && after > 0 && IsStackedFrame(parts[1], axis) &&
+      parts[1]->size() > 1) {
+    // The file does not show how a ring buffer's place moves on.
+    parts[0] = StandIn(parts[0]);
+    histories_.push_back({result->origin, parts[0]});
+  }
+  const Ref joined = NoteJoinedFrame(p_.Concat(parts, axis));
+  if (histories_.size() == known) return result;
+  written_histories_.insert(histories_.back().input);
+  return joined;
 }
 
 Ref LostMemory::StandIn(Ref constant) {
@@ -229,7 +321,9 @@ std::vector<LostState> LostMemory::Find(const Refs& outputs) {
     }
   }
   for (const LostState& history : histories_) {
-    if (needed.contains(history.input)) lost_.push_back(history);
+    if (!needed.contains(history.input)) continue;
+    lost_.push_back(history.next != nullptr ? history
+                                            : LostState{history.origin});
   }
   UndoTrialStep();
   return lost_;

@@ -5,6 +5,7 @@
 // with no memory. This finds those states, and can connect them again.
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -65,8 +66,19 @@ class LostMemory {
     bool single = false;  // Whether the node takes one step only.
   };
 
+  // A constant that scatters have written parts of the inputs into.
+  struct WrittenConstant {
+    Ref constant = nullptr;
+    Ref places = nullptr;  // Is 1 where they wrote, and otherwise 0.
+  };
+
   Refs LowerRecurrent(Refs inputs, const NodeLowering& lower);
-  Refs LowerConcat(Refs inputs, const NodeLowering& lower);
+  Refs LowerConcat(const Refs& inputs, const NodeLowering& lower);
+  Refs LowerScatter(const Refs& inputs, const NodeLowering& lower);
+  // `result` again. If one frame of it was written, it is noted as a history.
+  Ref NoteWrittenFrame(Ref result, const WrittenConstant& written);
+  // `joined` again, with a stand-in for its old frames if it is a history.
+  Ref NoteJoinedFrame(Ref joined);
   Ref StandIn(Ref constant);
   // The constant that `term` is or stands in for, or null.
   Ref ConstantOf(Ref term) const;
@@ -86,7 +98,9 @@ class LostMemory {
   const bool hold_products_;
   std::map<Ref, Ref> constants_;  // By their stand-ins.
   std::vector<Step> steps_;
-  std::vector<LostState> histories_;
+  std::vector<LostState> histories_;        // A ring buffer's has no `next`.
+  std::map<Ref, WrittenConstant> written_;  // By the scatters' results.
+  std::set<Ref> written_histories_;         // The stand-ins in those results.
   std::vector<LostState> lost_;
   std::map<Operand, Ref> replaced_;  // With the inputs of lost states.
 };

@@ -18,6 +18,7 @@ using NameWords = std::vector<std::string>;
 constexpr char kMemoryWords[] =
     "h c hx cx hy cy hn cn hxs hidden hiddens cell carry memory mem mems cache "
     "caches cached kv rnn lstm gru recurrent history hist buffer";
+constexpr char kStateWords[] = "state states";
 constexpr char kSensorWords[] =
     "obs observation observations sensor sensors image images rgb depth pixels "
     "goal target command commands cmd proprio robot joint dof env world pose";
@@ -104,8 +105,9 @@ NameMatch MatchNames(absl::string_view input, absl::string_view output) {
   if (NamesSensor(input)) {
     return same_stem ? NameMatch::kPrediction : NameMatch::kNone;
   }
-  if (same_stem && !predicts) return sure;
-  if (NamesState(input)) return NameMatch::kAnyState;
+  if (HasAnyOf(old_words, kStateWords)) {
+    return same_stem && !predicts ? sure : NameMatch::kAnyState;
+  }
   return same_stem ? NameMatch::kPrediction : NameMatch::kNone;
 }
 
@@ -113,8 +115,10 @@ bool NamesMemory(absl::string_view name) {
   return HasAnyOf(WordsOf(name), kMemoryWords);
 }
 
-bool NamesState(absl::string_view name) {
-  return NamesMemory(name) || HasAnyOf(WordsOf(name), "state states");
+bool NamesWholeState(absl::string_view name) {
+  NameWords subject = SubjectOf(WordsOf(name));
+  std::erase_if(subject, IsNumeral);
+  return subject.size() == 1 && HasAnyOf(subject, kStateWords);
 }
 
 bool NamesSensor(absl::string_view name) {

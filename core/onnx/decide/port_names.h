@@ -21,8 +21,8 @@ NameMatch MatchNames(absl::string_view input, absl::string_view output);
 
 // Such as hidden, hx, carry or kv_cache. "state" alone is not enough.
 bool NamesMemory(absl::string_view name);
-// Those, and any other name with the word "state".
-bool NamesState(absl::string_view name);
+// Such as state_out or next_state, but not motor_state.
+bool NamesWholeState(absl::string_view name);
 // Such as obs, goal or joint_state.
 bool NamesSensor(absl::string_view name);
 // Just obs or observation, which leaves nothing for another input to observe.

@@ -302,17 +302,22 @@ class Pairing {
     const Ref input = inputs_[pair.input].term;
     if (listed != 1) return listed > 1;
     if (next == input) return false;
-    const bool first = pair.output == 0;
-    if (first && NamesAction(name)) return true;
+    bool other_is_action = false;
     for (size_t other = 0; other < outputs_.size(); ++other) {
-      if (IsPort(other) && NamesAction(outputs_[other].name)) return false;
+      other_is_action |= IsPort(other) && NamesAction(outputs_[other].name);
     }
-    if (!first) return NamesAction(name);
+    if (pair.output > 0) return NamesAction(name) && !other_is_action;
+    // The first output is the action, whatever the others are called, unless it
+    // is clearly memory.
+    if (NamesAction(name)) return true;
+    if (NamesMemory(name) || (NamesWholeState(name) && other_is_action)) {
+      return false;
+    }
     // JAX returns the carry first, under a name that says nothing.
     const bool remembers = cells_.Continues(input, next, false) ||
                            IsShiftedHistory(input, next) ||
                            IsWrittenCache(input, next);
-    return !NamesState(name) && !(remembers && OthersNeed(input, pair.output));
+    return !remembers || !OthersNeed(input, pair.output);
   }
 
   // If all outputs are state and none is marked as the result, any may be.

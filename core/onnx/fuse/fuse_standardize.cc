@@ -73,12 +73,6 @@ struct SpelledDivisor {
     }
   }
 
-  // Whether it is max - min, for this `min`.
-  bool IsRangeFrom(const Program& p, Ref min) const {
-    const Refs ends = FoldedOperands(p, statistic, "subtract");
-    return !ends.empty() && ends[1]->values->floats == min->values->floats;
-  }
-
   // The last three inputs of a kStandardize, or none without an epsilon.
   Refs Inputs(Program& p, const Shape& shape, const Ints& axes) const {
     Ref floors = floor;
@@ -93,6 +87,51 @@ struct SpelledDivisor {
             floors != nullptr ? floors : p.Scalar(0)};
   }
 };
+
+// `constant` and the nearest of those that it was computed from. The search
+// ends at a root or the like, since a variance may be a difference too.
+Refs FoldedSources(const Program& p, Ref constant) {
+  constexpr size_t kMaxSources = 32;
+  Refs sources = {constant};
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const Recipe* recipe = p.FoldedFrom(sources[i]);
+    if (recipe == nullptr ||
+        (recipe->op == Op::kUnary && recipe->function != "abs" &&
+         recipe->function != "negate")) {
+      continue;
+    }
+    for (const Ref input : recipe->inputs) {
+      if (input->type == Type::kFloat && sources.size() < kMaxSources &&
+          std::ranges::count(sources, input) == 0) {
+        sources.push_back(input);
+      }
+    }
+  }
+  return sources;
+}
+
+// Whether the file computes `scale` from max - min, and `offset` is one of
+// those ends or is computed from both, as their middle is.
+bool ScalesByRange(Program& p, Ref offset, Ref scale) {
+  const Refs of_offset = FoldedSources(p, offset);
+  const auto is_offset = [&](Ref end) {
+    p.budget().SpendWork(end->size());
+    return std::ranges::equal(
+        end->values->floats, offset->values->floats,
+        [](float a, float b) { return std::abs(a) == std::abs(b); });
+  };
+  const auto leads_to_offset = [&](Ref end) {
+    return std::ranges::any_of(FoldedSources(p, end), [&](Ref source) {
+      return source->size() >= offset->size() &&
+             std::ranges::count(of_offset, source) > 0;
+    });
+  };
+  return std::ranges::any_of(FoldedSources(p, scale), [&](Ref source) {
+    const Refs ends = FoldedOperands(p, source, "subtract");
+    return !ends.empty() && (std::ranges::any_of(ends, is_offset) ||
+                             std::ranges::all_of(ends, leads_to_offset));
+  });
+}
 
 // What `scale` is the reciprocal of, if the file computes it so.
 Ref ReciprocalOf(const Program& p, Ref scale) {
@@ -111,11 +150,10 @@ Ref MakeStandardize(Program& p, Ref centered, Ref scale, bool divides) {
       axes.empty() || CoveredAxes(scale, x) != axes) {
     return nullptr;
   }
+  if (ScalesByRange(p, offset, scale)) return nullptr;
   Refs epsilon;
   if (const Ref divisor = divides ? scale : ReciprocalOf(p, scale)) {
-    const SpelledDivisor spelled(p, divisor);
-    if (spelled.IsRangeFrom(p, offset)) return nullptr;
-    epsilon = spelled.Inputs(p, x->shape, axes);
+    epsilon = SpelledDivisor(p, divisor).Inputs(p, x->shape, axes);
   }
   Ref mean = Along(p, offset, x->shape, axes);
   Ref precision = Along(p, scale, x->shape, axes);

@@ -86,10 +86,46 @@ def policies() -> Iterator[tuple[str, nn.Module]]:
     yield "written_lstm", Remembering(nn.Linear(7, 16), written_lstm, *zeros(2, 1, 4))
 
 
+class WrittenHistory(nn.Module):
+    """Writes the observation into its buffer, after it has made room there."""
+
+    def __init__(self, form: str) -> None:
+        super().__init__()
+        self.form, self.head = form, nn.Linear(12, 2)
+        self.register_buffer("frames", torch.zeros(1, 4, 3))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        if self.form == "shifted":
+            self.frames[:, :-1] = self.frames[:, 1:].clone()
+        else:
+            self.frames[:] = self.frames.roll(
+                1 if self.form == "newest_first" else -1, 1
+            )
+        self.frames[:, 0 if self.form == "newest_first" else -1] = obs
+        return self.head(self.frames.flatten(1))
+
+
+def written_histories() -> Iterator[tuple[str, nn.Module]]:
+    for form in "rolled", "shifted", "newest_first":
+        yield f"{form}_history", WrittenHistory(form)
+
+
 @torch.no_grad()
 def run(module: nn.Module, observations: Tensor) -> object:
     actions = torch.stack([module(obs) for obs in observations])
     return actions.double().round(decimals=6).tolist()
+
+
+def record_written_histories(folder: Path, observations: Tensor) -> dict[str, object]:
+    torch.manual_seed(2)
+    recorded = {}
+    for name, policy in written_histories():
+        for exporter in "traced", "dynamo":
+            module, inputs = copy.deepcopy(policy), {"obs": torch.ones(1, 3)}
+            model = export(module, inputs, ["action"], 18, exporter == "dynamo")
+            (folder / f"{exporter}_{name}.onnx").write_bytes(model)
+            recorded[f"{exporter}_{name}"] = run(copy.deepcopy(policy), observations)
+    return recorded
 
 
 if __name__ == "__main__":
@@ -110,4 +146,5 @@ if __name__ == "__main__":
     model = export(copy.deepcopy(policy), {"obs": torch.zeros(1, 3)}, ["action"], 18)
     (folder / "traced_on_zeros.onnx").write_bytes(model)
     recorded["traced_on_zeros"] = run(policy, observations)
+    recorded |= record_written_histories(folder, observations)
     (folder / "memory.json").write_text(json.dumps(recorded) + "\n")
