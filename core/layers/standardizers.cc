@@ -21,6 +21,11 @@ bool IsOperation(const Node& node, const char* operation) {
          HasTextOption(node, "operation", operation);
 }
 
+bool Doubles(const Node& node) {
+  return (node.layer->type() == "add" || IsOperation(node, "add")) &&
+         node.inputs.size() == 2 && node.inputs[0] == node.inputs[1];
+}
+
 bool OnlyReshapes(const Node& node) {
   return node.layer->type() == "reshape" || node.layer->type() == "flat";
 }
@@ -58,7 +63,7 @@ std::vector<bool> FindRangePositions(const Graph& graph) {
     const bool passes_on =
         in_range[node.outputs[0]] &&
         (OnlyReshapes(node) || type == "transpose" || type == "concat" ||
-         type == Bound::kType ||
+         type == Bound::kType || Doubles(node) ||
          (type == "activation" && HasTextOption(node, "function", "relu")) ||
          (reads(is_constant) &&
           (IsOperation(node, "multiply") || IsOperation(node, "divide"))));

@@ -16,9 +16,10 @@ struct Standardizer {
   std::optional<size_t> port;
 };
 
-// In running order. It leaves out a node whose result is then shifted by one
-// number or clipped to [0, 1], as in 2 (x - min) / (max - min) - 1. Such a node
-// holds a range, and a mean and a stddev in its place would ruin the policy.
+// In running order. It leaves out a node whose result is then shifted by a
+// constant or clipped to [0, 1], as in 2 (x - min) / (max - min) - 1. Such a
+// node holds a range, and a mean and a stddev in its place would ruin the
+// policy.
 std::vector<Standardizer> FindStandardizers(const Graph& graph);
 
 }  // namespace reflexd
