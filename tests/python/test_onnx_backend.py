@@ -72,7 +72,9 @@ def test_the_cases_are_right(client, cases, folded):
     assert len(served) > 1350
     by_opset = collections.defaultdict(list)
     for case in served:
-        by_opset[str(case.model.opset_import)].append(case)
+        # Among other nodes, a recurrent one would be a policy that lost its state.
+        alone = case.model.graph.node[0].op_type in ("RNN", "GRU", "LSTM")
+        by_opset[case.name if alone else str(case.model.opset_import)].append(case)
     failures = {}
     for alike in by_opset.values():
         for first in range(0, len(alike), CASES_IN_A_MODEL):
