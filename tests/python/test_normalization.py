@@ -436,8 +436,10 @@ MIDDLE = "r = Sub(max, mean) t = Add(max, mean) c = Mul(t, half) e = Sub(x, c)"
         "u = Div(d, folded) z = Clip(u, zero, one)",
         f"{MIDDLE} h = Mul(r, half) z = Div(e, h)",
         f"{MIDDLE} two = Add(one, one) s = Div(two, r) z = Mul(e, s)",
-        "r = Sub(max, mean) q = Equal(r, zero) s = Where(q, one, r) z = Div(d, s)",
+        "r = Sub(var, std) q = Equal(r, zero) s = Where(q, one, r) "
+        "e = Sub(x, std) z = Div(e, s)",
         "u = Div(d, folded) v = Mul(u, max) z = Add(v, var)",
+        "u = Div(d, folded) v = Add(u, u) z = Sub(v, one)",
     ],
     ids=[
         "range",
@@ -448,6 +450,7 @@ MIDDLE = "r = Sub(max, mean) t = Add(max, mean) c = Mul(t, half) e = Sub(x, c)"
         "inverse-range",
         "guarded-range",
         "range-for-each-feature",
+        "doubled",
     ],
 )
 def test_other_spellings_of_a_range_are_not_updated(client, name, nodes):

@@ -521,6 +521,17 @@ def test_a_tensor_that_is_filled_frame_by_frame_is_no_history(
     check_served(client, upload(client, file), file, {}, ["y"])
 
 
+def test_zeros_that_the_file_makes_are_padding(client: reflexd.Client) -> None:
+    file = written(
+        """(float[1,1,3] x) => (float[] y) <int64[3] shape = {1,3,3}> {
+          zeros = ConstantOfShape(shape)  padded = Concat<axis = 1>(zeros, x)
+          flat = Flatten(padded)  y = MatMul(flat, head)
+        }""",
+        head=(12, 2),
+    )
+    check_served(client, upload(client, file), file, {}, ["y"])
+
+
 def test_carries_the_constant_of_a_flax_cell(client: reflexd.Client) -> None:
     path = EXPORTS / "linen_forgetful_gru.onnx"
     with pytest.raises(reflexd.InvalidArgumentError, match="--hidden-state carry to"):

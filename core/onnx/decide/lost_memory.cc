@@ -158,6 +158,11 @@ Refs LostMemory::LowerNode(const OnnxNode& node, Refs inputs,
   if (node.op == "Concat") return LowerConcat(inputs, lower);
   if (Overwrites(node) && inputs.size() == 3)
     return LowerScatter(inputs, lower);
+  if (node.op == "ConstantOfShape") {
+    Refs results = lower(inputs);
+    paddings_.insert(results[0]);
+    return results;
+  }
   const bool product =
       node.op == "Gemm" || node.op == "MatMul" || node.op == "Einsum";
   if (hold_products_ && product && inputs.size() >= 2 &&
@@ -192,7 +197,9 @@ Refs LostMemory::LowerRecurrent(Refs inputs, const NodeLowering& lower) {
 
 Refs LostMemory::LowerConcat(const Refs& inputs, const NodeLowering& lower) {
   const Ref joined = lower(inputs)[0];
-  return {joined->inputs == inputs ? NoteJoinedFrame(joined) : joined};
+  const bool pads =
+      std::ranges::any_of(inputs, [&](Ref x) { return paddings_.contains(x); });
+  return {joined->inputs == inputs && !pads ? NoteJoinedFrame(joined) : joined};
 }
 
 Ref LostMemory::NoteJoinedFrame(Ref joined) {
@@ -229,7 +236,7 @@ Refs LostMemory::LowerScatter(const Refs& inputs, const NodeLowering& lower) {
   WrittenConstant written;
   if (written_.contains(target)) {
     written = written_.at(target);
-  } else if (IsFloatConstant(target)) {
+  } else if (IsFloatConstant(target) && !paddings_.contains(target)) {
     written = {target, p_.Expand(p_.Scalar(0), target->shape)};
   } else {
     return {result};

@@ -97,6 +97,8 @@ class LostMemory {
   Program& p_;
   const bool hold_products_;
   std::map<Ref, Ref> constants_;  // By their stand-ins.
+  // Constants that the file fills anew with each step. A buffer is stored.
+  std::set<Ref> paddings_;
   std::vector<Step> steps_;
   std::vector<LostState> histories_;        // A ring buffer's has no `next`.
   std::map<Ref, WrittenConstant> written_;  // By the scatters' results.
