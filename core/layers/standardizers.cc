@@ -21,6 +21,11 @@ bool IsOperation(const Node& node, const char* operation) {
          HasTextOption(node, "operation", operation);
 }
 
+bool Doubles(const Node& node) {
+  return (node.layer->type() == "add" || IsOperation(node, "add")) &&
+         node.inputs.size() == 2 && node.inputs[0] == node.inputs[1];
+}
+
 bool OnlyReshapes(const Node& node) {
   return node.layer->type() == "reshape" || node.layer->type() == "flat";
 }
@@ -40,11 +45,9 @@ std::vector<bool> FindRangePositions(const Graph& graph) {
   std::vector<bool> is_offset(graph.values().size());
   for (const Node& node : graph.nodes()) {
     if (node.layer->type() != "constant") continue;
-    const absl::Span<const float> values = node.parameter(0);
     is_constant[node.outputs[0]] = true;
     is_offset[node.outputs[0]] =
-        values[0] != 0 &&
-        std::ranges::count(values, values[0]) == std::ssize(values);
+        std::ranges::any_of(node.parameter(0), [](float x) { return x != 0; });
   }
   std::vector<bool> in_range(graph.values().size());
   for (size_t n = graph.nodes().size(); n-- > 0;) {
@@ -60,7 +63,7 @@ std::vector<bool> FindRangePositions(const Graph& graph) {
     const bool passes_on =
         in_range[node.outputs[0]] &&
         (OnlyReshapes(node) || type == "transpose" || type == "concat" ||
-         type == Bound::kType ||
+         type == Bound::kType || Doubles(node) ||
          (type == "activation" && HasTextOption(node, "function", "relu")) ||
          (reads(is_constant) &&
           (IsOperation(node, "multiply") || IsOperation(node, "divide"))));
