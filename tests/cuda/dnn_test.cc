@@ -199,7 +199,7 @@ TEST(EmulatedCudnn, AnEngineDoesNotSpoilTheCapturesOfAModelThatLoads) {
 class EmulatorDnn : public testing::Test {
  protected:
   // Convolves [1, 3, 3, 2] with two 2 x 2 filters, after `change`.
-  struct Invocation {
+  struct Call {
     cuda::ConvolutionProblem problem;
     cuda::ConvolutionData data;
     cuda::Workspace workspace;
