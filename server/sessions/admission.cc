@@ -150,12 +150,9 @@ class RowAdmission {
     const std::optional<uint64_t> number = request_.step(index);
     if (!number && restored) return Doubt::kMoved;
     if (!number && snapshot_.require_steps) return Doubt::kOtherStream;
-    const auto lost_after = [&](std::optional<uint64_t> step) {
-      return table_.HasLost(session, request_.channel, step);
-    };
-    // The second is for a retry of the step that it took last.
-    if (number ? lost_after(*number - 1) || lost_after(*number)
-               : lost_after(std::nullopt))
+    // A retry may come from a client that never saw its step's reply.
+    const uint64_t earlier_step = std::max<uint64_t>(number.value_or(0), 1) - 1;
+    if (table_.HasLost(session, request_.channel, earlier_step))
       return Doubt::kTakenOver;
     if (job_.lookup.asked && !job_.lookup.confirmed &&
         !IsSurelyHeld(session, now_))
@@ -199,6 +196,7 @@ class RowAdmission {
     } else if (verdict == Verdict::kContinue && session.version->recurrent()) {
       origin = &session.version;
       earlier_steps = last.episode_steps;
+      if (request_.mark(index) == 0) claim.earlier_mark = last.mark;
     }
     if (origin != nullptr) {
       RETURN_IF_ERROR(CheckAsked(*origin));
@@ -210,7 +208,6 @@ class RowAdmission {
       row.version = Hold(NewEpisodeVersion(session));
       row.started = verdict == Verdict::kRestart || row.version->recurrent();
     }
-    row.mark = table_.NewMark();
     claim.episode_steps = earlier_steps + 1;
     return absl::OkStatus();
   }

@@ -59,11 +59,15 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
     const RowResult& row = job.result.rows[i];
     Session& session = *claim.session;
     if (!job.refused() && !row.refused()) {
-      const bool replaces =
-          job.request.reset(i) || job.scan.rows[i].token != nullptr;
-      if (replaces && session.arrival.channel != job.request.channel)
-        table.NoteLoss(session);
+      const bool replaces = session.version == nullptr ||
+                            job.request.reset(i) ||
+                            job.scan.rows[i].token != nullptr;
+      if (session.arrival.channel != job.request.channel) {
+        if (replaces) table.NoteLoss(session);
+        table.ForgetLoss(session, job.request.channel);
+      }
       if (row.runs()) KeepStep(table, job, i);
+      if (row.runs() && replaces) session.arrival.lineage = row.mark;
       NoteArrival(job, i, session.arrival);
       session.last_used = now;
       if (session.closing) table.NoteLoss(session);

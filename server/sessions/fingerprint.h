@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,6 +19,9 @@ struct Fingerprint {
     low += other.low;
     high += other.high;
   }
+  // Shortened to a session's mark, which is never 0.
+  uint32_t mark() const { return std::max(static_cast<uint32_t>(low), 1U); }
+
   bool operator==(const Fingerprint&) const = default;
 };
 

@@ -179,7 +179,13 @@ absl::StatusOr<int64_t> SessionManager::Restore(
         table.quota().TakeRegardless(image.owner, Growth(image, &session));
         table.Assign(session, image.version, std::exchange(slots[i], {}));
         session.last = image.last;
-        session.arrival = {};
+        if (image.last.mark == 0) {
+          session.last.mark =
+              Fingerprint::Of(image.state.data(),
+                              image.state.size() * sizeof(float))
+                  .mark();
+        }
+        session.arrival = {.lineage = session.last.mark};
         session.last_used = now - image.idle;
         ++restored;
       });

@@ -1,20 +1,8 @@
 #include "server/sessions/session_table.h"
 
-#include <random>
 #include <utility>
 
 namespace reflexd {
-namespace {
-
-uint64_t UniqueSeed() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device();
-}
-
-}  // namespace
-
-SessionTable::SessionTable(SessionQuota& quota, Duration ttl)
-    : quota_(quota), ttl_(ttl), marks_(UniqueSeed()) {}
 
 SessionTable::~SessionTable() {
   for (Session& session : entries_) {
@@ -80,13 +68,26 @@ void SessionTable::NoteLoss(const Session& session) {
   }
   if (losses_.size() == kLossesKept)
     earlier_losses_ = std::exchange(losses_, {});
-  losses_.insert(absl::HashOf(session.key_hash, arrival.channel, last_step));
+  losses_[absl::HashOf(session.key_hash, arrival.channel)] = {last_step,
+                                                              arrival.lineage};
+}
+
+void SessionTable::ForgetLoss(const Session& session, uint64_t channel) {
+  for (Losses* losses : {&losses_, &earlier_losses_})
+    losses->erase(absl::HashOf(session.key_hash, channel));
 }
 
 bool SessionTable::HasLost(const Session& session, uint64_t channel,
-                           std::optional<uint64_t> last_step) const {
-  const size_t loss = absl::HashOf(session.key_hash, channel, last_step);
-  return losses_.contains(loss) || earlier_losses_.contains(loss);
+                           uint64_t earliest) const {
+  for (const Losses* losses : {&losses_, &earlier_losses_}) {
+    const auto found = losses->find(absl::HashOf(session.key_hash, channel));
+    if (found == losses->end()) continue;
+    const auto& [last_step, lineage] = found->second;
+    return lineage != session.arrival.lineage &&
+           (!last_step ||
+            (*last_step >= earliest && *last_step <= session.last.number));
+  }
+  return false;
 }
 
 void SessionTable::Unassign(Session& session) {

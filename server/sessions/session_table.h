@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <deque>
@@ -8,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
-#include "core/base/random.h"
 #include "server/models/version.h"
 #include "server/observe/clock.h"
 #include "server/sessions/fingerprint.h"
@@ -43,6 +42,8 @@ struct Arrival {
 
   Proof proof = Proof::kRestored;
   uint64_t channel = 0;  // See StepRequest.
+  // The mark of the last step that did not go on from the state here.
+  uint32_t lineage = 0;
   // Whether the store has named this replica as the session's holder.
   bool held = false;
 };
@@ -79,7 +80,7 @@ struct Session {
 class SessionTable {
  public:
   // With a `ttl` of zero, sessions never expire.
-  SessionTable(SessionQuota& quota, Duration ttl);
+  SessionTable(SessionQuota& quota, Duration ttl) : quota_(quota), ttl_(ttl) {}
   ~SessionTable();
   SessionTable(const SessionTable&) = delete;
 
@@ -118,12 +119,12 @@ class SessionTable {
   // new one with that id may reach the same step. So the table remembers the
   // channel and the step of such losses, for the latest 100,000 or more.
   void NoteLoss(const Session& session);
-  // `last_step` is unset for a client without numbers.
+  // `channel` has a part in the session as it is now.
+  void ForgetLoss(const Session& session, uint64_t channel);
+  // Whether `channel` last saw another state under this id, after a step from
+  // `earliest` on or after one without a number.
   bool HasLost(const Session& session, uint64_t channel,
-               std::optional<uint64_t> last_step) const;
-
-  // Never 0.
-  uint32_t NewMark() { return std::max<uint32_t>(marks_.Next(), 1); }
+               uint64_t earliest) const;
 
   // For walking the table. Some entries are unused.
   size_t positions() const { return entries_.size(); }
@@ -148,6 +149,13 @@ class SessionTable {
     bool operator()(const Session* a, const Session* b) const { return a == b; }
   };
 
+  struct Loss {
+    std::optional<uint64_t> last_step;
+    uint32_t lineage = 0;
+  };
+  // By the hash of the session's key and the channel.
+  using Losses = absl::flat_hash_map<size_t, Loss>;
+
   void Unassign(Session& session);
 
   SessionQuota& quota_;
@@ -157,9 +165,8 @@ class SessionTable {
   absl::flat_hash_set<Session*, ByKey, ByKey> by_key_;
   int64_t size_ = 0;  // Sessions that have a version.
   int64_t expired_ = 0;
-  absl::flat_hash_set<size_t> losses_;
-  absl::flat_hash_set<size_t> earlier_losses_;
-  Random marks_;
+  Losses losses_;
+  Losses earlier_losses_;
 };
 
 }  // namespace reflexd

@@ -50,6 +50,7 @@ struct RowClaim {
   std::optional<SlotPair> new_slots;
   Slot token_slot = kInitialSlot;  // Holds a token's state.
   uint64_t episode_steps = 0;      // With this one.
+  uint32_t earlier_mark = 0;       // Unless the request names the state itself.
   uint32_t statistics = 0;         // The StatisticsId that it runs with.
   bool finite = true;              // Whether all that it computed is.
 };

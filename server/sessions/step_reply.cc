@@ -1,12 +1,28 @@
 #include "server/sessions/step_reply.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "core/base/status.h"
 
 namespace reflexd {
 namespace {
+
+// It follows from all that the new state follows from. So the same steps give
+// the same marks on any server, and any other steps give others.
+uint32_t MarkAfter(const StepJob& job, size_t index) {
+  const RowResult& row = job.result.rows[index];
+  const RowClaim& claim = job.claims.rows[index];
+  const Fingerprint& request = job.scan.rows[index].fingerprint;
+  std::array<uint64_t, 5> causes = {
+      request.low, request.high,
+      uint64_t{claim.earlier_mark} << 32 | claim.statistics,
+      claim.episode_steps * 2 + (row.started ? 1 : 0)};
+  row.version->digest().copy(reinterpret_cast<char*>(&causes.back()),
+                             sizeof(causes.back()));
+  return Fingerprint::Of(causes.data(), sizeof(causes)).mark();
+}
 
 absl::Status WriteToken(StepJob& job, size_t index, std::vector<float>& state) {
   const RowResult& row = job.result.rows[index];
@@ -46,7 +62,8 @@ void CompleteReply(StepJob& job, std::vector<float>& scratch) {
   const bool tokens = job.request.return_states;
   job.result.states.resize(tokens ? job.size() : 0);
   for (size_t i = 0; i < job.size(); ++i) {
-    const RowResult& row = job.result.rows[i];
+    RowResult& row = job.result.rows[i];
+    if (row.runs()) row.mark = MarkAfter(job, i);
     if (tokens && !row.refused()) {
       if (absl::Status status = WriteToken(job, i, scratch); !status.ok())
         job.RefuseRow(i, status);

@@ -59,7 +59,8 @@ TEST_F(EmulatedServer, StepsSessionsOnEachPathAndShowsThePlacement) {
     std::vector<float> actual;
     for (int64_t step = 0; step < 4; ++step) {
       const auto reply = Must(client_->Step(StepRequestFor(
-          model, Robots(70), {&inputs[0].values[step * 70 * 22], 70 * 22})));
+          model, Robots(70), {&inputs[0].values[step * 70 * 22], 70 * 22},
+          std::vector<uint64_t>(70, step))));
       const auto& values = reply.outputs(0).values();
       actual.insert(actual.end(), values.begin(), values.end());
     }
@@ -89,21 +90,22 @@ TEST_F(EmulatedServer, ANonFiniteStepLeavesTheStateAsItWas) {
                 "parameters": {"weights": [[1, -0.5]], "bias": [0]}},
                {"type": "gru", "hidden": 5}]})");
   Start({"--device", "cuda", "--model", "m=" + model});
-  const auto step = [&](const char* robot, float value) {
-    return client_->Step(StepRequestFor("m", {robot}, {value}));
+  const auto step = [&](const char* robot, uint64_t number, float value) {
+    return client_->Step(StepRequestFor("m", {robot}, {value}, {number}));
   };
-  ASSERT_OK(step("hit", 0.5F));
-  ASSERT_OK(step("spared", 0.5F));
-  EXPECT_THAT(step("hit", 3e38F).status().ToString(), HasSubstr("finite"));
-  EXPECT_TRUE(SameBits(Must(step("hit", 0.5F)).outputs(0).values(),
-                       Must(step("spared", 0.5F)).outputs(0).values()));
+  ASSERT_OK(step("hit", 0, 0.5F));
+  ASSERT_OK(step("spared", 0, 0.5F));
+  EXPECT_THAT(step("hit", 1, 3e38F).status().ToString(), HasSubstr("finite"));
+  EXPECT_TRUE(SameBits(Must(step("hit", 1, 0.5F)).outputs(0).values(),
+                       Must(step("spared", 1, 0.5F)).outputs(0).values()));
 }
 
 TEST_F(EmulatedServer, OutOfMemoryRefusesNewSessionsAndNothingElse) {
   Start({"--device", "cuda"});
-  ASSERT_OK(client_->Step(StepRequestFor("q", {"old"}, kObservation)));
+  ASSERT_OK(client_->Step(StepRequestFor("q", {"old"}, kObservation, {0})));
   const auto crowd =
-      StepRequestFor("q", Robots(1500), std::vector<float>(1500 * 22));
+      StepRequestFor("q", Robots(1500), std::vector<float>(1500 * 22),
+                     std::vector<uint64_t>(1500));
   const std::string fault = faults_.Write("out-of-memory", "");
   EXPECT_TRUE(IsError(client_->Step(crowd).status(),
                       StatusCode::kResourceExhausted, {"out of memory"}));
@@ -123,16 +125,16 @@ TEST_F(EmulatedServer, AModelThatDoesNotFitIsRefusedOrLeftOnTheCpu) {
   const api::Placement placement = Must(client_->GetModel("q")).placement();
   EXPECT_EQ(placement.device(), "cpu");
   EXPECT_THAT(placement.reason(), HasSubstr("out of memory"));
-  EXPECT_OK(client_->Step(StepRequestFor("q", {"r"}, kObservation)));
+  EXPECT_OK(client_->Step(StepRequestFor("q", {"r"}, kObservation, {0})));
 }
 
 TEST_F(EmulatedServer, AStickyErrorFailsReadinessAndLiveness) {
   Start({"--device", "cuda"});
   EXPECT_EQ(Must(client_->Health("liveness")), "SERVING");
   faults_.Write("hardware-fault", "");
-  EXPECT_TRUE(
-      IsError(client_->Step(StepRequestFor("q", {"r"}, kObservation)).status(),
-              StatusCode::kUnavailable, {"ECC error"}));
+  EXPECT_TRUE(IsError(
+      client_->Step(StepRequestFor("q", {"r"}, kObservation, {0})).status(),
+      StatusCode::kUnavailable, {"ECC error"}));
   Await("health to fail", [&] {
     return Must(client_->Health()) == "NOT_SERVING" &&
            Must(client_->Health("liveness")) == "NOT_SERVING";
@@ -145,7 +147,7 @@ TEST(ServerWithoutAGpu, ServesOnTheCpuAndRefusesCudaWithTheCause) {
   if (GpuSeemsPresent()) GTEST_SKIP() << "this machine has a driver";
   Server server({"--model", "q=" + QuadrotorPolicyPath()});
   const TestClient client(server.address());
-  EXPECT_OK(client.Step(StepRequestFor("q", {"r"}, kObservation)));
+  EXPECT_OK(client.Step(StepRequestFor("q", {"r"}, kObservation, {0})));
   EXPECT_EQ(Must(client.GetModel("q")).placement().reason(),
             "no GPU was found");
   const Outcome maps = RunCommand(

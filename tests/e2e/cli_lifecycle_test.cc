@@ -43,10 +43,13 @@ class CliLifecycleTest : public testing::Test {
     words.push_back("--json");
     return json::parse(Text(words));
   }
+  // Without its mark, which RLtools' layout of a state does not keep.
   json Step(const std::string& model, const std::string& session,
             int64_t step) {
-    return Json({"step", model, "-s", session, "--step", std::to_string(step),
-                 "0.1,-0.02"});
+    json reply = Json({"step", model, "-s", session, "--step",
+                       std::to_string(step), "0.1,-0.02"});
+    reply.erase("marks");
+    return reply;
   }
   // A seeded model with two inputs.
   std::string Policy(int seed, const std::string& type = "gru",

@@ -453,7 +453,7 @@ TEST_F(Sessions, MoveByExportAndImportToWhereverTheirWeightsAre) {
   }
   // More than one message holds.
   constexpr int kCrowd = 30'000;
-  ASSERT_OK(model().Step(RobotIds(kCrowd), Rows(kCrowd)));
+  ASSERT_OK(model().Reset(RobotIds(kCrowd), Rows(kCrowd)));
   const std::vector<api::SavedSession> saved = Must(model().Export());
   ASSERT_EQ(saved.size(), kCrowd + 2);
   EXPECT_TRUE(Robot(first).StepsOn(model(), 1));

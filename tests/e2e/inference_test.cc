@@ -82,10 +82,10 @@ TEST(WholeNumberPorts, AreDescribedAndRefuseOtherValuesByRow) {
   for (const float bad : {5.0F, -1.0F, 0.5F, 1e30F}) {
     EXPECT_TRUE(
         IsInvalid(model.Evaluate({0, bad}), {"value 1", "from 0 to 4"}));
-    EXPECT_TRUE(IsInvalid(model.Step({"a", "b"}, {0, 4, bad, 1}),
+    EXPECT_TRUE(IsInvalid(model.Reset({"a", "b"}, {0, 4, bad, 1}),
                           {"row 1", "value 0", "from 0 to 4"}));
   }
-  EXPECT_THAT(Must(model.Step({"a", "b"}, {0, 4, 2, 1})).steps(),
+  EXPECT_THAT(Must(model.Reset({"a", "b"}, {0, 4, 2, 1})).steps(),
               ElementsAre(0, 0));
   const Outcome bench =
       RunCommand({{ProgramPath("reflexctl"), "--server", server.address(),
@@ -106,10 +106,11 @@ class InferenceTest : public testing::Test {
 
 TEST_F(InferenceTest, AStepReportsItsNumberVersionAndStart) {
   const auto first =
-      Must(client_.Step(StepRequestFor("q", {"a"}, Observations())));
+      Must(client_.Step(StepRequestFor("q", {"a"}, Observations(), {0})));
   EXPECT_THAT(first.outputs(0).shape(), ElementsAre(1, 4));
-  const auto second =
-      Must(client_.Step(StepRequestFor("q", {"b", "a"}, Observations(2))));
+  auto unnumbered = StepRequestFor("q", {"b", "a"}, Observations(2));
+  for (const bool reset : {true, false}) unnumbered.add_resets(reset);
+  const auto second = Must(client_.Step(unnumbered));
   EXPECT_THAT(second.steps(), ElementsAre(0, 1));
   EXPECT_THAT(second.versions(), ElementsAre(1, 1));
   EXPECT_THAT(second.started(), ElementsAre(true, false));
@@ -145,7 +146,7 @@ TEST_F(InferenceTest, AStreamOutlivesEveryKindOfRefusal) {
   EXPECT_EQ(code(StepRequestFor("q", {"a"}, {1, 2})),
             StatusCode::kInvalidArgument);
   EXPECT_EQ(code({}), StatusCode::kNotFound);
-  auto timed = StepRequestFor("q", {"a"}, x);
+  auto timed = StepRequestFor("q", {"a"}, x, {0});
   timed.mutable_timeout()->set_nanos(1);
   EXPECT_EQ(code(timed), StatusCode::kDeadlineExceeded);
   timed.mutable_timeout()->set_seconds(-1);
@@ -193,7 +194,8 @@ TEST_F(InferenceTest, PartialRunsTheGoodRows) {
 }
 
 TEST_F(InferenceTest, CloseSessionsCountsThoseThatWereOpen) {
-  ASSERT_OK(client_.Step(StepRequestFor("q", {"a", "b"}, Observations(2))));
+  ASSERT_OK(
+      client_.Step(StepRequestFor("q", {"a", "b"}, Observations(2), {0, 0})));
   api::CloseSessionsRequest request;
   request.set_model("q");
   for (const char* id : {"a", "a", "unknown"}) request.add_sessions(id);
@@ -281,7 +283,7 @@ TEST_F(InferenceTest, OversizedRequestsAreRefusedAndHarmNobody) {
       IsError(client_.Step(StepRequestFor(std::string(1 << 20, '%'), {"a"}, {}))
                   .status(),
               StatusCode::kNotFound));
-  EXPECT_OK(client_.Step(StepRequestFor("q", {"a"}, Observations())));
+  EXPECT_OK(client_.Step(StepRequestFor("q", {"a"}, Observations(), {0})));
 }
 
 TEST_F(InferenceTest, CallsThatBreakTheProtocolGetAStatus) {
@@ -294,7 +296,7 @@ TEST_F(InferenceTest, CallsThatBreakTheProtocolGetAStatus) {
   for (int writes = 0; writes < 20; ++writes) {
     const auto stream = client_.OpenSteps();
     for (int i = 0; i < writes % 4; ++i) {
-      stream->Write(StepRequestFor("q", {"dropped"}, Observations()));
+      stream->Write(StepRequestFor("q", {"dropped"}, Observations(), {0}));
     }
   }
   Await("the streams to close", [&] {

@@ -190,6 +190,14 @@ absl::StatusOr<api::EvaluateStepResponse> ModelClient::Step(
   return client_.Step(StepRequest(sessions, observations, fields));
 }
 
+absl::StatusOr<api::EvaluateStepResponse> ModelClient::Reset(
+    const std::vector<std::string>& sessions,
+    absl::Span<const float> observations) const {
+  api::EvaluateStepRequest request = StepRequest(sessions, observations);
+  request.mutable_resets()->Resize(request.sessions_size(), true);
+  return client_.Step(request);
+}
+
 absl::StatusOr<api::EvaluateResponse> ModelClient::Evaluate(
     absl::Span<const float> rows, Fields fields) const {
   auto request = Make<api::EvaluateRequest>(fields);

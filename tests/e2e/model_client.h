@@ -63,6 +63,10 @@ class ModelClient {
   absl::StatusOr<api::EvaluateStepResponse> Step(
       const std::vector<std::string>& sessions,
       absl::Span<const float> observations, Fields fields = "") const;
+  // A step that begins an episode for each of them.
+  absl::StatusOr<api::EvaluateStepResponse> Reset(
+      const std::vector<std::string>& sessions,
+      absl::Span<const float> observations) const;
   absl::StatusOr<api::EvaluateResponse> Evaluate(absl::Span<const float> rows,
                                                  Fields fields = "") const;
   absl::StatusOr<api::CloseSessionsResponse> Close(

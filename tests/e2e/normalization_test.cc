@@ -39,7 +39,7 @@ class Statistics : public LifecycleTest {
   // Steps a robot for each row, and returns the rows.
   std::vector<float> Observe(int count, float center) {
     const std::vector<float> rows = Rows(count, center);
-    Must(model().Step(RobotIds(count), rows));
+    Must(model().Reset(RobotIds(count), rows));
     return rows;
   }
 
@@ -425,7 +425,7 @@ TEST_F(Statistics, GatheredRowsAreAppliedEverySoManyUnlessFrozen) {
   const ModelClient other(server_->address(), "other");
   ASSERT_OK(other.Upload(
       PolicyFile(1), "settings {gather_statistics: true apply_every_rows: 2}"));
-  ASSERT_OK(other.Step(RobotIds(2), Rows(2)));
+  ASSERT_OK(other.Reset(RobotIds(2), Rows(2)));
   Await("a revision",
         [&] { return Must(other.Normalization()).revision() == 1; });
   EXPECT_EQ(Must(model().Normalization()).revision(), 1);

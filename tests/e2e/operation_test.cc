@@ -85,7 +85,7 @@ TEST(StartUp, TheEnvironmentSetsModelsAndLimits) {
                      "REFLEXD_MODEL_OPTION=b:require-steps=true",
                      "REFLEXD_MAX_SESSIONS=1"});
   const TestClient client(server.address());
-  EXPECT_OK(client.Step(StepRequestFor("a", {"r"}, kObservation)));
+  EXPECT_OK(client.Step(StepRequestFor("a", {"r"}, kObservation, {0})));
   EXPECT_TRUE(IsInvalid(client.Step(StepRequestFor("b", {"r"}, kObservation)),
                         {"numbered"}));
   EXPECT_TRUE(IsError(
@@ -112,7 +112,7 @@ TEST(Shutdown, ReadinessFailsAtOnceAndStepsGoOnThroughTheDrain) {
   EXPECT_EQ(Must(client.Health()), "NOT_SERVING");
   EXPECT_EQ(Must(client.Health("liveness")), "SERVING");
   EXPECT_THAT(
-      Exchange(*stream, StepRequestFor("q", {"a"}, kObservation)).steps(),
+      Exchange(*stream, StepRequestFor("q", {"a"}, kObservation, {0})).steps(),
       ElementsAre(0));
 
   server.process().Signal(SIGTERM);  // Cuts the drain short.
@@ -209,7 +209,8 @@ TEST(Observing, ModelsAreDescribedAndSessionsPaged) {
   const TestClient client(server.address());
   std::vector<std::string> ids(25);
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = std::to_string(i);
-  ASSERT_OK(client.Step(StepRequestFor("q", ids, std::vector<float>(25 * 22))));
+  ASSERT_OK(client.Step(StepRequestFor("q", ids, std::vector<float>(25 * 22),
+                                       std::vector<uint64_t>(25))));
   ASSERT_OK(client.Step(StepRequestFor("q", ids, std::vector<float>(25 * 22))));
 
   const api::ModelInfo info = Must(client.GetModel("q"));

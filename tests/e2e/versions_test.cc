@@ -58,7 +58,8 @@ TEST_F(Uploads, ForeignFormatsAreDetectedAndComeDownAsNativeFiles) {
   for (const uint64_t version : {1, 2}) {
     const RltoolsFile rltools(Policy(version));
     const std::string file = version == 1 ? rltools.Hdf5() : rltools.Tar();
-    EXPECT_EQ(Must(model().Upload(file, "", 1000)).sha256(), Sha256Hex(file));
+    EXPECT_EQ(Must(model().Upload(file, "td3_head: false", 1000)).sha256(),
+              Sha256Hex(file));
     Restart(SIGKILL);
     EXPECT_EQ(Must(model().Info()).format(),
               version == 1 ? "rltools-hdf5" : "rltools-tar");
@@ -337,7 +338,7 @@ TEST_F(Rollouts, OtherPortsBecomeActiveOnlyOnRequest) {
 
   ASSERT_OK(model().Activate("version: 2 allow_port_change: true"));
   EXPECT_TRUE(robot.StepsOn(model(), 1));
-  EXPECT_THAT(Must(model().Step({"new"}, Rows(1))).outputs(0).shape(),
+  EXPECT_THAT(Must(model().Reset({"new"}, Rows(1))).outputs(0).shape(),
               ElementsAre(1, kActions + 1));
   EXPECT_TRUE(IsRefused(model().Step({"r", "new"}, Rows(2)), {"ports"}));
   EXPECT_TRUE(

@@ -241,6 +241,17 @@ def test_a_client_without_marks_notices_another_on_its_id(serve, raw, streaming)
     assert raw(server).step(4, THEIRS) == episode(server, 5, THEIRS)[4]
 
 
+def test_one_client_may_use_several_routes_and_its_id_again(serve, raw):
+    server = serve(MODEL)
+    expected = episode(server, 5)
+    routes = raw(server), raw(server, streaming=True)
+    for length in (3, 5, 2, 5):
+        for number in range(length):
+            for route in routes[:: -1 if (number + length) % 2 else 1]:
+                assert route.step(number, resets=[number == 0]) == expected[number]
+        routes[0].close_session()
+
+
 def test_a_mark_proves_the_state_and_makes_a_token_the_same_step(serve, raw):
     server = serve(MODEL)
     robot = raw(server)

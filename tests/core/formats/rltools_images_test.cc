@@ -47,7 +47,7 @@ class RltoolsImages : public testing::Test {
   }
 
   Graph Import() {
-    EXPECT_OK(ParseCheckpoint(file_.Tar()));
+    EXPECT_OK(ParseCheckpoint(file_.Tar(), {.td3_head = false}));
     const Checkpoint model = Must(ParseCheckpoint(file_.Hdf5()));
     EXPECT_TRUE(model.example.has_value());
     return model.graph;

@@ -31,9 +31,10 @@ Graph Policy(bool fast_tanh = false) {
 }
 
 // Checks that both containers give exactly `expected`. Returns the tar's.
-Checkpoint ExpectImports(const RltoolsFile& file, const Graph& expected) {
+Checkpoint ExpectImports(const RltoolsFile& file, const Graph& expected,
+                         const ImportOptions& tar_options = {}) {
   const Checkpoint hdf5 = Must(ParseCheckpoint(file.Hdf5()));
-  Checkpoint tar = Must(ParseCheckpoint(file.Tar()));
+  Checkpoint tar = Must(ParseCheckpoint(file.Tar(), tar_options));
   EXPECT_EQ(hdf5.format, Format::kRltoolsHdf5);
   EXPECT_EQ(tar.format, Format::kRltoolsTar);
   EXPECT_EQ(WeightsDigest(hdf5.graph), WeightsDigest(expected));
@@ -236,7 +237,7 @@ TEST(Rltools, TellsGatesApartAndSeesDamageAtAnyOutputScale) {
                    fast, gain)))
               .graph;
       RltoolsFile file(graph);
-      ExpectImports(file, graph);
+      ExpectImports(file, graph, {.td3_head = false});
       file.datasets["/example/output"].values[7] +=
           static_cast<float>(gain / 100);
       ExpectRefused(file, {"example", "step 2, row 1, value 0"});
