@@ -85,6 +85,10 @@ class JobError(Error):
     job: v1.Job
 
 
+class ServerError(Error):
+    """The server of `serve` could not start, or could not stop cleanly."""
+
+
 def error_for(code: StatusCode, message: str) -> Error:
     error = _BY_CODE.get(code, Error)(message)
     error.code = code
