@@ -1,6 +1,7 @@
 """The client for Reflexd, a gRPC server for robot policies.
 
-Start from `Client` or `AsyncClient`. The protocol's messages are in `reflexd.v1`.
+Start from `Client` or `AsyncClient`, or from `serve` for a server of your own. The
+protocol's messages are in `reflexd.v1`.
 """
 
 from reflexd import v1
@@ -23,9 +24,11 @@ from reflexd._errors import (
     OutOfRangeError,
     PermissionDeniedError,
     ResourceExhaustedError,
+    ServerError,
     UnauthenticatedError,
     UnavailableError,
 )
+from reflexd._serve import serve
 from reflexd._steps import StepResult
 from reflexd._training import Recording
 
@@ -48,11 +51,13 @@ __all__ = [
     "PermissionDeniedError",
     "Recording",
     "ResourceExhaustedError",
+    "ServerError",
     "Session",
     "StepResult",
     "Training",
     "UnauthenticatedError",
     "UnavailableError",
     "VectorSession",
+    "serve",
     "v1",
 ]
