@@ -2,45 +2,55 @@
 # docker build -t reflexd:cuda --target cuda .   for NVIDIA GPUs as well
 #
 # An image listens on all interfaces, so it starts only with --tokens,
-# --tls-client-ca or --allow-anonymous. See docs/kubernetes.md.
+# --tls-client-ca or --allow-anonymous. See docs/install.md.
+
+FROM mambaorg/micromamba:2.3.2 AS micromamba
 
 FROM nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04 AS build-cuda
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
 WORKDIR /src
 COPY . .
-RUN ./dev build && tools/stage-image /out \
-    && test -e /out/files/lib/libreflexd_cuda.so
+# The portable build does not look in /usr/include, where cuDNN's headers are.
+RUN find /usr/include -name 'cudnn*.h' -exec cp -L -t /usr/local/cuda/include {} + \
+    && ./dev package archive \
+    && packaging/image-root build/reflexd-*.tar.gz /out \
+    && test -e /out/opt/reflexd/lib/libreflexd_cuda.so \
+    && mkdir /empty
 
 FROM nvidia/cuda:13.0.2-cudnn-runtime-ubuntu24.04 AS cuda
-COPY --from=build-cuda /out/packages /tmp/packages
-RUN apt-get update \
-    && xargs -a /tmp/packages apt-get install -y --no-install-recommends \
-    && rm -rf /var/lib/apt/lists/* \
-    && install -d -o 10001 -g 10001 /var/lib/reflexd
-COPY --from=build-cuda /out/files /usr/local
+COPY --from=build-cuda /out /
+COPY --from=build-cuda --chown=10001:10001 /empty /var/lib/reflexd
 USER 10001:10001
 ENV REFLEXD_LISTEN=0.0.0.0:50051 \
     REFLEXD_HEALTH_LISTEN=0.0.0.0:50052 \
     REFLEXD_METRICS_LISTEN=0.0.0.0:9464 \
     REFLEXD_DATA_DIR=/var/lib/reflexd
+VOLUME /var/lib/reflexd
 EXPOSE 50051 50052 9464
+HEALTHCHECK --interval=10s --start-period=2m \
+    CMD ["reflexctl", "health", "--server=127.0.0.1:50052"]
 ENTRYPOINT ["reflexd"]
 
 FROM debian:12-slim AS build-cpu
-WORKDIR /src
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+# A compiler cache that is mounted here fits only the path that it was filled at.
+ARG CHECKOUT=/src
+WORKDIR $CHECKOUT
 COPY . .
-RUN ./dev build && tools/stage-image /out
+RUN ./dev package archive \
+    && packaging/image-root build/reflexd-*.tar.gz /out --with-system \
+    && mkdir /empty
 
-FROM debian:12-slim AS cpu
-COPY --from=build-cpu /out/packages /tmp/packages
-RUN apt-get update \
-    && xargs -a /tmp/packages apt-get install -y --no-install-recommends \
-    && rm -rf /var/lib/apt/lists/* \
-    && install -d -o 10001 -g 10001 /var/lib/reflexd
-COPY --from=build-cpu /out/files /usr/local
+FROM scratch AS cpu
+COPY --from=build-cpu /out /
+COPY --from=build-cpu --chown=10001:10001 /empty /var/lib/reflexd
 USER 10001:10001
 ENV REFLEXD_LISTEN=0.0.0.0:50051 \
     REFLEXD_HEALTH_LISTEN=0.0.0.0:50052 \
     REFLEXD_METRICS_LISTEN=0.0.0.0:9464 \
     REFLEXD_DATA_DIR=/var/lib/reflexd
+VOLUME /var/lib/reflexd
 EXPOSE 50051 50052 9464
+HEALTHCHECK --interval=10s --start-period=2m \
+    CMD ["reflexctl", "health", "--server=127.0.0.1:50052"]
 ENTRYPOINT ["reflexd"]

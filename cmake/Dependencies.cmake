@@ -1,9 +1,13 @@
-# Libraries from the distribution. `./dev` installs them.
+# Libraries from the distribution or from conda-forge. `./dev` installs them.
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(absl CONFIG REQUIRED)
-find_package(Protobuf REQUIRED)
+# Only Protobuf's own package knows that it needs Abseil, and Debian omits it.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED)
+endif()
 if(NOT REFLEXD_CORE_ONLY)
   find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
   pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++ grpc)
@@ -12,11 +16,18 @@ if(REFLEXD_CLIENT_ONLY)
   return()
 endif()
 
+find_package(Iconv REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto SSL)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
-pkg_check_modules(hdf5 REQUIRED IMPORTED_TARGET hdf5-serial)
 pkg_check_modules(archive REQUIRED IMPORTED_TARGET libarchive)
+
+# HDF5's C library alone. conda-forge's has no file for pkg-config or CMake.
+find_path(HDF5_INCLUDE_DIR hdf5.h PATH_SUFFIXES hdf5/serial REQUIRED)
+find_library(HDF5_LIBRARY NAMES hdf5_serial hdf5 REQUIRED)
+add_library(hdf5_library INTERFACE IMPORTED)
+target_include_directories(hdf5_library INTERFACE "${HDF5_INCLUDE_DIR}")
+target_link_libraries(hdf5_library INTERFACE "${HDF5_LIBRARY}")
 
 # ONNX's Protobuf messages alone. Its checker and shape inference are older than
 # the files that people bring.

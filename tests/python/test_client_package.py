@@ -57,8 +57,9 @@ def test_a_wheel_built_from_the_sdist(builder, server, tmp_path):
     check_install(builder, wheel, tmp_path / "site", server)
 
 
-def test_a_git_url(builder, server, tmp_path):
-    git, copy = tool("git"), tmp_path / "repository"
+def git_url(copy):
+    """Commits the client as it now is to a new repository, and gives pip's URL."""
+    git = tool("git")
     for folder in ("client/python", "proto"):
         shutil.copytree(ROOT / folder, copy / folder)
     for file in (".gitignore", "LICENSE"):
@@ -66,5 +67,9 @@ def test_a_git_url(builder, server, tmp_path):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
         run(git, *identity, *command, cwd=copy)
-    url = f"git+{copy.as_uri()}#subdirectory=client/python"
+    return f"git+{copy.as_uri()}#subdirectory=client/python"
+
+
+def test_a_git_url(builder, server, tmp_path):
+    url = git_url(tmp_path / "repository")
     check_install(builder, url, tmp_path / "site", server)

@@ -16,6 +16,8 @@ BUILD = BIN.parent
 def build():
     if not (BUILD / "CPackConfig.cmake").exists():
         pytest.skip(f"{BUILD} is not a build folder")
+    if BUILD.name == "build-portable":
+        pytest.skip("the portable build is installed from its archive or its wheel")
     if re.search(
         r"^REFLEXD_SANITIZE:\w+=.", (BUILD / "CMakeCache.txt").read_text(), re.M
     ):
