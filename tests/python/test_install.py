@@ -1,5 +1,6 @@
 """`cmake --install`, the Debian package, the systemd unit and the C++ example."""
 
+import json
 import re
 import signal
 import subprocess
@@ -157,3 +158,22 @@ def test_the_control_loop_outlives_its_server(prefix, tmp_path, serve):
         loop.kill()
         loop.wait()
     assert "The pole is up" in output.read_text()
+
+
+def test_the_images_health_check_passes_until_the_server_drains(serve, tmp_path):
+    check = re.findall(r"^ +CMD (\[.*\])", (ROOT / "Dockerfile").read_text(), re.M)
+    (name, *arguments) = json.loads(check[-1])
+    (tmp_path / "tokens").write_text(f"admin operator {'secret' * 6}\n")
+    server = serve(
+        "--health-listen=127.0.0.1:0", "--drain=10m", f"--tokens={tmp_path}/tokens"
+    )
+    address = server.ready["health_listen"]
+    command = [
+        program(name),
+        *(a.replace("127.0.0.1:50052", address) for a in arguments),
+    ]
+    assert run(*command).stdout == "ready\n"
+    server.process.terminate()
+    wait_for("the drain", lambda: server.events("draining"))
+    refused = run(*command, check=False)
+    assert refused.returncode == 1 and "draining" in refused.stderr
