@@ -68,10 +68,14 @@ void Arguments::Version(Count count, uint64_t& target) {
         });
 }
 
-void Arguments::RequestId(std::string& target) {
+std::string RandomRequestId() {
   std::random_device random;
-  target = absl::StrFormat("reflexctl-%08x%08x%08x%08x", random(), random(),
-                           random(), random());
+  return absl::StrFormat("reflexctl-%08x%08x%08x%08x", random(), random(),
+                         random(), random());
+}
+
+void Arguments::RequestId(std::string& target) {
+  target = RandomRequestId();
   Text(
       "--request-id", "ID",
       "Repeated with the same id, the change is applied once (default: random)",
@@ -93,6 +97,12 @@ void Arguments::Import(ImportOptions& target) {
   onnx("state", "INPUT=OUTPUT", "Keep these ONNX ports as session state");
   onnx("not-state", "PORT", "Keep this ONNX port as a port");
   onnx("dim", "NAME=LENGTH", "The length of a symbolic ONNX axis");
+  Value("--hidden-state", "carry|reset",
+        "Keep a recurrent state that the ONNX file does not pass on, or start "
+        "every step afresh",
+        Count::kOptional, [&target](const std::string& text) {
+          return target.onnx.Set("hidden-state", text);
+        });
   Switch("--batch-axis",
          "The ONNX ports have a batch axis; =false if they do not "
          "(default: their shapes decide)",

@@ -214,11 +214,13 @@ absl::StatusOr<std::string> UploadTrainingData(
   } else {
     ASSIGN_OR_RETURN(parts, Within(Quote(path), PartsOfArchive(file, needed)));
   }
+  api::UploadDatasetRequest first;
+  first.set_request_id(RandomRequestId());
   api::Dataset dataset;
   RETURN_IF_ERROR(Within(Quote(path),
                          server.Stream<api::UploadDatasetRequest, api::Dataset>(
                              Connection::Resend::kYes, [&](client::Call& call) {
-                               SendParts(parts, call);
+                               if (call.Write(first)) SendParts(parts, call);
                                while (call.Read(dataset)) {
                                }
                                return absl::OkStatus();

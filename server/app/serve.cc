@@ -1,23 +1,17 @@
 #include "server/app/serve.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <csignal>
 
 #include "core/base/status.h"
-#include "server/app/repeat.h"
+#include "server/app/front_door.h"
 #include "server/app/replication.h"
 #include "server/app/upkeep.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
-#include "server/observe/metrics_server.h"
 #include "server/open_inference/service.h"
-#include "server/rpc/health_service.h"
-#include "server/rpc/router.h"
-#include "server/rpc/rpc_server.h"
-#include "server/rpc/services.h"
+#include "server/services/services.h"
 #include "server/store/shared_store.h"
 #include "server/training/jobs.h"
 
@@ -53,14 +47,6 @@ class StopSignals {
   sigset_t signals_{};
 };
 
-// Each robot's connection is a file, and the usual soft limit is 1,024.
-void RaiseFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 bool KeepsNothing(const ServerOptions& options) {
   return options.data_dir.empty() && options.store.empty();
 }
@@ -69,117 +55,80 @@ DirectoryStamp StampOf(const ServerOptions& options, Store& store) {
   return {options.store.empty() ? options.data_dir : "", store};
 }
 
-absl::Status Suspend(Catalog& catalog, const ServerOptions& options) {
+absl::Status Suspend(Dispatcher& dispatcher, Store& store,
+                     const ServerOptions& options) {
   if (KeepsNothing(options)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const int64_t saved,
-                   Within("cannot save the sessions",
-                          SuspendSessions(catalog.dispatcher(), catalog.store(),
-                                          StampOf(options, catalog.store()))));
+  ASSIGN_OR_RETURN(
+      const int64_t saved,
+      Within("cannot save the sessions",
+             SuspendSessions(dispatcher, store, StampOf(options, store))));
   Log(LogLevel::kInfo, "sessions_saved", {{"sessions", saved}});
   return absl::OkStatus();
 }
 
-// What is set up before the models, which may take long to load: so a mistake
-// shows at once, and probes are answered meanwhile.
-struct FrontDoor {
-  Security security;
-  std::jthread reloading;
-  std::optional<Address> metrics_address;
-  HealthService health;
-  Router probes;
-  std::unique_ptr<RpcServer> probe_server;
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
+  if (!options.store.empty()) return OpenPostgresStore(options.store);
+  auto store = OpenSqliteStore(options.data_dir);
+  if (store.ok()) return store;
+  // The directory may be the default one, which the user never chose.
+  return absl::Status(
+      store.status().code(),
+      absl::StrCat(store.status().message(),
+                   " (--data-dir names another directory, and --data-dir none "
+                   "keeps nothing)"));
+}
 
-  absl::Status Open(const ServerOptions& options) {
-    RETURN_IF_ERROR(
-        Within("--listen", CheckCanListen(options.listen).status()));
-    RETURN_IF_ERROR(
-        security.Load(options.security, !IsLoopback(options.listen)));
-    reloading =
-        Repeat(std::chrono::milliseconds(500), [this] { security.Reload(); });
-    if (!options.unix_socket.empty()) {
-      RETURN_IF_ERROR(
-          Within("--unix-socket", CheckCanListenOnSocket(options.unix_socket)));
-    }
-    if (options.metrics_listen) {
-      ASSIGN_OR_RETURN(
-          metrics_address,
-          Within("--metrics-listen", CheckCanListen(*options.metrics_listen)));
-    }
-    if (!options.health_listen) return absl::OkStatus();
-    RETURN_IF_ERROR(Within("--health-listen",
-                           CheckCanListen(*options.health_listen).status()));
-    health.AddTo(probes);
-    ASSIGN_OR_RETURN(probe_server,
-                     RpcServer::Start({.address = options.health_listen->Text(),
-                                       .max_request_bytes = 4096},
-                                      probes));
-    return absl::OkStatus();
-  }
-};
-
-absl::Status Listen(Catalog& catalog, const ServerOptions& options,
+absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
+                    Dispatcher& dispatcher, const ServerOptions& options,
                     FrontDoor& door, const StopSignals& signals) {
-  HealthService& health = door.health;
-  std::optional<Address>& metrics_address = door.metrics_address;
-  Jobs jobs(catalog, options.max_training_bytes);
+  HealthService& health = door.health();
+  Jobs jobs(catalog, store, devices, options.max_training_bytes);
   RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
-  SharedStore* const shared = catalog.store().shared();
+  SharedStore* const shared = store.shared();
+  MemoryBudget transfers(
+      std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
-  AddInferenceService(router, catalog.dispatcher());
-  AddModelsService(router, catalog, models_threads);
-  AddTrainingService(router, jobs, training_threads);
-  AddOpenInferenceService(router, catalog.dispatcher(), health,
-                          options.session_ttl);
+  AddInferenceService(router, dispatcher);
+  AddModelsService(router, catalog, store, devices, dispatcher, transfers,
+                   models_threads);
+  AddTrainingService(router, jobs, dispatcher, transfers, training_threads);
+  AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
   AddReflectionService(router);
   health.AddTo(router);
 
-  std::unique_ptr<MetricsServer> metrics;
-  if (metrics_address) {
-    ASSIGN_OR_RETURN(
-        metrics,
-        MetricsServer::Start(metrics_address->Text(), [&](MetricSink& sink) {
-          router.Collect(sink);
-          catalog.dispatcher().Collect(sink);
-          jobs.Collect(sink);
-          sink.AddGauge("reflexd_store_connected",
-                        "Whether the store is in reach.", {},
-                        shared == nullptr || shared->connected() ? 1 : 0);
-        }));
-    metrics_address->port = metrics->port();
-  }
+  const auto collect = [&](MetricSink& sink) {
+    router.Collect(sink);
+    dispatcher.Collect(sink);
+    jobs.Collect(sink);
+    sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",
+                  {}, shared == nullptr || shared->connected() ? 1 : 0);
+  };
+  ASSIGN_OR_RETURN(const FrontDoor::Metrics metrics,
+                   door.ServeMetrics(collect));
 
-  ASSIGN_OR_RETURN(const int64_t resumed,
-                   Within("cannot resume the saved sessions",
-                          ResumeSessions(catalog.dispatcher(), catalog.store(),
-                                         StampOf(options, catalog.store()))));
-  // gRPC lets one thread poll at a time, so more loops mean more hand-overs.
-  const int loops = std::max(options.threads / 2, 1);
-  const auto server =
-      RpcServer::Start({.address = options.listen.Text(),
-                        .unix_socket = options.unix_socket,
-                        .threads = loops,
-                        .certificates = door.security.certificates(),
-                        .tokens = door.security.tokens()},
-                       router);
+  ASSIGN_OR_RETURN(
+      const int64_t resumed,
+      Within("cannot resume the saved sessions",
+             ResumeSessions(dispatcher, store, StampOf(options, store))));
+  const auto server = door.Serve(router);
   if (!server.ok()) {
-    RETURN_IF_ERROR(Suspend(catalog, options));
+    RETURN_IF_ERROR(Suspend(dispatcher, store, options));
     return server.status();
   }
-  const Upkeep upkeep(catalog, health);
+  const Upkeep upkeep(catalog, dispatcher, devices, health, shared != nullptr);
   std::optional<Replication> replication;
   if (shared != nullptr)
-    replication.emplace(catalog, jobs, options.session_ttl);
+    replication.emplace(catalog, jobs, store, options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
-      {{"listen", Address{options.listen.host, (*server)->port()}.Text()},
-       {"metrics_listen", metrics ? metrics_address->Text() : "off"},
-       {"health_listen",
-        door.probe_server
-            ? Address{options.health_listen->host, door.probe_server->port()}
-                  .Text()
-            : "off"},
+      {{"listen", door.address()},
+       {"unix_socket", options.unix_socket},
+       {"metrics_listen", door.metrics_address()},
+       {"health_listen", door.health_address()},
+       {"data_dir", options.data_dir.empty() ? "none" : options.data_dir},
+       {"max_connections", door.max_connections()},
        {"threads", options.threads},
        {"sessions_resumed", resumed}});
 
@@ -193,25 +142,16 @@ absl::Status Listen(Catalog& catalog, const ServerOptions& options,
   // who presses Ctrl-C, or signals again, does not want to wait.
   if (signal == SIGTERM) signals.WaitAtMost(options.drain);
   // Before the server stops, which may wait for a conversion.
-  return Suspend(catalog, options);
+  return Suspend(dispatcher, store, options);
 }
 
 }  // namespace
 
 absl::Status Serve(const ServerOptions& options) {
   const StopSignals signals;
-  RaiseFileLimit();
-  if (KeepsNothing(options)) {
-    Log(LogLevel::kWarning, "no_data_dir",
-        {{"remedy",
-          "give --data-dir to keep uploads, statistics and sessions across "
-          "restarts"}});
-  }
-  ASSIGN_OR_RETURN(const auto store, options.store.empty()
-                                         ? OpenSqliteStore(options.data_dir)
-                                         : OpenPostgresStore(options.store));
-  FrontDoor door;
-  RETURN_IF_ERROR(door.Open(options));
+  FrontDoor door(options);
+  RETURN_IF_ERROR(door.Open());
+  ASSIGN_OR_RETURN(const auto store, OpenStore(options));
 
   ASSIGN_OR_RETURN(const auto devices,
                    Devices::Open(options.device, options.threads));
@@ -233,8 +173,9 @@ absl::Status Serve(const ServerOptions& options) {
   if (store->shared() != nullptr)
     dispatcher.set_source(
         &source.emplace(*store->shared(), catalog, options.session_ttl));
-  RETURN_IF_ERROR(StartModels(catalog, options.models));
-  RETURN_IF_ERROR(Listen(catalog, options, door, signals));
+  RETURN_IF_ERROR(StartModels(catalog, *store, *devices, options.models));
+  RETURN_IF_ERROR(
+      Listen(catalog, *store, *devices, dispatcher, options, door, signals));
   Log(LogLevel::kInfo, "stopped");
   return absl::OkStatus();
 }

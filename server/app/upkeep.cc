@@ -1,29 +1,38 @@
 #include "server/app/upkeep.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "server/app/repeat.h"
-#include "server/lifecycle/normalization.h"
+#include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/log.h"
-#include "server/rpc/health_service.h"
+#include "server/services/health_service.h"
 
 namespace reflexd {
 namespace {
 
 constexpr std::chrono::milliseconds kPeriod(100);
+// Trials of automatic updates rest this many times as long as they ran, so that
+// a small `apply_every_rows` cannot take a core from the robots.
+constexpr int kRestPerTrial = 4;
+constexpr std::chrono::seconds kLongestRest(10);
 
 }  // namespace
 
-Upkeep::Upkeep(Catalog& catalog, HealthService& health)
+Upkeep::Upkeep(Catalog& catalog, Dispatcher& dispatcher, Devices& devices,
+               HealthService& health, bool has_replicas)
     : catalog_(catalog),
+      dispatcher_(dispatcher),
+      devices_(devices),
       health_(health),
+      has_replicas_(has_replicas),
       watching_(Repeat(kPeriod, [this] { WatchSessionsAndDevices(); })),
       tending_(Repeat(kPeriod, [this] { TendModels(); })) {}
 
 void Upkeep::WatchSessionsAndDevices() {
-  catalog_.dispatcher().Sweep();
-  const absl::Status status = catalog_.devices().health();
+  dispatcher_.Sweep();
+  const absl::Status status = devices_.health();
   if (status.ok() || std::exchange(device_failed_, true)) return;
   Log(LogLevel::kError, "device_failed", {{"error", status.message()}});
   health_.Set(HealthService::Condition::kFailed);
@@ -32,11 +41,17 @@ void Upkeep::WatchSessionsAndDevices() {
 void Upkeep::TendModels() {
   // What keeps a version may be on another replica, and asking takes a
   // transaction.
-  const bool retain =
-      catalog_.store().shared() == nullptr || ++rounds_ % 20 == 0;
+  const bool retain = !has_replicas_ || ++rounds_ % 20 == 0;
+  const bool apply = Clock().Now() >= next_trials_;
+  Duration trying{};
   std::map<std::string, std::string> errors;
   for (const auto& state : catalog_.List()) {
-    absl::Status status = ApplyGathered(catalog_, *state);
+    absl::Status status;
+    if (apply) {
+      const TimePoint start = Clock().Now();
+      status = ApplyGathered(catalog_, *state);
+      trying += Clock().Now() - start;
+    }
     if (retain) status.Update(EnforceRetention(catalog_, *state));
     if (status.ok()) continue;
     const std::string& error = errors[state->name] =
@@ -45,7 +60,11 @@ void Upkeep::TendModels() {
     Log(LogLevel::kWarning, "upkeep_failed",
         {{"model", state->name}, {"error", error}});
   }
-  if (!retain) errors.merge(last_errors_);
+  if (apply) {
+    next_trials_ = Clock().Now() +
+                   std::min<Duration>(kRestPerTrial * trying, kLongestRest);
+  }
+  if (!retain || !apply) errors.merge(last_errors_);
   last_errors_ = std::move(errors);
 }
 

@@ -1,6 +1,7 @@
 #include "server/models/inputs.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
@@ -41,6 +42,25 @@ absl::StatusOr<Leading> LeadingAxes(const InputTensor& input,
                     : Leading{0, *leading};
 }
 
+// Flags such as "episode starts" often come as a column, [B, 1], for a port
+// whose rows are single numbers. Alone, that shape is also B steps of one row.
+InputTensor WithoutColumnAxis(InputTensor input, const Shape& row_shape,
+                              absl::Span<const InputTensor> all) {
+  if (!row_shape.empty() || input.shape.size() < 2 || input.shape.back() != 1)
+    return input;
+  if (input.shape.size() > 2) {
+    input.shape.remove_suffix(1);
+  } else if (std::ranges::any_of(all,
+                                 [&](const InputTensor& other) {
+                                   return !other.shape.empty() &&
+                                          other.shape != input.shape;
+                                 }) &&
+             input.shape[0] == std::ssize(input.values)) {
+    input.shape = {};  // The other inputs decide.
+  }
+  return input;
+}
+
 absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
                        BoundInputs& bound) {
   const std::vector<Port>& ports = graph.inputs();
@@ -63,9 +83,11 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     if (values != nullptr) {
       return Invalid("input %s is given twice", Quote(port->name));
     }
-    const auto own = LeadingAxes(input, graph.shape(port->value));
+    const Shape& row_shape = graph.shape(port->value);
+    const InputTensor read = WithoutColumnAxis(input, row_shape, inputs);
+    const auto own = LeadingAxes(read, row_shape);
     if (!own.ok()) return Within("input " + Quote(port->name), own.status());
-    const bool shaped = !input.shape.empty();
+    const bool shaped = !read.shape.empty();
     if (agreed.rows > 0 && (own->total() != agreed.total() ||
                             (shaped && agreed_by_shape && *own != agreed))) {
       return Invalid(
@@ -76,6 +98,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     if (!agreed_by_shape) agreed = *own;
     agreed_by_shape |= shaped;
     values = input.values.data();
+    bound.integers[port - ports.begin()] = input.integers;
   }
   bound.leading.clear();
   if (agreed.steps > 0) bound.leading.push_back(agreed.steps);
@@ -85,12 +108,13 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
 
 }  // namespace
 
-absl::Status BoundInputs::Bind(const Lineup& lineup, const Version& version,
+absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
+                               const Version& version,
                                absl::Span<const InputTensor> inputs) {
   absl::Status status = BindPorts(version.graph(), inputs, *this);
   if (status.ok()) return status;
   return Within(
-      absl::StrFormat("model '%s' version %d", lineup.name, version.number()),
+      absl::StrFormat("model '%s' version %d", snapshot.name, version.number()),
       status);
 }
 
@@ -103,6 +127,12 @@ absl::Status BoundInputs::CheckWholeNumbers(const Version& version,
     const float* values = ports[i] + first_row * port.size;
     for (int64_t at = 0; at < rows * port.size; ++at) {
       const float x = values[at];
+      if (std::abs(x) == kLargestWhole && !integers[i]) {
+        return Invalid(
+            "value %d of input %s is the float %.0f, which may be a larger "
+            "number that was rounded; send a smaller one, or send integers",
+            at, Quote(version.graph().inputs()[i].name), x);
+      }
       if (x >= port.lowest && x <= port.highest &&
           static_cast<float>(static_cast<int32_t>(x)) == x)
         continue;

@@ -31,20 +31,17 @@ class InferHandler final : public Handler {
 
   Message& request() override { return buffers_->request; }
 
-  void OnRequest(Call& call) override {
+  void OnRequest(RpcCall& call) override {
     const absl::Status status = Submit(call);
     if (!status.ok()) Refuse(call, status);
   }
 
-  void OnBadRequest(Call& call, absl::Status why) override {
+  void OnBadRequest(RpcCall& call, absl::Status why) override {
     buffers_->request.Clear();
     Refuse(call, why);
   }
 
-  void OnSent(Call& call) override {
-    if (!call.buffers_are_worth_keeping()) buffers_.emplace();
-    call.Read();
-  }
+  void FreeBuffers() override { buffers_.emplace(); }
 
  private:
   struct Buffers {
@@ -56,38 +53,38 @@ class InferHandler final : public Handler {
     StepJob job;  // An evaluation borrows its request and its outputs.
   };
 
-  absl::Status Submit(Call& call) {
+  absl::Status Submit(RpcCall& call) {
     const inference::ModelInferRequest& message = buffers_->request;
     Parameters& parameters = buffers_->parameters;
     StepRequest& request = buffers_->job.request;
-    passage_.arrived = Clock().Now();
-    ASSIGN_OR_RETURN(lineup_,
+    passage_.arrived = call.arrived();
+    ASSIGN_OR_RETURN(snapshot_,
                      endpoint_.Find(call.caller(), message.model_name()));
     const absl::Status read = parameters.Read(message, passage_.arrived);
     ASSIGN_OR_RETURN(request.version, ParseVersion(message.model_version()));
-    ASSIGN_OR_RETURN(asked_, lineup_->Find(request.version));
+    ASSIGN_OR_RETURN(asked_, snapshot_->Find(request.version));
     RETURN_IF_ERROR(read);
     RETURN_IF_ERROR(buffers_->reader.Read(message, request.inputs));
     RETURN_IF_ERROR(ReadOutputNames(message, request.outputs));
     request.deadline = std::min(parameters.deadline, call.deadline());
-    return parameters.sequence.empty() ? SubmitEvaluation(call, *lineup_)
-                                       : SubmitStep(call, *lineup_);
+    return parameters.sequence.empty() ? SubmitEvaluation(call, *snapshot_)
+                                       : SubmitStep(call, *snapshot_);
   }
 
-  absl::Status SubmitEvaluation(Call& call, const Lineup& lineup) {
+  absl::Status SubmitEvaluation(RpcCall& call, const ModelSnapshot& snapshot) {
     if (asked_->recurrent()) {
       return Invalid(
           "model '%s' has state, so a request must give a sequence_id that is "
           "not 0 or empty",
-          lineup.name);
+          snapshot.name);
     }
     const StepRequest& request = buffers_->job.request;
     RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
-    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(lineup, request.version,
+    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(snapshot, request.version,
                                                       request.inputs));
     passage_.queued = Clock().Now();
     return endpoint_.Evaluate(
-        call.caller(), evaluation_, request.deadline, [this, &call] {
+        call.caller(), evaluation_, request.deadline, call, [this, &call] {
           const absl::Status status = Evaluate(call);
           status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
                       : Refuse(call, status);
@@ -95,7 +92,7 @@ class InferHandler final : public Handler {
         });
   }
 
-  absl::Status Evaluate(const Call& call) {
+  absl::Status Evaluate(const RpcCall& call) {
     StepJob& job = buffers_->job;
     passage_.began = Clock().Now();
     if (passage_.began > job.request.deadline) {
@@ -117,13 +114,13 @@ class InferHandler final : public Handler {
     });
   }
 
-  absl::Status SubmitStep(Call& call, const Lineup& lineup) {
+  absl::Status SubmitStep(RpcCall& call, const ModelSnapshot& snapshot) {
     const Parameters& parameters = buffers_->parameters;
-    if (lineup.require_steps && !parameters.step && !streaming_) {
+    if (snapshot.require_steps && !parameters.step && !streaming_) {
       return Invalid(
           "model '%s' requires numbered steps; send each sequence on one "
           "stream, or number its requests with the parameter 'step'",
-          lineup.name);
+          snapshot.name);
     }
     StepJob& job = buffers_->job;
     StepRequest& request = job.request;
@@ -138,11 +135,11 @@ class InferHandler final : public Handler {
     request.channel = call.channel();
     request.order_stands_for_numbers = streaming_;
     job.done = [this, &call] { OnStepped(call); };
-    endpoint_.Step(call.caller(), buffers_->request.model_name(), job, &call);
+    endpoint_.Step(call.caller(), buffers_->request.model_name(), job, call);
     return absl::OkStatus();
   }
 
-  void OnStepped(Call& call) {
+  void OnStepped(RpcCall& call) {
     const StepJob& job = buffers_->job;
     const StepResult& result = job.result;
     if (result.refusal.row && absl::IsNotFound(result.refusal.status)) {
@@ -152,7 +149,7 @@ class InferHandler final : public Handler {
           Invalid("sequence %s of model '%s' is not open: it ended, expired, "
                   "is on another server or was cut off by a restart; a request "
                   "must specify the START flag to begin it",
-                  Quote(job.request.sessions[0]), lineup_->name));
+                  Quote(job.request.sessions[0]), snapshot_->name));
     }
     if (result.refused()) return Refuse(call, result.refusal.status);
     passage_.queued = result.arrived;
@@ -162,13 +159,13 @@ class InferHandler final : public Handler {
     Answer(call, result.versions.front(), job.claims.inputs.leading);
   }
 
-  void Answer(Call& call, const VersionPtr& version,
+  void Answer(RpcCall& call, const VersionPtr& version,
               const Shape& leading_axes) {
     passage_.computed = Clock().Now();
     const StepJob& job = buffers_->job;
     const Graph& graph = version->graph();
     inference::ModelInferResponse& response = StartResponse();
-    response.set_model_name(lineup_->name);
+    response.set_model_name(snapshot_->name);
     response.set_model_version(std::to_string(version->number()));
     WriteOutputs(graph, job.request.outputs,
                  LeadingAxesFor(job.request.inputs[0], graph, leading_axes),
@@ -178,9 +175,9 @@ class InferHandler final : public Handler {
     streaming_ ? call.Reply(buffers_->reply) : call.Reply(response);
   }
 
-  void Refuse(Call& call, const absl::Status& status) {
+  void Refuse(RpcCall& call, const absl::Status& status) {
     const Parameters& parameters = buffers_->parameters;
-    if (lineup_ == nullptr || !parameters.start) {
+    if (snapshot_ == nullptr || !parameters.start) {
       return SendRefusal(call, status);
     }
     // Or else the requests behind a failed start would run on the state of the
@@ -192,7 +189,7 @@ class InferHandler final : public Handler {
                     });
   }
 
-  void SendRefusal(Call& call, const absl::Status& status) {
+  void SendRefusal(RpcCall& call, const absl::Status& status) {
     if (asked_ != nullptr) statistics_.AddFailure(asked_, passage_);
     ReleaseModel();
     if (!streaming_ ||
@@ -226,7 +223,7 @@ class InferHandler final : public Handler {
     buffers_->job.result.versions.clear();
     evaluation_ = {};
     asked_ = nullptr;
-    lineup_ = nullptr;
+    snapshot_ = nullptr;
   }
 
   const StepEndpoint endpoint_;
@@ -235,7 +232,7 @@ class InferHandler final : public Handler {
   std::optional<Buffers> buffers_{std::in_place};
 
   // Of the request in progress.
-  std::shared_ptr<const Lineup> lineup_;
+  std::shared_ptr<const ModelSnapshot> snapshot_;
   VersionPtr asked_;
   Evaluation evaluation_;
   Passage passage_;

@@ -8,8 +8,9 @@ void RefuseNonFinite(StepJob& job) {
     if (job.claims.rows[i].finite) continue;
     job.RefuseRow(
         i, absl::OutOfRangeError(
-               "the model's result is not finite, so the session did not move; "
-               "check the scale of the input, or reset it"));
+               "the model's result is not finite, or it computed an index or a "
+               "whole number out of range, so the session did not move; check "
+               "the scale of the input, or reset it"));
   }
 }
 

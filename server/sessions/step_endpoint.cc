@@ -1,5 +1,6 @@
 #include "server/sessions/step_endpoint.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/base/status.h"
@@ -7,6 +8,22 @@
 #include "server/sessions/step_scan.h"
 
 namespace reflexd {
+namespace {
+
+// At least the size of the reply, if every row is on `version`.
+size_t ReplyBytes(const Version& version, const StepRequest& request) {
+  constexpr int64_t kNumbersBytes = 28;
+  const Plan& plan = version.plan();
+  int64_t row = kNumbersBytes + plan.output_size() * int64_t{sizeof(float)};
+  if (request.return_states) {
+    row +=
+        StateToken::kOverheadBytes + plan.state_size() * int64_t{sizeof(float)};
+  }
+  // A larger one is refused for its size.
+  return std::min(row * std::ssize(request.sessions), kMaxReplyBytes);
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Stepper>> StepEndpoint::StepperFor(
     const Caller& caller, absl::string_view model) const {
@@ -15,25 +32,36 @@ absl::StatusOr<std::shared_ptr<Stepper>> StepEndpoint::StepperFor(
       "running a model needs a robot's or an operator's token");
 }
 
-absl::StatusOr<std::shared_ptr<const Lineup>> StepEndpoint::Find(
+absl::StatusOr<std::shared_ptr<const ModelSnapshot>> StepEndpoint::Find(
     const Caller& caller, absl::string_view model) const {
   ASSIGN_OR_RETURN(const auto stepper, StepperFor(caller, model));
-  return stepper->model().lineup();
+  return stepper->model().snapshot();
 }
 
 void StepEndpoint::Step(const Caller& caller, absl::string_view model,
-                        StepJob& job, Receiver* receiver) const {
-  const auto stepper = StepperFor(caller, model);
+                        StepJob& job, Receiver& receiver) const {
   job.request.owner = caller.name;
-  if (stepper.ok()) return (*stepper)->Submit(job, receiver);
-  job.result.refusal = {stepper.status()};
-  job.done();
+  auto stepper = StepperFor(caller, model);
+  const size_t bytes =
+      stepper.ok()
+          ? ReplyBytes(*(*stepper)->model().snapshot()->active, job.request)
+          : 0;
+  job.result.refusal = {stepper.ok() ? receiver.ReserveReply(bytes)
+                                     : stepper.status()};
+  if (job.refused()) return job.done();
+  // Even a cheap step writes its whole reply, so a large one leaves the loop.
+  receiver.RunSized(bytes, [stepper = *std::move(stepper), &job, &receiver] {
+    stepper->Submit(job, &receiver);
+  });
 }
 
 absl::Status StepEndpoint::Evaluate(const Caller& caller,
                                     const Evaluation& evaluation,
-                                    TimePoint deadline,
+                                    TimePoint deadline, Receiver& receiver,
                                     std::function<bool()> run) const {
+  RETURN_IF_ERROR(receiver.ReserveReply(
+      ElementCount(evaluation.leading_axes()) *
+      evaluation.version().plan().output_size() * sizeof(float)));
   return dispatcher_.evaluations().Submit(caller.name, evaluation, deadline,
                                           std::move(run));
 }

@@ -6,11 +6,11 @@
 #include "core/formats/json.h"
 #include "reflex/v1/inference.pb.h"
 #include "server/open_inference/service.h"
-#include "server/rpc/health_service.h"
-#include "server/rpc/message_guard.h"
-#include "server/rpc/router.h"
-#include "server/rpc/services.h"
+#include "server/services/health_service.h"
+#include "server/services/services.h"
 #include "server/sessions/dispatcher.h"
+#include "server/transport/message_guard.h"
+#include "server/transport/router.h"
 #include "tests/fuzz/targets.h"
 
 namespace reflexd::fuzz {
@@ -32,7 +32,7 @@ constexpr std::pair<const char*, const char*> kModels[] = {
         {"type": "add", "inputs": ["e", "x"]}]})"}};
 
 // Keeps the one answer to a request.
-class OneExchange final : public Call {
+class OneExchange final : public RpcCall {
  public:
   // Returns whether it was a success.
   bool Run(Route& route, absl::string_view bytes) {
@@ -61,11 +61,16 @@ class OneExchange final : public Call {
     Require(!absl::IsInternal(status), "a refusal names its cause");
     std::shared_ptr(answered_)->set_value(false);
   }
+  absl::Status ReserveReply(size_t /*bytes*/) override {
+    return absl::OkStatus();
+  }
+  void RunOffLoop(std::function<void()> task) override { task(); }
   void AfterReading(std::function<void()> task) override { task(); }
   const Caller& caller() const override { return caller_; }
   Author author() const override { return {}; }
   absl::string_view Header(const char* /*name*/) const override { return ""; }
   uint64_t channel() const override { return 1; }
+  TimePoint arrived() const override { return Clock().Now(); }
   TimePoint deadline() const override { return kNever; }
   bool cancelled() const override { return false; }
   size_t exchange_bytes() const override { return 0; }
@@ -81,9 +86,9 @@ class Served {
   // The one instance, with no sessions.
   static Served& Fresh() {
     static auto* const kServed = new Served;
-    for (const Lineup& lineup : kServed->lineups_) {
-      kServed->dispatcher_.Remove(lineup.name);
-      kServed->dispatcher_.Publish(lineup);
+    for (const ModelSnapshot& snapshot : kServed->snapshots_) {
+      kServed->dispatcher_.Remove(snapshot.name);
+      kServed->dispatcher_.Publish(snapshot);
     }
     return *kServed;
   }
@@ -96,11 +101,12 @@ class Served {
     for (const auto& [name, description] : kModels) {
       const auto checkpoint = ReadJson(description);
       Require(checkpoint.ok(), checkpoint.status().ToString().c_str());
-      Lineup& lineup = lineups_.emplace_back(Lineup{.name = name});
+      ModelSnapshot& snapshot =
+          snapshots_.emplace_back(ModelSnapshot{.name = name});
       for (const uint64_t number : {1, 2}) {
-        lineup.active = lineup.versions[number] =
+        snapshot.active = snapshot.versions[number] =
             *Version::Load(checkpoint->graph, *devices_, {});
-        lineup.active->set_number(number);
+        snapshot.active->set_number(number);
       }
     }
     AddInferenceService(router_, dispatcher_);
@@ -109,7 +115,7 @@ class Served {
 
   const Clock clock_;
   std::unique_ptr<Devices> devices_ = *Devices::Open(DeviceChoice::kCpu, 1);
-  std::vector<Lineup> lineups_;
+  std::vector<ModelSnapshot> snapshots_;
   Dispatcher dispatcher_{{.session_limit = {1000, 1 << 20}}, clock_};
   HealthService health_;
   Router router_;

@@ -124,10 +124,11 @@ def test_concurrent_normalization_updates_all_count(replicas):
 
     def update(i):
         models = servers[i % 3].models
-        return models.update_normalization("cart", samples[i], prior_count=0).revision
+        return models.update_normalization("cart", samples[i]).revision
 
+    servers[0].models.update_normalization("cart", samples[0], prior_count=0)
     with ThreadPoolExecutor(6) as pool:
-        assert sorted(pool.map(update, range(60))) == list(range(1, 61))
+        assert sorted(pool.map(update, range(1, 60))) == list(range(2, 61))
     rows = samples.reshape(-1, 2).astype(np.float64)
     for server in servers:
         get = server.models.get_normalization
@@ -230,7 +231,7 @@ def running_on(servers):
     return [server for server in servers if is_running(server)]
 
 
-def test_a_job_follows_its_errands_and_trains_as_on_one_server(replicas, serve):
+def test_a_job_follows_its_commands_and_trains_as_on_one_server(replicas, serve):
     servers = a, b, c = replicas(3)
     settings = {"window": 4, "publish": True, "request_id": "once"}
     job = a.training.start("cart", **settings)

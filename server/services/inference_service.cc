@@ -1,0 +1,207 @@
+#include <algorithm>
+#include <optional>
+
+#include "core/base/status.h"
+#include "reflex/v1/inference.pb.h"
+#include "server/models/evaluation.h"
+#include "server/services/convert.h"
+#include "server/services/services.h"
+#include "server/sessions/step_endpoint.h"
+#include "server/transport/router.h"
+
+namespace reflexd {
+namespace {
+
+void WriteRefusal(const Refusal& refusal, api::StepError& error) {
+  error.set_code(refusal.status.raw_code());
+  error.set_message(std::string(refusal.status.message()));
+  if (refusal.row) error.set_row(*refusal.row);
+  if (refusal.expected_step) error.set_expected_step(*refusal.expected_step);
+}
+
+void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {
+  const Graph& graph = result.versions.front()->graph();
+  for (size_t port = 0; port < result.outputs.size(); ++port) {
+    std::ranges::copy(
+        result.outputs[port],
+        AddOutput(graph, graph.outputs()[port], {std::ssize(result.rows)},
+                  *response.mutable_outputs()));
+  }
+  const auto column = [rows =
+                           static_cast<int>(result.rows.size())](auto* field) {
+    field->Reserve(rows);
+    return field->AddNAlreadyReserved(rows);
+  };
+  uint64_t* steps = column(response.mutable_steps());
+  uint64_t* versions = column(response.mutable_versions());
+  uint64_t* revisions = column(response.mutable_revisions());
+  uint32_t* marks = column(response.mutable_marks());
+  bool* started = column(response.mutable_started());
+  for (const RowResult& row : result.rows) {
+    *steps++ = row.refused() ? 0 : row.step;
+    *versions++ = row.refused() ? 0 : row.version->number();
+    *revisions++ = row.refused() ? 0 : row.revision;
+    *marks++ = row.refused() ? 0 : row.mark;
+    *started++ = !row.refused() && row.started;
+    if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
+  }
+  for (std::string& state : result.states) response.add_states()->swap(state);
+}
+
+// Serves EvaluateStep and StreamSteps.
+class StepHandler final : public Handler {
+ public:
+  StepHandler(StepEndpoint endpoint, bool streaming)
+      : endpoint_(endpoint), streaming_(streaming) {}
+
+  Message& request() override { return buffers_->request; }
+
+  void OnRequest(RpcCall& call) override {
+    StepJob& job = buffers_->job;
+    if (absl::Status status = Read(call, job.request); !status.ok())
+      return OnBadRequest(call, std::move(status));
+    job.done = [this, &call] { Answer(call); };
+    endpoint_.Step(call.caller(), buffers_->request.model(), job, call);
+  }
+
+  void OnBadRequest(RpcCall& call, absl::Status why) override {
+    buffers_->job.result.refusal = {std::move(why)};
+    Answer(call);
+  }
+
+  void FreeBuffers() override { buffers_.emplace(); }
+
+ private:
+  struct Buffers {
+    api::EvaluateStepRequest request;
+    api::EvaluateStepResponse response;
+    TensorReader tensors;
+    StepJob job;
+  };
+
+  absl::Status Read(const RpcCall& call, StepRequest& request) {
+    const api::EvaluateStepRequest& message = buffers_->request;
+    RETURN_IF_ERROR(buffers_->tensors.Read(message.inputs(), request.inputs));
+    ASSIGN_OR_RETURN(request.deadline,
+                     DeadlineAfter(call.arrived(), message.timeout()));
+    request.deadline = std::min(request.deadline, call.deadline());
+    request.version = message.version();
+    ViewStrings(message.sessions(), request.sessions);
+    ViewStrings(message.states(), request.states);
+    request.steps = message.steps();
+    request.resets = message.resets();
+    request.marks = message.marks();
+    request.return_states = message.return_states();
+    request.partial = message.partial();
+    request.channel = call.channel();
+    return absl::OkStatus();
+  }
+
+  void Answer(RpcCall& call) {
+    StepResult& result = buffers_->job.result;
+    api::EvaluateStepResponse& response = buffers_->response;
+    response.Clear();
+    result.refused() ? WriteRefusal(result.refusal, *response.mutable_error())
+                     : WriteResult(result, response);
+    result.versions.clear();  // An idle stream keeps no weights alive.
+    if (streaming_ || !result.refused()) {
+      call.Reply(response, result.refusal.status.code());
+    } else {
+      call.Finish(result.refusal.status, &response.error());
+    }
+  }
+
+  const StepEndpoint endpoint_;
+  const bool streaming_;
+  std::optional<Buffers> buffers_{std::in_place};
+};
+
+class EvaluateHandler final : public Handler {
+ public:
+  explicit EvaluateHandler(StepEndpoint endpoint) : endpoint_(endpoint) {}
+
+  Message& request() override { return request_; }
+
+  void OnRequest(RpcCall& call) override {
+    absl::Status status = Submit(call);
+    if (!status.ok()) call.Finish(std::move(status));
+  }
+
+ private:
+  absl::Status Submit(RpcCall& call) {
+    ASSIGN_OR_RETURN(const auto snapshot,
+                     endpoint_.Find(call.caller(), request_.model()));
+    std::vector<InputTensor> inputs;
+    RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
+    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(
+                                      *snapshot, request_.version(), inputs));
+    return endpoint_.Evaluate(call.caller(), evaluation_, call.deadline(), call,
+                              [this, &call] {
+                                const absl::Status status = Run(call);
+                                call.ReplyOrFinish(status, response_);
+                                return status.ok();
+                              });
+  }
+
+  absl::Status Run(const RpcCall& call) {
+    const Graph& graph = evaluation_.version().graph();
+    response_.set_version(evaluation_.version().number());
+    response_.set_revision(evaluation_.revision());
+    std::vector<float*> outputs;
+    for (const Port& port : graph.outputs()) {
+      outputs.push_back(AddOutput(graph, port, evaluation_.leading_axes(),
+                                  *response_.mutable_outputs()));
+    }
+    return evaluation_.Run(outputs, [&call] {
+      return call.cancelled() ? absl::CancelledError() : absl::OkStatus();
+    });
+  }
+
+  const StepEndpoint endpoint_;
+  api::EvaluateRequest request_;
+  api::EvaluateResponse response_;
+  TensorReader tensors_;
+  Evaluation evaluation_;
+};
+
+class CloseHandler final : public Handler {
+ public:
+  explicit CloseHandler(StepEndpoint endpoint) : endpoint_(endpoint) {}
+
+  Message& request() override { return request_; }
+
+  void OnRequest(RpcCall& call) override {
+    StepEndpoint::CloseRequest request{.model = request_.model()};
+    ViewStrings(request_.sessions(), request.sessions);
+    if (request_.has_owner()) request.owner = request_.owner();
+    endpoint_.Close(call.caller(), std::move(request),
+                    [this, &call](const absl::StatusOr<int64_t>& closed) {
+                      response_.set_closed(closed.value_or(0));
+                      call.ReplyOrFinish(closed.status(), response_);
+                    });
+  }
+
+ private:
+  const StepEndpoint endpoint_;
+  api::CloseSessionsRequest request_;
+  api::CloseSessionsResponse response_;
+};
+
+}  // namespace
+
+void AddInferenceService(Router& router, Dispatcher& dispatcher) {
+  const StepEndpoint endpoint(dispatcher);
+  router.Add("reflex.v1.Inference.Evaluate", [endpoint] {
+    return std::make_unique<EvaluateHandler>(endpoint);
+  });
+  router.Add("reflex.v1.Inference.EvaluateStep", [endpoint] {
+    return std::make_unique<StepHandler>(endpoint, /*streaming=*/false);
+  });
+  router.Add("reflex.v1.Inference.StreamSteps", [endpoint] {
+    return std::make_unique<StepHandler>(endpoint, /*streaming=*/true);
+  });
+  router.Add("reflex.v1.Inference.CloseSessions",
+             [endpoint] { return std::make_unique<CloseHandler>(endpoint); });
+}
+
+}  // namespace reflexd
