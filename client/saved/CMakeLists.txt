@@ -1,4 +1,4 @@
 reflexd_folder(saved
   SOURCES rltools_sessions.cc rltools_state.cc session_file.cc
   PUBLIC reflexd::base reflexd::proto
-  PRIVATE reflexd::exports PkgConfig::hdf5)
+  PRIVATE reflexd::exports hdf5_library)

@@ -3,4 +3,4 @@ reflexd_folder(base
           thread_pool.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::span
          absl::function_ref Threads::Threads
-  PRIVATE OpenSSL::Crypto)
+  PRIVATE Iconv::Iconv OpenSSL::Crypto)

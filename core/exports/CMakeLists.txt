@@ -3,6 +3,6 @@ reflexd_folder(exports
           export.cc hdf5_file.cc onnx_builder.cc onnx_model.cc onnx_ops.cc
           onnx_windows.cc rltools_checkpoint.cc rltools_modules.cc
   PUBLIC reflexd::formats reflexd::plan
-  PRIVATE reflexd::cpu PkgConfig::hdf5 onnx_schema)
+  PRIVATE reflexd::cpu hdf5_library onnx_schema)
 # A file is written once, and this builds in half the time.
 target_compile_options(reflexd_exports PRIVATE -Og)

@@ -4,4 +4,4 @@ reflexd_folder(formats
           rltools_layers.cc tar_tree.cc
   PUBLIC reflexd::onnx
   PRIVATE reflexd::cpu nlohmann_json::nlohmann_json PkgConfig::archive
-          PkgConfig::hdf5)
+          hdf5_library)

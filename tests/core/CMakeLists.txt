@@ -2,7 +2,7 @@ add_subdirectory(backends)
 
 reflexd_folder(rltools_file
   SOURCES formats/rltools_file.cc
-  PUBLIC reflexd::formats reflexd::test_support PkgConfig::hdf5
+  PUBLIC reflexd::formats reflexd::test_support hdf5_library
   PRIVATE PkgConfig::archive)
 
 # libonnx has the parser of ONNX's text syntax.
