@@ -92,6 +92,7 @@ class Command {
   virtual absl::Status Run(const Settings& settings) = 0;
 };
 
+std::unique_ptr<Command> NewHealthCommand();
 std::unique_ptr<Command> NewModelsCommand();
 std::unique_ptr<Command> NewDescribeCommand();
 std::unique_ptr<Command> NewAnalyzeCommand();

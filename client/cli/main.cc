@@ -71,6 +71,7 @@ constexpr struct {
     {"close", "Close sessions", NewCloseCommand},
     {"export", "Save a model's sessions to a file", NewExportCommand},
     {"import", "Open the sessions in a file", NewImportCommand},
+    {"health", "Check that the server is ready", NewHealthCommand},
     {"bench", "Measure the server's rate and latency", NewBenchCommand},
     {"inspect", "Check and describe a local model file", NewInspectCommand},
     {"convert", "Write a local model file in another format",

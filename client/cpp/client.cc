@@ -24,8 +24,8 @@ constexpr std::chrono::milliseconds kFirstResendPause(100);
 
 const MethodDescriptor* FindMethod(const Descriptor& request,
                                    const Descriptor& reply) {
-  for (const char* name :
-       {"reflex.v1.Inference", "reflex.v1.Models", "reflex.v1.Training"}) {
+  for (const char* name : {"reflex.v1.Inference", "reflex.v1.Models",
+                           "reflex.v1.Training", "grpc.health.v1.Health"}) {
     const auto* service = request.file()->pool()->FindServiceByName(name);
     for (int i = 0; service != nullptr && i < service->method_count(); ++i) {
       const MethodDescriptor* method = service->method(i);
