@@ -101,9 +101,10 @@ class AnalyzeCommand : public Command {
 
   absl::Status Run(const Settings& settings) override {
     api::Loss loss = {};
-    api::Loss_Parse("LOSS_" + absl::AsciiStrToUpper(
-                                  absl::StrReplaceAll(loss_, {{"-", "_"}})),
-                    &loss);
+    std::ignore = api::Loss_Parse(
+        "LOSS_" +
+            absl::AsciiStrToUpper(absl::StrReplaceAll(loss_, {{"-", "_"}})),
+        &loss);
     request_.set_loss(loss);
     request_.set_version(version_);
     request_.set_baseline_version(baseline_);

@@ -43,7 +43,7 @@ void SetPort(const std::string& name, const Shape& shape,
              ElementType type = ElementType::kFloat32) {
   port.set_name(AsUtf8(name));
   reflex::v1::DataType dtype = {};
-  reflex::v1::DataType_Parse(
+  std::ignore = reflex::v1::DataType_Parse(
       "DATA_TYPE_" +
           absl::AsciiStrToUpper(ElementTypeName(ApiElementType(type))),
       &dtype);

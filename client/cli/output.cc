@@ -20,10 +20,19 @@ size_t CharacterCount(absl::string_view utf8) {
   return std::ranges::count_if(utf8, [](char c) { return (c & 0xc0) != 0x80; });
 }
 
+// Protobuf 26 renamed the option.
+void PrintZeros(auto& options) {
+  if constexpr (requires { options.always_print_fields_with_no_presence; }) {
+    options.always_print_fields_with_no_presence = true;
+  } else {
+    options.always_print_primitive_fields = true;
+  }
+}
+
 std::string JsonText(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
-  options.always_print_primitive_fields = true;
+  PrintZeros(options);
   options.preserve_proto_field_names = true;
   std::string text;
   // It fails only for Any and for times out of range, and then says "null".

@@ -174,9 +174,10 @@ class TrainCommand : public Command {
     api::Loss loss = {};
     api::Optimizer optimizer = {};
     api::Rule rule = {};
-    api::Loss_Parse(EnumName("LOSS_", loss_), &loss);
-    api::Optimizer_Parse(EnumName("OPTIMIZER_", optimizer_), &optimizer);
-    api::Rule_Parse(EnumName("RULE_", rule_), &rule);
+    std::ignore = api::Loss_Parse(EnumName("LOSS_", loss_), &loss);
+    std::ignore =
+        api::Optimizer_Parse(EnumName("OPTIMIZER_", optimizer_), &optimizer);
+    std::ignore = api::Rule_Parse(EnumName("RULE_", rule_), &rule);
     settings().set_loss(loss);
     settings().set_optimizer(optimizer);
     settings().set_accumulate_statistics(rule);

@@ -26,8 +26,8 @@ void ThreadPool::SetPriority(Priority priority) {
   if (const sched_param none{}; priority == Priority::kIdle) {
     sched_setscheduler(0, SCHED_IDLE, &none);
   }
-  // On Linux a thread has a niceness of its own.
-  setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) + 10);
+  // On Linux a thread has a niceness of its own, and 0 names the caller.
+  setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, getpid()) + 10);
 }
 
 ThreadPool::~ThreadPool() {

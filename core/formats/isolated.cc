@@ -16,6 +16,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 
 #include "absl/base/config.h"
 #include "absl/cleanup/cleanup.h"
@@ -160,7 +161,6 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> arguments, int file,
   }
   posix_spawn_file_actions_adddup2(&actions, file, kFileDescriptor);
   posix_spawn_file_actions_adddup2(&actions, reply, kReplyDescriptor);
-  posix_spawn_file_actions_addclosefrom_np(&actions, kReplyDescriptor + 1);
   sigset_t signals;
   sigemptyset(&signals);
   posix_spawnattr_setsigmask(&attributes, &signals);
@@ -233,6 +233,22 @@ absl::StatusOr<Reply> ConvertInChild(absl::string_view bytes,
       FormatBytes(memory));
 }
 
+// A library of the parent may have opened files without O_CLOEXEC. Before glibc
+// 2.34, posix_spawn cannot close them.
+void CloseInheritedDescriptors() {
+  std::vector<int> inherited;
+  std::error_code ignored;
+  for (const auto& entry :
+       std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    int fd = 0;
+    if (absl::SimpleAtoi(entry.path().filename().string(), &fd) &&
+        fd > kReplyDescriptor) {
+      inherited.push_back(fd);
+    }
+  }
+  for (const int fd : inherited) close(fd);
+}
+
 // Lowers a limit. One that is already lower stays.
 void Limit(int resource, rlim_t most) {
   rlimit limit{};
@@ -301,6 +317,7 @@ std::optional<int> RunImportChild(int argc, char** argv) {
       !absl::SimpleAtoi(argv[4], &seconds)) {
     return 2;
   }
+  CloseInheritedDescriptors();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_DUMPABLE, 0);  // RLIMIT_CORE does not stop a dump to a pipe.
   Limit(RLIMIT_CORE, 0);

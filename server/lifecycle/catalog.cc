@@ -1,8 +1,11 @@
 #include "server/lifecycle/catalog.h"
 
+#include <google/protobuf/text_format.h>
+
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "core/base/status.h"
 #include "server/lifecycle/stored_models.h"
 #include "server/observe/audit.h"
@@ -96,8 +99,14 @@ std::string Summary(const StoreChange& change, const ModelState& after) {
     absl::StrAppendFormat(&text, "; canary %d at %g", record.canary_version(),
                           record.canary_share());
   }
-  if (record.settings().ByteSizeLong() > 0)
-    absl::StrAppend(&text, "; ", record.settings().ShortDebugString());
+  if (record.settings().ByteSizeLong() > 0) {
+    // Current Protobuf puts a link before every debug string.
+    google::protobuf::TextFormat::Printer printer;
+    printer.SetSingleLineMode(true);
+    std::string settings;
+    std::ignore = printer.PrintToString(record.settings(), &settings);
+    absl::StrAppend(&text, "; ", absl::StripAsciiWhitespace(settings));
+  }
   for (const auto& [number, unused] : change.written.versions) {
     const stored::Version& version = after.versions.at(number)->record;
     absl::StrAppendFormat(&text, "; version %d (SHA-256 %s) at revision %d%s%s",

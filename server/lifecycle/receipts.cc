@@ -1,5 +1,6 @@
 #include "server/lifecycle/receipts.h"
 
+#include "absl/strings/str_cat.h"
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
@@ -11,8 +12,8 @@ RequestKey RequestKey::Of(const std::string& id,
                           const google::protobuf::Message& request) {
   if (id.empty()) return {};
   // No request has a map, so equal ones serialize alike.
-  return {id,
-          Sha256Hex(request.GetTypeName() + "/" + request.SerializeAsString())};
+  return {id, Sha256Hex(absl::StrCat(request.GetTypeName(), "/",
+                                     request.SerializeAsString()))};
 }
 
 std::optional<Receipt> RequestKey::ToReceipt(
@@ -52,9 +53,9 @@ absl::Status RequestIdIsTaken(const std::string& id) {
 absl::Status ParseRecord(const std::string& bytes,
                          google::protobuf::Message& record) {
   if (record.ParseFromString(bytes)) return absl::OkStatus();
-  return absl::DataLossError("the store holds a damaged " +
-                             record.GetTypeName() +
-                             "; restore it from a backup");
+  return absl::DataLossError(absl::StrCat("the store holds a damaged ",
+                                          record.GetTypeName(),
+                                          "; restore it from a backup"));
 }
 
 }  // namespace reflexd

@@ -178,7 +178,8 @@ absl::Status SessionImport::Finish(api::ImportSessionsResponse& response,
   response.set_imported(imported);
   response.set_skipped(images_.size() - imported);
   LogChange("model_changed", "model", stepper_->model().name(),
-            response.ShortDebugString());
+            absl::StrFormat("imported: %d skipped: %d", imported,
+                            response.skipped()));
   return absl::OkStatus();
 }
 

@@ -1,16 +1,47 @@
 #include "server/lifecycle/settings.h"
 
-#include <google/protobuf/text_format.h>
-
 #include <algorithm>
 
-#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace reflexd {
+namespace {
+
+// Protobuf's text parser would also log what it refuses.
+bool ParseField(const google::protobuf::FieldDescriptor& field,
+                absl::string_view text, google::protobuf::Message& settings) {
+  using Field = google::protobuf::FieldDescriptor;
+  using Reflection = google::protobuf::Reflection;
+  const Reflection& reflection = *settings.GetReflection();
+  const auto assign = [&]<typename T>(bool (*parse)(absl::string_view, T*),
+                                      auto set) {
+    T value{};
+    if (!parse(text, &value)) return false;
+    (reflection.*set)(&settings, &field, value);
+    return true;
+  };
+  switch (field.cpp_type()) {
+    case Field::CPPTYPE_BOOL:
+      return assign(absl::SimpleAtob, &Reflection::SetBool);
+    case Field::CPPTYPE_UINT32:
+      return assign(absl::SimpleAtoi<uint32_t>, &Reflection::SetUInt32);
+    case Field::CPPTYPE_UINT64:
+      return assign(absl::SimpleAtoi<uint64_t>, &Reflection::SetUInt64);
+    case Field::CPPTYPE_DOUBLE:
+      return assign(absl::SimpleAtod, &Reflection::SetDouble);
+    case Field::CPPTYPE_STRING:
+      reflection.SetString(&settings, &field, std::string(text));
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
 
 using reflex::v1::ModelSettings;
 
@@ -52,13 +83,8 @@ absl::Status SetSetting(absl::string_view key, absl::string_view value,
     const auto* field = type.field(i);
     keys.push_back(absl::StrReplaceAll(field->name(), {{"_", "-"}}));
     if (key != keys.back()) continue;
-    const std::string text = field->type() == field->TYPE_STRING
-                                 ? '"' + absl::CEscape(value) + '"'
-                                 : std::string(value);
-    const google::protobuf::LogSilencer quiet;
     ModelSettings change;
-    if (!google::protobuf::TextFormat::ParseFieldValueFromString(text, field,
-                                                                 &change)) {
+    if (!ParseField(*field, value, change)) {
       return Invalid("%s takes a %s, not %s", key, field->type_name(),
                      Quote(value));
     }

@@ -36,9 +36,10 @@ api::PortInfo& AddPort(const std::string& name, const Shape& shape,
   port.set_name(name);
   port.mutable_shape()->Assign(shape.begin(), shape.end());
   api::DataType dtype = {};
-  api::DataType_Parse("DATA_TYPE_" + absl::AsciiStrToUpper(
-                                         ElementTypeName(ApiElementType(type))),
-                      &dtype);
+  std::ignore = api::DataType_Parse(
+      "DATA_TYPE_" +
+          absl::AsciiStrToUpper(ElementTypeName(ApiElementType(type))),
+      &dtype);
   port.set_dtype(dtype);
   return port;
 }

@@ -78,7 +78,8 @@ absl::Status Reflect(Router& router, const Request& request,
       break;
     }
     case Request::kFileContainingExtension:
-      SetNotFound(request.file_containing_extension().ShortDebugString(),
+      SetNotFound("an extension of " +
+                      request.file_containing_extension().containing_type(),
                   response);
       break;
     case Request::MESSAGE_REQUEST_NOT_SET:

@@ -1,7 +1,9 @@
 reflexd_folder(transport
   SOURCES acceptor.cc address.cc arrival_meter.cc call_memory.cc
           connection_table.cc event_loop.cc fair_budget.cc fair_pool.cc
-          message_guard.cc router.cc rpc_server.cc server_call.cc
+          library_logs.cc message_guard.cc router.cc rpc_server.cc server_call.cc
           server_socket.cc tls_credentials.cc wire.cc
   PUBLIC reflexd::access absl::flat_hash_map protobuf::libprotobuf
-  PRIVATE reflexd::standard_proto PkgConfig::grpc absl::synchronization)
+  PRIVATE reflexd::standard_proto PkgConfig::grpc absl::synchronization
+          $<TARGET_NAME_IF_EXISTS:absl::log_initialize>
+          $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)

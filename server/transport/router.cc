@@ -32,7 +32,7 @@ Route* Router::Find(const std::string& path) {
 std::vector<std::string> Router::services() const {
   std::set<std::string> names;
   for (const auto& [path, route] : routes_) {
-    names.insert(route.method->service()->full_name());
+    names.emplace(route.method->service()->full_name());
   }
   return {names.begin(), names.end()};
 }
@@ -40,8 +40,8 @@ std::vector<std::string> Router::services() const {
 void Router::Collect(MetricSink& sink) const {
   for (const auto& [path, route] : routes_) {
     const MetricSink::Labels labels = {
-        {"service", route.method->service()->full_name()},
-        {"method", route.method->name()}};
+        {"service", std::string(route.method->service()->full_name())},
+        {"method", std::string(route.method->name())}};
     for (int code = 0; code < Route::kStatusCodes; ++code) {
       const int64_t count = route.outcomes[code].value();
       if (code != 0 && count == 0) continue;

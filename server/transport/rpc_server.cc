@@ -1,7 +1,5 @@
 #include "server/transport/rpc_server.h"
 
-#include <google/protobuf/stubs/logging.h>
-#include <grpc/support/log.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -9,7 +7,6 @@
 #include <grpcpp/server_posix.h>
 
 #include <algorithm>
-#include <atomic>
 #include <climits>
 #include <deque>
 #include <mutex>
@@ -19,8 +16,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "core/base/status.h"
-#include "server/observe/log.h"
 #include "server/transport/acceptor.h"
+#include "server/transport/library_logs.h"
 #include "server/transport/server_call.h"
 #include "server/transport/tls_credentials.h"
 
@@ -30,35 +27,11 @@ namespace {
 // For replies that are on their way when the server stops.
 constexpr std::chrono::milliseconds kShutdownGrace(200);
 
-// Anyone can make gRPC complain, with a failed handshake for example. A flood
-// of that must not fill the disk, or hold up the loops that write it.
-void LogForGrpc(const char* message) {
-  constexpr int kMostLinesPerSecond = 10;
-  static std::atomic<TimePoint> second_began;
-  static std::atomic<int> lines = 0;
-  if (const TimePoint now = Clock().Now();
-      now - second_began.load() >= std::chrono::seconds(1)) {
-    second_began = now;
-    lines = 0;
-  }
-  if (++lines <= kMostLinesPerSecond)
-    Log(LogLevel::kWarning, "grpc", {{"message", message}});
-}
-
 void ConfigureLibraries() {
   // Debian builds Abseil with this debugging aid on, and gRPC takes its mutexes
   // several times for each message.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  gpr_set_log_function(
-      [](gpr_log_func_args* entry) { LogForGrpc(entry->message); });
-  // It reports clients' malformed messages, which they are told of anyway.
-  google::protobuf::SetLogHandler([](google::protobuf::LogLevel level,
-                                     const char*, int,
-                                     const std::string& message) {
-    Log(level == google::protobuf::LOGLEVEL_FATAL ? LogLevel::kError
-                                                  : LogLevel::kDebug,
-        "protobuf", {{"message", message}});
-  });
+  CaptureLibraryLogs();
 }
 
 void ConfigureTransport(grpc::ServerBuilder& builder) {

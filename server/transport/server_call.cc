@@ -101,7 +101,8 @@ class ServerCall final : public RpcCall {
   const Caller& caller() const override { return caller_; }
 
   Author author() const override {
-    Author author{caller_.name, context_.peer(), route_->method->name()};
+    Author author{caller_.name, context_.peer(),
+                  std::string(route_->method->name())};
     if (absl::StartsWith(author.peer, "fd:")) author.peer = "unix:";
     if (!author.name.empty()) return author;
     const auto certificate = context_.auth_context();

@@ -5,13 +5,23 @@
 
 #include <atomic>
 
+// gRPC 1.64 moved the C functions to this header, and gave ServerCredentials a
+// constructor that takes the C credentials in place of its default one.
+#if __has_include(<grpc/credentials.h>)
+#include <grpc/credentials.h>
+#define REFLEXD_NO_C_CREDENTIALS nullptr
+#else
+#define REFLEXD_NO_C_CREDENTIALS
+#endif
+
 namespace reflexd {
 namespace {
 
 class ReloadingCredentials final : public grpc::ServerCredentials {
  public:
   explicit ReloadingCredentials(const Reloaded<Certificates>& certificates)
-      : certificates_(certificates),
+      : ServerCredentials(REFLEXD_NO_C_CREDENTIALS),
+        certificates_(certificates),
         credentials_(grpc_ssl_server_credentials_create_with_options(
             grpc_ssl_server_credentials_create_options_using_config_fetcher(
                 certificates.value()->client_authorities.empty()

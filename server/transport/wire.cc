@@ -26,7 +26,7 @@ grpc::Status ToGrpcStatus(const absl::Status& status,
   google::rpc::Status details;
   details.set_code(code);
   details.set_message(message);
-  details.add_details()->PackFrom(*detail);
+  std::ignore = details.add_details()->PackFrom(*detail);
   return {code, message, details.SerializeAsString()};
 }
 
@@ -49,7 +49,8 @@ absl::Status ParseRequest(grpc::ByteBuffer& buffer,
 grpc::ByteBuffer SerializeReply(const google::protobuf::Message& response,
                                 size_t size) {
   const grpc::Slice slice(size);
-  response.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  std::ignore = response.SerializeWithCachedSizesToArray(
+      const_cast<uint8_t*>(slice.begin()));
   return {&slice, 1};
 }
 

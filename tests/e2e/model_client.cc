@@ -37,7 +37,8 @@ template <typename Request>
 Request ModelClient::Make(Fields fields) const {
   Request request;
   if (!google::protobuf::TextFormat::ParseFromString(fields, &request)) {
-    throw std::invalid_argument(request.GetTypeName() + " has no " + fields);
+    throw std::invalid_argument(std::string(request.GetTypeName()) +
+                                " has no " + fields);
   }
   request.set_model(model_);
   return request;

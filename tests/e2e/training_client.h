@@ -23,7 +23,8 @@ class TrainingClient {
   static Request Make(const std::string& fields, const Data& data = {}) {
     Request request;
     if (!google::protobuf::TextFormat::ParseFromString(fields, &request)) {
-      throw std::invalid_argument(request.GetTypeName() + " has no " + fields);
+      throw std::invalid_argument(std::string(request.GetTypeName()) +
+                                  " has no " + fields);
     }
     if constexpr (requires { request.add_arrays(); }) {
       for (const auto& [name, array] : data) {
