@@ -1,12 +1,33 @@
 #include <cstdio>
+#include <cstdlib>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/formats/isolated.h"
 #include "server/app/serve.h"
 #include "server/observe/log.h"
 
+namespace {
+
+// The connection table tells a Unix socket's clients apart by gRPC's names for
+// them, and a current gRPC's event engine gives them all one name. This sets a
+// variable, so it comes before any thread. gRPC 1.51, which lacks the header,
+// would warn of the setting.
+void KeepNamesOfUnixClients() {
+#if __has_include(<grpc/credentials.h>)
+  const char* chosen = std::getenv("GRPC_EXPERIMENTS");
+  const std::string experiments =
+      absl::StrCat(chosen == nullptr ? "" : chosen,
+                   ",-event_engine_for_all_other_endpoints");
+  setenv("GRPC_EXPERIMENTS", experiments.c_str(), /*overwrite=*/1);
+#endif
+}
+
+}  // namespace
+
 int main(int argc, char** argv) {
   if (const auto code = reflexd::RunImportChild(argc, argv)) return *code;
+  KeepNamesOfUnixClients();
 
   const auto flags = reflexd::ParseFlags(argc, argv);
   if (!flags.ok()) {
