@@ -51,7 +51,7 @@ def test_tokens(serve):
     reflexctl(*BENCH, "--token-file=operator", at, env={"REFLEXD_TOKEN": WRONG})
     reflexctl(*BENCH, "--unary", at, env={"REFLEXD_TOKEN_FILE": "operator"})
     robot = {"REFLEXD_TOKEN": ROBOT, "REFLEXD_SERVER": server.address}
-    reflexctl("step", "m", "0,0", env=robot)
+    reflexctl("step", "m", "--reset", "0,0", env=robot)
     assert "PERMISSION_DENIED" in refusal("upload", "m", CARTPOLE, env=robot)
     assert "needs a token; give --token-file" in refusal(at, "models")
     assert "not accept the token" in refusal(at, "models", env={"REFLEXD_TOKEN": WRONG})
