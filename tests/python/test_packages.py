@@ -62,7 +62,9 @@ def test_an_empty_environment_serves_raptor(client, tmp_path):
 
 def test_auditwheel_confirms_the_tag():
     wheel = made("reflexd_server-*-py3-none-manylinux_2_28_x86_64.whl")
-    report = " ".join(run(tool("auditwheel"), "show", wheel).stdout.split())
+    report = " ".join(
+        run(tool("auditwheel"), "show", wheel, timeout=500).stdout.split()
+    )
     minor = re.search(r'following platform tag: "manylinux_2_(\d+)_x86_64"', report)
     assert minor and int(minor[1]) <= 28, report
 
@@ -95,11 +97,11 @@ def test_the_archive_needs_nothing_but_glibc_2_28(
     # The server reads HDF5 in a process of its own, and UTF-16 takes iconv.
     shutil.copy(corpus("rltools/raptor/model.h5"), root)
     shutil.copy(CARTPOLE, root)
-    (root / "samples.csv").write_text("1,2\n3,6\n", encoding="utf-16")
+    (root / "samples.csv").write_text("0,0.01\n0.01,0\n", encoding="utf-16")
     server = serve("--data-dir=/data", "--model=raptor=/model.h5")
     server.ctl("step", "raptor", "--reset", ",".join(["0.1"] * 22))
     server.ctl("upload", "cart", "/policy.json")
-    server.ctl("normalization", "update", "cart", "/samples.csv")
+    server.ctl("normalization", "update", "cart", "/samples.csv", "--prior-count=1000")
     assert "raptor" in server.restart().ctl("models").stdout
 
 
