@@ -1,6 +1,7 @@
 // The real handlers and models, without a socket.
 
 #include <future>
+#include <mutex>
 
 #include "absl/strings/str_split.h"
 #include "core/formats/json.h"
@@ -9,6 +10,7 @@
 #include "server/services/health_service.h"
 #include "server/services/services.h"
 #include "server/sessions/dispatcher.h"
+#include "server/transport/library_logs.h"
 #include "server/transport/message_guard.h"
 #include "server/transport/router.h"
 #include "tests/fuzz/targets.h"
@@ -97,7 +99,9 @@ class Served {
 
  private:
   Served() {
-    google::protobuf::SetLogHandler(nullptr);
+    // Protobuf would otherwise report each malformed message.
+    static std::once_flag captured;
+    std::call_once(captured, CaptureLibraryLogs);
     for (const auto& [name, description] : kModels) {
       const auto checkpoint = ReadJson(description);
       Require(checkpoint.ok(), checkpoint.status().ToString().c_str());
@@ -137,7 +141,7 @@ bool Token(absl::string_view bytes) {
   if (!exchange.Run(Served::Fresh().route(0), request.SerializeAsString()))
     return false;
   reflex::v1::EvaluateStepResponse response;
-  response.ParseFromString(exchange.reply);
+  Require(response.ParseFromString(exchange.reply), "a reply is well formed");
   Require(!FindNonFinite(response.outputs(0).values()), "an action is finite");
   const auto next = StateToken::Decode(response.states(0), "s");
   Require(next.ok() &&
