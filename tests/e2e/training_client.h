@@ -86,7 +86,7 @@ class TrainingClient {
  private:
   template <typename Request>
   static std::string MethodOf() {
-    const std::string& name = Request::descriptor()->name();
+    const std::string name(Request::descriptor()->name());
     return "reflex.v1.Training/" + name.substr(0, name.rfind("Request"));
   }
 
