@@ -23,32 +23,28 @@ class Database:
         self.port = free_port()
         self.process = None
         self._bin, self._folder, self._count = _programs(), folder, 0
-        self._user = {}
+        self._as_user = []
         (folder / "password").write_text(PASSWORD)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            self._user = {"user": "nobody"}
+            # Popen's `user` would fork, which gRPC's busy threads may not survive.
+            self._as_user = ["setpriv", "--reuid=nobody", "--clear-groups"]
             shutil.chown(folder, "nobody")
         run(
-            *(
-                self._bin / "initdb",
-                "--no-sync",
-                "--username=robots",
-                "--auth=password",
-            ),
+            *(*self._as_user, self._bin / "initdb", "--no-sync"),
+            *("--username=robots", "--auth=password"),
             *("--pwfile=password", "--locale=C", "--encoding=UTF8", "data"),
             cwd=folder,
-            **self._user,
         )
 
     def start(self):
         options = [f"port={self.port}", "listen_addresses=127.0.0.1"]
         options += ["unix_socket_directories=", "fsync=off", "shared_buffers=16MB"]
+        command = [*self._as_user, self._bin / "postgres", "-D", "data"]
         with (self._folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                [self._bin / "postgres", "-D", "data", *(f"--{o}" for o in options)],
+                [*command, *(f"--{o}" for o in options)],
                 cwd=self._folder,
                 stderr=log,
-                **self._user,
             )
         wait_for("PostgreSQL", lambda: self.sql(self.uri(), "SELECT 1", check=False))
 

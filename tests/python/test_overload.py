@@ -41,7 +41,9 @@ def test_a_flood_is_partly_refused_and_what_is_refused_moves_nothing(serve, meth
         if method == "Evaluate":
             return v1.EvaluateRequest(model="m", inputs=inputs)
         ids = [f"{call}-{row}" for row in range(32)]
-        return v1.EvaluateStepRequest(model="m", sessions=ids, inputs=inputs)
+        return v1.EvaluateStepRequest(
+            model="m", sessions=ids, resets=[True] * 32, inputs=inputs
+        )
 
     with grpc.insecure_channel(server.address) as channel:
         send = getattr(v1.InferenceStub(channel), method).future
