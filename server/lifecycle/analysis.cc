@@ -121,8 +121,8 @@ class RowAnnotations {
     for (size_t i = 0; i < rows.size(); ++i) {
       const float x = rows[i] = values[i % values.size()];
       if (weights ? x >= 0 && std::isfinite(x) : x == 0 || x == 1) continue;
-      return Invalid("%s holds %g; it must hold %s", Quote(found->second.name), x,
-                     weights ? "finite numbers from 0 up" : "0 or 1");
+      return Invalid("%s holds %g; it must hold %s", Quote(found->second.name),
+                     x, weights ? "finite numbers from 0 up" : "0 or 1");
     }
     return rows;
   }

@@ -34,8 +34,8 @@ absl::Status DirectoryStamp::Renew() {
   if (file >= 0) close(file);
   // Without the file, the sessions are saved all the same, and taken for a
   // copy.
-  return store_.PutObject(StampKey(), file < 0 ? "lost" : IdentityOf(path_),
-                          {}, std::nullopt);
+  return store_.PutObject(StampKey(), file < 0 ? "lost" : IdentityOf(path_), {},
+                          std::nullopt);
 }
 
 bool DirectoryStamp::IsCopy() const {

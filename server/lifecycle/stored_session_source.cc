@@ -118,8 +118,10 @@ void StoredSessionSource::Reply(FetchRequest request,
     if (need == Need::kSaved) continue;
     const std::string key = StoredSessionKey(request.owner, id);
     answer.may_arrive |= news.leaving.contains(key);
+    if (need != Need::kOpen && need != Need::kTake) continue;
+    // Without the store's answer, any id may have just changed hands.
+    if (!answer.confirmed && request.newcomer) wait = kHolderTrust;
     if (const auto taken = news.changed_hands.find(key);
-        (need == Need::kOpen || need == Need::kTake) &&
         taken != news.changed_hands.end())
       wait = std::max(wait, kHolderTrust - taken->second);
   }

@@ -67,7 +67,7 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
         table.ForgetLoss(session, job.request.channel);
       }
       if (row.runs()) KeepStep(table, job, i);
-      if (row.runs() && replaces) session.arrival.lineage = row.mark;
+      if (row.runs() && replaces) session.arrival.lineage = table.NewLineage();
       NoteArrival(job, i, session.arrival);
       session.last_used = now;
       if (session.closing) table.NoteLoss(session);

@@ -60,8 +60,11 @@ std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
     if (job.result.rows[row].refused()) continue;
     // The answer holds for the whole job, so all such rows are asked about.
     if (needs_holder(row)) {
+      const Session* session = find(row);
       fetch.sessions.push_back(
-          {request.sessions[row], NeedWithoutMark(find(row), job, row)});
+          {request.sessions[row], NeedWithoutMark(session, job, row)});
+      fetch.newcomer |=
+          session == nullptr || session->arrival.channel != request.channel;
     } else if (must_ask(row)) {
       fetch.sessions.push_back({request.sessions[row], Need::kSaved});
     }

@@ -46,6 +46,8 @@ class SessionSource {
     std::vector<Entry> sessions;
     // Whether a token is for a version that this replica may not know yet.
     bool lacks_weights = false;
+    // Whether a robot without a mark may have come from another replica.
+    bool newcomer = false;
     std::function<void(const Answer&)> then;
   };
 

@@ -83,7 +83,7 @@ bool SessionTable::HasLost(const Session& session, uint64_t channel,
     const auto found = losses->find(absl::HashOf(session.key_hash, channel));
     if (found == losses->end()) continue;
     const auto& [last_step, lineage] = found->second;
-    return lineage != session.arrival.lineage &&
+    return (lineage == 0 || lineage != session.arrival.lineage) &&
            (!last_step ||
             (*last_step >= earliest && *last_step <= session.last.number));
   }

@@ -42,7 +42,8 @@ struct Arrival {
 
   Proof proof = Proof::kRestored;
   uint64_t channel = 0;  // See StepRequest.
-  // The mark of the last step that did not go on from the state here.
+  // Changes at each step that does not go on from the state here. It is 0 if
+  // there has been none.
   uint32_t lineage = 0;
   // Whether the store has named this replica as the session's holder.
   bool held = false;
@@ -119,6 +120,7 @@ class SessionTable {
   // new one with that id may reach the same step. So the table remembers the
   // channel and the step of such losses, for the latest 100,000 or more.
   void NoteLoss(const Session& session);
+  uint32_t NewLineage() { return ++lineages_; }
   // `channel` has a part in the session as it is now.
   void ForgetLoss(const Session& session, uint64_t channel);
   // Whether `channel` last saw another state under this id, after a step from
@@ -165,6 +167,7 @@ class SessionTable {
   absl::flat_hash_set<Session*, ByKey, ByKey> by_key_;
   int64_t size_ = 0;  // Sessions that have a version.
   int64_t expired_ = 0;
+  uint32_t lineages_ = 0;
   Losses losses_;
   Losses earlier_losses_;
 };

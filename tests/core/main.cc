@@ -13,6 +13,9 @@ int main(int argc, char** argv) {
   if (name == "dying-child") return raise(SIGTERM);
   if (name == "hanging-child") return pause();
   if (name == "descriptor-counting-child") {
+    // With its file emptied, the child prepares itself and sends no reply.
+    if (ftruncate(3, 0) != 0 || reflexd::RunImportChild(argc, argv) != 1)
+      return 0;
     int open = 0;
     for (int fd = 0; fd < 1024; ++fd) open += fcntl(fd, F_GETFD) >= 0 ? 1 : 0;
     _exit(open);

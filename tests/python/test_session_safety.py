@@ -189,7 +189,7 @@ def test_an_outage_leaves_a_new_connection_no_old_copy(replicas, database, raw):
         assert raw(a).step(3) == Code.UNAVAILABLE
     finally:
         database.start()
-    wait_for("a to reconnect", lambda: a.events("store_connected"))
+    wait_for("both", lambda: all(s.events("store_connected") for s in (a, b)))
     robot = raw(a)
     wait_for("an answer", lambda: robot.step(3) != Code.UNAVAILABLE)
     assert robot.step(3) == Code.NOT_FOUND
