@@ -63,7 +63,8 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
                             job.request.reset(i) ||
                             job.scan.rows[i].token != nullptr;
       if (session.arrival.channel != job.request.channel) {
-        if (replaces) table.NoteLoss(session);
+        // This counts against the former channel once the lineage changes.
+        table.NoteLoss(session);
         table.ForgetLoss(session, job.request.channel);
       }
       if (row.runs()) KeepStep(table, job, i);

@@ -26,7 +26,7 @@ void CollectDrift(Version& version, const Revision& revision,
                     "Gathered values that were over ten stddevs from the mean.",
                     labels,
                     std::accumulate(summary->outliers.begin(),
-                                    summary->outliers.end(), int64_t{0}));
+                                    summary->outliers.end(), uint64_t{0}));
     sink.AddGauge("reflexd_normalization_held",
                   "1 if the last automatic update was held, or a part of it.",
                   labels, summary->hold_reason.empty() ? 0 : 1);

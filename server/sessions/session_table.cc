@@ -83,9 +83,10 @@ bool SessionTable::HasLost(const Session& session, uint64_t channel,
     const auto found = losses->find(absl::HashOf(session.key_hash, channel));
     if (found == losses->end()) continue;
     const auto& [last_step, lineage] = found->second;
+    // The next step may be a retry of the one that ran on the lost state.
+    const uint64_t latest = session.last.number + 1;
     return (lineage == 0 || lineage != session.arrival.lineage) &&
-           (!last_step ||
-            (*last_step >= earliest && *last_step <= session.last.number));
+           (!last_step || (*last_step >= earliest && *last_step <= latest));
   }
   return false;
 }

@@ -311,10 +311,11 @@ class SqliteStore final : public SqlStore {
 
   // Repeats `step`, which does up to a given amount of work and says how much
   // it did, until it has no more. What fails is tried again in smaller pieces.
-  void InPieces(const std::function<absl::StatusOr<int64_t>(int64_t)>& step)
+  void InPieces(
+      const std::function<absl::StatusOr<int64_t>(Sql&, int64_t)>& step)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (int64_t limit = int64_t{1} << 30; limit > 0; EmptyLog()) {
-      const absl::StatusOr<int64_t> done = step(limit);
+      const absl::StatusOr<int64_t> done = step(database_, limit);
       if (done.ok() && *done < limit) return;
       if (done.ok()) continue;
       if (!absl::IsResourceExhausted(done.status())) return;
@@ -326,17 +327,16 @@ class SqliteStore final : public SqlStore {
   // Deletes the data of what has been removed, and gives its space back to the
   // disk. What it cannot do now is left for the next time.
   void ReclaimSpace() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    Sql& database = database_;
     for (const char* sql : {kRemoveOrphanChunks, kRemoveOrphanRevisions,
                             kRemoveOrphanObjectChunks}) {
       // Staged chunks have no version yet, and are no orphans.
       if (sql == kRemoveOrphanChunks && uploads_in_stages_ > 0) continue;
-      InPieces([&](int64_t rows) -> absl::StatusOr<int64_t> {
+      InPieces([&](Sql& database, int64_t rows) -> absl::StatusOr<int64_t> {
         RETURN_IF_ERROR(database.Run(sql, {rows}));
         return ReadNumber(database, "SELECT changes()");
       });
     }
-    InPieces([&](int64_t pages) -> absl::StatusOr<int64_t> {
+    InPieces([](Sql& database, int64_t pages) -> absl::StatusOr<int64_t> {
       constexpr char kFreePages[] = "PRAGMA freelist_count";
       ASSIGN_OR_RETURN(const int64_t before, ReadNumber(database, kFreePages));
       if (before == 0) return 0;

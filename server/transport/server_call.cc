@@ -63,9 +63,9 @@ class ServerCall final : public RpcCall {
     }
     // Not even on a step's worker, where the rest of the batch would wait.
     InBackground([this, &response] {
-      grpc::ByteBuffer bytes = SerializeReply(response, reply_bytes_);
+      const grpc::ByteBuffer bytes = SerializeReply(response, reply_bytes_);
       if (MustFreeBuffers()) FreeBuffers();
-      loop_.Post([this, bytes = std::move(bytes)] { Send(bytes); });
+      loop_.Post([this, bytes] { Send(bytes); });
     });
   }
 

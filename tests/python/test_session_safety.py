@@ -426,3 +426,22 @@ def test_reset_every_restarts_the_state_through_tokens_and_restarts(serve, conne
             server.start()
     assert actions == (three * 3)[:8]
     assert started == [i % 3 == 0 for i in range(8)]
+
+
+def test_a_retry_does_not_run_on_another_clients_episode(serve, raw):
+    server = serve(MODEL)
+    first, second = raw(server), raw(server)
+    first.run(4)
+    second.close_session()
+    second.run(3, THEIRS)
+    assert first.step(3) == Code.NOT_FOUND
+
+
+def test_a_client_that_began_like_its_twin_joins_no_later_episode(serve, raw):
+    server = serve(MODEL)
+    first, twin = raw(server), raw(server)
+    assert twin.run(1) == first.run(1)
+    twin.step(1)
+    twin.close_session()
+    twin.run(1, THEIRS)
+    assert first.step(1) == Code.NOT_FOUND

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 
 #include "core/graph/element_type.h"
 #include "core/onnx/decide/cells.h"
@@ -109,7 +108,7 @@ class DoubleSearch {
   // a layer with weights gives is approximate anyway.
   void AddBeforeRemaindersAndCasts() {
     std::unordered_set<Ref> read;
-    for (const Ref term : std::views::reverse(terms_)) {
+    for (const Ref term : Refs(terms_.rbegin(), terms_.rend())) {
       const bool exact = read.contains(term) && !term->learned;
       const bool computes =
           IsRemainder(term) || (exact && (IsWholeArithmetic(term) ||
@@ -133,7 +132,7 @@ class DoubleSearch {
   void AddCounter(Ref input, Ref next) {
     budget_.SpendWork(std::ssize(terms_));
     std::unordered_set<Ref> before_next = {next};
-    for (const Ref term : std::views::reverse(terms_)) {
+    for (const Ref term : Refs(terms_.rbegin(), terms_.rend())) {
       if (!before_next.contains(term)) continue;
       const Refs operands = KeepsDigits(term) || IsAddition(term)
                                 ? term->inputs
