@@ -306,7 +306,8 @@ absl::Status CheckRequest(const ModelSnapshot& snapshot,
 // Returns false if another job holds one of the sessions.
 bool FindSessions(SessionTable& table, TimePoint now, StepJob& job) {
   JobClaims& claims = job.claims;
-  claims.rows.assign(job.size(), RowClaim());
+  claims.rows.clear();
+  claims.rows.resize(job.size());
   claims.positions.resize(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
     Session* session = table.Find({job.request.owner, job.request.sessions[i]},

@@ -1,9 +1,10 @@
 #include "server/sessions/step_reply.h"
 
 #include <algorithm>
-#include <array>
+#include <cstring>
 #include <limits>
 
+#include "absl/numeric/int128.h"
 #include "core/base/status.h"
 
 namespace reflexd {
@@ -15,13 +16,18 @@ uint32_t MarkAfter(const StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   const RowClaim& claim = job.claims.rows[index];
   const Fingerprint& request = job.scan.rows[index].fingerprint;
-  std::array<uint64_t, 5> causes = {
-      request.low, request.high,
-      uint64_t{claim.earlier_mark} << 32 | claim.statistics,
-      claim.episode_steps * 2 + (row.started ? 1 : 0)};
-  row.version->digest().copy(reinterpret_cast<char*>(&causes.back()),
-                             sizeof(causes.back()));
-  return Fingerprint::Of(causes.data(), sizeof(causes)).mark();
+  // The request and the weights are hashed already, so a multiply mixes enough.
+  uint64_t mixed = 0;
+  std::memcpy(&mixed, row.version->digest().data(), sizeof(mixed));
+  const auto mix = [&mixed](uint64_t cause) {
+    const absl::uint128 product =
+        absl::uint128(mixed ^ cause) * 0x9e3779b97f4a7c15;
+    mixed = absl::Uint128High64(product) ^ absl::Uint128Low64(product);
+  };
+  mix(claim.episode_steps * 2 + (row.started ? 1 : 0));
+  mix(uint64_t{claim.earlier_mark} << 32 | claim.statistics);
+  mix(request.high);
+  return Fingerprint{mixed + request.low}.mark();
 }
 
 absl::Status WriteToken(StepJob& job, size_t index, std::vector<float>& state) {

@@ -89,8 +89,10 @@ absl::Status CheckSessionId(absl::string_view id) {
 void ScanRequest(StepJob& job) {
   job.result.refusal = {CheckCounts(job.request)};
   if (job.refused()) return;
-  job.result.rows.assign(job.size(), RowResult());
-  job.scan.rows.assign(job.size(), RequestScan::Row());
+  job.result.rows.clear();
+  job.result.rows.resize(job.size());
+  job.scan.rows.clear();
+  job.scan.rows.resize(job.size());
   job.scan.tokens.clear();
   for (size_t row = 0; row < job.size() && !job.refused(); ++row) {
     if (absl::Status status = ScanRow(row, job); !status.ok()) {
