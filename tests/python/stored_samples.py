@@ -46,8 +46,10 @@ def fill(server, folder):
         training.feed(job, BATCH)
         training.cancel(job)
 
-        step(stub, 0)
-        (folder / "token").write_bytes(step(stub, 1).states[0])
+        # A sample is a copy of a store, where only a mark lets a session go on.
+        first = step(stub, 0)
+        second = step(stub, 1, marks=first.marks)
+        (folder / "token").write_bytes(second.states[0])
         server.ctl("export", "m", "-o", folder / "sessions")
         models.download_to("m", folder / "model.safetensors")
 
@@ -57,7 +59,11 @@ def fill(server, folder):
         training.cancel(twin)
         training.delete(twin)
         actions = [client.evaluate("m", EPISODE, version=v).ravel() for v in (1, 2)]
-        return {"actions": np.array(actions).tolist(), "losses": losses}
+        return {
+            "actions": np.array(actions).tolist(),
+            "losses": losses,
+            "marks": [list(first.marks), list(second.marks)],
+        }
 
 
 def main(folder):

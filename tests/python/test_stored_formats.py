@@ -30,8 +30,9 @@ def near(values):
 def check_store(server, expected):
     first = expected["actions"][0]
     with reflexd.Client(server.address) as client, server.inference() as stub:
-        assert step(stub, 1).outputs[0].values == near(first[1:2])  # A retry.
-        assert step(stub, 2).outputs[0].values == near(first[2:3])
+        for number, marks in enumerate(expected.get("marks", [None, None]), 1):
+            action = step(stub, number, marks=marks).outputs[0].values
+            assert action == near([first[number]])  # Step 1 is a retry.
         for version, actions in enumerate(expected["actions"], 1):
             assert client.evaluate("m", EPISODE, version=version).ravel() == near(
                 actions
