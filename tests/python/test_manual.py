@@ -144,11 +144,13 @@ def test_output_that_differs_from_the_page_is_noticed():
 
 
 def test_the_reference_has_every_flag_and_command():
-    flags = re.findall(r"^  (--[\w-]+)", run(BIN / "reflexd", "--help").stdout, re.M)
+    # Versions of CLI11 indent flags and spell headings differently.
+    listed = run(BIN / "reflexd", "--help").stdout
+    flags = re.findall(r"^ {2,10}(--[\w-]+)", listed, re.M)
     page = (ROOT / "docs/server.md").read_text()
     assert {flag for flag in flags if f"`{flag}" not in page} == {"--version"}
 
-    listed = run(BIN / "reflexctl", "--help").stdout.split("Subcommands:")[1]
+    listed = run(BIN / "reflexctl", "--help").stdout.lower().split("subcommands:")[1]
     page = (ROOT / "docs/reflexctl.md").read_text()
     names = re.findall(r"^  (\w+)", listed, re.M)
     assert names and [name for name in names if f"`{name}" not in page] == []
