@@ -33,6 +33,8 @@ reflexd_protos(proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto
            reflex/v1/training.proto)
 
+add_subdirectory(shared_memory)
+
 if(REFLEXD_CLIENT_ONLY)
   return()
 endif()

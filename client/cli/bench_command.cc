@@ -55,6 +55,17 @@ class BenchCommand : public Command {
     arguments.Integer("--threads", "Client threads", options_.threads);
     arguments.Flag("--unary", "Call EvaluateStep instead of StreamSteps",
                    options_.unary);
+    arguments.Value(
+        "--transport", "KIND",
+        "auto, which is shared memory on unix:PATH, or grpc",
+        Arguments::Count::kOptional, [this](const std::string& text) {
+          forces_grpc_ = text == "grpc";
+          return forces_grpc_ || text == "auto"
+                     ? absl::OkStatus()
+                     : Invalid("%s is neither auto nor grpc", Quote(text));
+        });
+    arguments.Duration("--spin", "How long to poll shared memory for a reply",
+                       spin_);
     arguments.Duration("--duration", "How long to measure", options_.duration);
     arguments.Duration("--warmup", "How long to run first", options_.warmup);
     arguments.Value(
@@ -83,6 +94,8 @@ class BenchCommand : public Command {
            port.has_whole_numbers() ? port.whole_numbers().highest() + 1 : 0});
     }
     options_.target = settings.connection;
+    options_.target.shared_memory = !forces_grpc_;
+    options_.target.spin = spin_;
     options_.timeout = settings.timeout;
     options_.close_sessions = !keep_sessions_;
     ASSIGN_OR_RETURN(const LoadReport report, RunLoad(options_));
@@ -97,6 +110,13 @@ class BenchCommand : public Command {
   }
 
  private:
+  std::string TransportText(const LoadReport& report) const {
+    const int shared = report.shared_memory_streams;
+    if (shared == 0) return "grpc";
+    if (shared == options_.streams) return "shared memory";
+    return absl::StrFormat("shared memory for %d streams, and grpc", shared);
+  }
+
   Table ReportTable(const LoadReport& report) const {
     Table table = {
         {"Load",
@@ -104,6 +124,7 @@ class BenchCommand : public Command {
                          options_.sessions_per_message,
                          options_.unary ? "unary" : "streamed",
                          TimeText(options_.duration))},
+        {"Transport", TransportText(report)},
         {"Rate",
          absl::StrFormat("%.0f messages/s, %.0f robot steps/s",
                          report.messages_per_second, report.steps_per_second)},
@@ -128,6 +149,7 @@ class BenchCommand : public Command {
 
   Json ReportJson(const LoadReport& report) const {
     Json json = {
+        {"transport", TransportText(report)},
         {"messages", report.messages},
         {"messages_per_second", report.messages_per_second},
         {"steps_per_second", report.steps_per_second},
@@ -147,6 +169,8 @@ class BenchCommand : public Command {
   }
 
   LoadOptions options_;
+  bool forces_grpc_ = false;
+  std::chrono::nanoseconds spin_ = client::ClientOptions().spin;
   bool keep_sessions_ = false;
 };
 

@@ -41,7 +41,7 @@ class BlockingCall final : public Call {
  public:
   BlockingCall(const Link& link, const MethodDescriptor& method,
                const CallOptions& options)
-      : wire_(link,
+      : wire_(queue_, link,
               absl::StrCat("/", method.service()->full_name(), "/",
                            method.name()),
               options.routing_key),
@@ -91,12 +91,14 @@ class BlockingCall final : public Call {
   }
 
   bool Settle() {
-    if ((wire_.writing() || wire_.reading()) && !wire_.Await(After(timeout_))) {
+    if ((wire_.writing() || wire_.reading()) &&
+        !queue_.Await(After(timeout_))) {
       failure_ = absl::DeadlineExceededError("no reply in time");
     }
     return failure_.ok();
   }
 
+  CallQueue queue_;
   Wire wire_;
   const std::chrono::nanoseconds timeout_;
   const bool two_way_;

@@ -152,6 +152,11 @@ std::string WhyUnreachable(const ClientOptions& options,
 
 }  // namespace
 
+bool IsUnixAddress(absl::string_view address) {
+  return absl::StartsWith(address, "unix:") ||
+         absl::StartsWith(address, "unix-abstract:");
+}
+
 absl::StatusOr<ClientOptions> Complete(ClientOptions options) {
   if (options.use_environment) {
     TakeFromEnvironment("REFLEXD_SERVER", options.server);
@@ -164,8 +169,7 @@ absl::StatusOr<ClientOptions> Complete(ClientOptions options) {
     TakeFromEnvironment("REFLEXD_CLIENT_TLS_KEY", options.tls_key);
   }
   if (options.server.empty()) options.server = "127.0.0.1:50051";
-  if (absl::StartsWith(options.server, "unix:") ||
-      absl::StartsWith(options.server, "unix-abstract:")) {
+  if (IsUnixAddress(options.server)) {
     options.tls = false;
     options.tls_ca = options.tls_cert = options.tls_key = "";
   } else if (!IsHostAndPort(options.server)) {

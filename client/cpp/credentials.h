@@ -7,6 +7,8 @@
 
 namespace reflexd::client {
 
+bool IsUnixAddress(absl::string_view address);
+
 // Fills in `options` from the environment and the defaults, and checks them.
 absl::StatusOr<ClientOptions> Complete(ClientOptions options);
 

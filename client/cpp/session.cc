@@ -1,8 +1,9 @@
 #include "reflexd/session.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "client/cpp/episode.h"
+#include "client/cpp/episodes.h"
 #include "client/cpp/step_stream.h"
 #include "client/cpp/tensors.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 // A step takes at most three rounds, unless others are using its sessions.
 constexpr int kMaxRounds = 16;
+
+using Actions = absl::StatusOr<absl::Span<const float>>;
 
 absl::Status RowStatus(const reflex::v1::StepError& error) {
   return {static_cast<absl::StatusCode>(error.code()), error.message()};
@@ -27,39 +30,58 @@ class VectorSession::Impl {
         rows(ids.size()),
         client_(client),
         options_(options),
-        stream_(client.transport_, routing_key) {
+        stream_(client.transport_, queue_,
+                {.routing_key = routing_key, .rows = rows.size()}) {
     request_.set_model(std::move(model));
     request_.set_version(options.version);
     for (std::string& id : ids) request_.add_sessions(std::move(id));
-    request_.set_return_states(true);
     // So that one reply tells what is wrong with every row. Rows that ran in a
     // step that then fails are taken back by their tokens.
     request_.set_partial(true);
   }
 
-  absl::StatusOr<absl::Span<const float>> Step(
-      absl::Span<const Input> inputs, std::optional<Deadline> deadline) {
+  void Send(absl::Span<const Input> inputs, std::optional<Deadline> deadline) {
+    const Deadline now = Deadline::clock::now();
+    GiveUp();
     WriteInputs(inputs, *request_.mutable_inputs());
-    const Deadline due =
-        deadline ? std::clamp(*deadline, After({}), After(kLongestWait))
-                 : After(options_.timeout);
-    absl::Status status = Run(due);
-    // This thread may have been held up while the reply waited for it.
-    if (status.ok() && Deadline::clock::now() > due) {
-      status = absl::DeadlineExceededError(
-          "the step missed its deadline: its reply was read too late");
-    }
-    if (!status.ok()) {
-      for (Episode& episode : episodes) episode.Abandon();
-      return status;
-    }
-    Commit();
-    return absl::MakeConstSpan(outputs.front().values);
+    due_ = deadline ? std::clamp(*deadline, now, now + kLongestWait)
+                    : now + std::clamp(options_.timeout, {}, kLongestWait);
+    episodes.Begin();
+    is_stepping_ = true;
+    round_ = 1;
+    if (stream_.has_leftovers()) TakeEvents();
+    BeginRound(now);
+    end_ = Advance(now);
   }
 
+  std::optional<Actions> Poll() {
+    if (!is_stepping_) {
+      return absl::FailedPreconditionError(
+          "no step is under way; call Send before Poll");
+    }
+    if (!end_) {
+      TakeEvents();
+      end_ = Advance(Deadline::clock::now());
+    }
+    if (!end_) return std::nullopt;
+    return Finish();
+  }
+
+  Actions Wait() {
+    while (!end_) {
+      stream_.Wait();
+      end_ = Advance(Deadline::clock::now());
+    }
+    return Finish();
+  }
+
+  bool uses_shared_memory() const { return stream_.uses_shared_memory(); }
+
   absl::Status Close() {
+    GiveUp();
     stream_.Drop();
-    for (Episode& episode : episodes) episode.Reset();
+    queue_.Drain();
+    episodes.Reset();
     reflex::v1::CloseSessionsRequest request;
     request.set_model(request_.model());
     *request.mutable_sessions() = request_.sessions();
@@ -72,90 +94,103 @@ class VectorSession::Impl {
   }
 
   const std::string routing_key;
-  std::vector<Episode> episodes;
+  Episodes episodes;
   std::vector<RowInfo> rows;
   std::vector<Output> outputs;
 
  private:
+  void GiveUp() {
+    if (std::exchange(is_stepping_, false)) episodes.Abandon();
+  }
+
+  void TakeEvents() {
+    if (!stream_.uses_shared_memory()) queue_.Drain();
+  }
+
+  void BeginRound(Deadline now) {
+    episodes.WriteTo(request_);
+    stream_.Begin(request_, due_, due_, now);
+  }
+
   // Sends the step until `reply_` is final. A row that has already run goes
   // again unchanged, and gets its stored reply.
-  absl::Status Run(Deadline deadline) {
-    for (int round = 1;;) {
-      request_.clear_steps();
-      request_.clear_resets();
-      request_.clear_marks();
-      request_.clear_states();
-      for (const Episode& episode : episodes) episode.AddTo(request_);
-      absl::Status status = stream_.Exchange(request_, reply_, deadline);
-      if (absl::IsUnavailable(status)) {
-        for (Episode& episode : episodes) episode.OnNewStream();
-        continue;
+  std::optional<absl::Status> Advance(Deadline now) {
+    while (true) {
+      const std::optional<absl::Status> status = stream_.Advance(reply_, now);
+      if (!status) return std::nullopt;
+      if (absl::IsUnavailable(*status)) {
+        episodes.OnNewStream();
+      } else if (!status->ok()) {
+        return status;
+      } else if (std::optional<absl::Status> end = JudgeReply()) {
+        return end;
       }
-      if (!status.ok()) return status;
-      if (!ReplyFits()) {
-        stream_.Drop();
-        return absl::InternalError(
-            "the reply does not fit the step; check that the server is "
-            "reflexd");
-      }
-      bool again = false;
-      for (const reflex::v1::StepError& error : reply_.row_errors()) {
-        if (round < kMaxRounds && episodes[error.row()].OnRefusal(error)) {
-          again = true;
-        } else if (!options_.partial) {
-          return RowStatus(error);
-        }
-      }
-      if (!again) return absl::OkStatus();
-      ++round;
+      now = Deadline::clock::now();
+      BeginRound(now);
     }
   }
 
-  bool ReplyFits() const {
+  // Returns nothing if the step needs another round.
+  std::optional<absl::Status> JudgeReply() {
     const int size = request_.sessions_size();
-    if (reply_.outputs().empty() || reply_.steps_size() != size ||
-        reply_.versions_size() != size || reply_.revisions_size() != size ||
-        reply_.started_size() != size || reply_.states_size() != size) {
-      return false;
+    if (reply_.outputs().empty() || reply_.versions_size() != size ||
+        reply_.revisions_size() != size || reply_.started_size() != size ||
+        !episodes.IsAnsweredBy(reply_)) {
+      stream_.Drop();
+      return absl::InternalError(
+          "the reply does not fit the step; check that the server is reflexd");
     }
-    auto error = reply_.row_errors().begin();
-    for (int row = 0; row < size; ++row) {
-      if (error != reply_.row_errors().end() &&
-          error->row() == static_cast<uint32_t>(row)) {
-        if (RowStatus(*error++).ok()) return false;
-      } else if (reply_.steps(row) != request_.steps(row) ||
-                 reply_.states(row).empty()) {
-        return false;
-      }
-    }
-    return error == reply_.row_errors().end();
-  }
-
-  void Commit() {
-    ReadOutputs(reply_.outputs(), outputs);
-    const int size = request_.sessions_size();
-    for (int row = 0; row < size; ++row) {
-      rows[row] = {.step = request_.steps(row),
-                   .version = reply_.versions(row),
-                   .revision = reply_.revisions(row),
-                   .started = reply_.started(row)};
-    }
+    bool again = false;
     for (const reflex::v1::StepError& error : reply_.row_errors()) {
+      if (round_ < kMaxRounds && episodes.OnRefusal(error)) {
+        again = true;
+      } else if (!options_.partial) {
+        return RowStatus(error);
+      }
+    }
+    ++round_;
+    return again ? std::nullopt : std::optional(absl::OkStatus());
+  }
+
+  Actions Finish() {
+    // This thread may have been held up while the reply waited for it.
+    if (end_->ok() && Deadline::clock::now() > due_) end_ = read_too_late_;
+    if (!end_->ok()) {
+      GiveUp();
+      return *end_;
+    }
+    is_stepping_ = false;
+    const bool is_first = outputs.empty();
+    ReadOutputs(reply_.outputs(), outputs);
+    for (int i = 0; i < request_.sessions_size(); ++i) {
+      RowInfo& row = rows[i];
+      if (!row.status.ok()) row.status = absl::OkStatus();
+      row.step = request_.steps(i);
+      row.version = reply_.versions(i);
+      row.revision = reply_.revisions(i);
+      row.started = reply_.started(i);
+    }
+    for (const reflex::v1::StepError& error : reply_.row_errors())
       rows[error.row()].status = RowStatus(error);
-    }
-    for (int row = 0; row < size; ++row) {
-      const uint32_t mark = row < reply_.marks_size() ? reply_.marks(row) : 0;
-      rows[row].status.ok()
-          ? episodes[row].Commit(*reply_.mutable_states(row), mark)
-          : episodes[row].Abandon();
-    }
+    episodes.Commit(request_, reply_);
+    if (is_first && uses_shared_memory()) episodes.ReserveIn(request_);
+    return absl::MakeConstSpan(outputs.front().values);
   }
 
   const Client client_;
   const SessionOptions options_;
+  const absl::Status read_too_late_ = absl::DeadlineExceededError(
+      "the step missed its deadline: its reply was read too late");
+  CallQueue queue_;
   StepStream stream_;
   reflex::v1::EvaluateStepRequest request_;
   reflex::v1::EvaluateStepResponse reply_;
+
+  // Of the step that is under way.
+  bool is_stepping_ = false;
+  Deadline due_;
+  int round_ = 0;
+  std::optional<absl::Status> end_;
 };
 
 VectorSession::VectorSession(const Client& client, std::string model,
@@ -169,19 +204,33 @@ VectorSession::~VectorSession() = default;
 
 absl::StatusOr<absl::Span<const float>> VectorSession::Step(
     absl::Span<const float> observations, std::optional<Deadline> deadline) {
-  return impl_->Step({Input{.values = observations}}, deadline);
+  Send(observations, deadline);
+  return impl_->Wait();
 }
 
 absl::StatusOr<absl::Span<const float>> VectorSession::StepInputs(
     const std::vector<Input>& inputs, std::optional<Deadline> deadline) {
-  return impl_->Step(inputs, deadline);
+  SendInputs(inputs, deadline);
+  return impl_->Wait();
 }
 
-void VectorSession::Reset() {
-  for (Episode& episode : impl_->episodes) episode.Reset();
+void VectorSession::Send(absl::Span<const float> observations,
+                         std::optional<Deadline> deadline) {
+  impl_->Send({Input{.values = observations}}, deadline);
 }
 
-void VectorSession::Reset(size_t row) { impl_->episodes.at(row).Reset(); }
+void VectorSession::SendInputs(const std::vector<Input>& inputs,
+                               std::optional<Deadline> deadline) {
+  impl_->Send(inputs, deadline);
+}
+
+std::optional<absl::StatusOr<absl::Span<const float>>> VectorSession::Poll() {
+  return impl_->Poll();
+}
+
+void VectorSession::Reset() { impl_->episodes.Reset(); }
+
+void VectorSession::Reset(size_t row) { impl_->episodes.Reset(row); }
 
 absl::Status VectorSession::Close() { return impl_->Close(); }
 
@@ -193,6 +242,10 @@ const std::vector<Output>& VectorSession::outputs() const {
 
 const RowInfo& VectorSession::info(size_t row) const {
   return impl_->rows.at(row);
+}
+
+bool VectorSession::uses_shared_memory() const {
+  return impl_->uses_shared_memory();
 }
 
 const std::string& VectorSession::routing_key() const {

@@ -4,17 +4,24 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "proto/shared_memory/client_end.h"
 
 namespace reflexd::client {
 namespace {
 
+using reflex::v1::EvaluateStepResponse;
+
 // A step need not wait for one late reply, but a slow server gets no backlog.
 constexpr int kMaxUnanswered = 2;
+// A further packet makes TCP notice the loss of an earlier one at once.
+constexpr int kMaxUnansweredWithResends = 6;
 
 // Both double with each failure, the first up to 160 ms and the second up to
 // 8 s, which leaves a slow network the time to connect.
 constexpr std::chrono::milliseconds kFirstReopenPause(5);
 constexpr std::chrono::seconds kFirstStallLimit(1);
+constexpr std::chrono::microseconds kBetweenLooksAtLink(200);
+constexpr std::chrono::seconds kLongestHold(5);
 
 // Whether the status speaks of the request or the caller, not of the way there.
 bool IsRefusal(const absl::Status& status) {
@@ -23,106 +30,265 @@ bool IsRefusal(const absl::Status& status) {
          absl::IsResourceExhausted(status);
 }
 
+absl::Status Missed(absl::string_view cause) {
+  return absl::DeadlineExceededError(
+      absl::StrCat("the step missed its deadline: ", cause));
+}
+
 }  // namespace
 
-StepStream::StepStream(std::shared_ptr<Transport> transport,
-                       std::string routing_key)
-    : transport_(std::move(transport)), routing_key_(std::move(routing_key)) {}
+StepStream::StepStream(std::shared_ptr<Transport> transport, CallQueue& queue,
+                       Options options)
+    : transport_(std::move(transport)),
+      queue_(queue),
+      options_(std::move(options)),
+      is_local_(IsUnixAddress(transport_->options().server) &&
+                transport_->options().shared_memory),
+      may_resend_(!IsUnixAddress(transport_->options().server) &&
+                  transport_->options().resend),
+      no_reply_(Missed("no reply from " + transport_->options().server)),
+      capacity_(shared_memory::ClientEnd::UsualCapacity(options_.rows)) {
+  // So that the first step need not wait for the server's welcome.
+  if (is_local_) Ready(*current_, kMaxUnanswered, Deadline::clock::now());
+}
 
-absl::Status StepStream::Exchange(reflex::v1::EvaluateStepRequest& request,
-                                  reflex::v1::EvaluateStepResponse& reply,
-                                  Deadline deadline) {
-  if (!wire_) {
-    std::this_thread::sleep_until(std::min(reopen_at_, deadline));
-    if (Deadline::clock::now() >= deadline) return Missed();
-    if (link_ == nullptr) link_ = transport_->link();
-    auto settled = transport_->SettledLink(std::min(deadline, stalled_at_));
-    if (settled == nullptr) return OnSilence(deadline);
-    link_ = std::move(settled);
-    stalled_at_ = Deadline::max();
-    wire_.emplace(*link_, "/reflex.v1.Inference/StreamSteps", routing_key_);
-  }
-  while (!broken() && (wire_->writing() || unanswered_ >= kMaxUnanswered)) {
-    if (!Advance(std::min(deadline, stalled_at_))) return OnSilence(deadline);
-  }
-  if (!broken()) {
-    const int64_t nanos =
-        std::chrono::nanoseconds(deadline - Deadline::clock::now()).count();
-    if (nanos <= 0) return Missed();
-    request.mutable_timeout()->set_seconds(nanos / 1'000'000'000);
-    request.mutable_timeout()->set_nanos(nanos % 1'000'000'000);
-    wire_->StartWrite(request);
-    if (++unanswered_ == 1) wire_->StartRead();
-  }
-  // Replies come in order, so the last is this request's.
-  while (!broken() && unanswered_ > 0) {
-    if (!Advance(std::min(deadline, stalled_at_))) return OnSilence(deadline);
-  }
-  if (broken()) return OnEnd(wire_->Finish(std::min(deadline, stalled_at_)));
-  if (!wire_->Take(reply)) return OnEnd(absl::InternalError("a damaged reply"));
+void StepStream::Begin(reflex::v1::EvaluateStepRequest& request,
+                       Deadline deadline, std::optional<Deadline> due,
+                       Deadline now) {
+  request_ = &request;
+  deadline_ = deadline;
+  due_ = due;
+  for (Path& path : paths_) path.attempts = 0;
+  first_ = nullptr;
+  resends_ = 0;
+  const auto delay = policy_.delay();
+  resend_at_ = delay ? now + *delay : Deadline::max();
+}
 
-  const absl::Status refusal(
-      static_cast<absl::StatusCode>(reply.error().code()),
-      reply.error().message());
-  if (absl::IsUnavailable(refusal) || absl::IsUnauthenticated(refusal)) {
-    return OnEnd(refusal);
+std::optional<absl::Status> StepStream::Advance(EvaluateStepResponse& reply,
+                                                Deadline now) {
+  next_time_ = Deadline::max();
+  for (size_t i = 0; i < paths_in_use_; ++i) {
+    if (auto end = Listen(paths_[i], reply, now))
+      return Conclude(*std::move(end), now);
   }
-  has_answered_ = true;
-  failures_ = 0;
-  last_failure_ = absl::OkStatus();
-  return refusal;
+  if (now >= deadline_) {
+    return Conclude(
+        last_failure_.ok() ? no_reply_ : Missed(last_failure_.message()), now);
+  }
+  if (!has_attempts()) {
+    if (now < held_until_) return Conclude(overload_, now);
+    SendFirst(now);
+  }
+  if (now >= resend_at_) Resend(now);
+  next_time_ = std::min(next_time_, resend_at_);
+  return std::nullopt;
+}
+
+void StepStream::Wait(Deadline limit) {
+  limit = std::min(limit, deadline_);
+  // Paths of gRPC share one queue, and shared memory is alone.
+  for (Path& path : paths_) {
+    if (path.pipe != nullptr) return path.pipe->Wait(limit, next_time_);
+  }
+  std::this_thread::sleep_until(std::min(limit, next_time_));
 }
 
 void StepStream::Drop() {
-  wire_.reset();
-  link_.reset();
-  has_answered_ = false;
-  unanswered_ = 0;
-  stalled_at_ = Deadline::max();
+  for (Path& path : paths_) Drop(path);
 }
 
-bool StepStream::Advance(Deadline limit) {
-  const bool was_reading = wire_->reading();
-  if (!wire_->Await(limit)) return false;
-  if (was_reading && !wire_->reading() && !wire_->read_failed()) {
-    stalled_at_ = Deadline::max();
-    if (--unanswered_ > 0) wire_->StartRead();
+void StepStream::Drop(Path& path) {
+  path.pipe.reset();
+  path.link.reset();
+  path.has_answered = false;
+  path.attempts = 0;
+  path.stalled_at = Deadline::max();
+}
+
+bool StepStream::has_leftovers() const {
+  return std::ranges::any_of(paths_, [](const Path& path) {
+    return path.pipe != nullptr &&
+           (path.unanswered() > 0 || !path.pipe->CanSend());
+  });
+}
+
+bool StepStream::has_attempts() const {
+  return std::ranges::any_of(
+      paths_, [](const Path& path) { return path.attempts > 0; });
+}
+
+std::optional<absl::Status> StepStream::Listen(Path& path,
+                                               EvaluateStepResponse& reply,
+                                               Deadline now) {
+  while (path.pipe != nullptr) {
+    const Pipe::News news = path.pipe->Poll(reply, now);
+    if (news == Pipe::News::kNone) break;
+    if (news == Pipe::News::kEnded)
+      return OnEnd(path, path.pipe->status(), now);
+    if (news == Pipe::News::kReply) {
+      if (auto end = OnReply(path, reply, now)) return end;
+      continue;
+    }
+    declined_ = news == Pipe::News::kDeclined;
+    capacity_ = std::max(capacity_, path.pipe->needed_capacity());
+    Drop(path);
   }
-  return true;
+  if (now >= path.stalled_at)
+    return OnEnd(path, absl::UnavailableError("it has stopped answering"), now);
+  next_time_ = std::min(next_time_, path.stalled_at);
+  return std::nullopt;
 }
 
-absl::Status StepStream::OnSilence(Deadline deadline) {
-  if (stalled_at_ <= deadline) {
-    return OnEnd(absl::UnavailableError("it has stopped answering"));
+std::optional<absl::Status> StepStream::OnReply(
+    Path& path, const EvaluateStepResponse& reply, Deadline now) {
+  path.stalled_at = Deadline::max();
+  const reflex::v1::StepError& error = reply.error();
+  const absl::Status refusal =
+      reply.has_error()
+          ? absl::Status(static_cast<absl::StatusCode>(error.code()),
+                         error.message())
+          : absl::OkStatus();
+  if (absl::IsResourceExhausted(refusal)) policy_.NoteOverload();
+  if (error.has_retry_after()) {
+    const auto seconds = std::chrono::seconds(std::clamp<int64_t>(
+        error.retry_after().seconds(), 0, kLongestHold.count()));
+    held_until_ =
+        now +
+        std::min<std::chrono::nanoseconds>(
+            seconds + std::chrono::nanoseconds(error.retry_after().nanos()),
+            kLongestHold);
+    overload_ = refusal;
   }
-  stalled_at_ = std::min(
-      stalled_at_, After(kFirstStallLimit * (1 << std::min(failures_, 3))));
-  return Missed();
+  // Replies come in order, so this exchange's are the last.
+  if (path.unanswered() >= path.attempts) return std::nullopt;
+  if (absl::IsUnavailable(refusal) || absl::IsUnauthenticated(refusal))
+    return OnEnd(path, refusal, now);
+
+  path.has_answered = true;
+  path.failures = 0;
+  last_failure_ = absl::OkStatus();
+  current_ = &path;
+  if (!may_resend_ || !refusal.ok()) return refusal;
+  if (path.is_timed) policy_.NoteRoundTrip(now - path.sent_at);
+  policy_.NoteAnswer(&path != first_ || path.attempts > 1 ? resends_ : 0);
+  if (paths_in_use_ == 1 && policy_.delay())
+    transport_->SettledLink(paths_in_use_++);  // Connects ahead of the need.
+  return refusal;
 }
 
-absl::Status StepStream::OnEnd(const absl::Status& status) {
+std::optional<absl::Status> StepStream::OnEnd(Path& path,
+                                              const absl::Status& status,
+                                              Deadline now) {
+  const bool was_current = &path == current_;
+  const bool mattered = path.attempts > 0 || was_current;
   // A call that worked may have outlived its token, so a new one decides.
-  const bool refused = IsRefusal(status) && !has_answered_;
-  if (!refused || absl::IsUnauthenticated(status)) transport_->Renew(*link_);
-  Drop();
-  if (refused) return Explain(transport_->options(), status);
-
-  if (failures_ > 0) {
-    reopen_at_ = After(kFirstReopenPause * (1 << (failures_ - 1)));
+  const bool refused = IsRefusal(status) && !path.has_answered;
+  if (!refused || absl::IsUnauthenticated(status))
+    transport_->Renew(*path.link);
+  Drop(path);
+  declined_ = false;  // The next server may be another.
+  if (!refused || !was_current) {
+    if (path.failures > 0)
+      path.reopen_at = now + kFirstReopenPause * (1 << (path.failures - 1));
+    path.failures = std::min(path.failures + 1, 6);
   }
-  failures_ = std::min(failures_ + 1, 6);
+  if (!mattered || has_attempts()) return std::nullopt;
+  if (refused && was_current) return Explain(transport_->options(), status);
   last_failure_ =
       Explain(transport_->options(),
               absl::UnavailableError(status.ok() ? "it ended the stream"
                                                  : status.message()));
-  return absl::UnavailableError("");
+  return last_failure_;
 }
 
-absl::Status StepStream::Missed() const {
-  return absl::DeadlineExceededError(absl::StrCat(
-      "the step missed its deadline: ",
-      last_failure_.ok() ? "no reply from " + transport_->options().server
-                         : std::string(last_failure_.message())));
+bool StepStream::Ready(Path& path, int most_unanswered, Deadline now) {
+  if (path.pipe == nullptr) {
+    if (now < path.reopen_at) {
+      next_time_ = std::min(next_time_, path.reopen_at);
+      return false;
+    }
+    const size_t index = &path - paths_.data();
+    if (path.link == nullptr) path.link = transport_->link(index);
+    if (uses_shared_memory()) {
+      path.pipe = NewSharedPipe(transport_->options(), *path.link, capacity_);
+      next_time_ = now;  // It may have failed already.
+    } else if (auto settled = transport_->SettledLink(index)) {
+      path.link = std::move(settled);
+      path.stalled_at = Deadline::max();
+      path.pipe = options_.new_grpc_pipe(
+          {queue_, *path.link, options_.routing_key, options_.owner});
+    } else {
+      next_time_ = std::min(next_time_, now + kBetweenLooksAtLink);
+      return false;
+    }
+  }
+  return path.unanswered() < most_unanswered && path.pipe->CanSend();
+}
+
+void StepStream::SendFirst(Deadline now) {
+  if (current_->unanswered() > 0) {
+    for (Path& path : paths_) {
+      if (path.pipe != nullptr && path.unanswered() == 0) current_ = &path;
+    }
+  }
+  if (!Ready(*current_, kMaxUnanswered, now)) return;
+  if (first_ == nullptr) first_ = current_;
+  Send(*current_, now);
+}
+
+void StepStream::Resend(Deadline now) {
+  resend_at_ = Deadline::max();
+  if (!policy_.CanResend(resends_) || now < held_until_) return;
+  resend_at_ = now + *policy_.delay();
+  // A free one, or else the one that has waited longest.
+  const auto rank = [](const Path& path) {
+    return std::pair(path.unanswered() > 0, path.sent_at);
+  };
+  Path* best = nullptr;
+  for (size_t i = 0; i < paths_in_use_; ++i) {
+    Path& path = paths_[i];
+    if (path.pipe == nullptr && best != nullptr && best->unanswered() == 0)
+      continue;
+    if (Ready(path, kMaxUnansweredWithResends, now) &&
+        (best == nullptr || rank(path) < rank(*best)))
+      best = &path;
+  }
+  if (best == nullptr) return;
+  if (best->unanswered() > 0 && paths_in_use_ < paths_.size())
+    transport_->SettledLink(paths_in_use_++);
+  policy_.NoteResend();
+  ++resends_;
+  Send(*best, now);
+}
+
+void StepStream::Send(Path& path, Deadline now) {
+  if (due_) {
+    const int64_t nanos =
+        std::max<int64_t>(std::chrono::nanoseconds(*due_ - now).count(), 1);
+    request_->mutable_timeout()->set_seconds(nanos / std::nano::den);
+    request_->mutable_timeout()->set_nanos(nanos % std::nano::den);
+  }
+  path.is_timed = path.unanswered() == 0;
+  path.sent_at = now;
+  ++path.attempts;
+  path.pipe->Send(*request_);
+  // A pipe that has failed by itself has no event to end a wait.
+  if (path.pipe->has_failed()) next_time_ = now;
+}
+
+absl::Status StepStream::Conclude(absl::Status status, Deadline now) {
+  const bool missed = absl::IsDeadlineExceeded(status) && now >= deadline_;
+  for (Path& path : paths_) {
+    if (path.unanswered() > 0 ||
+        (missed && &path == current_ && path.link != nullptr)) {
+      path.stalled_at =
+          std::min(path.stalled_at,
+                   now + kFirstStallLimit * (1 << std::min(path.failures, 3)));
+    }
+  }
+  deadline_ = next_time_ = resend_at_ = Deadline::max();
+  return status;
 }
 
 }  // namespace reflexd::client

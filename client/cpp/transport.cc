@@ -70,12 +70,16 @@ Link::Link(const ClientOptions& options, Credentials credentials)
       arguments);
 }
 
+std::string Link::authorization() const {
+  return credentials_.token.empty() ? "" : "Bearer " + credentials_.token;
+}
+
 void Link::AddHeaders(const std::string& routing_key,
                       grpc::ClientContext& context) const {
   // The server refuses a longer id more clearly than it refuses a long header.
   constexpr size_t kMaxKeyBytes = 256;
   if (!credentials_.token.empty()) {
-    context.AddMetadata("authorization", "Bearer " + credentials_.token);
+    context.AddMetadata("authorization", authorization());
   }
   if (!routing_key.empty()) {
     context.AddMetadata("reflex-session",
@@ -90,7 +94,8 @@ absl::StatusOr<std::shared_ptr<Transport>> Transport::Open(
   auto credentials = Credentials::Read(*complete);
   if (!credentials.ok()) return credentials.status();
   std::shared_ptr<Transport> transport(new Transport(*complete));
-  transport->link_ = std::make_shared<Link>(*complete, *std::move(credentials));
+  transport->links_[0] =
+      std::make_shared<Link>(*complete, *std::move(credentials));
   if (absl::Status status = transport->AwaitConnection(); !status.ok()) {
     return status;
   }
@@ -106,21 +111,30 @@ Transport::~Transport() {
   if (connector_.joinable()) connector_.join();
 }
 
-std::shared_ptr<const Link> Transport::link() const {
+std::shared_ptr<const Link> Transport::link(size_t index) {
   const std::lock_guard lock(mutex_);
-  return link_;
+  if (links_[index] == nullptr)
+    links_[index] = std::make_shared<Link>(options_, links_[0]->credentials());
+  return links_[index];
 }
 
 void Transport::Renew(const Link& failed) {
-  if (link().get() != &failed) return;
+  const auto find = [&] {
+    return std::ranges::find(links_, &failed,
+                             &std::shared_ptr<const Link>::get);
+  };
+  std::unique_lock lock(mutex_);
+  if (find() == links_.end()) return;
+  lock.unlock();
   // A file may be caught half written.
   std::shared_ptr<const Link> fresh = std::make_shared<Link>(
       options_, Credentials::Read(options_).value_or(failed.credentials()));
-  const std::lock_guard lock(mutex_);
-  if (link_.get() == &failed) link_.swap(fresh);
+  lock.lock();
+  if (const auto found = find(); found != links_.end()) found->swap(fresh);
+  lock.unlock();
 }
 
-absl::Status Transport::AwaitConnection() const {
+absl::Status Transport::AwaitConnection() {
   if (options_.connect_timeout.count() <= 0) return absl::OkStatus();
   const std::shared_ptr<const Link> current = link();
   grpc::Channel& channel = *current->channel();
@@ -138,7 +152,8 @@ absl::Status Transport::AwaitConnection() const {
     }
   }
   // Only a call learns why the channel failed.
-  Wire probe(*current, "/grpc.health.v1.Health/Check", "");
+  CallQueue queue;
+  Wire probe(queue, *current, "/grpc.health.v1.Health/Check", "");
   probe.StartClose();
   const absl::Status why =
       Explain(options_, probe.Finish(After(options_.connect_timeout)));
@@ -147,18 +162,14 @@ absl::Status Transport::AwaitConnection() const {
              : absl::UnavailableError("cannot connect to " + options_.server);
 }
 
-std::shared_ptr<const Link> Transport::SettledLink(Deadline deadline) {
-  std::unique_lock lock(mutex_);
-  while (!IsSettled(link_->channel()->GetState(false))) {
-    if (!connector_.joinable()) {
-      connector_ = std::thread([this] { ConnectWhenWanted(); });
-    }
-    if (!std::exchange(wanted_, true)) changed_.notify_all();
-    if (!changed_.wait_until(lock, deadline, [this] { return !wanted_; })) {
-      return nullptr;
-    }
-  }
-  return link_;
+std::shared_ptr<const Link> Transport::SettledLink(size_t index) {
+  std::shared_ptr<const Link> wanted = link(index);
+  if (IsSettled(wanted->channel()->GetState(false))) return wanted;
+  const std::lock_guard lock(mutex_);
+  if (!connector_.joinable())
+    connector_ = std::thread([this] { ConnectWhenWanted(); });
+  if (!std::exchange(wanted_[index], true)) changed_.notify_all();
+  return nullptr;
 }
 
 void Transport::ConnectWhenWanted() {
@@ -167,17 +178,16 @@ void Transport::ConnectWhenWanted() {
   pthread_setschedparam(pthread_self(), SCHED_OTHER, &ordinary);
   // How soon it notices a new link, or the destructor.
   constexpr std::chrono::milliseconds kSlice(20);
-  while (true) {
-    {
-      std::unique_lock lock(mutex_);
-      if (IsSettled(link_->channel()->GetState(false))) {
-        wanted_ = false;
-        changed_.notify_all();
-      }
-      changed_.wait(lock, [this] { return wanted_ || stopping_; });
-      if (stopping_) return;
-    }
-    const std::shared_ptr<grpc::Channel> channel = link()->channel();
+  for (size_t index = 0;; index = (index + 1) % kLinks) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] {
+      return std::ranges::count(wanted_, true) > 0 || stopping_;
+    });
+    if (stopping_) return;
+    if (!wanted_[index]) continue;
+    const std::shared_ptr<grpc::Channel> channel = links_[index]->channel();
+    wanted_[index] = !IsSettled(channel->GetState(false));
+    lock.unlock();
     const grpc_connectivity_state state = channel->GetState(true);
     if (!IsSettled(state))
       channel->WaitForStateChange(state, DeadlineIn(kSlice));

@@ -1,37 +1,27 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
+#include "client/cpp/call_queue.h"
 #include "client/cpp/transport.h"
-#include "reflexd/session.h"
 
 namespace reflexd::client {
 
-inline Deadline After(std::chrono::nanoseconds timeout) {
-  return Deadline::clock::now() +
-         std::clamp(timeout, std::chrono::nanoseconds(0), kLongestWait);
-}
-
-// One gRPC call on which nothing waits beyond a deadline, not even the
-// destructor. One write and one read may be pending; the call starts with its
-// first write. For one thread.
+// One gRPC call, whose operations end as its queue's events are applied. One
+// write and one read may be pending; the call starts with its first write.
 class Wire {
  public:
-  Wire(const Link& link, const std::string& method,
-       const std::string& routing_key);
+  Wire(CallQueue& queue, const Link& link, const std::string& method,
+       const std::string& routing_key, void* owner = nullptr);
   ~Wire();  // Cancels the call.
 
   // Neither may be called while writing().
   void StartWrite(const google::protobuf::Message& request);
   void StartClose();
   void StartRead();
-
-  // Waits until one pending operation has ended. False at the deadline.
-  bool Await(Deadline deadline);
 
   bool writing() const;
   bool reading() const;
@@ -40,11 +30,14 @@ class Wire {
 
   // Parses what the last read brought.
   bool Take(google::protobuf::Message& reply);
-  // The call's status, or DEADLINE_EXCEEDED. Call it once.
+  // Asks for the call's status, and returns it once it has come.
+  std::optional<absl::Status> PollStatus();
+  // Waits for the status. It is DEADLINE_EXCEEDED if none comes.
   absl::Status Finish(Deadline deadline);
 
  private:
   struct State;
+  CallQueue& queue_;
   std::unique_ptr<State> state_;
 };
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "client/cpp/transport.h"
 #include "client/load/worker.h"
+#include "reflex/v1/inference.grpc.pb.h"
 
 namespace reflexd {
 namespace {
@@ -104,7 +105,6 @@ reflex::v1::EvaluateStepRequest FirstRequest(const LoadOptions& options,
   request.set_model(options.model);
   for (int64_t row = 0; row < rows; ++row) {
     request.add_sessions(SessionId(run_id, stream * rows + row));
-    request.add_steps(0);
   }
   std::uniform_real_distribution<float> observation(-1, 1);
   for (const LoadPort& port : options.inputs) {
@@ -164,13 +164,12 @@ absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
 
   client::ClientOptions target = options.target;
   target.connect_timeout = options.timeout;
-  std::vector<std::shared_ptr<const client::Link>> links;
-  std::vector<std::unique_ptr<Inference::Stub>> stubs;
+  if (options.unary) target.shared_memory = target.resend = false;
+  std::vector<std::shared_ptr<client::Transport>> transports;
   for (int i = 0; i < std::min(options.connections, options.streams); ++i) {
     const auto transport = client::Transport::Open(target);
     if (!transport.ok()) return transport.status();
-    links.push_back((*transport)->link());
-    stubs.push_back(Inference::NewStub(links.back()->channel()));
+    transports.push_back(*transport);
   }
   std::deque<LoadWorker> workers;
   for (int i = 0; i < std::min(options.threads, options.streams); ++i) {
@@ -180,7 +179,7 @@ absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   std::mt19937_64 random(options.seed);
   for (int i = 0; i < options.streams; ++i) {
     workers[i % workers.size()].AddStream(
-        i, *links[i % links.size()], *stubs[i % stubs.size()],
+        i, transports[i % transports.size()],
         FirstRequest(options, run_id, i, random));
   }
 
@@ -198,7 +197,8 @@ absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   report.steps_per_second =
       report.messages_per_second * options.sessions_per_message;
   if (options.close_sessions) {
-    const absl::Status status = CloseSessions(options, run_id, *links.front());
+    const absl::Status status =
+        CloseSessions(options, run_id, *transports.front()->link());
     if (!status.ok() && report.errors[status.code()].count++ == 0) {
       report.errors[status.code()].first_message =
           absl::StrFormat("closing the sessions: %s", status.message());

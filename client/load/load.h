@@ -45,6 +45,7 @@ struct LoadOptions {
   std::chrono::nanoseconds deadline{0};
   bool send_deadline = false;  // As each message's `timeout`.
 
+  bool count_bytes = false;
   bool close_sessions = true;
   uint64_t seed = 1;  // Of the observations.
 };
@@ -59,13 +60,15 @@ struct LoadReport {
   int64_t messages = 0;  // Answered without an error.
   double messages_per_second = 0;
   double steps_per_second = 0;
+  int64_t reply_bytes = 0;  // Of those messages, with `count_bytes`.
+  int shared_memory_streams = 0;
 
   // From sending a message, or at a fixed rate from its tick's scheduled time,
   // to its reply. A tick that was skipped while a reply was late counts with
   // the wait for that reply, so a stall weighs as much as it lasted. Refusals
   // are left out.
   LatencyHistogram latency;
-  LatencyHistogram refusal_latency;  // Of those on a stream.
+  LatencyHistogram refusal_latency;
 
   // At a fixed rate: the ticks on the schedule; those of them that were
   // skipped, refused or answered late; and how far behind its schedule the
@@ -77,9 +80,9 @@ struct LoadReport {
   std::map<absl::StatusCode, LoadErrors> errors;
 };
 
-// Steps fresh sessions with numbered steps, and blocks until the run is over.
-// Bad options and an unreachable server are errors. What goes wrong later is
-// in the report: a stream that breaks sends no more, and replies that are
+// Steps fresh sessions as the C++ client does, and blocks until the run is
+// over. Bad options and an unreachable server are errors. What goes wrong later
+// is in the report: a stream that breaks sends no more, and replies that are
 // still missing `timeout` after the end are DEADLINE_EXCEEDED.
 absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options);
 

@@ -5,88 +5,73 @@
 #include <optional>
 #include <thread>
 
+#include "client/cpp/episodes.h"
+#include "client/cpp/step_stream.h"
+#include "client/load/unary_pipe.h"
+
 namespace reflexd {
 
 using Clock = LoadSchedule::Clock;
 using reflex::v1::EvaluateStepRequest;
-using reflex::v1::EvaluateStepResponse;
-
-struct LoadWorker::Tag {
-  enum Kind { kWritten, kReplied, kFinished };
-  Stream* stream;
-  Kind kind;
-};
 
 struct LoadWorker::Stream {
-  grpc::ClientContext& NewContext() {
-    link->AddHeaders(request.sessions(0), context.emplace());
-    return *context;
-  }
+  Stream(int index, std::shared_ptr<client::Transport> transport,
+         EvaluateStepRequest first, LoadWorker& worker)
+      : index(index),
+        request(std::move(first)),
+        episodes(request.sessions_size()),
+        steps(std::move(transport), worker.queue_,
+              {.routing_key = request.sessions(0),
+               .rows = static_cast<size_t>(request.sessions_size()),
+               .owner = this,
+               .new_grpc_pipe = worker.options_.unary ? NewUnaryPipe
+                                                      : client::NewGrpcPipe}) {}
 
-  int index = 0;
-  const client::Link* link = nullptr;
-  reflex::v1::Inference::Stub* stub = nullptr;
+  const int index;
   EvaluateStepRequest request;
-  EvaluateStepResponse response;
-  grpc::Status status;
-
-  // Both kinds of call live in the context's memory, so it is declared first.
-  std::optional<grpc::ClientContext> context;
-  std::unique_ptr<
-      grpc::ClientAsyncReaderWriter<EvaluateStepRequest, EvaluateStepResponse>>
-      duplex;
-  std::unique_ptr<grpc::ClientAsyncResponseReader<EvaluateStepResponse>> unary;
-  Tag written{this, Tag::kWritten};
-  Tag replied{this, Tag::kReplied};
-  Tag finished{this, Tag::kFinished};
+  reflex::v1::EvaluateStepResponse reply;
+  client::Episodes episodes;
+  client::StepStream steps;
 
   Time first_tick;
   Time due;         // When the latest message was to be sent.
-  Time idle_since;  // When the latest reply came.
-  int pending = 0;  // Operations that the queue has yet to return.
+  Time idle_since;  // When the latest reply came, or the hold that it asked
+                    // ends.
   bool awaiting_reply = false;
-  bool broken = false;
   bool ended = false;
 };
 
 LoadWorker::LoadWorker(const LoadOptions& options) : options_(options) {}
 LoadWorker::~LoadWorker() = default;
 
-void LoadWorker::AddStream(int index, const client::Link& link,
-                           reflex::v1::Inference::Stub& stub,
+void LoadWorker::AddStream(int index,
+                           std::shared_ptr<client::Transport> transport,
                            EvaluateStepRequest request) {
-  Stream& stream = *streams_.emplace_back(std::make_unique<Stream>());
-  stream.index = index;
-  stream.link = &link;
-  stream.stub = &stub;
-  stream.request = std::move(request);
+  streams_.push_back(std::make_unique<Stream>(index, std::move(transport),
+                                              std::move(request), *this));
   ++live_streams_;
 }
 
 void LoadWorker::Run(const LoadSchedule& schedule) {
+  prctl(PR_SET_TIMERSLACK, 1);  // The default delays each wake-up by 50 µs.
   schedule_ = schedule;
-  if (!schedule_.paced()) {
-    for (const auto& stream : streams_) Send(*stream, Clock::now());
-    HandleEvents();
-    return;
-  }
+  sweep_at_ = schedule_.start;
   for (const auto& stream : streams_) {
     stream->first_tick =
         schedule_.start + schedule_.period / options_.streams * stream->index;
-    tally_.ticks += schedule_.MeasuredTicks(stream->first_tick);
-    if (options_.send_deadline) {
-      auto& timeout = *stream->request.mutable_timeout();
-      timeout.set_seconds(schedule_.deadline.count() / std::nano::den);
-      timeout.set_nanos(
-          static_cast<int32_t>(schedule_.deadline.count() % std::nano::den));
-    }
+    if (schedule_.paced())
+      tally_.ticks += schedule_.MeasuredTicks(stream->first_tick);
   }
-  const std::jthread pacer([this] { Pace(); });
-  HandleEvents();
+  if (streams_.front()->steps.uses_shared_memory()) return PollStreams();
+  std::jthread pacer;
+  if (schedule_.paced()) pacer = std::jthread([this] { Pace(); });
+  HandleEvents(schedule_.paced());
 }
 
 void LoadWorker::AddTo(LoadReport& report) const {
   report.messages += tally_.messages;
+  report.reply_bytes += tally_.reply_bytes;
+  report.shared_memory_streams += tally_.shared_memory_streams;
   report.latency.Merge(tally_.latency);
   report.refusal_latency.Merge(tally_.refusal_latency);
   report.ticks += tally_.ticks;
@@ -99,160 +84,198 @@ void LoadWorker::AddTo(LoadReport& report) const {
   }
 }
 
-void LoadWorker::Pace() {
-  prctl(PR_SET_TIMERSLACK, 1);  // The default delays each wake-up by 50 µs.
-  for (int64_t tick = 0; true; ++tick) {
-    for (const auto& stream : streams_) {
-      const Time due = stream->first_tick + tick * schedule_.period;
-      std::unique_lock lock(mutex_);
-      const bool no_streams =
-          all_ended_.wait_until(lock, std::min(due, schedule_.end),
-                                [this] { return live_streams_ == 0; });
-      const Time now = Clock::now();
-      if (no_streams || due >= schedule_.end || now >= schedule_.give_up) {
-        sending_ = false;
-        for (const auto& idle : streams_) {
-          if (!idle->ended && idle->pending == 0) End(*idle);
-        }
-        return;
-      }
-      if (stream->ended || stream->pending > 0 || due < stream->idle_since) {
-        continue;
-      }
-      if (schedule_.Measures(due)) tally_.send_lag.Record(now - due);
-      Send(*stream, due);
-    }
-  }
-}
-
-void LoadWorker::HandleEvents() {
-  gpr_timespec limit = gpr_time_add(
-      gpr_now(GPR_CLOCK_MONOTONIC),
-      gpr_time_from_nanos((schedule_.give_up - Clock::now()).count(),
-                          GPR_TIMESPAN));
+void LoadWorker::PollStreams() {
+  const std::lock_guard lock(mutex_);
   while (true) {
-    void* tag = nullptr;
-    bool ok = false;
-    const auto result = queue_.AsyncNext(&tag, &ok, limit);
-    if (result == grpc::CompletionQueue::SHUTDOWN) return;
-    const std::lock_guard lock(mutex_);
-    if (result == grpc::CompletionQueue::GOT_EVENT) {
-      OnEvent(*static_cast<Tag*>(tag), ok);
-    } else {
-      CancelAll();
-      limit = gpr_inf_future(GPR_CLOCK_MONOTONIC);
+    const Time now = Clock::now();
+    const Time next = Tend(now);
+    bool progressed = false;
+    bool has_grpc = false;
+    Stream* oldest = nullptr;
+    for (const auto& stream : streams_) {
+      if (stream->awaiting_reply) progressed |= Advance(*stream, now);
+      if (!stream->awaiting_reply) continue;
+      has_grpc |= !stream->steps.uses_shared_memory();
+      if (oldest == nullptr || stream->due < oldest->due) oldest = stream.get();
     }
+    if (live_streams_ == 0) return;
+    if (has_grpc) queue_.Drain();
+    if (progressed) continue;
+    // Replies come in about the order of their requests.
+    constexpr std::chrono::milliseconds kLongestWaitForOne(1);
+    oldest != nullptr
+        ? oldest->steps.Wait(std::min(next, now + kLongestWaitForOne))
+        : std::this_thread::sleep_until(next);
   }
 }
 
-void LoadWorker::Send(Stream& stream, Time due) {
+void LoadWorker::HandleEvents(bool has_pacer) {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    // With a pacer, only to notice that it has ended the last stream.
+    const Time now = Clock::now();
+    const Time limit =
+        has_pacer ? now + std::chrono::milliseconds(50) : Tend(now);
+    if (live_streams_ == 0) return;
+    lock.unlock();
+    const auto event = queue_.Next(limit);
+    lock.lock();
+    if (!event) continue;
+    if (auto* stream = static_cast<Stream*>(queue_.Apply(*event));
+        stream != nullptr && stream->awaiting_reply)
+      Advance(*stream, Clock::now());
+  }
+}
+
+void LoadWorker::Pace() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    const Time next = Tend(Clock::now());
+    if (live_streams_ == 0) return;
+    pacer_.wait_until(lock, next);
+  }
+}
+
+LoadWorker::Time LoadWorker::next_tick() const {
+  if (!schedule_.paced()) return Time::max();
+  const int64_t count = std::ssize(streams_);
+  const Time due = streams_[ticks_done_ % count]->first_tick +
+                   ticks_done_ / count * schedule_.period;
+  return due < schedule_.end ? due : Time::max();
+}
+
+LoadWorker::Time LoadWorker::Tend(Time now) {
+  if (now >= sweep_at_) Sweep(now);
+  // A generator that has fallen behind must still read the replies.
+  constexpr int kMostTicksAtOnce = 16;
+  for (int sent = 0; sent < kMostTicksAtOnce && next_tick() <= now;) {
+    const Time due = next_tick();
+    Stream& stream = *streams_[ticks_done_++ % streams_.size()];
+    if (stream.ended || stream.awaiting_reply || due < stream.idle_since)
+      continue;
+    now = Clock::now();
+    if (schedule_.Measures(due)) tally_.send_lag.Record(now - due);
+    Send(stream, due, now);
+    ++sent;
+  }
+  return std::min(sweep_at_, next_tick());
+}
+
+void LoadWorker::Sweep(Time now) {
+  const bool sending = now < schedule_.give_up &&
+                       (now < schedule_.end || next_tick() != Time::max());
+  constexpr std::chrono::milliseconds kBetweenSweeps(1);
+  sweep_at_ =
+      !sending ? Time::max() : std::max(schedule_.end, now + kBetweenSweeps);
+  for (const auto& stream : streams_) {
+    if (stream->awaiting_reply) {
+      const Time next = stream->steps.next_time();
+      next <= now ? void(Advance(*stream, now)) : SweepAt(next);
+    } else if (!sending) {
+      End(*stream);
+    } else if (!stream->ended && !schedule_.paced()) {
+      stream->idle_since <= now ? Send(*stream, now, now)
+                                : SweepAt(stream->idle_since);
+    }
+  }
+  // Each looks at every stream.
+  if (streams_.size() > 1)
+    sweep_at_ = std::max(sweep_at_, now + kBetweenSweeps);
+}
+
+void LoadWorker::SweepAt(Time time) {
+  if (time >= sweep_at_) return;
+  sweep_at_ = time;
+  pacer_.notify_one();
+}
+
+void LoadWorker::Send(Stream& stream, Time due, Time now) {
+  Start(stream, due, now);
+  Advance(stream, now);
+}
+
+void LoadWorker::Start(Stream& stream, Time due, Time now) {
   stream.due = due;
   stream.awaiting_reply = true;
-  if (options_.unary) {
-    stream.unary.reset();
-    stream.unary = stream.stub->AsyncEvaluateStep(&stream.NewContext(),
-                                                  stream.request, &queue_);
-    stream.unary->Finish(&stream.response, &stream.status, &stream.replied);
-    stream.pending = 1;
-    return;
-  }
-  if (stream.duplex == nullptr) {
-    // Corked, the call starts with its first write and has no event of its own.
-    stream.NewContext().set_initial_metadata_corked(true);
-    stream.duplex =
-        stream.stub->AsyncStreamSteps(&*stream.context, &queue_, nullptr);
-  }
-  stream.duplex->Write(stream.request, &stream.written);
-  stream.duplex->Read(&stream.response, &stream.replied);
-  stream.pending = 2;
+  stream.episodes.Begin();
+  Begin(stream, now);
 }
 
-void LoadWorker::OnEvent(const Tag& tag, bool ok) {
-  Stream& stream = *tag.stream;
-  const Time now = Clock::now();
-  --stream.pending;
-  if (!ok) stream.broken = true;
-  if (tag.kind == Tag::kReplied && ok && stream.awaiting_reply) {
-    OnReply(stream, now);
-  }
-  if (tag.kind == Tag::kFinished && stream.awaiting_reply) {
-    if (stream.status.ok()) {
-      RecordError(grpc::UNAVAILABLE, "the server ended the stream");
-    } else {
-      RecordError(stream.status.error_code(), stream.status.error_message());
+void LoadWorker::Begin(Stream& stream, Time now) {
+  stream.episodes.WriteTo(stream.request);
+  // It waits for a late reply, so as to measure it.
+  stream.steps.Begin(stream.request, schedule_.give_up,
+                     options_.send_deadline && schedule_.paced()
+                         ? now + schedule_.deadline
+                         : schedule_.give_up,
+                     now);
+}
+
+bool LoadWorker::Advance(Stream& stream, Time now) {
+  bool ended_one = false;
+  while (stream.awaiting_reply) {
+    const std::optional<absl::Status> status =
+        stream.steps.Advance(stream.reply, now);
+    if (!status) {
+      SweepAt(stream.steps.next_time());
+      break;
     }
+    ended_one = true;
+    now = Clock::now();
+    // A step that is sent again may reach a replica that lacks the session.
+    if (const auto& error = stream.reply.error();
+        status->raw_code() == error.code() && error.has_row() &&
+        error.row() < static_cast<uint32_t>(stream.request.sessions_size()) &&
+        stream.episodes.OnRefusal(error)) {
+      stream.episodes.OnNewStream();
+      stream.reply.Clear();
+      Begin(stream, now);
+      continue;
+    }
+    OnEnd(stream, *status, now);
   }
-  if (stream.pending == 0) Continue(stream, now);
+  return ended_one;
 }
 
-void LoadWorker::OnReply(Stream& stream, Time now) {
+void LoadWorker::OnEnd(Stream& stream, const absl::Status& status, Time now) {
   stream.awaiting_reply = false;
-  stream.idle_since = now;
-  // After an error the same step is sent again, which is right whether or not
-  // it ran.
-  if (!stream.status.ok()) {
-    RecordError(stream.status.error_code(), stream.status.error_message());
-    stream.broken = stream.status.error_code() == grpc::UNAVAILABLE;
-    return;
-  }
-  if (stream.response.has_error()) {
-    if (schedule_.Measures(stream.due))
+  stream.idle_since = std::max(now, stream.steps.held_until());
+  const bool is_refusal = !status.ok() && !absl::IsUnavailable(status) &&
+                          status.raw_code() == stream.reply.error().code();
+  if (status.ok()) {
+    stream.episodes.Commit(stream.request, stream.reply);
+    RecordWait(stream, now);
+    if (schedule_.Measures(schedule_.paced() ? stream.due : now)) {
+      ++tally_.messages;
+      if (options_.count_bytes)
+        tally_.reply_bytes += static_cast<int64_t>(stream.reply.ByteSizeLong());
+      if (schedule_.paced() && now - stream.due <= schedule_.deadline)
+        ++on_time_;
+    }
+  } else {
+    stream.episodes.Abandon();
+    LoadErrors& errors = tally_.errors[status.code()];
+    if (errors.count++ == 0)
+      errors.first_message = std::string(status.message());
+    if (is_refusal && schedule_.Measures(stream.due))
       tally_.refusal_latency.Record(now - stream.due);
-    RecordError(stream.response.error().code(),
-                stream.response.error().message());
-    return;
+    if (!is_refusal && absl::IsDeadlineExceeded(status))
+      RecordWait(stream, now);
+    stream.reply.Clear();
   }
-  for (uint64_t& step : *stream.request.mutable_steps()) ++step;
-  RecordWait(stream, now);
-  if (schedule_.Measures(schedule_.paced() ? stream.due : now)) {
-    ++tally_.messages;
-    if (schedule_.paced() && now - stream.due <= schedule_.deadline) ++on_time_;
-  }
-}
-
-// Decides what a stream does once nothing of it is in flight.
-void LoadWorker::Continue(Stream& stream, Time now) {
-  if (stream.ended) {
-    CountEnded();
-  } else if (stream.broken || !sending_) {
-    End(stream);
-  } else if (!schedule_.paced()) {
-    now < schedule_.end ? Send(stream, now) : End(stream);
-  }
+  if ((!status.ok() && !is_refusal) ||
+      (now >= schedule_.end && next_tick() == Time::max()))
+    return End(stream);
+  if (schedule_.paced()) return;
+  if (stream.idle_since > now) return SweepAt(stream.idle_since);
+  Start(stream, now, now);
 }
 
 void LoadWorker::End(Stream& stream) {
-  stream.ended = true;
-  if (stream.duplex == nullptr) {
-    CountEnded();
-    return;
-  }
-  if (!stream.broken) {
-    stream.duplex->WritesDone(&stream.written);
-    ++stream.pending;
-  }
-  stream.duplex->Finish(&stream.status, &stream.finished);
-  ++stream.pending;
-}
-
-void LoadWorker::CountEnded() {
-  if (--live_streams_ > 0) return;
-  queue_.Shutdown();
-  all_ended_.notify_all();
-}
-
-void LoadWorker::CancelAll() {
-  sending_ = false;
-  const Time now = Clock::now();
-  for (const auto& stream : streams_) {
-    if (stream->awaiting_reply && stream->pending > 0) {
-      stream->awaiting_reply = false;
-      RecordWait(*stream, now);
-      RecordError(grpc::DEADLINE_EXCEEDED,
-                  "the server had not replied when the run ended");
-    }
-    if (stream->context.has_value()) stream->context->TryCancel();
-  }
+  if (std::exchange(stream.ended, true)) return;
+  if (stream.steps.uses_shared_memory()) ++tally_.shared_memory_streams;
+  stream.steps.Drop();
+  if (--live_streams_ == 0) pacer_.notify_one();
 }
 
 void LoadWorker::RecordWait(const Stream& stream, Time now) {
@@ -264,14 +287,6 @@ void LoadWorker::RecordWait(const Stream& stream, Time now) {
        due += schedule_.period) {
     if (schedule_.Measures(due)) tally_.latency.Record(now - due);
   }
-}
-
-void LoadWorker::RecordError(int code, const std::string& message) {
-  const bool known = code > grpc::OK && code <= grpc::UNAUTHENTICATED;
-  LoadErrors& errors =
-      tally_
-          .errors[static_cast<absl::StatusCode>(known ? code : grpc::UNKNOWN)];
-  if (errors.count++ == 0) errors.first_message = message;
 }
 
 }  // namespace reflexd

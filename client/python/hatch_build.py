@@ -1,11 +1,16 @@
-"""Generates the package reflexd.v1 from the .proto files when a wheel is built.
+"""Generates the package reflexd.v1, and compiles the extension, for a wheel.
 
 protoc's own Python code refuses any protobuf or grpcio that is older than itself,
 and imports a top-level `reflex`, which on PyPI is another project. So protoc gives
 only the descriptors and the type stubs, and the few lines around them are made here.
 """
 
+import os
+import shlex
 import shutil
+import subprocess
+import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -17,6 +22,8 @@ from grpc_tools import protoc
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 NOTICE = "# Generated from proto/reflex/v1. Do not edit.\n"
+
+EXTENSION = "_mailbox.abi3.so"
 
 MESSAGES = """\
 from google.protobuf import descriptor_pool as _pool
@@ -112,6 +119,30 @@ def generate(proto_root: Path, package: Path) -> None:
     (package / "__init__.py").write_text(NOTICE + package_index(files.file))
 
 
+def compile_extension(root: Path, origin: Path, output: Path) -> bool:
+    """Returns False if this computer cannot, and the client then uses only gRPC."""
+    output.unlink(missing_ok=True)
+    if sys.platform != "linux" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+    command = [
+        # The C driver, so that it is not linked with the C++ library.
+        *shlex.split(os.environ.get("CC", "cc")),
+        *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s"),
+        *("-fno-exceptions", "-fno-threadsafe-statics", "-pthread"),
+        "-DPy_LIMITED_API=0x030A0000",
+        f"-I{origin}",
+        f"-I{sysconfig.get_path('include')}",
+        str(root / "extension/mailbox.cc"),
+        f"-o{output}",
+    ]
+    try:
+        subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError) as failure:
+        print(f"building without shared memory: {failure}", file=sys.stderr)
+        return False
+    return True
+
+
 class ProtocolHook(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
@@ -120,15 +151,21 @@ class ProtocolHook(BuildHookInterface):  # type: ignore[misc]
         self.scratch = tempfile.TemporaryDirectory()
         include = build_data["force_include"]
         if self.target_name == "sdist":
-            for name in ("proto/reflex", "LICENSE"):
+            for name in ("proto/reflex", "proto/shared_memory", "LICENSE"):
                 include[str(origin / name)] = name
         elif version == "editable":
             generate(origin / "proto", root / "src/reflexd/v1")
+            compile_extension(root, origin, root / "src/reflexd" / EXTENSION)
         else:
             package = Path(self.scratch.name, "v1")
             generate(origin / "proto", package)
             include[str(package)] = "reflexd/v1"
             build_data["extra_metadata"][str(origin / "LICENSE")] = "LICENSE"
+            extension = Path(self.scratch.name, EXTENSION)
+            if compile_extension(root, origin, extension):
+                include[str(extension)] = f"reflexd/{EXTENSION}"
+                platform = sysconfig.get_platform().replace("-", "_")
+                build_data.update(pure_python=False, tag=f"cp310-abi3-{platform}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact: str) -> None:
         self.scratch.cleanup()

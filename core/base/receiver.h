@@ -33,6 +33,10 @@ class Receiver {
   // Runs `task` on a background thread, or at once if this is not the loop's.
   virtual void RunOffLoop(std::function<void()> task) = 0;
 
+  // Whether the loop has had no other client lately, whom long work would
+  // delay.
+  virtual bool serves_one_client() const { return false; }
+
   // Whether the client has gone.
   virtual bool cancelled() const = 0;
 

@@ -29,6 +29,7 @@ struct ServerOptions {
   Duration session_ttl{};
   SessionLoad session_limit;
   Duration max_queue_time{};
+  Duration spin{};
   Duration drain{};
   int64_t max_upload_bytes = 0;
   int64_t max_model_bytes = 0;

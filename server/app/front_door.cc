@@ -111,6 +111,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> FrontDoor::Serve(Router& router) {
       .loops = std::max(options_.threads / 2, 1),
       .background_threads = std::max(options_.threads, 2),
       .max_request_bytes = static_cast<int>(options_.max_request_bytes),
+      .spin = options_.spin,
       .certificates = security_.certificates(),
       .tokens = security_.tokens()};
   if (!options_.unix_socket.empty()) {

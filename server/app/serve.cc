@@ -159,7 +159,8 @@ absl::Status Serve(const ServerOptions& options) {
   Dispatcher dispatcher({.threads = options.threads,
                          .session_limit = options.session_limit,
                          .session_ttl = options.session_ttl,
-                         .max_queue_time = options.max_queue_time},
+                         .max_queue_time = options.max_queue_time,
+                         .max_request_bytes = options.max_request_bytes},
                         clock);
   const Duration recent = options.session_ttl == Duration::zero()
                               ? std::chrono::minutes(10)

@@ -52,6 +52,9 @@ RevisionPtr Version::revision() const {
 void Version::set_revision(RevisionPtr revision) {
   if (revision == this->revision()) return;
   gatherer_.JudgeBy(revision->graph);
+  revised_values_ = revision->statistics_id == uploaded_statistics_id_
+                        ? 0
+                        : std::ssize(revision->normalizers.values);
   const MutexLock lock(mutex_);
   revision_.swap(revision);
 }

@@ -65,6 +65,8 @@ class Version {
   // The one in force. A batch takes it once, so none sees half a change.
   RevisionPtr revision() const;
   void set_revision(RevisionPtr revision);
+  // How many Normalizers::values it has, or 0 while they are the uploaded ones.
+  int64_t revised_values() const { return revised_values_; }
   const std::vector<Standardizer>& standardizers() const {
     return standardizers_;
   }
@@ -105,6 +107,7 @@ class Version {
   LanePool step_lanes_;
   LanePool evaluation_lanes_;
   std::atomic<int64_t> sessions_ = 0;
+  std::atomic<int64_t> revised_values_ = 0;
   std::atomic<TimePoint> last_used_ = TimePoint::min();
   const std::vector<Standardizer> standardizers_;
   Gatherer gatherer_;

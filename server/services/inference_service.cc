@@ -19,7 +19,21 @@ void WriteRefusal(const Refusal& refusal, api::StepError& error) {
   if (refusal.expected_step) error.set_expected_step(*refusal.expected_step);
 }
 
-void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {
+void WriteStates(StepJob& job, api::EvaluateStepResponse& response) {
+  uint32_t row = 0;
+  for (std::string& state : job.result.states) {
+    if (!job.request.logs_steps) {
+      response.add_states()->swap(state);
+    } else if (!state.empty()) {
+      response.mutable_due_states()->add_rows(row);
+      response.mutable_due_states()->add_states()->swap(state);
+    }
+    ++row;
+  }
+}
+
+void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
+  const StepResult& result = job.result;
   const Graph& graph = result.versions.front()->graph();
   for (size_t port = 0; port < result.outputs.size(); ++port) {
     std::ranges::copy(
@@ -45,7 +59,7 @@ void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {
     *started++ = !row.refused() && row.started;
     if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
   }
-  for (std::string& state : result.states) response.add_states()->swap(state);
+  WriteStates(job, response);
 }
 
 // Serves EvaluateStep and StreamSteps.
@@ -92,6 +106,8 @@ class StepHandler final : public Handler {
     request.resets = message.resets();
     request.marks = message.marks();
     request.return_states = message.return_states();
+    request.logs_steps = message.has_logged_steps();
+    request.logged_steps = message.logged_steps();
     request.partial = message.partial();
     request.channel = call.channel();
     return absl::OkStatus();
@@ -102,7 +118,7 @@ class StepHandler final : public Handler {
     api::EvaluateStepResponse& response = buffers_->response;
     response.Clear();
     result.refused() ? WriteRefusal(result.refusal, *response.mutable_error())
-                     : WriteResult(result, response);
+                     : WriteResult(buffers_->job, response);
     result.versions.clear();  // An idle stream keeps no weights alive.
     if (streaming_ || !result.refused()) {
       call.Reply(response, result.refusal.status.code());

@@ -7,6 +7,7 @@
 #include "server/sessions/replica_lookup.h"
 #include "server/sessions/step_rules.h"
 #include "server/sessions/step_scan.h"
+#include "server/sessions/token_schedule.h"
 
 namespace reflexd {
 namespace {
@@ -193,6 +194,13 @@ class RowAdmission {
       ASSIGN_OR_RETURN(origin,
                        VersionOfToken(snapshot_, *token, request_.version));
       earlier_steps = token->episode_steps;
+      // A step that was missed, but never ran, must not cost a replay.
+      if (token->log.steps > 0 && last.mark != 0 &&
+          token->log.last_mark == last.mark &&
+          request_.mark(index) == last.mark && session.version == *origin) {
+        job_.scan.logged_steps -= token->log.steps;
+        job_.scan.rows[index].token = nullptr;
+      }
     } else if (verdict == Verdict::kContinue && session.version->recurrent()) {
       origin = &session.version;
       earlier_steps = last.episode_steps;
@@ -244,8 +252,7 @@ class RowAdmission {
           "for each, or call Evaluate for a sequence",
           ShapeText(inputs.leading), rows, version.plan().inputs[0].size);
     }
-    const int64_t token_floats =
-        version.plan().state_size() + StateToken::kOverheadBytes / 4;
+    const int64_t token_floats = TokenBytes(version, request_) / 4;
     return CheckReplySize(rows,
                           version.plan().output_size() +
                               (request_.return_states ? token_floats : 0));
@@ -364,6 +371,7 @@ bool Admit(SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
   if (absl::Status status = rows.BindInputs(); !status.ok())
     job.result.refusal = {std::move(status)};
   rows.TakeQuota();
+  job.claims.token_interval = TokenInterval(job);
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -17,6 +18,7 @@ struct DispatcherOptions {
   SessionLoad session_limit;
   Duration session_ttl{};     // Zero for never.
   Duration max_queue_time{};  // Zero for no limit.
+  int64_t max_request_bytes = int64_t{64} << 20;
 };
 
 // The served models by name, and the threads that work for them. Thread-safe.
@@ -29,6 +31,11 @@ class Dispatcher {
   void set_source(SessionSource* source) { source_ = source; }
   // Null for a server on its own.
   SessionSource* source() const { return source_; }
+
+  // Of the logged steps that one request may have to carry.
+  int64_t max_log_bytes() const {
+    return std::min(options_.max_request_bytes / 4, int64_t{2} << 20);
+  }
 
   // Adds the model, or changes it between two batches.
   void Publish(ModelSnapshot snapshot);

@@ -15,6 +15,7 @@ namespace reflexd {
 namespace {
 
 constexpr uint8_t kFormatVersion = 2;
+constexpr uint8_t kLogFormatVersion = 1;
 
 struct Header {
   std::array<char, 3> magic = {'R', 'X', 'S'};
@@ -31,6 +32,15 @@ struct Header {
 };
 static_assert(sizeof(Header) + sizeof(Fingerprint) ==
               StateToken::kOverheadBytes);
+
+struct LogHeader {
+  std::array<char, 3> magic;
+  uint8_t format_version;
+  uint32_t steps;
+  uint32_t token_bytes;
+  uint32_t first_mark;
+  uint32_t last_mark;
+};
 static_assert(std::endian::native == std::endian::little);
 
 absl::Status Damaged() {
@@ -39,18 +49,19 @@ absl::Status Damaged() {
       "reset the session");
 }
 
-}  // namespace
+absl::Status CheckFormat(uint8_t format, uint8_t newest) {
+  if (format <= newest) return absl::OkStatus();
+  return Invalid(
+      "its state token has format version %d, but this server reads up to %d; "
+      "upgrade the server, or reset the session",
+      format, newest);
+}
 
-absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
-                                              absl::string_view session) {
+absl::StatusOr<StateToken> DecodeBareToken(absl::string_view bytes,
+                                           absl::string_view session) {
   if (bytes.size() < 4 || !absl::StartsWith(bytes, "RXS")) return Damaged();
   const auto format = static_cast<uint8_t>(bytes[3]);
-  if (format > kFormatVersion) {
-    return Invalid(
-        "its state token has format version %d, but this server reads up to "
-        "%d; upgrade the server, or reset the session",
-        format, kFormatVersion);
-  }
+  RETURN_IF_ERROR(CheckFormat(format, kFormatVersion));
   Header header;
   Fingerprint checksum;
   const size_t header_size =
@@ -60,8 +71,9 @@ absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
   std::memcpy(static_cast<void*>(&header), bytes.data(), header_size);
   std::memcpy(static_cast<void*>(&checksum), bytes.data() + checked,
               sizeof(checksum));
+  const size_t state_end = header_size + header.state_size * sizeof(float);
   if (checksum != Fingerprint::Of(bytes.data(), checked) ||
-      checked != header_size + header.state_size * sizeof(float)) {
+      checked < state_end) {
     return Damaged();
   }
   if (header.session != Fingerprint::Of(session.data(), session.size())) {
@@ -71,21 +83,47 @@ absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
       .step = header.step,
       .episode_steps = format < 2 ? header.step + 1 : header.episode_steps,
       .state = std::vector<float>(header.state_size),
+      .normalizers = bytes.substr(state_end, checked - state_end),
       .digest_prefix = absl::BytesToHexString(
           {reinterpret_cast<const char*>(header.digest.data()),
            header.digest.size()}),
       .version = header.version,
       .uploaded_statistics = header.uploaded_statistics,
       .statistics = header.statistics};
-  bytes.copy(reinterpret_cast<char*>(token.state.data()), checked - header_size,
-             header_size);
+  bytes.copy(reinterpret_cast<char*>(token.state.data()),
+             state_end - header_size, header_size);
   if (FindNonFinite(token.state)) return Damaged();
+  return token;
+}
+
+}  // namespace
+
+absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
+                                              absl::string_view session) {
+  if (!absl::StartsWith(bytes, "RXL")) return DecodeBareToken(bytes, session);
+  LogHeader header;
+  if (bytes.size() < sizeof(header)) return Damaged();
+  std::memcpy(&header, bytes.data(), sizeof(header));
+  bytes.remove_prefix(sizeof(header));
+  RETURN_IF_ERROR(CheckFormat(header.format_version, kLogFormatVersion));
+  if (header.token_bytes > bytes.size() || header.steps == 0 ||
+      header.steps > kMaxLoggedSteps)
+    return Damaged();
+  ASSIGN_OR_RETURN(
+      StateToken token,
+      DecodeBareToken(bytes.substr(0, header.token_bytes), session));
+  if (token.step + header.steps < token.step) return Damaged();
+  token.step += header.steps;
+  token.episode_steps += header.steps;
+  token.log = {header.steps, header.first_mark, header.last_mark,
+               bytes.substr(header.token_bytes)};
   return token;
 }
 
 void EncodeStateToken(absl::string_view session, uint64_t step,
                       uint64_t episode_steps, const StateOrigin& origin,
-                      absl::Span<const float> state, std::string& bytes) {
+                      absl::Span<const float> state,
+                      absl::Span<const float> normalizers, std::string& bytes) {
   Header header{.state_size = static_cast<uint32_t>(state.size()),
                 .step = step,
                 .version = origin.version,
@@ -100,8 +138,10 @@ void EncodeStateToken(absl::string_view session, uint64_t step,
         nibble(origin.digest[2 * i]) << 4 | nibble(origin.digest[2 * i + 1]);
   }
   bytes.assign(reinterpret_cast<const char*>(&header), sizeof(header));
-  bytes.append(reinterpret_cast<const char*>(state.data()),
-               state.size() * sizeof(float));
+  for (const absl::Span<const float> floats : {state, normalizers}) {
+    bytes.append(reinterpret_cast<const char*>(floats.data()),
+                 floats.size() * sizeof(float));
+  }
   const Fingerprint checksum = Fingerprint::Of(bytes.data(), bytes.size());
   bytes.append(reinterpret_cast<const char*>(&checksum), sizeof(checksum));
 }

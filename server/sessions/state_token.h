@@ -8,7 +8,16 @@
 //   from format 2: ids of the uploaded and of the used statistics (4 each)
 //                  | steps of the episode (8)
 //   the state, as floats
+//   from format 2, if a log may follow and the used statistics are not the
+//   uploaded ones: their Normalizers::values
 //   fingerprint of all that comes before
+//
+// A client wraps a token in the log of its later steps:
+//
+//   "RXL", format version (1 byte) | steps (4) | bytes of the token (4)
+//   the mark of the token's step (4) | the mark of the last logged step (4)
+//   the token
+//   for each step, its row of each input as floats, in the order of their names
 
 #include <cstdint>
 #include <string>
@@ -22,10 +31,21 @@ namespace reflexd {
 
 struct StateToken {
   static constexpr int64_t kOverheadBytes = 88;
+  static constexpr int64_t kMaxLoggedSteps = 64;
 
-  uint64_t step = 0;  // The one that made this state.
+  struct Log {
+    int64_t steps = 0;
+    uint32_t first_mark = 0;
+    uint32_t last_mark = 0;
+    absl::string_view inputs;
+  };
+
+  // These two include the logged steps, and `state` does once they have run.
+  uint64_t step = 0;
   uint64_t episode_steps = 0;
   std::vector<float> state;
+  Log log;
+  absl::string_view normalizers;
 
   // As in StateOrigin.
   std::string digest_prefix;
@@ -37,13 +57,15 @@ struct StateToken {
     return {digest_prefix, version, uploaded_statistics, statistics};
   }
 
-  // Refuses a damaged or newer token, and another session's.
+  // Refuses a damaged or newer token, and another session's. The result borrows
+  // from `bytes`.
   static absl::StatusOr<StateToken> Decode(absl::string_view bytes,
                                            absl::string_view session);
 };
 
 void EncodeStateToken(absl::string_view session, uint64_t step,
                       uint64_t episode_steps, const StateOrigin& origin,
-                      absl::Span<const float> state, std::string& bytes);
+                      absl::Span<const float> state,
+                      absl::Span<const float> normalizers, std::string& bytes);
 
 }  // namespace reflexd

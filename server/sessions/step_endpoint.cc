@@ -6,6 +6,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/sessions/step_scan.h"
+#include "server/sessions/token_schedule.h"
 
 namespace reflexd {
 namespace {
@@ -15,10 +16,7 @@ size_t ReplyBytes(const Version& version, const StepRequest& request) {
   constexpr int64_t kNumbersBytes = 28;
   const Plan& plan = version.plan();
   int64_t row = kNumbersBytes + plan.output_size() * int64_t{sizeof(float)};
-  if (request.return_states) {
-    row +=
-        StateToken::kOverheadBytes + plan.state_size() * int64_t{sizeof(float)};
-  }
+  if (request.return_states) row += TokenBytes(version, request);
   // A larger one is refused for its size.
   return std::min(row * std::ssize(request.sessions), kMaxReplyBytes);
 }
@@ -41,13 +39,15 @@ absl::StatusOr<std::shared_ptr<const ModelSnapshot>> StepEndpoint::Find(
 void StepEndpoint::Step(const Caller& caller, absl::string_view model,
                         StepJob& job, Receiver& receiver) const {
   job.request.owner = caller.name;
+  job.request.max_log_bytes = dispatcher_.max_log_bytes();
   auto stepper = StepperFor(caller, model);
+  if (!stepper.ok()) {
+    job.result.refusal = {stepper.status()};
+    return job.done();
+  }
   const size_t bytes =
-      stepper.ok()
-          ? ReplyBytes(*(*stepper)->model().snapshot()->active, job.request)
-          : 0;
-  job.result.refusal = {stepper.ok() ? receiver.ReserveReply(bytes)
-                                     : stepper.status()};
+      ReplyBytes(*(*stepper)->model().snapshot()->active, job.request);
+  job.result.refusal = {receiver.ReserveReply(bytes)};
   if (job.refused()) return job.done();
   // Even a cheap step writes its whole reply, so a large one leaves the loop.
   receiver.RunSized(bytes, [stepper = *std::move(stepper), &job, &receiver] {

@@ -19,10 +19,11 @@ namespace reflexd {
 struct RequestScan {
   struct Row {
     Fingerprint fingerprint;  // The same for a retry.
-    const StateToken* token = nullptr;
+    StateToken* token = nullptr;
   };
   std::vector<Row> rows;
   std::vector<StateToken> tokens;
+  int64_t logged_steps = 0;  // Of all tokens, until they have been replayed.
 };
 
 // A job's share of the StepQueue's memory.
@@ -58,6 +59,7 @@ struct RowClaim {
 struct JobClaims {
   std::vector<RowClaim> rows;
   BoundInputs inputs;  // To the ports of the result's first version.
+  int64_t token_interval = 1;
   // Where each row's session was in the table last time, since a stream tends
   // to name the same ones.
   std::vector<uint32_t> positions;

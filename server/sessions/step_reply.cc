@@ -1,33 +1,34 @@
 #include "server/sessions/step_reply.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 
-#include "absl/numeric/int128.h"
 #include "core/base/status.h"
+#include "server/sessions/mark.h"
+#include "server/sessions/token_schedule.h"
 
 namespace reflexd {
 namespace {
 
-// It follows from all that the new state follows from. So the same steps give
-// the same marks on any server, and any other steps give others.
 uint32_t MarkAfter(const StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   const RowClaim& claim = job.claims.rows[index];
-  const Fingerprint& request = job.scan.rows[index].fingerprint;
-  // The request and the weights are hashed already, so a multiply mixes enough.
-  uint64_t mixed = 0;
-  std::memcpy(&mixed, row.version->digest().data(), sizeof(mixed));
-  const auto mix = [&mixed](uint64_t cause) {
-    const absl::uint128 product =
-        absl::uint128(mixed ^ cause) * 0x9e3779b97f4a7c15;
-    mixed = absl::Uint128High64(product) ^ absl::Uint128Low64(product);
-  };
-  mix(claim.episode_steps * 2 + (row.started ? 1 : 0));
-  mix(uint64_t{claim.earlier_mark} << 32 | claim.statistics);
-  mix(request.high);
-  return Fingerprint{mixed + request.low}.mark();
+  return MarkOf({*row.version, job.scan.rows[index].fingerprint,
+                 claim.episode_steps, row.started, claim.earlier_mark,
+                 claim.statistics});
+}
+
+// The revision that a token must carry, so that any server can replay the steps
+// that follow it. Null if none is needed.
+RevisionPtr RevisionToCarry(const StepJob& job, size_t index) {
+  const Version& version = *job.result.rows[index].version;
+  const uint32_t statistics = job.claims.rows[index].statistics;
+  if (!job.request.logs_steps || !version.recurrent() ||
+      statistics == version.uploaded_statistics_id())
+    return nullptr;
+  RevisionPtr revision = version.revision();
+  // If it has changed since, the next step gets a token anyway.
+  return revision->statistics_id == statistics ? revision : nullptr;
 }
 
 absl::Status WriteToken(StepJob& job, size_t index, std::vector<float>& state) {
@@ -38,10 +39,14 @@ absl::Status WriteToken(StepJob& job, size_t index, std::vector<float>& state) {
   state.resize(slab.row_size());
   if (!state.empty())
     RETURN_IF_ERROR(slab.Read(job.next_slot(index), absl::MakeSpan(state)));
+  const RevisionPtr carried = RevisionToCarry(job, index);
   EncodeStateToken(job.request.sessions[index], row.step, claim.episode_steps,
                    {version.digest(), version.number(),
                     version.uploaded_statistics_id(), claim.statistics},
-                   state, job.result.states[index]);
+                   state,
+                   carried ? absl::MakeConstSpan(carried->normalizers.values)
+                           : absl::Span<const float>(),
+                   job.result.states[index]);
   return absl::OkStatus();
 }
 
@@ -70,11 +75,11 @@ void CompleteReply(StepJob& job, std::vector<float>& scratch) {
   for (size_t i = 0; i < job.size(); ++i) {
     RowResult& row = job.result.rows[i];
     if (row.runs()) row.mark = MarkAfter(job, i);
-    if (tokens && !row.refused()) {
+    if (tokens) job.result.states[i].clear();
+    if (!row.refused() && WantsToken(job, i, job.claims.rows[i].statistics)) {
       if (absl::Status status = WriteToken(job, i, scratch); !status.ok())
         job.RefuseRow(i, status);
     }
-    if (tokens && row.refused()) job.result.states[i].clear();
     if (!row.runs()) WriteOutputsWithoutRun(job, i);
   }
 }

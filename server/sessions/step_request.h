@@ -23,6 +23,12 @@ struct StepRequest {
   absl::Span<const uint32_t> marks;
   std::vector<absl::string_view> states;
   bool return_states = false;
+  // Whether the robots log their steps, so that tokens can be few, and then the
+  // longest of their logs. See token_schedule.h.
+  bool logs_steps = false;
+  int64_t logged_steps = 0;
+  int64_t max_log_bytes =
+      0;  // Of all its robots, so that one request holds it.
   bool partial = false;
   TimePoint deadline = kNever;
   // Identifies its stream, or the connection of a single call. That is all
@@ -40,6 +46,9 @@ struct StepRequest {
     return steps.empty() ? std::nullopt : std::optional(steps[row]);
   }
   bool reset(size_t row) const { return !resets.empty() && resets[row]; }
+  bool has_state(size_t row) const {
+    return !states.empty() && !states[row].empty();
+  }
   uint32_t mark(size_t row) const { return marks.empty() ? 0 : marks[row]; }
 };
 

@@ -37,7 +37,7 @@ struct StepResult {
   // Those that the rows use. The first has the ports of `outputs`.
   std::vector<VersionPtr> versions;
   std::vector<std::vector<float>> outputs;  // For each port, [rows, size].
-  std::vector<std::string> states;          // If asked for.
+  std::vector<std::string> states;  // If asked for; empty where not due.
   TimePoint arrived;
   TimePoint admitted;
 

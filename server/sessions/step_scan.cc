@@ -9,7 +9,6 @@ namespace {
 // fingerprints staying the same.
 constexpr uint64_t kResetSeed = 1;
 constexpr uint64_t kStateSeed = 2;
-constexpr uint64_t kMarkFactor = 0x9e3779b97f4a7c15;
 
 absl::Status CheckCounts(const StepRequest& request) {
   const size_t rows = request.sessions.size();
@@ -32,6 +31,11 @@ absl::Status CheckCounts(const StepRequest& request) {
           count, rows);
     }
   }
+  if (request.logs_steps && request.marks.empty()) {
+    return Invalid(
+        "'logged_steps' needs 'marks', by which a log is checked; send both, "
+        "or neither");
+  }
   return absl::OkStatus();
 }
 
@@ -39,11 +43,7 @@ void ScanInput(const InputTensor& input, StepJob& job) {
   const size_t size = input.values.size() / job.size();
   // A wrong size is reported later, against the version's ports.
   if (size == 0 || input.values.size() % job.size() != 0) return;
-  // A lone input's name is optional, so it must not count.
-  const uint64_t seed =
-      job.request.inputs.size() == 1
-          ? 0
-          : Fingerprint::Of(input.name.data(), input.name.size()).low;
+  const uint64_t seed = SeedOfInput(input.name, job.request.inputs.size());
   const bool clean = !FindNonFinite(input.values);
   for (size_t row = 0; row < job.size() && !job.refused(); ++row) {
     const auto values = input.values.subspan(row * size, size);
@@ -62,10 +62,8 @@ absl::Status ScanRow(size_t index, StepJob& job) {
   RETURN_IF_ERROR(CheckSessionId(id));
   const bool reset = request.reset(index);
   if (reset) row.fingerprint += Fingerprint::Of("", 0, kResetSeed);
-  row.fingerprint.high += request.mark(index) * kMarkFactor;
-  if (request.states.empty() || request.states[index].empty()) {
-    return absl::OkStatus();
-  }
+  row.fingerprint += FingerprintOfMark(request.mark(index));
+  if (!request.has_state(index)) return absl::OkStatus();
   if (reset) return Invalid("it has both a reset and a state; send only one");
   const absl::string_view state = request.states[index];
   // A mark names the state already, so adding the token makes no other step.
@@ -73,6 +71,7 @@ absl::Status ScanRow(size_t index, StepJob& job) {
     row.fingerprint += Fingerprint::Of(state.data(), state.size(), kStateSeed);
   job.scan.tokens.reserve(job.size());  // Rows point into it.
   ASSIGN_OR_RETURN(StateToken token, StateToken::Decode(state, id));
+  job.scan.logged_steps += token.log.steps;
   row.token = &job.scan.tokens.emplace_back(std::move(token));
   return absl::OkStatus();
 }

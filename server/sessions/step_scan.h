@@ -10,4 +10,14 @@ absl::Status CheckSessionId(absl::string_view id);
 // It takes no lock.
 void ScanRequest(StepJob& job);
 
+// A row's fingerprint is the sum of its mark's and its inputs', if it has no
+// reset and no token.
+inline Fingerprint FingerprintOfMark(uint32_t mark) {
+  return {.high = mark * uint64_t{0x9e3779b97f4a7c15}};
+}
+inline uint64_t SeedOfInput(absl::string_view name, size_t inputs) {
+  // A lone input's name is optional, so it must not count.
+  return inputs == 1 ? 0 : Fingerprint::Of(name.data(), name.size()).low;
+}
+
 }  // namespace reflexd

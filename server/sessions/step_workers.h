@@ -13,6 +13,8 @@ namespace reflexd {
 // Work expected to take less than this runs on the thread that received it,
 // because handing it over would cost about as much.
 inline constexpr double kInlineSeconds = 100e-6;
+// The same, on a thread that has nobody else to serve. A newcomer waits for it.
+inline constexpr double kAloneSeconds = 2e-3;
 // No control loop should wait behind work that takes longer than this.
 inline constexpr double kLongWorkSeconds = 10e-3;
 

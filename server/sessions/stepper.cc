@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/sessions/replay.h"
 #include "server/sessions/step_checks.h"
 #include "server/sessions/step_reply.h"
 #include "server/sessions/step_scan.h"
@@ -15,7 +16,8 @@ double EstimateSeconds(absl::Span<StepJob* const> jobs) {
   for (const StepJob* job : jobs) {
     if (job->refused()) continue;
     for (const VersionPtr& version : job->result.versions)
-      seconds += version->EstimateSeconds(std::ssize(job->result.rows));
+      seconds += version->EstimateSeconds(std::ssize(job->result.rows) +
+                                          job->scan.logged_steps);
   }
   return seconds;
 }
@@ -24,6 +26,7 @@ void Clear(StepJob& job, TimePoint now) {
   job.result.refusal = {};
   job.result.versions.clear();
   job.result.arrived = now;
+  job.scan.logged_steps = 0;
   job.lookup = {};
   job.claims.rows.clear();
 }
@@ -51,9 +54,12 @@ void Stepper::Submit(StepJob& job, Receiver* receiver) {
 
   // A few rows cost little more than one, which reads all the weights anyway.
   constexpr size_t kFewRows = 16;
+  const bool alone = receiver != nullptr && receiver->serves_one_client();
+  const double limit = alone ? kAloneSeconds : kInlineSeconds;
   const bool cheap = snapshot->active->EstimateSeconds(
-                         std::ssize(job.request.sessions)) < kInlineSeconds;
-  const bool gather = cheap && receiver != nullptr && job.size() < kFewRows;
+                         std::ssize(job.request.sessions)) < limit;
+  const bool gather =
+      cheap && receiver != nullptr && !alone && job.size() < kFewRows;
   const absl::StatusOr<BatchSlot*> slot = queue_.Push(*snapshot, job, gather);
   if (!slot.ok()) {
     job.result.refusal = {slot.status()};
@@ -61,7 +67,7 @@ void Stepper::Submit(StepJob& job, Receiver* receiver) {
   }
   if (*slot == nullptr) return;
   if (gather) return StartLater(**slot, *receiver);
-  cheap ? Start(**slot, *snapshot) : Post(**slot);
+  cheap ? Start(**slot, *snapshot, limit) : Post(**slot);
 }
 
 void Stepper::StartLater(BatchSlot& slot, Receiver& receiver) {
@@ -69,14 +75,15 @@ void Stepper::StartLater(BatchSlot& slot, Receiver& receiver) {
   slot.keeper = shared_from_this();
   receiver.AfterReading([&slot] {
     const std::shared_ptr<Stepper> self = std::move(slot.keeper);
-    self->Start(slot, *self->model_.snapshot());
+    self->Start(slot, *self->model_.snapshot(), kInlineSeconds);
   });
 }
 
-void Stepper::Start(BatchSlot& slot, const ModelSnapshot& snapshot) {
+void Stepper::Start(BatchSlot& slot, const ModelSnapshot& snapshot,
+                    double limit) {
   Admit(slot, snapshot);
   // Older versions, or jobs that were waiting, can make it dearer.
-  EstimateSeconds(slot.jobs) < kInlineSeconds ? Run(slot) : Post(slot);
+  EstimateSeconds(slot.jobs) < limit ? Run(slot) : Post(slot);
 }
 
 void Stepper::Post(BatchSlot& slot) {
@@ -115,7 +122,9 @@ void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
 }
 
 void Stepper::Run(BatchSlot& slot) {
-  if (slot.runner.RunSlice(slot.jobs, metrics_.batch_rows)) return Finish(slot);
+  if (ReplaySlice(slot.jobs) &&
+      slot.runner.RunSlice(slot.jobs, metrics_.batch_rows))
+    return Finish(slot);
   for (StepJob* job : slot.jobs) {
     if (!job->refused()) job->result.refusal = {sessions_.CheckNotStopped()};
     RefuseIfUnwanted(*job, context_.clock);

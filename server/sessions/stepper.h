@@ -42,9 +42,9 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
 
  private:
   // These three run a batch from its start: on a worker, or on this thread if
-  // it turns out cheap.
+  // it should take under `limit` seconds.
   void StartLater(BatchSlot& slot, Receiver& receiver);
-  void Start(BatchSlot& slot, const ModelSnapshot& snapshot);
+  void Start(BatchSlot& slot, const ModelSnapshot& snapshot, double limit);
   void Post(BatchSlot& slot);
 
   void Admit(BatchSlot& slot, const ModelSnapshot& snapshot);

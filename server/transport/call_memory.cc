@@ -31,7 +31,8 @@ CallBudgets::CallBudgets(int64_t max_request_bytes)
       requests_(std::max({AvailableMemoryBytes() / 8, 512 * kMebibyte,
                           4 * max_request_bytes})),
       replies_(384 * kMebibyte),
-      kept_(64 * kMebibyte) {}
+      kept_(64 * kMebibyte),
+      shared_(std::min(AvailableMemoryBytes() / 8, 1024 * kMebibyte)) {}
 
 void CallBudgets::TrimHeap() {
   const int64_t returned = requests_.returned() + replies_.returned();
@@ -44,7 +45,8 @@ void CallBudgets::TrimHeap() {
 void CallBudgets::Collect(MetricSink& sink) const {
   for (const auto& [budget, kind] : {std::pair{&requests_, "requests"},
                                      {&replies_, "replies"},
-                                     {&kept_, "kept"}}) {
+                                     {&kept_, "kept"},
+                                     {&shared_, "shared"}}) {
     sink.AddGauge("reflexd_message_bytes", "Memory reserved for messages.",
                   {{"kind", kind}}, static_cast<double>(budget->used()));
   }
@@ -55,7 +57,8 @@ CallMemory::CallMemory(CallBudgets& budgets, const std::string& client)
       call_(budgets.calls_, client),
       request_(budgets.requests_, client),
       reply_(budgets.replies_, client),
-      kept_(budgets.kept_, client) {}
+      kept_(budgets.kept_, client),
+      shared_(budgets.shared_, client) {}
 
 absl::Status CallMemory::ReserveCall() {
   if (call_.GrowTo(1)) return absl::OkStatus();
@@ -65,7 +68,21 @@ absl::Status CallMemory::ReserveCall() {
       budgets_.calls_.limit()));
 }
 
-absl::Status CallMemory::ReserveRequest(size_t bytes) {
+absl::Status CallMemory::ReserveShared(size_t bytes) {
+  if (shared_.GrowTo(static_cast<int64_t>(bytes))) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("this client has its share of the %s of shared memory",
+                      FormatBytes(budgets_.shared_.limit())));
+}
+
+absl::Status CallMemory::ReserveRequest(size_t bytes,
+                                        size_t max_request_bytes) {
+  if (bytes > max_request_bytes) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the request has %d bytes, and the limit is %d; split it, or raise "
+        "--max-request-bytes",
+        bytes, max_request_bytes));
+  }
   if (request_.GrowTo(CostOfMessage(bytes, budgets_.requests_)))
     return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(

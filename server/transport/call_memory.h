@@ -32,6 +32,7 @@ class CallBudgets {
   FairBudget requests_;  // Bytes, from reading a request to having its reply.
   FairBudget replies_;   // Bytes, until the client has taken them.
   FairBudget kept_;      // Bytes, of buffers that streams keep for reuse.
+  FairBudget shared_;    // Bytes, of the mailboxes of shared memory.
   int64_t returned_at_trim_ = 0;
   int64_t returned_at_look_ = 0;
 };
@@ -46,7 +47,8 @@ class CallMemory {
   CallMemory(CallBudgets& budgets, const std::string& client);
 
   absl::Status ReserveCall();
-  absl::Status ReserveRequest(size_t bytes);
+  absl::Status ReserveShared(size_t bytes);
+  absl::Status ReserveRequest(size_t bytes, size_t max_request_bytes);
   absl::Status ReserveReply(size_t bytes);
 
   // Returns whether a stream may keep the buffers of an exchange of this size.
@@ -65,6 +67,7 @@ class CallMemory {
   FairBudget::Share request_;
   FairBudget::Share reply_;
   FairBudget::Share kept_;
+  FairBudget::Share shared_;
 };
 
 }  // namespace reflexd

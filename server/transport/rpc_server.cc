@@ -19,6 +19,7 @@
 #include "server/transport/acceptor.h"
 #include "server/transport/library_logs.h"
 #include "server/transport/server_call.h"
+#include "server/transport/shared_door.h"
 #include "server/transport/tls_credentials.h"
 
 namespace reflexd {
@@ -73,9 +74,21 @@ class GrpcServer final : public RpcServer {
           parameters.fd = connection;
           tcp_handover_->HandleNewConnection(&parameters);
         }));
-    // Handed over as above, all clients of a Unix socket would have one name.
+    if (options.unix_socket == nullptr) return absl::OkStatus();
+    if (Route* steps =
+            shared_.router.Find("/reflex.v1.Inference/StreamSteps")) {
+      ASSIGN_OR_RETURN(
+          door_, SharedDoor::Start(
+                     {*steps, shared_.tokens, shared_.max_request_bytes,
+                      shared_.connections, this, shared_.budgets, background_},
+                     options.spin));
+    }
     return Listen(std::move(options.unix_socket),
                   [this](int /*listener*/, int connection) {
+                    if (door_ != nullptr && SharedDoor::IsAskedFor(connection))
+                      return door_->Serve(connection);
+                    // Handed over as above, all its clients would have one
+                    // name.
                     grpc::AddInsecureChannelFromFd(server_.get(), connection);
                   });
   }
@@ -85,14 +98,17 @@ class GrpcServer final : public RpcServer {
   ~GrpcServer() override {
     listening_.clear();
     for (LoopCalls& calls : calls_) calls.Refuse();
+    if (door_ != nullptr) door_->Refuse();
     const TimePoint limit = Clock().Now() + kShutdownGrace;
-    while (!std::ranges::all_of(calls_, &LoopCalls::empty) &&
+    while (!(std::ranges::all_of(calls_, &LoopCalls::empty) &&
+             (door_ == nullptr || door_->has_stopped())) &&
            Clock().Now() < limit) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     acceptor_.connections().ShutDownAll(this);
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
     for (EventLoop& loop : loops_) loop.Stop();
+    door_.reset();
   }
 
  private:
@@ -148,6 +164,7 @@ class GrpcServer final : public RpcServer {
   std::deque<LoopCalls> calls_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<TcpHandover> tcp_handover_;
+  std::unique_ptr<SharedDoor> door_;
   std::vector<std::unique_ptr<Acceptor::Listening>> listening_;
 };
 

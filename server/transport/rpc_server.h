@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "server/observe/clock.h"
 #include "server/transport/server_socket.h"
 
 namespace reflexd {
@@ -22,6 +23,7 @@ struct RpcOptions {
   int loops = 1;
   int background_threads = 1;  // For large messages.
   int max_request_bytes = 0;
+  Duration spin{};  // For shared memory, which the Unix socket also offers.
   const Reloaded<Certificates>* certificates = nullptr;
   const Reloaded<Tokens>* tokens = nullptr;
 };

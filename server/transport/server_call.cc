@@ -11,6 +11,7 @@
 #include "core/base/text.h"
 #include "server/observe/log.h"
 #include "server/transport/acceptor.h"
+#include "server/transport/call_access.h"
 #include "server/transport/wire.h"
 
 namespace reflexd {
@@ -98,10 +99,10 @@ class ServerCall final : public RpcCall {
                             : task();
   }
 
-  const Caller& caller() const override { return caller_; }
+  const Caller& caller() const override { return access_.caller(); }
 
   Author author() const override {
-    Author author{caller_.name, context_.peer(),
+    Author author{caller().name, context_.peer(),
                   std::string(route_->method->name())};
     if (absl::StartsWith(author.peer, "fd:")) author.peer = "unix:";
     if (!author.name.empty()) return author;
@@ -174,21 +175,10 @@ class ServerCall final : public RpcCall {
     route_->latency.Observe(Now() - *std::exchange(request_time_, {}));
   }
 
-  // Also for each message, so that withdrawing a token ends its streams.
   absl::Status Authorize() {
     if (calls_.refusing_) return StoppingError();
-    if (shared_.tokens == nullptr) caller_.role = Role::kOperator;
-    if (shared_.tokens == nullptr || is_public()) return absl::OkStatus();
-    const uint64_t generation = shared_.tokens->generation();
-    if (std::exchange(tokens_seen_, generation) == generation)
-      return absl::OkStatus();
-    ASSIGN_OR_RETURN(
-        caller_, shared_.tokens->value()->Identify(Header("authorization")));
-    if (caller_.role >= route_->role) return absl::OkStatus();
-    return absl::PermissionDeniedError(
-        absl::StrFormat("the token of %s is a robot's, which may only infer; "
-                        "%s needs an operator's",
-                        Quote(caller_.name), route_->method->name()));
+    return access_.Check(shared_.tokens, *route_,
+                         [this] { return Header("authorization"); });
   }
 
   // Counts a new call and its connection against its client's shares.
@@ -202,10 +192,10 @@ class ServerCall final : public RpcCall {
     }
     std::string peer = PeerFromUri(context_.peer());
     // Without tokens, the connection is all that tells clients apart.
-    client_ = caller_.name.empty() ? peer : caller_.name;
+    client_ = caller().name.empty() ? peer : caller().name;
     ASSIGN_OR_RETURN(connection_,
                      shared_.connections.Admit(shared_.server, std::move(peer),
-                                               caller_.name));
+                                               caller().name));
     channel_ = is_stream() || connection_ == nullptr ? NewChannelId()
                                                      : connection_->id();
     return memory_.ReserveCall();
@@ -303,13 +293,7 @@ class ServerCall final : public RpcCall {
           absl::StrFormat("this method takes requests of at most %d bytes",
                           kMaxPublicRequestBytes));
     }
-    if (request_bytes_ > shared_.max_request_bytes) {
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "the request has %d bytes, and the limit is %d; split it, or raise "
-          "--max-request-bytes",
-          request_bytes_, shared_.max_request_bytes));
-    }
-    return memory_.ReserveRequest(request_bytes_);
+    return memory_.ReserveRequest(request_bytes_, shared_.max_request_bytes);
   }
 
   void Send(const grpc::ByteBuffer& bytes) {
@@ -382,9 +366,8 @@ class ServerCall final : public RpcCall {
   grpc::ByteBuffer buffer_;
 
   Route* route_ = nullptr;
-  Caller caller_;
-  uint64_t tokens_seen_ = 0;  // The generation that admitted the caller.
-  std::string client_;        // Whose shares the call uses.
+  CallAccess access_;
+  std::string client_;  // Whose shares the call uses.
   ConnectionPtr connection_;
   uint64_t channel_ = 0;
   CallMemory memory_{shared_.budgets, client_};

@@ -30,13 +30,8 @@ grpc::Status ToGrpcStatus(const absl::Status& status,
   return {code, message, details.SerializeAsString()};
 }
 
-absl::Status ParseRequest(grpc::ByteBuffer& buffer,
+absl::Status ParseRequest(absl::string_view bytes,
                           google::protobuf::Message& request) {
-  grpc::Slice slice;
-  if (!buffer.TrySingleSlice(&slice).ok()) buffer.DumpToSingleSlice(&slice);
-  buffer.Clear();
-  const absl::string_view bytes(reinterpret_cast<const char*>(slice.begin()),
-                                slice.size());
   RETURN_IF_ERROR(CheckElementCount(*request.GetDescriptor(), bytes));
   if (request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
     return absl::OkStatus();
@@ -44,6 +39,15 @@ absl::Status ParseRequest(grpc::ByteBuffer& buffer,
   return Invalid(
       "the request is not a valid %s, or holds text that is not UTF-8",
       request.GetTypeName());
+}
+
+absl::Status ParseRequest(grpc::ByteBuffer& buffer,
+                          google::protobuf::Message& request) {
+  grpc::Slice slice;
+  if (!buffer.TrySingleSlice(&slice).ok()) buffer.DumpToSingleSlice(&slice);
+  buffer.Clear();
+  return ParseRequest(
+      {reinterpret_cast<const char*>(slice.begin()), slice.size()}, request);
 }
 
 grpc::ByteBuffer SerializeReply(const google::protobuf::Message& response,

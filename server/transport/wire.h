@@ -14,6 +14,8 @@ namespace reflexd {
 grpc::Status ToGrpcStatus(const absl::Status& status,
                           const google::protobuf::Message* detail);
 
+absl::Status ParseRequest(absl::string_view bytes,
+                          google::protobuf::Message& request);
 // Empties `buffer`.
 absl::Status ParseRequest(grpc::ByteBuffer& buffer,
                           google::protobuf::Message& request);

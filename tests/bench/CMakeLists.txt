@@ -33,6 +33,8 @@ if(ONNXRUNTIME_LIBRARY AND ONNXRUNTIME_INCLUDE)
     reflexd_benchmark(${name} reflexd::cpu reflexd::formats
                       reflexd::test_support onnxruntime)
   endforeach()
+  reflexd_benchmark(robot_bench reflexd::load nlohmann_json::nlohmann_json
+                    onnxruntime)
   target_sources(kernel_bench PRIVATE fma_peak.cc)
   set_source_files_properties(fma_peak.cc PROPERTIES
     COMPILE_OPTIONS -ffp-contract=fast)

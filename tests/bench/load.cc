@@ -24,18 +24,20 @@ double Microseconds(const reflexd::LatencyHistogram& times, double fraction) {
 
 int main(int argc, char** argv) {
   const Json asked = Json::parse(argc == 2 ? argv[1] : "");
-  const auto report =
-      reflexd::RunLoad({.target = {.server = asked.at("server")},
-                        .model = "m",
-                        .inputs = {{"input", asked.at("inputs")}},
-                        .streams = asked.value("streams", 1),
-                        .sessions_per_message = asked.value("rows", 1),
-                        .connections = asked.value("connections", 1),
-                        .warmup = TimeOf(asked.value("warmup", 0.1)),
-                        .duration = TimeOf(asked.value("seconds", 0.4)),
-                        .rate_hz = asked.value("hz", 0.0),
-                        .send_deadline = asked.value("send_deadline", false),
-                        .close_sessions = false});
+  const auto report = reflexd::RunLoad(
+      {.target = {.server = asked.at("server"),
+                  .shared_memory = asked.value("shared_memory", true)},
+       .model = "m",
+       .inputs = {{"input", asked.at("inputs")}},
+       .streams = asked.value("streams", 1),
+       .sessions_per_message = asked.value("rows", 1),
+       .connections = asked.value("connections", 1),
+       .warmup = TimeOf(asked.value("warmup", 0.1)),
+       .duration = TimeOf(asked.value("seconds", 0.4)),
+       .rate_hz = asked.value("hz", 0.0),
+       .send_deadline = asked.value("send_deadline", false),
+       .count_bytes = asked.value("count_bytes", false),
+       .close_sessions = asked.value("close_sessions", false)});
   if (!report.ok()) {
     std::cerr << report.status() << '\n';
     return 1;
@@ -45,6 +47,8 @@ int main(int argc, char** argv) {
     errors[absl::StatusCodeToString(code)] = seen.count;
   std::cout << Json{
       {"rate", report->steps_per_second},
+      {"messages", report->messages},
+      {"reply_bytes", report->reply_bytes},
       {"p50", Microseconds(report->latency, 0.5)},
       {"p99", Microseconds(report->latency, 0.99)},
       {"refusal_p50", Microseconds(report->refusal_latency, 0.5)},

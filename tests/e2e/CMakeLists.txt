@@ -11,7 +11,8 @@ reflexd_folder(e2e_client
 
 reflexd_test(e2e_test
   SOURCES cpp_client_test.cc demo_test.cc inference_test.cc operation_test.cc
-  DEPS reflexd::client reflexd::e2e_harness reflexd::e2e_client reflexd::formats)
+  DEPS counted_allocations reflexd::client reflexd::e2e_harness
+       reflexd::e2e_client reflexd::formats)
 add_dependencies(e2e_test cartpole_demo reflexctl)
 
 reflexd_test(cli_test

@@ -5,12 +5,14 @@
 #include <cmath>
 #include <csignal>
 #include <random>
+#include <thread>
 
 #include "core/base/file.h"
 #include "reflexd/models.h"
 #include "reflexd/session.h"
 #include "tests/e2e/harness.h"
 #include "tests/e2e/relay.h"
+#include "tests/support/allocations.h"
 #include "tests/support/corpus.h"
 
 namespace reflexd::client {
@@ -288,6 +290,66 @@ TEST_F(CppClientTest, UploadsNormalizesAndTrains) {
         return absl::OkStatus();
       })));
   EXPECT_EQ(fed.step(), 3);
+}
+
+absl::StatusOr<absl::Span<const float>> PollToTheEnd(VectorSession& robots) {
+  while (true) {
+    if (auto end = robots.Poll()) return *std::move(end);
+    std::this_thread::yield();
+  }
+}
+
+TEST_F(CppClientTest, TheHalvesOfAStepNeverWaitForTheServer) {
+  const TempDir folder;
+  const std::string socket = folder.path() + "/s";
+  Kill();
+  Start({"--unix-socket", socket});
+  for (const std::string& address : {address_, "unix:" + socket}) {
+    VectorSession robot(ClientOf(address), "m", {address}, kPatient);
+    EXPECT_TRUE(IsError(robot.Poll()->status(), StatusCode::kFailedPrecondition,
+                        {"Send"}));
+    Floats history;
+    for (int step = 0; step < 8; ++step) {
+      // A half that blocked would never return, since the server is stopped.
+      Signal(SIGSTOP);
+      if (step % 3 == 1) robot.Send(Observe());  // The next gives this one up.
+      const Floats observation = Observe();
+      robot.Send(observation);
+      const bool resets = step == 5;
+      if (resets) robot.Reset();  // For the next step, not for this one.
+      auto action = robot.Poll();
+      Signal(SIGCONT);
+      if (!action) action = PollToTheEnd(robot);
+      EXPECT_TRUE(IsRight(history, observation, Must(*action)));
+      if (resets) history.clear();
+    }
+    EXPECT_EQ(robot.uses_shared_memory(), address != address_);
+  }
+}
+
+TEST_F(CppClientTest, StepsThroughSharedMemoryAllocateNothing) {
+  const TempDir folder;
+  Kill();
+  Start({"--unix-socket", folder.path() + "/s"});
+  VectorSession robots(ClientOf("unix:" + folder.path() + "/s"), "m",
+                       {"a", "b", "c"}, kPatient);
+  const Floats observations = Observe(3);
+  const int64_t at_start = AllocationsOnThisThread();
+  Must(robots.Step(observations));
+  const int64_t before = AllocationsOnThisThread();
+  if (before == at_start) GTEST_SKIP() << "a sanitizer does the allocating";
+  int failures = 0;
+  for (int step = 0; step < 300; ++step) {
+    if (step % 50 == 7) robots.Reset(1);
+    if (step % 40 == 9) {
+      robots.Send(observations, Deadline::min());
+      failures += PollToTheEnd(robots).ok() ? 1 : 0;
+    }
+    robots.Send(observations);
+    failures += PollToTheEnd(robots).ok() ? 0 : 1;
+  }
+  EXPECT_EQ(AllocationsOnThisThread(), before);
+  EXPECT_EQ(failures, 0);
 }
 
 }  // namespace

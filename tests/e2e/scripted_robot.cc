@@ -1,6 +1,7 @@
 // One robot on the C++ client, for the tests in tests/python. Each line of its
-// input is "reset", or "step", a timeout in milliseconds and the observation.
-// For a step it prints the action, or the code of the error.
+// input is "reset", "shared", or "step", a timeout in milliseconds and the
+// observation. For a step it prints the action, or the code of the error, and
+// for "shared" whether it uses shared memory.
 //
 //   scripted_robot MODEL ID
 
@@ -28,13 +29,18 @@ int main(int argc, char** argv) {
       session.Reset();
       continue;
     }
+    if (command == "shared") {
+      std::printf("%d\n", session.uses_shared_memory() ? 1 : 0);
+      continue;
+    }
     const std::vector<float> observation(std::istream_iterator<float>(words),
                                          {});
     const auto action =
         session.Step(observation, std::chrono::steady_clock::now() +
                                       std::chrono::milliseconds(timeout_ms));
     if (action.ok()) {
-      std::printf("%.9g\n", action->front());
+      for (const float value : *action) std::printf("%.9g ", value);
+      std::printf("\n");
     } else {
       std::printf("%s\n",
                   absl::StatusCodeToString(action.status().code()).c_str());

@@ -1,7 +1,7 @@
 # The tests replay what fuzzing found, so every build has the targets.
 reflexd_folder(fuzz_targets
-  SOURCES file_targets.cc request_targets.cc targets.cc
-  PUBLIC reflexd::base
+  SOURCES file_targets.cc request_targets.cc shared_memory_rig.cc targets.cc
+  PUBLIC reflexd::base reflexd::transport
   PRIVATE reflexd::arrays reflexd::cpu reflexd::formats reflexd::open_inference
           reflexd::services PkgConfig::xxhash)
 

@@ -13,6 +13,7 @@
 #include "server/transport/library_logs.h"
 #include "server/transport/message_guard.h"
 #include "server/transport/router.h"
+#include "tests/fuzz/shared_memory_rig.h"
 #include "tests/fuzz/targets.h"
 
 namespace reflexd::fuzz {
@@ -95,6 +96,7 @@ class Served {
     return *kServed;
   }
 
+  Router& router() { return router_; }
   Route& route(size_t method) { return *router_.Find(kMethods[method]); }
 
  private:
@@ -134,8 +136,10 @@ bool Token(absl::string_view bytes) {
   request.set_model("gru");
   request.add_sessions("s");
   request.add_inputs()->mutable_values()->Resize(2, 0.5F);
-  request.add_states(std::string(bytes).append(
-      reinterpret_cast<const char*>(&checksum), sizeof(checksum)));
+  std::string& state = *request.add_states() = std::string(bytes);
+  // A log has the token inside it, and is checked by its marks.
+  if (!state.starts_with("RXL"))
+    state.append(reinterpret_cast<const char*>(&checksum), sizeof(checksum));
   request.set_return_states(true);
   OneExchange exchange;
   if (!exchange.Run(Served::Fresh().route(0), request.SerializeAsString()))
@@ -160,6 +164,38 @@ bool Requests(absl::string_view bytes) {
                              message.substr(1));
   }
   return all;
+}
+
+bool SharedMemory(absl::string_view bytes) {
+  using shared_memory::Mailbox;
+  static auto* const kRig = new SharedMemoryRig;
+  const SharedCallContext context = kRig->ContextFor(Served::Fresh().router());
+  const std::vector<absl::string_view> parts =
+      absl::StrSplit(bytes, "\nNEXT\n");
+  std::array<int, 2> pair{};
+  Require(socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()) == 0, "a socket");
+  send(pair[0], parts[0].data(), parts[0].size(), MSG_DONTWAIT);
+  bool accepted = kRig->Accept(context, pair[1])->is_open();
+  close(pair[0]);
+
+  constexpr size_t kCapacity = shared_memory::kMinCapacity;
+  const auto [client, server] = kRig->Connect(context, kCapacity);
+  char* const memory = client->Prepare(0) - Mailbox::kMessageOffset;
+  auto& replies =
+      *reinterpret_cast<Mailbox*>(memory + Mailbox::BytesFor(kCapacity));
+  for (const absl::string_view part : absl::MakeSpan(parts).subspan(1)) {
+    part.copy(memory + Mailbox::kCacheLine, 2 * kCapacity);
+    replies.label = shared_memory::Label{};
+    kRig->Serve(*server);
+    const uint32_t size = replies.label.load().bytes;
+    if ((size & shared_memory::Label::kNeedsRoom) != 0) continue;
+    reflex::v1::EvaluateStepResponse reply;
+    Require(size <= kCapacity &&
+                reply.ParseFromArray(replies.message(), static_cast<int>(size)),
+            "a reply is well formed, and stays in its mailbox");
+    accepted &= !reply.outputs().empty();
+  }
+  return accepted;
 }
 
 }  // namespace reflexd::fuzz

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import tarfile
 import tempfile
 from pathlib import Path
@@ -110,6 +111,7 @@ def requests():
         name="ids", raw=bytes([1, 4]), dtype="DATA_TYPE_UINT8", shape=[2, 1]
     )
     step = {"sessions": ["a", "b"], "return_states": True, "partial": True}
+    logging = {"marks": [7, 7], "resets": [1, 1], "logged_steps": 0}
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
     start = {"sequence_id": {"int64_param": 7}, "sequence_start": {"bool_param": True}}
     typed = {"datatype": "INT64", "contents": {"int64_contents": [1, 2]}}
@@ -119,6 +121,7 @@ def requests():
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], resets=[1, 0], **step)),
         (0, v1.EvaluateStepRequest(model="two", inputs=[x, ids], version=1, **step)),
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], marks=[7, 0], **step)),
+        (0, v1.EvaluateStepRequest(model="gru", inputs=[x], **logging, **step)),
         (2, v1.CloseSessionsRequest(owner="")),
         (1, v1.EvaluateRequest(model="two", inputs=[x, ids])),
         (2, v1.CloseSessionsRequest(model="gru", sessions=["a"])),
@@ -136,7 +139,18 @@ def requests():
     return [*encoded, b"\nNEXT\n".join(encoded)]
 
 
+def shared_memory():
+    hello = b"RFLXSHM\x01" + struct.pack("<IIQ", 4096, 2, 0) + b"ab"
+    steps = [message[1:] for message in requests()[:-1] if message[0] == 0]
+    mailboxes = [
+        struct.pack("<IIQ", number, len(step), 0) + step
+        for number, step in enumerate(steps, 1)
+    ]
+    return [b"\nNEXT\n".join([hello, *mailboxes[:end]]) for end in (0, 1, len(steps))]
+
+
 SEEDS = {
+    "shared": shared_memory,
     "onnx": onnx_files,
     "json": descriptions,
     "requests": requests,

@@ -8,9 +8,9 @@ namespace reflexd::fuzz {
 
 Target FindTarget(absl::string_view name) {
   constexpr std::pair<absl::string_view, Target> kTargets[] = {
-      {"native", NativeFile}, {"json", JsonFile},    {"tar", TarFile},
-      {"onnx", OnnxFile},     {"npz", NumpyFile},    {"csv", CsvFile},
-      {"token", Token},       {"requests", Requests}};
+      {"native", NativeFile}, {"json", JsonFile},     {"tar", TarFile},
+      {"onnx", OnnxFile},     {"npz", NumpyFile},     {"csv", CsvFile},
+      {"token", Token},       {"requests", Requests}, {"shared", SharedMemory}};
   for (const auto& [own, target] : kTargets) {
     if (own == name) return target;
   }

@@ -19,6 +19,9 @@ bool Token(absl::string_view bytes);
 // Messages for a new server, parted by "\nNEXT\n". Each starts with a byte that
 // picks its method.
 bool Requests(absl::string_view bytes);
+// What a client writes, parted as above: its hello, and then each time the
+// beginning of its mailbox, from the label on.
+bool SharedMemory(absl::string_view bytes);
 
 using Target = bool (*)(absl::string_view);
 

@@ -21,7 +21,8 @@ _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 class BadLink:
     """It carries the packets itself, because not every kernel has netem."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, loss, delay):
+        self._loss, self._delay = loss, delay
         self.dropped = 0
         self.connections = set()
         self._forgotten = set()
@@ -70,16 +71,17 @@ class BadLink:
                     continue
                 ports = frozenset((packet[20:22], packet[22:24]))
                 self.connections.add(ports)
-                if ports in self._forgotten or dice.random() < 0.05:
+                if ports in self._forgotten or dice.random() < self._loss:
                     self.dropped += 1
                     continue
-                due = time.monotonic() + dice.uniform(0.005, 0.025)
+                due = time.monotonic() + dice.uniform(*self._delay)
                 heapq.heappush(flying, (due, self._other_end[device], packet))
             while flying and flying[0][0] <= time.monotonic():
                 os.write(*heapq.heappop(flying)[1:])
 
 
 @contextlib.contextmanager
-def bad_link():
+def bad_link(loss=0.05, delay=(0.005, 0.025)):
+    """Each way, it loses that share of the packets, and delays within that range."""
     with contextlib.ExitStack() as stack:
-        yield BadLink(stack)
+        yield BadLink(stack, loss, delay)

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import json
-import os
 import signal
-import subprocess
+import struct
 import threading
 import time
 from collections import deque
@@ -15,8 +14,8 @@ import grpc
 import pytest
 
 import reflexd
-from client_support import clients
-from harness import PATIENCE, ROOT, program
+from any_robot import KINDS, robot_on
+from harness import PATIENCE, ROOT
 from reflexd import v1
 
 CASES = json.loads((ROOT / "tests/data/client_rules.json").read_text())["cases"]
@@ -66,6 +65,14 @@ class ScriptedServer:
             return "reset" if mark and not any(request.states) else "a bad reset"
         if not any(request.states):
             return f"mark {mark - 1000}"
+        if request.states[0].startswith(b"RXL\x01"):
+            steps, size, first, last = struct.unpack_from("<4I", request.states[0], 4)
+            token, log = (
+                int(request.states[0][20:][:size]),
+                request.states[0][20 + size :],
+            )
+            fits = (first, last, log) == (1000 + token, mark, bytes(4 * steps))
+            return f"token {token} and {steps} logged" if fits else "a bad log"
         token = int(request.states[0])
         fits = mark == 1000 + token or not self._gave_marks
         return f"token {token}" if fits else "a token with another's mark"
@@ -82,7 +89,17 @@ class ScriptedServer:
         )
         if answer == "no marks":
             return reply
-        if answer in ("ok", "silent"):
+        if answer == "no token":
+            reply.ClearField("states")
+        elif answer == "due":
+            reply.due_states.CopyFrom(
+                v1.DueStates(rows=[0], states=[reply.states.pop()])
+            )
+        elif answer == "overloaded":
+            error = v1.StepError(code=Code.RESOURCE_EXHAUSTED.value[0])
+            error.retry_after.seconds = 5
+            return v1.EvaluateStepResponse(error=error)
+        if answer in ("ok", "silent", "no token", "due"):
             self._gave_marks = True
             reply.marks.append(1000 + number)
             return reply
@@ -98,60 +115,13 @@ class ScriptedServer:
         return v1.EvaluateStepResponse(error=error)
 
 
-class PythonRobot:
-    def __init__(self, session):
-        self.reset, self._step = session.reset, session.step
-
-    def step(self, timeout):
-        try:
-            return float(self._step([0], timeout=timeout)[0])
-        except reflexd.Error as error:
-            return error.code.name
-
-
-class CppRobot:
-    def __init__(self, process):
-        self.process = process
-
-    def reset(self):
-        print("reset", file=self.process.stdin, flush=True)
-
-    def send(self, timeout):
-        print("step", round(timeout * 1000), 0, file=self.process.stdin, flush=True)
-
-    def receive(self):
-        line = self.process.stdout.readline().strip()
-        return line if line[0].isalpha() else float(line)
-
-    def step(self, timeout):
-        self.send(timeout)
-        return self.receive()
-
-
-@contextlib.contextmanager
-def robot_on(kind, address):
-    if kind != "cpp":
-        with clients(kind) as connect:
-            yield PythonRobot(connect(address).session("m", "r"))
-        return
-    with subprocess.Popen(
-        [program("scripted_robot"), "m", "r"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"REFLEXD_SERVER": address},
-    ) as process:
-        yield CppRobot(process)
-    assert process.returncode == 0
-
-
 @pytest.fixture
 def server():
     with contextlib.closing(ScriptedServer()) as scripted:
         yield scripted
 
 
-@pytest.mark.parametrize("kind", ["blocking", "asyncio", "cpp"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", CASES)
 def test_a_client_follows_the_rules(server, kind, case):
     with robot_on(kind, server.address) as robot:
@@ -163,7 +133,7 @@ def test_a_client_follows_the_rules(server, kind, case):
             server.answers.extend(answer for *_, answer in call)
             number, _, last_answer = call[-1]
             # Long enough to send the step, and too short to call the stream stalled.
-            got = robot.step(0.6 if last_answer == "silent" else PATIENCE)
+            got = robot.step([0], 0.6 if last_answer == "silent" else PATIENCE)
             if last_answer == "silent":
                 server.may_answer.set()
             assert server.requests == call
@@ -172,6 +142,14 @@ def test_a_client_follows_the_rules(server, kind, case):
                 "lost": "NOT_FOUND",
                 "refused": "FAILED_PRECONDITION",
             }.get(last_answer, number)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_client_holds_back_for_as_long_as_an_overloaded_server_asks(server, kind):
+    server.answers.extend(["overloaded"])
+    with robot_on(kind, server.address) as robot:
+        assert [robot.step([0]) for _ in range(3)] == ["RESOURCE_EXHAUSTED"] * 3
+    assert len(server.requests) == 1
 
 
 def test_a_reply_that_waited_for_a_stalled_event_loop_is_not_returned(server):
@@ -227,14 +205,14 @@ def test_a_reply_that_waited_for_a_stalled_thread_is_not_returned(server):
 def test_a_reply_that_waited_for_a_stopped_cpp_robot_is_not_returned(server):
     server.answers.extend(["ok", "silent", "ok"])
     with robot_on("cpp", server.address) as robot:
-        assert robot.step(PATIENCE) == 0
+        assert robot.step([0]) == 0
         server.has_request.clear()
-        robot.send(1)
+        robot.send([0], 1)
         server.has_request.wait(PATIENCE)
         robot.process.send_signal(signal.SIGSTOP)
         server.may_answer.set()
         time.sleep(1.1)
         robot.process.send_signal(signal.SIGCONT)
         assert robot.receive() == "DEADLINE_EXCEEDED"
-        assert robot.step(PATIENCE) == 2
+        assert robot.step([0]) == 2
     assert server.requests[-1] == [2, "token 0", "ok"]

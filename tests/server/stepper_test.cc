@@ -4,8 +4,8 @@
 #include <map>
 #include <thread>
 
-#include "tests/server/allocations.h"
 #include "tests/server/serving_rig.h"
+#include "tests/support/allocations.h"
 
 namespace reflexd {
 namespace {

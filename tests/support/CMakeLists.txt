@@ -3,3 +3,7 @@ reflexd_folder(test_support
   PUBLIC reflexd::plan GTest::gmock nlohmann_json::nlohmann_json)
 target_compile_definitions(reflexd_test_support
   PRIVATE REFLEXD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+# It replaces operator new, so only the tests that count link it.
+add_library(counted_allocations OBJECT allocations.cc)
+reflexd_expose_headers(counted_allocations)

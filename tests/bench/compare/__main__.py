@@ -5,10 +5,23 @@
 
 import sys
 
-from compare import kernels, overload, replicas, scale, servers, transport, triton
+from compare import (
+    kernels,
+    local,
+    overload,
+    recovery,
+    replicas,
+    scale,
+    servers,
+    transport,
+    triton,
+)
 from compare.manual import write_section
 
 PARTS = {
+    "local": local.measure,
+    "tokens": recovery.tokens,
+    "lossy": recovery.lossy,
     "triton": triton.rates,
     "policies": triton.policies,
     "fleet": triton.fleet,

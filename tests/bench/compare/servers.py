@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,6 @@ from harness import (
     ROOT,
     Server,
     background,
-    cpu_seconds,
     free_port,
     program,
     reflexctl,
@@ -71,16 +71,27 @@ class Running:
     address: str
     pid: int
     policy: str
+    has_sessions: bool = False  # Then each load closes its own.
 
     def cpu_seconds(self):
-        return cpu_seconds(self.pid)
+        return time.clock_gettime(~self.pid << 3 | 2)  # As clock_getcpuclockid does.
 
     def load(self, errors=(), **options):
         """The report of load.cc. Only the errors that are named may occur."""
-        asked = {"server": self.address, "inputs": sizes_of(self.policy)[0]} | options
-        report = json.loads(run(program("load"), json.dumps(asked)).stdout)
+        options = {"close_sessions": self.has_sessions} | options
+        report = self._report([program("load")], options)
         assert set(report["errors"]) <= set(errors), report
         return report
+
+    def robot(self, client, place=(), **options):
+        """The report of one robot on the "C++" or "Python" client."""
+        python = [sys.executable, "-m", "compare.robot"]
+        command = [program("robot_bench")] if client == "C++" else python
+        return self._report([*place, *command], options)
+
+    def _report(self, command, options):
+        asked = {"server": self.address, "inputs": sizes_of(self.policy)[0]} | options
+        return json.loads(run(*command, json.dumps(asked)).stdout)
 
     def stream(self, requests):
         with grpc.insecure_channel(self.address) as channel:
@@ -98,9 +109,18 @@ def reflexd(policy, *flags):
         flags = [f"--model=m={source_of(policy)}", "--device=cpu", *flags]
         server = Server(Path(folder), ["--threads=0", *flags]).start()
         try:
-            yield Running(server.address, server.process.pid, policy)
+            yield Running(server.address, server.process.pid, policy, True)
         finally:
             server.stop(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def local_reflexd(policy):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        reflexd(policy, "--listen=off", f"--unix-socket={folder}/socket") as server,
+    ):
+        yield server
 
 
 @contextlib.contextmanager

@@ -1,9 +1,7 @@
-"""Reflexd beside the floor that gRPC sets, and on a Unix socket."""
+"""Reflexd beside the floor that gRPC sets."""
 
 import contextlib
-import dataclasses
 import os
-import tempfile
 
 import numpy as np
 
@@ -42,27 +40,20 @@ def row(label, taken, key, wanted="", met=None):
     return [label, *map(number, values), times(share), verdict]
 
 
-def unix_socket():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        servers.reflexd("quadrotor", f"--unix-socket={folder}/socket") as tcp,
-    ):
-        unix = dataclasses.replace(tcp, address=f"unix:{folder}/socket")
-        taken = tuple(in_turns(ROUNDS, unix=unix.load, tcp=tcp.load).values())
-    rows = [row(f"{key}, µs", taken, key)[:-1] for key in ("p50", "p99")]
-    return table(["One robot", "Unix socket", "TCP", "Ratio"], rows)
-
-
 def measure():
+    def near_the_echo(share, _):
+        return share >= 0.95
+
     one = beside_the_fastest_echo()
     rows = [
+        row("One robot: steps a second", one, "rate", "0.95×", near_the_echo),
         row("One robot: p50, µs", one, "p50", "1.1×", lambda share, _: share <= 1.1),
         row("One robot: p99, µs", one, "p99", "1.25×", lambda share, _: share <= 1.25),
     ]
     for connections in 1, 64:
         taken = beside_the_fastest_echo(streams=64, connections=connections)
         label = f"64 streams on {connections} connection(s): steps a second"
-        rows.append(row(label, taken, "rate", "0.9×", lambda share, _: share >= 0.9))
+        rows.append(row(label, taken, "rate", "0.95×", near_the_echo))
     for streams in 1, 4:
         rows.append(
             row(
@@ -74,4 +65,4 @@ def measure():
             )
         )
     header = ["Load", "Reflexd", "Echo", "Ratio", "Target"]
-    return {"transport": table(header, rows), "unix-socket": unix_socket()}
+    return {"transport": table(header, rows)}

@@ -97,6 +97,7 @@ def rates():
     settings, client = best_for_triton("quadrotor")
     with (
         servers.reflexd("quadrotor") as ours,
+        servers.local_reflexd("quadrotor") as local,
         servers.triton_server("quadrotor", *settings) as peer,
     ):
         taken = in_turns(
@@ -104,12 +105,14 @@ def rates():
             triton=lambda: closed_loop(peer, *client),
             same=lambda: closed_loop(ours, *client),
             streams=lambda: own_client(ours, **OWN_STREAMS),
+            shared=lambda: own_client(local, **OWN_STREAMS),
             vector=lambda: own_client(ours, rows=ROBOTS, seconds=1),
         )
     cases = [
         ("triton", TRITON, None),
         ("same", "Reflexd, the same command", 5),
-        ("streams", "Reflexd, own client, a stream each", None),
+        ("streams", "Reflexd, own client, a stream each", 6.4),
+        ("shared", "Reflexd, the same on shared memory", 10),
         ("vector", "Reflexd, own client, all in one message", 10),
     ]
     rows, plotted = [], {}

@@ -42,6 +42,13 @@ struct ClientOptions {
   // With zero, Connect does not contact the server, which may start later.
   std::chrono::nanoseconds connect_timeout = std::chrono::seconds(5);
   bool use_environment = true;
+
+  // On unix:PATH, steps go through shared memory if the server offers it, and
+  // a step polls for `spin` before it sleeps.
+  bool shared_memory = true;
+  std::chrono::nanoseconds spin = std::chrono::microseconds(500);
+  // Over TCP, a step whose reply is overdue goes again on a spare connection.
+  bool resend = true;
 };
 
 // The rows of one input port, borrowed for a call.

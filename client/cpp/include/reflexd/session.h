@@ -65,6 +65,18 @@ class VectorSession {
       const std::vector<Input>& inputs,
       std::optional<Deadline> deadline = std::nullopt);
 
+  // A step in two halves, for real-time loops. Neither half blocks, and on
+  // shared memory neither allocates after the first step, unless the server
+  // refuses a step or has to be reached anew. Send copies the observations, and
+  // gives up a step that is still under way.
+  void Send(absl::Span<const float> observations,
+            std::optional<Deadline> deadline = std::nullopt);
+  void SendInputs(const std::vector<Input>& inputs,
+                  std::optional<Deadline> deadline = std::nullopt);
+  // Nothing while the step is under way, and then once what Step would return.
+  // Connecting and resending happen in here, so call it often.
+  std::optional<absl::StatusOr<absl::Span<const float>>> Poll();
+
   // The next step that succeeds starts a new episode. These do not wait.
   void Reset();
   void Reset(size_t row);  // Throws std::out_of_range, as `info` does.
@@ -76,6 +88,8 @@ class VectorSession {
   // Every output of the last step that succeeded.
   const std::vector<Output>& outputs() const;
   const RowInfo& info(size_t row) const;
+  // Whether the last step went through shared memory.
+  bool uses_shared_memory() const;
   // Sent as `reflex-session`, so that a proxy keeps the robots on one replica.
   // It is the first id.
   const std::string& routing_key() const;
@@ -101,11 +115,23 @@ class Session {
       std::optional<Deadline> deadline = std::nullopt) {
     return rows_.StepInputs(inputs, deadline);
   }
+  void Send(absl::Span<const float> observation,
+            std::optional<Deadline> deadline = std::nullopt) {
+    rows_.Send(observation, deadline);
+  }
+  void SendInputs(const std::vector<Input>& inputs,
+                  std::optional<Deadline> deadline = std::nullopt) {
+    rows_.SendInputs(inputs, deadline);
+  }
+  std::optional<absl::StatusOr<absl::Span<const float>>> Poll() {
+    return rows_.Poll();
+  }
   void Reset() { rows_.Reset(); }
   absl::Status Close() { return rows_.Close(); }
 
   const std::vector<Output>& outputs() const { return rows_.outputs(); }
   const RowInfo& info() const { return rows_.info(0); }
+  bool uses_shared_memory() const { return rows_.uses_shared_memory(); }
 
  private:
   VectorSession rows_;

@@ -4,11 +4,11 @@ import asyncio
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
 
-from reflexd import _inference, _models, _training, v1
+from reflexd import _inference, _models, _training
 from reflexd._base import (
     STREAM_STEPS,
     BaseClient,
@@ -20,14 +20,16 @@ from reflexd._base import (
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
-from reflexd._steps import Event
+from reflexd._paths import CONNECTIONS, Event, Openers
+from reflexd._shared import SharedStream
 from reflexd._tensors import Floats, Inputs
+from reflexd._wire import Request
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Mailbox:
+class _Events:
     """A queue for one reader. Its timeout, unlike wait_for's, costs no task."""
 
     def __init__(self) -> None:
@@ -39,7 +41,7 @@ class _Mailbox:
         self._wake()
 
     async def get(self, seconds: float) -> Event:
-        if not self._events:
+        if not self._events and seconds > 0:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
             timer = loop.call_later(seconds, self._wake)
@@ -54,32 +56,35 @@ class _Mailbox:
             self._waiter.set_result(None)
 
 
-class _Stream:
+class _GrpcStream:
     """A call of StreamSteps. A task reads it, since cancelling a read ends it."""
 
-    def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
+    is_shared = False
+
+    def __init__(
+        self, channel: grpc.aio.Channel, metadata: Metadata, events: _Events
+    ) -> None:
+        tag = self.tag = object()
         loop = asyncio.get_running_loop()
         requests: asyncio.Queue[bytes | None] = asyncio.Queue()
-        events = _Mailbox()
 
         async def outgoing() -> AsyncIterator[bytes]:
             while (request := await requests.get()) is not None:
                 yield request
 
-        parse = v1.EvaluateStepResponse.FromString
-        method = channel.stream_stream(STREAM_STEPS, bytes, parse)
+        method = channel.stream_stream(STREAM_STEPS, bytes, bytes)
         call = method(outgoing(), metadata=metadata)
 
         async def read() -> None:
             ending: Error = UnavailableError("the stream ended")
             try:
                 async for reply in call:
-                    events.put(reply)
+                    events.put((tag, reply))
             except grpc.RpcError as failure:
                 ending = from_rpc(failure)
             finally:
                 requests.put_nowait(None)
-                events.put(ending)
+                events.put((tag, ending))
 
         # The loop holds tasks only weakly.
         reader = loop.create_task(read())
@@ -95,13 +100,35 @@ class _Stream:
         # Also when a session is dropped without being closed.
         self._cancel = weakref.finalize(self, cancel)
 
-    def send(self, request: bytes) -> None:
-        self._requests.put_nowait(request)
+    def send(self, request: Request) -> None:
+        self._requests.put_nowait(b"".join(request))
 
     def close(self) -> None:
         self._cancel()
 
 
+class _SharedStream(SharedStream):
+    # Polling holds up the loop's other tasks.
+    _LONGEST_SPIN = 50e-6
+
+    async def receive(self, seconds: float) -> Event:
+        # Or else a loop of quick steps would never let another task run.
+        await asyncio.sleep(0)
+        end = self._end
+        reply = end.receive(seconds, min(self._spin, self._LONGEST_SPIN), False)
+        if reply is None and seconds > 0 and end.prepare_to_sleep():
+            loop, woken = asyncio.get_running_loop(), _Events()
+            loop.add_reader(end.fileno(), woken.put, None)
+            try:
+                await woken.get(seconds)
+            finally:
+                loop.remove_reader(end.fileno())
+            end.check_socket()
+        reply = end.receive(0, 0, False) if reply is None else reply
+        return self._news() if reply is None else (self.tag, reply)
+
+
+_Stream: TypeAlias = _GrpcStream | _SharedStream
 _readers: set[asyncio.Task[None]] = set()
 
 
@@ -178,7 +205,7 @@ SessionT = TypeVar("SessionT", bound="_Session")
 
 class _Session(BaseSession[_Stream]):
     def __init__(self, client: "AsyncClient", group: Group) -> None:
-        super().__init__(group, client._open_stream)
+        super().__init__(group, client._openers(group))
         self._client = client
 
     async def step(
@@ -272,8 +299,9 @@ class AsyncClient(BaseClient):
 
     async def close(self) -> None:
         """Ends all calls. Sessions that are still open expire on the server."""
-        self._closed = True
-        await self._channel.close(None)
+        self._begin_closing()
+        for channel in self._channels:
+            await channel.close(None)
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -281,17 +309,36 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _open_channel(self) -> None:
+    def _open_channels(self) -> None:
         asyncio.get_running_loop()  # Without one, gRPC would pick another loop.
         to = self._endpoint
-        self._channel = (
+        self._channels = [
             grpc.aio.insecure_channel(to.server, to.options)
             if to.credentials is None
             else grpc.aio.secure_channel(to.server, to.credentials, to.options)
+            for _ in range(CONNECTIONS if self._resends else 1)
+        ]
+        self._channel = self._channels[0]
+
+    def _openers(self, group: Group) -> Openers[_Stream]:
+        events = _Events()
+
+        def open_grpc(connection: int) -> _Stream:
+            metadata = self._metadata(group.routing_key)
+            return _GrpcStream(self._channels[connection], metadata, events)
+
+        def open_shared() -> _Stream:
+            return self._open_shared(_SharedStream, group)
+
+        return Openers(
+            open_grpc,
+            open_shared if self._shares_memory else None,
+            self._connect if self._resends else None,
         )
 
-    def _open_stream(self, routing_key: str) -> _Stream:
-        return _Stream(self._channel, self._metadata(routing_key))
+    def _connect(self, connection: int) -> None:
+        if not self._closed:
+            self._channels[connection].get_state(try_to_connect=True)
 
     async def _run(self, plan: Plan[T]) -> T:
         try:

@@ -2,20 +2,23 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reflexd import v1
+from reflexd import _shared, v1
 from reflexd._calls import Plan, Retries, Rpc, new_id
 from reflexd._endpoint import Endpoint, FilePath, Metadata, tls_credentials
 from reflexd._errors import Error
-from reflexd._steps import Stepper, StepResult, StreamT
+from reflexd._paths import Openers, Paths, StreamT
+from reflexd._steps import Stepper, StepResult
 
 STREAM_STEPS = "/reflex.v1.Inference/StreamSteps"
+SharedT = TypeVar("SharedT", bound=_shared.SharedStream)
 
 # A session that cannot be closed this quickly is left to expire.
 _CLOSE_SECONDS = 1.0
@@ -34,6 +37,9 @@ class BaseClient:
         tls_key: FilePath | None = None,
         timeout: float = 600.0,
         retry_for: float = 5.0,
+        shared_memory: bool = True,
+        spin: float = 0.0005,
+        resend: bool = True,
     ) -> None:
         """Returns at once, and connects when it is first used.
 
@@ -49,18 +55,40 @@ class BaseClient:
             tls_key: Its private key. Default: $REFLEXD_CLIENT_TLS_KEY.
             timeout: The seconds that a call other than a step may take.
             retry_for: The seconds for which such a call tries an absent server.
+            shared_memory: On unix:PATH, steps use it if the server offers it.
+            spin: The seconds for which such a step polls before it sleeps.
+            resend: Over TCP, a step whose reply is overdue goes again on a spare
+                connection.
         """
+        if not spin >= 0:
+            raise ValueError(f"spin must be zero or more seconds, not {spin}")
         credentials = tls_credentials(tls, tls_ca, tls_cert, tls_key)
         self._endpoint = Endpoint(server, token, token_file, credentials)
         self._timeout = timeout
         self._retry_for = retry_for
         # Calls that belong to no session all go to one replica.
         self._routing_key = new_id()
+        is_unix = self._endpoint.is_unix
+        self._shares_memory = shared_memory and is_unix and _shared.IS_BUILT
+        self._spin = spin
+        self._resends = resend and not is_unix
+        self._shared_streams: weakref.WeakSet[_shared.SharedStream] = weakref.WeakSet()
         self._closed = False
-        self._open_channel()
+        self._open_channels()
 
-    def _open_channel(self) -> None:
+    def _open_channels(self) -> None:
         raise NotImplementedError
+
+    def _open_shared(self, kind: type[SharedT], group: "Group") -> SharedT:
+        authorization = dict(self._metadata(None)).get("authorization", "")
+        stream = kind(self._endpoint.server, authorization, len(group.ids), self._spin)
+        self._shared_streams.add(stream)
+        return stream
+
+    def _begin_closing(self) -> None:
+        self._closed = True
+        for stream in list(self._shared_streams):
+            stream.close()
 
     def _metadata(self, routing_key: str | None) -> Metadata:
         if self._closed:
@@ -124,7 +152,7 @@ class Group:
 
 
 class BaseSession(Generic[StreamT]):
-    def __init__(self, group: Group, open_stream: Callable[[str], StreamT]) -> None:
+    def __init__(self, group: Group, openers: Openers[StreamT]) -> None:
         template = v1.EvaluateStepRequest(
             model=group.model,
             version=group.version,
@@ -133,8 +161,9 @@ class BaseSession(Generic[StreamT]):
             partial=group.partial,
         )
         self._group = group
+        self._paths = Paths(openers)
         self._stepper = Stepper(
-            lambda: open_stream(group.routing_key),
+            self._paths,
             template,
             group.tokens,
             group.output,
@@ -146,6 +175,11 @@ class BaseSession(Generic[StreamT]):
     def last(self) -> StepResult | None:
         """The details of the latest step that returned an action."""
         return self._stepper.last
+
+    @property
+    def uses_shared_memory(self) -> bool:
+        """Whether the latest step went through shared memory."""
+        return self._paths.uses_shared_memory
 
     def _turn(self) -> threading.Lock:
         """The lock to hold during a step."""
@@ -171,9 +205,9 @@ class BaseSession(Generic[StreamT]):
         yield rpc
 
     def _close(self) -> Plan[None]:
-        if self._stepper.closed:
+        if self._paths.closed:
             return
-        self._stepper.close()
+        self._paths.close()
         rpc = self._close_rpc(self._group.ids, _CLOSE_SECONDS)
         rpc.repeatable = False
         with contextlib.suppress(Error, ValueError):  # The client may be closed.
@@ -191,7 +225,7 @@ class OneRobot(BaseSession[StreamT]):
 
         It is empty at the start of an episode.
         """
-        return self._stepper.tokens()[0]
+        return self._stepper.states()[0]
 
     def reset(self) -> None:
         """Makes the next step start a new episode, on the active version."""
@@ -206,7 +240,7 @@ class ManyRobots(BaseSession[StreamT]):
     @property
     def states(self) -> list[bytes]:
         """The tokens from which a later session with these ids can go on."""
-        return self._stepper.tokens()
+        return self._stepper.states()
 
     def reset(self, mask: ArrayLike | None = None) -> None:
         """Makes the next step start a new episode where `mask` is true, or for all."""

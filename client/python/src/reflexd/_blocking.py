@@ -5,11 +5,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
 
-from reflexd import _inference, _models, _training, v1
+from reflexd import _inference, _models, _training
 from reflexd._base import (
     STREAM_STEPS,
     BaseClient,
@@ -21,35 +21,44 @@ from reflexd._base import (
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
-from reflexd._steps import Event
+from reflexd._paths import CONNECTIONS, Event, Openers
+from reflexd._shared import SharedStream
 from reflexd._tensors import Floats, Inputs
+from reflexd._wire import Request
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
-class _Stream:
+
+class _GrpcStream:
     """A call of StreamSteps. A thread reads it, since a read cannot time out."""
 
-    def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
+    is_shared = False
+
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        metadata: Metadata,
+        events: "queue.SimpleQueue[Event]",
+    ) -> None:
+        tag = self.tag = object()
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        method: grpc.StreamStreamMultiCallable[bytes, v1.EvaluateStepResponse]
-        method = channel.stream_stream(
-            STREAM_STEPS, None, v1.EvaluateStepResponse.FromString
-        )
+        method: grpc.StreamStreamMultiCallable[bytes, bytes]
+        method = channel.stream_stream(STREAM_STEPS)
         call = method(iter(requests.get, None), metadata=metadata)
 
         def read() -> None:
             ending: Error = UnavailableError("the stream ended")
             try:
                 for reply in call:
-                    events.put(reply)
+                    events.put((tag, reply))
             except grpc.RpcError as failure:
                 ending = from_rpc(failure)
             finally:
                 requests.put(None)
-                events.put(ending)
+                events.put((tag, ending))
 
         self._requests = requests
         self._events = events
@@ -57,8 +66,8 @@ class _Stream:
         self._cancel = weakref.finalize(self, call.cancel)
         threading.Thread(target=read, name="reflexd-steps", daemon=True).start()
 
-    def send(self, request: bytes) -> None:
-        self._requests.put(request)
+    def send(self, request: Request) -> None:
+        self._requests.put(b"".join(request))
 
     def receive(self, seconds: float) -> Event:
         try:
@@ -68,6 +77,15 @@ class _Stream:
 
     def close(self) -> None:
         self._cancel()
+
+
+class _SharedStream(SharedStream):
+    def receive(self, seconds: float) -> Event:
+        reply = self._end.receive(seconds, self._spin, True)
+        return self._news() if reply is None else (self.tag, reply)
+
+
+_Stream: TypeAlias = _GrpcStream | _SharedStream
 
 
 class _Runner:
@@ -133,7 +151,7 @@ SessionT = TypeVar("SessionT", bound="_Session")
 
 class _Session(BaseSession[_Stream]):
     def __init__(self, client: "Client", group: Group) -> None:
-        super().__init__(group, client._open_stream)
+        super().__init__(group, client._openers(group))
         self._client = client
 
     def step(self, observation: Inputs, *, timeout: float | None = None) -> Floats:
@@ -244,8 +262,9 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Ends all calls. Sessions that are still open expire on the server."""
-        self._closed = True
-        self._channel.close()
+        self._begin_closing()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -253,16 +272,39 @@ class Client(BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open_channel(self) -> None:
+    def _open_channels(self) -> None:
         to = self._endpoint
-        self._channel = (
+        self._channels = [
             grpc.insecure_channel(to.server, to.options)
             if to.credentials is None
             else grpc.secure_channel(to.server, to.credentials, to.options)
+            for _ in range(CONNECTIONS if self._resends else 1)
+        ]
+        self._channel = self._channels[0]
+        self._probes: dict[int, grpc.Future[bytes]] = {}
+
+    def _openers(self, group: Group) -> Openers[_Stream]:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+        def open_grpc(connection: int) -> _Stream:
+            metadata = self._metadata(group.routing_key)
+            return _GrpcStream(self._channels[connection], metadata, events)
+
+        def open_shared() -> _Stream:
+            return self._open_shared(_SharedStream, group)
+
+        return Openers(
+            open_grpc,
+            open_shared if self._shares_memory else None,
+            self._connect if self._resends else None,
         )
 
-    def _open_stream(self, routing_key: str) -> _Stream:
-        return _Stream(self._channel, self._metadata(routing_key))
+    def _connect(self, connection: int) -> None:
+        """A call makes a channel connect, and leaves no thread behind."""
+        if connection not in self._probes and not self._closed:
+            check: grpc.UnaryUnaryMultiCallable[bytes, bytes]
+            check = self._channels[connection].unary_unary(_HEALTH_CHECK)
+            self._probes[connection] = check.future(b"", self._retry_for)
 
     def _run(self, plan: Plan[T]) -> T:
         try:

@@ -107,8 +107,9 @@ class Endpoint:
         self.server = _checked_server(
             server or _environment("REFLEXD_SERVER") or "127.0.0.1:50051"
         )
+        self.is_unix = self.server.startswith(_UNIX)
         # The server's Unix socket is always plaintext.
-        self.credentials = None if self.server.startswith(_UNIX) else credentials
+        self.credentials = None if self.is_unix else credentials
         self.options = list(_CHANNEL_OPTIONS.items())
         if _is_loopback(self.server):
             self.options.append(("grpc.enable_http_proxy", 0))

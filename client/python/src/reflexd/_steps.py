@@ -1,61 +1,31 @@
 """The protocol of stepping, for the blocking and the asyncio sessions alike.
 
-The truth about a robot is its token: the state after the last action that it was
+The truth about a robot is its Memory: the state after the last action that it was
 given. A step that raised never counts, whether or not a server ran it. Every request
-has that state's mark, which the server checks, so the token stays home while the
-server is likely to hold the state. tests/data/client_rules.json states the rules, for
-every client.
+has that state's mark, which the server checks, so the state stays home while the
+server is likely to hold it. tests/data/client_rules.json states the rules, for every
+client.
 """
 
+import functools
 import logging
 import secrets
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Generic
 
 from grpc import StatusCode
 
-from reflexd import v1
-from reflexd._errors import (
-    DeadlineExceededError,
-    Error,
-    error_for,
-    from_refusal,
-    is_transient,
-)
-from reflexd._tensors import Floats, Inputs, choose_output, to_array, to_tensors
+from reflexd import _wire, v1
+from reflexd._errors import DeadlineExceededError, Error, error_for, from_refusal
+from reflexd._memory import MAX_LOGGED_STEPS, Memory
+from reflexd._paths import Paths, StreamT, Waits
+from reflexd._tensors import Floats, Inputs, to_array
 
 _log = logging.getLogger("reflexd")
 
-# A stream that owes replies and has been silent for this long is replaced.
-_STALLED_SECONDS = 1.0
-# Further steps wait here, so that a server that recovers has no backlog to run.
-_MAX_UNANSWERED = 2
 _MAX_JUMPS = 12
-# Locks, timers and Durations overflow on longer times.
-_LONGEST_WAIT = 86_400.0
-# Refusals that another stream might not get.
-_ENDS_THE_STREAM = (
-    StatusCode.UNAVAILABLE.value[0],
-    StatusCode.UNAUTHENTICATED.value[0],
-)
-
-
-class Stream(Protocol):
-    """One call of StreamSteps. Neither method blocks."""
-
-    def send(self, request: bytes) -> None: ...
-    def close(self) -> None: ...
-
-
-StreamT = TypeVar("StreamT", bound=Stream)
-T = TypeVar("T")
-
-# A stream's next reply, or why it ended, or None if the time ran out first.
-Event: TypeAlias = v1.EvaluateStepResponse | Error | None
-# Yields a stream and the seconds to wait for its Event. No stream means a pause.
-Waits: TypeAlias = Generator[tuple[StreamT | None, float], Event, T]
 
 
 def pauses() -> Iterator[float]:
@@ -68,13 +38,15 @@ def pauses() -> Iterator[float]:
 class StepResult:
     """All that a step returned. Lists have an entry for each robot."""
 
-    def __init__(
-        self, reply: v1.EvaluateStepResponse, step: int, skipped_axes: int
-    ) -> None:
-        self._reply = reply
+    def __init__(self, reply: bytes, step: int, skipped_axes: int) -> None:
+        self._bytes = reply
         self._skipped_axes = skipped_axes
         self.step = step
         """The number that it ran under."""
+
+    @functools.cached_property
+    def _reply(self) -> v1.EvaluateStepResponse:
+        return v1.EvaluateStepResponse.FromString(self._bytes)
 
     @property
     def outputs(self) -> dict[str, Floats]:
@@ -108,212 +80,215 @@ def _is_out_of_step(refusal: v1.StepError) -> bool:
     return lost or refusal.HasField("expected_step")
 
 
+def _conflict_in(data: bytes) -> v1.StepError | None:
+    """The refusal that another request may mend. Raises one that none can."""
+    reply = v1.EvaluateStepResponse.FromString(data)
+    if not reply.HasField("error"):
+        conflicts = filter(_is_out_of_step, reply.row_errors)
+        return max(conflicts, key=lambda e: e.expected_step, default=None)
+    if not _is_out_of_step(reply.error):
+        raise from_refusal(reply.error)
+    return reply.error
+
+
+def _random_marks(rows: int) -> bytes:
+    """So that an earlier program's first step does not pass for this one's."""
+    return (secrets.randbits(32) or 1).to_bytes(4, "little") * rows
+
+
 class Stepper(Generic[StreamT]):
     """Steps a group of sessions under one series of numbers.
 
     One step runs at a time. Its generator may be dropped at any point, by an
-    interrupt or a cancellation. `reset`, `tokens` and `close` suit any thread.
+    interrupt or a cancellation. `reset`, `states` and `last` suit any thread.
     """
 
     def __init__(
         self,
-        open_stream: Callable[[], StreamT],
+        paths: Paths[StreamT],
         template: v1.EvaluateStepRequest,
-        tokens: Sequence[bytes],
+        states: Sequence[bytes],
         output: str | None,
         has_row_axis: bool,
     ) -> None:
-        self._open_stream = open_stream
-        self._template = template
+        self._paths = paths
+        self._template = template.SerializeToString()
         self._rows = len(template.sessions)
-        self._output = output
         self._added_axes = () if has_row_axis else (1,)
+        self._actions = _wire.ActionReader(output, len(self._added_axes))
 
-        self._tokens = tokens  # An empty one starts an episode.
-        # Random, so that an earlier program's first step does not pass for this one's.
-        self._marks: Sequence[int] = [secrets.randbits(32) or 1] * self._rows
-        self._resets: deque[Sequence[int]] = deque()  # Not yet in `_tokens`.
+        self._memory = Memory(_random_marks(self._rows), states)
+        self._resets: deque[Sequence[int]] = deque()  # Until a step succeeds.
         self._next_number = 0
-        self.last: StepResult | None = None
-        self.closed = False
-
-        # Opened now, so that the first step's deadline need not cover connecting.
-        self._stream: StreamT | None = open_stream()
-        self._unanswered = 0
-        self._silent_since = 0.0
+        self._last: tuple[bytes, int] | None = None
+        self._built: tuple[object, StepResult] | None = None
         self._server_is_current = False
-        self._interrupted = False  # Then `_unanswered` cannot be trusted.
+        self._interrupted = False  # Then the streams' counts cannot be trusted.
 
     def reset(self, rows: Sequence[int]) -> None:
         if rows:
             self._resets.append(rows)
 
-    def tokens(self) -> list[bytes]:
-        resets = self._resets.copy()
-        tokens = list(self._tokens)
+    def states(self) -> list[bytes]:
+        return self._states_after(list(self._resets))
+
+    @property
+    def last(self) -> StepResult | None:
+        last, built = self._last, self._built
+        if last is None:
+            return None
+        if built is None or built[0] is not last:
+            built = self._built = last, StepResult(*last, len(self._added_axes))
+        return built[1]
+
+    def _states_after(self, resets: Sequence[Sequence[int]]) -> list[bytes]:
+        states = self._memory.states()
         for rows in resets:
             for row in rows:
-                tokens[row] = b""
-        return tokens
+                states[row] = b""
+        return states
 
-    def close(self) -> None:
-        """Also ends a step that another thread or task is in."""
-        self.closed = True
-        if (stream := self._stream) is not None:
-            stream.close()
-
-    def _drop_stream(self) -> None:
-        self._server_is_current = False
-        stream, self._stream, self._unanswered = self._stream, None, 0
-        if stream is not None:
-            stream.close()
+    def _origin(self, resets: Sequence[Sequence[int]], bare: bool) -> bytes:
+        """The fields that say what rows start from. A bare request has no states."""
+        if bare:
+            flags = bytearray(self._rows)
+            for rows in resets:
+                for row in rows:
+                    flags[row] = 1
+            return _wire.resets(bytes(flags))
+        states = self._states_after(resets)
+        return _wire.resets(bytes(not state for state in states)) + _wire.states(states)
 
     def step(self, inputs: Inputs, timeout: float) -> Waits[StreamT, Floats]:
-        now = time.monotonic()
-        request = v1.EvaluateStepRequest()
-        request.CopyFrom(self._template)
-        request.inputs.extend(to_tensors(inputs, self._added_axes))
-
-        stalled = self._unanswered and now - self._silent_since > _STALLED_SECONDS
-        if stalled or self._interrupted:
-            self._drop_stream()
+        """Sends the step until it has run."""
+        deadline = monotonic() + timeout
+        parts, observation = _wire.inputs(inputs, self._added_axes)
         bare, self._server_is_current = self._server_is_current, False
-        if self._resets or not bare:
-            taken = len(self._resets)
-            self._tokens = self.tokens()
-            for _ in range(taken):
-                self._resets.popleft()
-            request.resets.extend([not token for token in self._tokens])
-        request.marks.extend(self._marks)
-
-        deadline = now + timeout
-        self._interrupted = True
-        try:
-            reply = yield from self._negotiate(request, bare, deadline)
-        except Error:
-            self._interrupted = False
-            raise
-        self._interrupted = False
-        return self._accept(reply, request.steps[0], deadline)
-
-    def _number(self, request: v1.EvaluateStepRequest, number: int) -> None:
-        self._next_number = number + 1
-        request.steps[:] = [number] * self._rows
-
-    def _negotiate(
-        self, request: v1.EvaluateStepRequest, bare: bool, deadline: float
-    ) -> Waits[StreamT, v1.EvaluateStepResponse]:
-        """Sends the step until it has run. A bare request has no tokens."""
-        self._number(request, self._next_number)
+        if self._interrupted:
+            self._paths.drop()
+        resets = list(self._resets) if self._resets else ()
+        origin = self._origin(resets, bare) if resets or not bare else b""
+        logged = _wire.logged_steps(self._memory.logged_steps)
+        number = self._next_number
         jumps = 0
         outage: Error | None = None
-        backoff = pauses()
+        backoff = None
         while True:
-            if not bare:
-                request.states[:] = self._tokens
-            reused = self._stream is not None
-            reply = yield from self._exchange(request, deadline)
-            if reply is None:
+            self._next_number = number + 1
+            numbers = _wire.varint(number) * self._rows
+            numbering = _wire.numbering(numbers, self._memory.marks)
+            request = (self._template, *parts, numbering, origin, logged)
+            self._interrupted = True
+            try:
+                reply = yield from self._paths.exchange(request, deadline)
+            except Error as error:
+                self._interrupted = error.code == StatusCode.INTERNAL
+                raise
+            self._interrupted = False
+
+            if isinstance(reply, tuple):
+                data, spans, _ = reply
+                refused = _wire.ERROR in spans or _wire.ROW_ERRORS in spans
+                refusal = _conflict_in(data) if refused else None
+                if refusal is None:
+                    break
+                if refusal.expected_step > number and jumps < _MAX_JUMPS:
+                    # Another run of the program got further. A refusal names only
+                    # one of many rows, so later jumps overshoot.
+                    if bare:
+                        _log.warning(
+                            "another client steps this session: %s", refusal.message
+                        )
+                    number = min(refusal.expected_step + 16**jumps - 1, 2**64 - 1)
+                    jumps += 1
+                elif not bare:
+                    raise from_refusal(refusal)
+            elif reply is None:
                 reason = f": {outage}" if outage else ""
                 raise DeadlineExceededError(
-                    f"step {request.steps[0]} missed its deadline{reason}"
+                    f"step {number} missed its deadline{reason}"
                 ) from outage
-
-            if isinstance(reply, Error):
-                self._drop_stream()
-                # An old stream may have ended over a token that is since renewed.
-                if not (reused or is_transient(reply)):
-                    raise reply
+            else:
                 _log.debug("reconnecting: %s", reply)
-                outage, bare = reply, False
-                yield None, max(0, min(next(backoff), deadline - time.monotonic()))
-                continue
+                outage, backoff = reply, backoff or pauses()
+                yield None, max(0, min(next(backoff), deadline - monotonic()))
+            if bare:  # The server's copy is lost, stale or another's.
+                bare, origin = False, self._origin(resets, False)
 
-            if reply.HasField("error"):
-                refusal = reply.error
-                if not _is_out_of_step(refusal):
-                    raise from_refusal(refusal)
-            elif conflicts := [e for e in reply.row_errors if _is_out_of_step(e)]:
-                refusal = max(conflicts, key=lambda e: e.expected_step)
-            else:
-                return reply
-
-            number, expected = request.steps[0], refusal.expected_step
-            if bare and expected <= number:
-                bare = False  # The server's copy is lost, stale or another's.
-            elif expected > number and jumps < _MAX_JUMPS:
-                # Another run of the program got further. A refusal names only one
-                # of many rows, so later jumps overshoot.
-                if bare:
-                    _log.warning(
-                        "another client steps this session: %s", refusal.message
-                    )
-                self._number(request, min(expected + 16**jumps - 1, 2**64 - 1))
-                jumps += 1
-                bare = False
-            else:
-                raise from_refusal(refusal)
-
-    def _exchange(
-        self, request: v1.EvaluateStepRequest, deadline: float
-    ) -> Waits[StreamT, Event]:
-        """Sends a request once, and passes over the replies to earlier ones."""
-        sent = False
-        while True:
-            now = time.monotonic()
-            left = deadline - now
-            if not sent:
-                if self.closed:
-                    raise ValueError("the session is closed")
-                if not left > 0:
-                    return None
-                if self._stream is None:
-                    self._stream = self._open_stream()
-                if self._unanswered < _MAX_UNANSWERED:
-                    if left < _LONGEST_WAIT:
-                        request.timeout.FromNanoseconds(int(left * 1e9) + 1)
-                    self._stream.send(request.SerializeToString())
-                    if self._unanswered == 0:
-                        self._silent_since = now
-                    self._unanswered += 1
-                    sent = True
-            event = yield self._stream, max(0, min(left, _LONGEST_WAIT))
-            if event is None:
-                if left <= _LONGEST_WAIT:
-                    return None
-            elif isinstance(event, Error):
-                return event
-            elif event.error.code in _ENDS_THE_STREAM:
-                return from_refusal(event.error)
-            else:
-                self._unanswered -= 1
-                self._silent_since = time.monotonic()
-                if sent and self._unanswered == 0:
-                    return event
-
-    def _accept(
-        self, reply: v1.EvaluateStepResponse, number: int, deadline: float
-    ) -> Floats:
-        refused = len(reply.row_errors) > 0
-        if len(reply.states) != self._rows or not (refused or reply.steps[0] == number):
-            self._drop_stream()
-            raise error_for(StatusCode.INTERNAL, f"the reply is not for step {number}")
-        skipped_axes = len(self._added_axes)
-        action = to_array(choose_output(reply.outputs, self._output), skipped_axes)
-        tokens: Sequence[bytes] = reply.states
-        has_marks = len(reply.marks) == self._rows
-        marks: Sequence[int] = reply.marks if has_marks else self._marks
-        if refused:
-            tokens, marks = list(tokens), list(marks)
-            for refusal in reply.row_errors:
-                tokens[refusal.row] = self._tokens[refusal.row]
-                marks[refusal.row] = self._marks[refusal.row]
+        memory = None
+        if not refused:
+            memory = self._memory_after(reply, numbers, observation, bare)
+        memory = memory or self._memory_in_full(data, number, observation, resets)
+        action = self._actions.read(reply)
         # This thread or task may have been held up while the reply waited for it.
-        if time.monotonic() > deadline:
+        if monotonic() > deadline:
             raise DeadlineExceededError(
                 f"step {number} missed its deadline: its reply was read too late"
             )
-        self.last = StepResult(reply, number, skipped_axes)
-        self._tokens, self._marks = tokens, marks
-        self._server_is_current = has_marks and not refused
+        self._memory, self._last = memory, (data, number)
+        for _ in resets:
+            self._resets.popleft()
+        self._server_is_current = not refused and _wire.MARKS in spans
         return action
+
+    def _memory_after(
+        self,
+        reply: _wire.Reply,
+        numbers: bytes,
+        observation: _wire.Observation,
+        bare: bool,
+    ) -> Memory | None:
+        """For the usual reply, which has marks, and tokens where they are due."""
+        data, spans, _ = reply
+        start, end = spans.get(_wire.STEPS, (0, 0))
+        if data[start:end] != numbers or _wire.STATES in spans:
+            return None
+        start, end = spans.get(_wire.MARKS, (0, 0))
+        marks, due = data[start:end], b""
+        if len(marks) != 4 * self._rows:
+            return None
+        if (span := spans.get(_wire.DUE_STATES)) is not None:
+            due = data[span[0] : span[1]]
+            if _wire.count_due(data, span) == self._rows:
+                return Memory(marks, None, due)
+        earlier = self._memory
+        if not bare or earlier.logged_steps == MAX_LOGGED_STEPS:
+            return None
+        return Memory(marks, None, due, observation, earlier, earlier.logged_steps + 1)
+
+    def _memory_in_full(
+        self,
+        data: bytes,
+        number: int,
+        observation: _wire.Observation,
+        resets: Sequence[Sequence[int]],
+    ) -> Memory:
+        """For a reply with refused rows, or from a server that gives every token."""
+        reply = v1.EvaluateStepResponse.FromString(data)
+        refused = {refusal.row for refusal in reply.row_errors}
+        ran = [row for row in range(self._rows) if row not in refused]
+        earlier, due = self._memory, reply.due_states
+        if reply.states:
+            due = v1.DueStates(rows=range(len(reply.states)), states=reply.states)
+        has_marks = len(reply.marks) == self._rows
+        can_log = has_marks and earlier.logged_steps < MAX_LOGGED_STEPS
+        if (
+            len(reply.steps) != self._rows
+            or any(reply.steps[row] != number for row in ran)
+            or not (can_log or set(ran) <= set(due.rows))
+        ):
+            self._paths.drop()
+            raise error_for(StatusCode.INTERNAL, f"the reply is not for step {number}")
+        marks = bytearray(earlier.marks)
+        for row in ran if has_marks else ():
+            marks[4 * row : 4 * row + 4] = reply.marks[row].to_bytes(4, "little")
+        after = Memory(
+            bytes(marks), None, due.SerializeToString(), observation, earlier
+        )
+        states = after.states()
+        if refused:
+            before = self._states_after(resets)
+            states = [
+                (before if r in refused else states)[r] for r in range(self._rows)
+            ]
+        return Memory(after.marks, states)

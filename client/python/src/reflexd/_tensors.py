@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,18 +14,18 @@ Floats: TypeAlias = NDArray[np.float32]
 Arrays: TypeAlias = Mapping[str, ArrayLike]
 Inputs: TypeAlias = ArrayLike | Arrays
 
-_FLOAT32 = np.dtype("<f4")
-_SENT_AS: dict[np.dtype[Any], v1.DataType] = {
-    _FLOAT32: v1.DATA_TYPE_FLOAT32,
+FLOAT32 = np.dtype("<f4")
+SENT_AS: dict[np.dtype[Any], v1.DataType] = {
+    FLOAT32: v1.DATA_TYPE_FLOAT32,
     np.dtype("u1"): v1.DATA_TYPE_UINT8,
     np.dtype("<i4"): v1.DATA_TYPE_INT32,
     np.dtype("<i8"): v1.DATA_TYPE_INT64,
     np.dtype("?"): v1.DATA_TYPE_BOOL,
 }
 _READ_AS: dict[int, np.dtype[Any]] = {
-    v1.DATA_TYPE_UNSPECIFIED: _FLOAT32,
+    v1.DATA_TYPE_UNSPECIFIED: FLOAT32,
     v1.DATA_TYPE_FLOAT64: np.dtype("<f8"),
-    **{code: dtype for dtype, code in _SENT_AS.items()},
+    **{code: dtype for dtype, code in SENT_AS.items()},
 }
 
 
@@ -39,9 +39,9 @@ def numbers(name: str, value: ArrayLike) -> NDArray[Any]:
 
 def fill(tensor: v1.Tensor, array: NDArray[Any]) -> None:
     """Sets the tensor's elements, but not its shape."""
-    if array.dtype not in _SENT_AS:
-        array = array.astype(_FLOAT32)
-    tensor.dtype = _SENT_AS[array.dtype]
+    if array.dtype not in SENT_AS:
+        array = array.astype(FLOAT32)
+    tensor.dtype = SENT_AS[array.dtype]
     tensor.raw = array.tobytes()
 
 
@@ -73,17 +73,21 @@ def elements(tensor: v1.Tensor) -> NDArray[Any]:
         alone.ClearField(field)
     alone.DiscardUnknownFields()
     data = alone.SerializeToString()
-    return np.frombuffer(data, _FLOAT32, count, len(data) - 4 * count).copy()
+    return np.frombuffer(data, FLOAT32, count, len(data) - 4 * count).copy()
 
 
 def to_array(tensor: v1.Tensor, skipped_axes: int = 0) -> NDArray[Any]:
     return elements(tensor).reshape(tensor.shape[skipped_axes:])
 
 
-def choose_output(outputs: Iterable[v1.Tensor], name: str | None) -> v1.Tensor:
-    """Never guesses: a model's first output need not be its action."""
-    chosen = [tensor for tensor in outputs if name in (None, tensor.name)]
-    if len(chosen) == 1:
-        return chosen[0]
-    names = ", ".join(repr(tensor.name) for tensor in outputs)
-    raise ValueError(f"the model's outputs are {names}; pass one of them as output=")
+def choose_output(
+    reply: v1.EvaluateResponse | v1.EvaluateStepResponse, name: str | None
+) -> int:
+    """Never guesses: unless it is marked, the first output need not be the action."""
+    names = [tensor.name for tensor in reply.outputs]
+    if name is None and (reply.action_is_first or len(names) == 1):
+        return 0
+    if name in names:
+        return names.index(name)
+    listed = ", ".join(map(repr, names))
+    raise ValueError(f"the model's outputs are {listed}; pass one of them as output=")

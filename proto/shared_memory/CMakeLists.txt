@@ -1,0 +1,3 @@
+add_library(reflexd_shared_memory INTERFACE)
+add_library(reflexd::shared_memory ALIAS reflexd_shared_memory)
+reflexd_expose_headers(reflexd_shared_memory)

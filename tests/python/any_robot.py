@@ -1,0 +1,83 @@
+"""One robot on any shipped client, behind one interface."""
+
+import contextlib
+import os
+import subprocess
+
+import numpy as np
+
+import reflexd
+from client_support import clients
+from harness import PATIENCE, program
+
+KINDS = ["blocking", "asyncio", "cpp"]
+
+
+class PythonRobot:
+    def __init__(self, session):
+        self.reset, self._session = session.reset, session
+
+    def step(self, observation, timeout=PATIENCE):
+        """Gives the action, or the name of the error's code."""
+        try:
+            return self._session.step(observation, timeout=timeout).ravel()
+        except reflexd.Error as error:
+            return error.code.name
+
+    @property
+    def uses_shared_memory(self):
+        return self._session.uses_shared_memory
+
+
+class CppRobot:
+    def __init__(self, process):
+        self.process = process
+
+    def _say(self, *words):
+        print(*words, file=self.process.stdin, flush=True)
+
+    def reset(self):
+        self._say("reset")
+
+    def send(self, observation, timeout):
+        self._say("step", round(timeout * 1000), *np.float32(observation).tolist())
+
+    def receive(self):
+        line = self.process.stdout.readline().strip()
+        return line if line[0].isalpha() else np.float32(line.split())
+
+    def step(self, observation, timeout=PATIENCE):
+        self.send(observation, timeout)
+        return self.receive()
+
+    @property
+    def uses_shared_memory(self):
+        self._say("shared")
+        return bool(self.receive()[0])
+
+
+@contextlib.contextmanager
+def robot_on(kind, address, model="m", id="r", token=None):
+    if kind != "cpp":
+        with clients(kind) as connect:
+            yield PythonRobot(connect(address, token=token).session(model, id))
+        return
+    with subprocess.Popen(
+        [program("scripted_robot"), model, id],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"REFLEXD_SERVER": address, "REFLEXD_TOKEN": token or ""},
+    ) as process:
+        yield CppRobot(process)
+    assert process.returncode == 0
+
+
+def play(robot, rows):
+    return np.array([robot.step(row) for row in rows])
+
+
+def episode_on(server, rows, model="m"):
+    """The actions that Evaluate gives for a whole episode."""
+    with reflexd.Client(server.address) as client:
+        return client.evaluate(model, np.array(rows)[:, None])[:, 0]

@@ -1,0 +1,108 @@
+"""A step whose reply is overdue goes again, on a spare connection."""
+
+import contextlib
+import itertools
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from any_robot import KINDS, episode_on, robot_on
+from client_support import observations
+from harness import QUADROTOR
+from reflexd._resending import ResendPolicy
+
+X = observations(22, 22)
+
+
+class Balancer:
+    """Deals connections to servers in turn. It can stall one, as a lost packet does."""
+
+    def __init__(self, stack, servers):
+        self.connections = []  # Of each, the event that lets its bytes through.
+        self._listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        stack.callback(self._listener.shutdown, socket.SHUT_RDWR)
+        self._start(self._accept, itertools.cycle(servers))
+
+    @staticmethod
+    def _start(work, *arguments):
+        def run():
+            with contextlib.suppress(OSError):
+                work(*arguments)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _accept(self, servers):
+        for server in servers:
+            near, _ = self._listener.accept()
+            host, port = server.address.split(":")
+            far = socket.create_connection((host, int(port)))
+            self.connections.append(flows := threading.Event())
+            flows.set()
+            self._start(self._carry, near, far, flows)
+            self._start(self._carry, far, near, flows)
+
+    @staticmethod
+    def _carry(source, sink, flows):
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with source:
+            while data := source.recv(1 << 16):
+                time.sleep(0.01)  # So that this computer's own stalls matter little.
+                flows.wait()
+                sink.sendall(data)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stalled_connection_costs_no_step(serve, kind, replicas):
+    servers = [serve(f"--model=m={QUADROTOR}") for _ in range(replicas)]
+    with contextlib.ExitStack() as stack:
+        balancer = Balancer(stack, servers)
+        robot = stack.enter_context(robot_on(kind, balancer.address))
+        actions = [robot.step(x) for x in X[:14]]
+        for flows in balancer.connections[:2]:
+            flows.clear()
+            # Too soon for a client to replace the connection.
+            actions += [robot.step(x, timeout=5) for x in X[len(actions) :][:4]]
+            flows.set()
+        assert 2 <= len(balancer.connections) <= 3
+    assert_array_equal(np.array(actions), episode_on(servers[0], X))
+    if replicas == 1:
+        assert servers[0].metric('reflexd_steps_total{model="m"}') == len(X)
+
+
+def resend_all(policy):
+    resends = 0
+    while policy.can_resend(resends):
+        policy.note_resend()
+        resends += 1
+    return resends
+
+
+def test_the_delay_follows_round_trips_but_not_lost_packets():
+    policy = ResendPolicy()
+    assert policy.delay == np.inf
+    for _ in range(50):
+        policy.note_round_trip(0.002)
+    assert policy.delay == pytest.approx(0.0035)
+    policy.note_round_trip(0.2)
+    assert policy.delay < 0.004
+    for _ in range(50):
+        policy.note_round_trip(0.04)
+    assert policy.delay > 0.04
+
+
+@pytest.mark.parametrize("helps, most", [(False, 40), (True, 250)])
+def test_a_slow_server_gets_few_resends_and_an_overloaded_one_none(helps, most):
+    policy, resends = ResendPolicy(), []
+    for _ in range(1000):
+        resends.append(resend_all(policy))
+        policy.note_answer(resends[-1] * helps)
+    assert max(resends) == 4 and sum(resends) == pytest.approx(most + 15, abs=2)
+    policy = ResendPolicy()
+    policy.note_overload()
+    assert resend_all(policy) == 0
