@@ -73,6 +73,7 @@ class CpuLane final : public Lane {
     for (int64_t first = 0; first < batch.rows; first += block_rows_) {
       RunBlock(batch, first, std::min(block_rows_, batch.rows - first));
     }
+    CopyWantedStates(*owner_.slab_, batch);
     return absl::OkStatus();
   }
 

@@ -62,7 +62,8 @@ class CudaExecutable final : public Executable {
                                                      plan.initial_state));
     const int64_t rows = std::min<int64_t>(
         options.max_launch_rows,
-        RowsWithin(kStagingFloats, plan.input_size() + plan.output_size()));
+        RowsWithin(kStagingFloats,
+                   plan.input_size() + plan.output_size() + plan.state_size()));
     if (model_.fused && (small || forced)) {
       model_.fused_rows = model_.capacity = CapacityFor(rows);
       return absl::OkStatus();

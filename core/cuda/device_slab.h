@@ -21,21 +21,33 @@ class DeviceSlab final : public Slab {
     return static_cast<float* const*>(table_.get());
   }
 
-  absl::Status Read(Slot slot, absl::Span<float> row) const override;
-  absl::Status Write(Slot slot, absl::Span<const float> row) override;
+  absl::Status ReadRows(absl::Span<const Slot> slots,
+                        absl::Span<float* const> rows) const override;
+  absl::Status WriteRows(absl::Span<const Slot> slots,
+                         absl::Span<const float* const> rows) override;
 
  private:
   DeviceSlab(Device& device, ByteCount& held, int64_t row_size)
       : Slab(row_size), device_(device), held_(held) {}
 
   absl::Status AddChunk(int chunk, int64_t rows) override;
-  float* Address(Slot slot) const;
+  // Copies between `slots` and the staged rows, in one launch.
+  absl::Status Transfer(Code direction, absl::Span<const Slot> slots) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(staging_mutex_);
+  // The staging memory holds rows, and then a slot for each.
+  float* StagedRow(size_t index) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(staging_mutex_) {
+    return static_cast<float*>(staging_.host.get()) + index * row_size();
+  }
   int64_t row_bytes() const { return row_size() * int64_t{sizeof(float)}; }
 
   Device& device_;
   ByteCount& held_;
   Stream stream_;
   Memory table_;
+  size_t staged_rows_ = 0;  // The most in one launch.
+  mutable Mutex staging_mutex_;
+  MappedMemory staging_ ABSL_GUARDED_BY(staging_mutex_);
   // An entry is set once, here and in the table, before any of its slots is
   // handed out.
   std::array<Memory, kMaxSlabChunks> chunks_;

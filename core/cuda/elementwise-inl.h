@@ -36,8 +36,31 @@ REFLEXD_DEVICE void Scatter(const Instruction& op, const Tile& tile) {
   ForEach(op, tile, [&](int i) {
     const float value = Load(x + i);
     const int row = i / op.items;
-    Store(Load(&tile.infos[row].to) + op.external + i % op.items, value);
+    const int64_t at = op.external + i % op.items;
+    Store(Load(&tile.infos[row].to) + at, value);
+    if (float* copy = Load(&tile.infos[row].copy)) Store(copy + at, value);
     tile.FlagBeyond(FLT_MAX, value, row);
+  });
+}
+
+REFLEXD_DEVICE float* StateRow(const KernelArgs& args, Slot slot) {
+  return Load(args.chunks + (slot >> kSlotRowBits)) +
+         int64_t{slot & kSlotRowMask} * args.state_size;
+}
+
+REFLEXD_DEVICE void ReadStates(const Instruction& op, const Tile& tile) {
+  const KernelArgs& args = tile.args;
+  ForEach(op, tile, [&](int i) {
+    const float* state = StateRow(args, Load(args.from + i / op.items));
+    Store(args.state_copies + i, Load(state + i % op.items));
+  });
+}
+
+REFLEXD_DEVICE void WriteStates(const Instruction& op, const Tile& tile) {
+  const KernelArgs& args = tile.args;
+  ForEach(op, tile, [&](int i) {
+    float* state = StateRow(args, Load(args.to + i / op.items));
+    Store(state + i % op.items, Load(args.state_copies + i));
   });
 }
 

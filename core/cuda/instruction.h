@@ -15,11 +15,13 @@ inline constexpr int64_t kMaxOperandSize = int64_t{1} << 30;
 
 // Those named after a primitive have its operands, in its order.
 enum class Code {
-  kInput,    // out[0] = the port at `external`
-  kGather,   // out[0] = the state at `external`
-  kOutput,   // The port at `external` = in[0]; flags non-finite values.
-  kScatter,  // The state at `external` = in[0]; flags non-finite values.
-  kCheck,    // Flags values of in[0] that are NaN or beyond +-`scalar`.
+  kInput,        // out[0] = the port at `external`
+  kGather,       // out[0] = the state at `external`
+  kOutput,       // The port at `external` = in[0]; flags non-finite values.
+  kScatter,      // The state at `external` = in[0]; flags non-finite values.
+  kCheck,        // Flags values of in[0] that are NaN or beyond +-`scalar`.
+  kReadStates,   // KernelArgs::state_copies = the slots `from`
+  kWriteStates,  // The slots `to` = KernelArgs::state_copies
 
   kFill,  // out[0] = `scalar`
   kMove,  // One piece of a Rearrange.

@@ -28,6 +28,7 @@ enum class Kernel {
 struct RowInfo {
   const float* from;
   float* to;
+  float* copy;  // For the next state, in mapped host memory; or null.
   int flagged;
 };
 
@@ -54,6 +55,8 @@ struct KernelArgs {
   // all but a step's last kernel.
   const Slot* from = nullptr;
   const Slot* to = nullptr;
+  const uint8_t* wants_state = nullptr;
+  float* state_copies = nullptr;  // [capacity, state_size]
   uint8_t* finite = nullptr;
 };
 

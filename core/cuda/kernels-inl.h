@@ -57,6 +57,8 @@ REFLEXD_DEVICE void Execute(const Instruction& op, const Tile& tile) {
   }
   if constexpr (kKernel == Kernel::kSpread) {
     switch (op.code) {
+      case Code::kReadStates: return ReadStates(op, tile);
+      case Code::kWriteStates: return WriteStates(op, tile);
       case Code::kNoise: return Noise(op, tile);
       case Code::kLookupGradient: return LookupGradient(op, tile);
       case Code::kGatesGradient: return GatesGradient(op, tile);
@@ -71,11 +73,6 @@ REFLEXD_DEVICE void Execute(const Instruction& op, const Tile& tile) {
   // clang-format on
 }
 
-REFLEXD_DEVICE float* StateRow(const KernelArgs& args, Slot slot) {
-  return Load(args.chunks + (slot >> kSlotRowBits)) +
-         int64_t{slot & kSlotRowMask} * args.state_size;
-}
-
 // The block's last threads fetch the slots while its first ones fetch the
 // inputs, so the two trips over the bus overlap.
 REFLEXD_DEVICE void FillInfos(const Tile& tile) {
@@ -86,6 +83,10 @@ REFLEXD_DEVICE void FillInfos(const Tile& tile) {
   if (args.from != nullptr) {
     const Slot from = Load(args.from + tile.first_row + row);
     const Slot to = Load(args.to + tile.first_row + row);
+    const bool wanted = Load(args.wants_state + tile.first_row + row) != 0;
+    float* copy =
+        args.state_copies + int64_t{tile.first_row + row} * args.state_size;
+    Store<float*>(&info->copy, wanted ? copy : nullptr);
     Store<const float*>(&info->from, StateRow(args, from));
     Store(&info->to, StateRow(args, to));
   }

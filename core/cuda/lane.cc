@@ -31,17 +31,21 @@ struct Staging {
     take(live_rows, 1);
     take(from, rows);
     take(to, rows);
+    take(wants_state, rows);
     take(finite, rows);
     take(normalizers, std::ssize(plan.normalizers.values));
     take(ports, rows * (plan.input_size() + plan.output_size()));
+    take(state_copies, rows * plan.state_size());
   }
 
   int* live_rows = nullptr;
   Slot* from = nullptr;
   Slot* to = nullptr;
+  uint8_t* wants_state = nullptr;
   uint8_t* finite = nullptr;
   float* normalizers = nullptr;
   float* ports = nullptr;
+  float* state_copies = nullptr;
   int64_t bytes = 0;
 };
 
@@ -81,6 +85,8 @@ class CudaLane final : public Lane {
              .state_size = static_cast<int>(plan_.state_size()),
              .from = stateful ? staging.from : nullptr,
              .to = stateful ? staging.to : nullptr,
+             .wants_state = staging.wants_state,
+             .state_copies = staging.state_copies,
              .finite = staging.finite};
     RETURN_IF_ERROR(device_.Wait(stream(), SendNormalizers(plan_.normalizers)));
     return model_.segmented ? CaptureBuckets() : absl::OkStatus();
@@ -151,6 +157,8 @@ class CudaLane final : public Lane {
     if (plan_.state_size() > 0) {
       std::copy_n(batch_.from + done_, piece_, host_.from);
       std::copy_n(batch_.to + done_, piece_, host_.to);
+      for (int row = 0; row < piece_; ++row)
+        host_.wants_state[row] = StateCopy(row) == nullptr ? 0 : 1;
     }
     *host_.live_rows = piece_;
 
@@ -180,9 +188,20 @@ class CudaLane final : public Lane {
       std::copy_n(port, piece_ * size, batch_.outputs[i] + done_ * size);
       port += model_.capacity * size;
     }
+    const int64_t state_size = plan_.state_size();
+    for (int row = 0; row < piece_; ++row) {
+      if (float* copy = StateCopy(row))
+        std::copy_n(host_.state_copies + row * state_size, state_size, copy);
+    }
     std::copy_n(host_.finite, piece_, batch_.finite + done_);
     done_ += piece_;
     return absl::OkStatus();
+  }
+
+  // Where the caller wants the next state of a row of this piece, if at all.
+  float* StateCopy(int row) const {
+    return batch_.state_copies == nullptr ? nullptr
+                                          : batch_.state_copies[done_ + row];
   }
 
   absl::Status Abandon(absl::Status error) {

@@ -17,6 +17,12 @@ constexpr int64_t kProductWorkspaceBytes = int64_t{4} << 20;
 constexpr int64_t kMaxBatch = 1 << 15;
 constexpr int64_t kMaxConvolutionWorkspaceBytes = int64_t{256} << 20;
 
+int BlocksFor(int64_t threads, const DeviceInfo& device) {
+  return static_cast<int>(
+      std::min<int64_t>((threads + kSpreadThreads - 1) / kSpreadThreads,
+                        kSpreadBlocks * device.multiprocessors));
+}
+
 float* AddressOf(const Operand& x, const KernelArgs& args) {
   if (x.home == Home::kValue) {
     return args.arena + int64_t{x.offset} * args.capacity;
@@ -119,6 +125,14 @@ std::string Declined(const char* what, const Windows& all,
 
 }  // namespace
 
+KernelLaunch SpreadLaunch(const Instruction& op, const KernelArgs& args,
+                          const DeviceInfo& device) {
+  const bool once = op.accumulates && op.out[0].stride == 0;
+  const int64_t threads = int64_t{op.items} * op.split * (once ? 1 : args.rows);
+  return {
+      Kernel::kSpread, BlocksFor(threads, device), kSpreadThreads, 0, args, op};
+}
+
 TensorDescriptor Nhwc(int64_t n, int64_t h, int64_t w, int64_t c) {
   const auto narrow = [](auto... sizes) {
     return std::array{static_cast<int>(sizes)...};
@@ -165,13 +179,8 @@ absl::Status Queue::Enqueue(const Instruction& op, Precision precision,
 }
 
 absl::Status Queue::Spread(const Instruction& op, const KernelArgs& args) {
-  const bool once = op.accumulates && op.out[0].stride == 0;
-  const int64_t threads = int64_t{op.items} * op.split * (once ? 1 : args.rows);
-  const auto blocks = static_cast<int>(
-      std::min<int64_t>((threads + kSpreadThreads - 1) / kSpreadThreads,
-                        kSpreadBlocks * runtime().info().multiprocessors));
-  return runtime().Launch(
-      stream_.get(), {Kernel::kSpread, blocks, kSpreadThreads, 0, args, op});
+  return runtime().Launch(stream_.get(),
+                          SpreadLaunch(op, args, runtime().info()));
 }
 
 absl::Status Queue::Multiply(const Instruction& op, Precision rounding,

@@ -61,6 +61,10 @@ class Queue {
   std::set<PoolProblem> declined_pools_;
 };
 
+// One instruction for `args.rows` rows, over the whole GPU.
+KernelLaunch SpreadLaunch(const Instruction& op, const KernelArgs& args,
+                          const DeviceInfo& device);
+
 // Packed [n, h, w, c].
 TensorDescriptor Nhwc(int64_t n, int64_t h, int64_t w, int64_t c);
 

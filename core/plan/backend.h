@@ -2,6 +2,7 @@
 
 // What a device implements: Backend -> Executable -> Lane.
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -26,7 +27,19 @@ struct Batch {
   // For each row, set to whether its outputs, guards and next state are all
   // finite.
   uint8_t* finite = nullptr;
+  // If set, a place for a copy of each row's next state, or null for a row that
+  // needs none. Unlike a Slab::Read afterwards, it costs a GPU no second wait.
+  float* const* state_copies = nullptr;
 };
+
+// Fills the `state_copies` of a batch that has run on the host.
+inline void CopyWantedStates(const HostSlab& slab, const Batch& batch) {
+  if (batch.state_copies == nullptr || slab.row_size() == 0) return;
+  for (int64_t row = 0; row < batch.rows; ++row) {
+    if (float* copy = batch.state_copies[row])
+      std::copy_n(slab.row(batch.to[row]), slab.row_size(), copy);
+  }
+}
 
 // The working memory, and on a GPU the stream, for one batch at a time. Used
 // by one thread at a time; distinct lanes run concurrently. Nothing here
@@ -78,7 +91,8 @@ class Backend {
   // How many batches of one model are worth running at once.
   virtual int concurrency() const = 0;
 
-  // An error once the device has failed for good.
+  // An error once the device has failed for good. It never waits for the
+  // device, and asking is what notices a thread that is stuck in its driver.
   virtual absl::Status health() const { return absl::OkStatus(); }
 
   // Packs the weights. Refuses a precision that it lacks, by name.

@@ -38,6 +38,7 @@ class ReferenceLane final : public Lane {
       }
       batch.finite[row] = Store(batch, row) ? 1 : 0;
     }
+    CopyWantedStates(slab_, batch);
     return absl::OkStatus();
   }
 

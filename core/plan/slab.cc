@@ -79,13 +79,17 @@ absl::StatusOr<std::unique_ptr<HostSlab>> HostSlab::Create(
   return slab;
 }
 
-absl::Status HostSlab::Read(Slot slot, absl::Span<float> row) const {
-  std::copy_n(this->row(slot), row_size(), row.data());
+absl::Status HostSlab::ReadRows(absl::Span<const Slot> slots,
+                                absl::Span<float* const> rows) const {
+  for (size_t i = 0; i < slots.size(); ++i)
+    std::copy_n(row(slots[i]), row_size(), rows[i]);
   return absl::OkStatus();
 }
 
-absl::Status HostSlab::Write(Slot slot, absl::Span<const float> row) {
-  std::copy_n(row.data(), row_size(), this->row(slot));
+absl::Status HostSlab::WriteRows(absl::Span<const Slot> slots,
+                                 absl::Span<const float* const> rows) {
+  for (size_t i = 0; i < slots.size(); ++i)
+    std::copy_n(rows[i], row_size(), row(slots[i]));
   return absl::OkStatus();
 }
 

@@ -27,9 +27,20 @@ class Slab {
   // Ignores kInitialSlot.
   void Free(absl::Span<const Slot> slots);
 
-  // Copy a whole row from or to the host. No running batch may write `slot`.
-  virtual absl::Status Read(Slot slot, absl::Span<float> row) const = 0;
-  virtual absl::Status Write(Slot slot, absl::Span<const float> row) = 0;
+  // Copy the whole row of each slot from or to its place on the host. A call
+  // costs a GPU as much for one row as for thousands. No running batch may
+  // write these slots.
+  virtual absl::Status ReadRows(absl::Span<const Slot> slots,
+                                absl::Span<float* const> rows) const = 0;
+  virtual absl::Status WriteRows(absl::Span<const Slot> slots,
+                                 absl::Span<const float* const> rows) = 0;
+
+  absl::Status Read(Slot slot, absl::Span<float> row) const {
+    return ReadRows({slot}, {row.data()});
+  }
+  absl::Status Write(Slot slot, absl::Span<const float> row) {
+    return WriteRows({slot}, {row.data()});
+  }
 
   int64_t row_size() const { return row_size_; }
   int64_t bytes() const;
@@ -64,8 +75,10 @@ class HostSlab final : public Slab {
            (slot & kSlotRowMask) * row_size();
   }
 
-  absl::Status Read(Slot slot, absl::Span<float> row) const override;
-  absl::Status Write(Slot slot, absl::Span<const float> row) override;
+  absl::Status ReadRows(absl::Span<const Slot> slots,
+                        absl::Span<float* const> rows) const override;
+  absl::Status WriteRows(absl::Span<const Slot> slots,
+                         absl::Span<const float* const> rows) override;
 
  private:
   using Slab::Slab;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "server/sessions/token_schedule.h"
 
 namespace reflexd {
 namespace {
@@ -30,7 +31,6 @@ absl::StatusOr<Slot> TakeSlots(StepJob& job, size_t index) {
   const StateToken* token = job.scan.rows[index].token;
   if (token == nullptr) return claim.session->slots[0];
   RETURN_IF_ERROR(slab.Allocate({&claim.token_slot, 1}));
-  RETURN_IF_ERROR(slab.Write(claim.token_slot, token->state));
   return claim.token_slot;
 }
 
@@ -63,7 +63,10 @@ bool BatchRunner::RunSlice(absl::Span<StepJob* const> jobs,
 
 bool BatchRunner::Enlist(StepJob& job) {
   if (job.refused()) return true;
-  if (next_row_ == 0) SizeOutputs(job.result);
+  if (next_row_ == 0) {
+    SizeOutputs(job.result);
+    job.claims.token_states.clear();
+  }
   for (; next_row_ < std::ssize(job.result.rows) && !job.refused();
        ++next_row_) {
     const RowResult& row = job.result.rows[next_row_];
@@ -83,6 +86,16 @@ bool BatchRunner::Enlist(StepJob& job) {
     ++ranges.back().count;
     group.from.push_back(*from);
     group.to.push_back(job.next_slot(next_row_));
+    if (const Slot slot = job.claims.rows[next_row_].token_slot;
+        slot != kInitialSlot) {
+      group.given_states.push_back(
+          job.scan.rows[next_row_].token->state.data());
+      group.given_slots.push_back(slot);
+    }
+    if (WantsToken(job, next_row_, group.revision->statistics_id)) {
+      job.ReserveTokenState(next_row_);
+      group.wants_states = true;
+    }
     if (--group.room == 0) full_ = true;
   }
   return true;
@@ -95,10 +108,14 @@ BatchRunner::Group& BatchRunner::GroupFor(Version* version) {
   if (used_ == groups_.size()) groups_.emplace_back();
   Group& group = groups_[used_++];
   group.version = version;
+  group.revision = version->revision();
   group.room = RowsInSlice(version->placement());
   group.ranges.clear();
   group.from.clear();
   group.to.clear();
+  group.given_states.clear();
+  group.given_slots.clear();
+  group.wants_states = false;
   return group;
 }
 
@@ -126,7 +143,16 @@ absl::Status BatchRunner::Start(Group& group) {
     next += rows * output.size;
   }
 
-  group.revision = group.version->revision();
+  group.state_copies.clear();
+  for (const auto& [job, first, count] : group.ranges) {
+    for (int64_t i = 0; group.wants_states && i < count; ++i)
+      group.state_copies.push_back(job->token_state(first + i));
+  }
+  if (!group.given_slots.empty()) {
+    RETURN_IF_ERROR(group.version->executable().slab().WriteRows(
+        group.given_slots, group.given_states));
+  }
+
   ASSIGN_OR_RETURN(group.lane, group.version->step_lanes().Acquire());
   return group.lane->Start({.rows = rows,
                             .inputs = group.ports.data(),
@@ -134,7 +160,10 @@ absl::Status BatchRunner::Start(Group& group) {
                             .from = group.from.data(),
                             .to = group.to.data(),
                             .normalizers = &group.revision->normalizers,
-                            .finite = group.finite.data()});
+                            .finite = group.finite.data(),
+                            .state_copies = group.wants_states
+                                                ? group.state_copies.data()
+                                                : nullptr});
 }
 
 void BatchRunner::Finish(Group& group) {

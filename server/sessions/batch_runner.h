@@ -34,6 +34,11 @@ class BatchRunner {
     std::vector<Slot> from;
     std::vector<Slot> to;
     std::vector<uint8_t> finite;
+    // The states that came in tokens, and the slots that they go to.
+    std::vector<const float*> given_states;
+    std::vector<Slot> given_slots;
+    bool wants_states = false;  // Whether any row gets a token.
+    std::vector<float*> state_copies;
     std::vector<float> values;  // Each input port's rows, then each output's.
     std::vector<float*> ports;  // Where those start.
     LanePool::Lease lane;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <thread>
+#include <type_traits>
 
 #include "absl/cleanup/cleanup.h"
 #include "core/base/status.h"
+#include "core/plan/slab_copies.h"
 #include "server/sessions/admission.h"
 
 namespace reflexd {
@@ -112,17 +114,20 @@ void SessionManager::Sweep() {
 
 absl::StatusOr<SessionPage> SessionManager::List(size_t start, size_t count,
                                                  bool with_state) {
+  // A state must stay where it is while the page grows.
+  static_assert(std::is_nothrow_move_constructible_v<SessionImage>);
   SessionPage page;
   for (size_t position = start;;) {
     const MutexLock lock(mutex_);
     const TimePoint now = options_.clock.Now();
-    for (size_t i = 0; i < kEntriesPerLock; ++i, ++position) {
-      if (position >= table_.positions()) return page;
+    SlabReads reads;
+    const size_t end = std::min(position + kEntriesPerLock, table_.positions());
+    for (; position < end; ++position) {
       Session& session = table_.at(position);
       if (!session.open() || table_.RemoveIfExpired(session, now)) continue;
       if (page.sessions.size() == count) {
         page.next = position;
-        return page;
+        break;
       }
       SessionImage& image = page.sessions.emplace_back();
       image.owner = session.owner;
@@ -136,9 +141,11 @@ absl::StatusOr<SessionPage> SessionManager::List(size_t start, size_t count,
       if (!session.version->recurrent()) continue;
       // A step in flight writes the other slot.
       image.state.resize(session.version->plan().state_size());
-      RETURN_IF_ERROR(session.version->executable().slab().Read(
-          session.slots[0], absl::MakeSpan(image.state)));
+      reads.Add(session.version->executable().slab(), session.slots[0],
+                image.state.data());
     }
+    RETURN_IF_ERROR(reads.Run());
+    if (page.next || position >= table_.positions()) return page;
   }
 }
 
@@ -151,12 +158,14 @@ absl::StatusOr<int64_t> SessionManager::Restore(
       images[i].version->executable().slab().Free(slots[i]);
     }
   };
+  SlabWrites writes;
   for (size_t i = 0; i < images.size(); ++i) {
     if (!images[i].version->recurrent()) continue;
     Slab& slab = images[i].version->executable().slab();
     RETURN_IF_ERROR(slab.Allocate(absl::MakeSpan(slots[i])));
-    RETURN_IF_ERROR(slab.Write(slots[i][0], images[i].state));
+    writes.Add(slab, slots[i][0], images[i].state.data());
   }
+  RETURN_IF_ERROR(writes.Run());
 
   SessionLoad growth;
   RETURN_IF_ERROR(ForEachIndex(

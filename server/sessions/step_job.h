@@ -53,6 +53,8 @@ struct RowClaim {
   uint32_t earlier_mark = 0;       // Unless the request names the state itself.
   uint32_t statistics = 0;         // The StatisticsId that it runs with.
   bool finite = true;              // Whether all that it computed is.
+  // If it gets a token: where its state starts in JobClaims::token_states.
+  std::optional<size_t> token_state;
 };
 
 struct JobClaims {
@@ -61,6 +63,7 @@ struct JobClaims {
   // Where each row's session was in the table last time, since a stream tends
   // to name the same ones.
   std::vector<uint32_t> positions;
+  std::vector<float> token_states;
 };
 
 // A request on its way through a Stepper. Its door fills in `request` and
@@ -87,6 +90,20 @@ struct StepJob {
     const RowClaim& claim = claims.rows[row];
     if (claim.new_slots) return (*claim.new_slots)[1];
     return claim.session->slots[result.rows[row].runs() ? 1 : 0];
+  }
+
+  // Makes room for the state that goes into a row's token, which may move the
+  // other rows' states.
+  void ReserveTokenState(size_t row) {
+    const size_t start = claims.token_states.size();
+    claims.rows[row].token_state = start;
+    claims.token_states.resize(start +
+                               result.rows[row].version->plan().state_size());
+  }
+  // Null for a row that gets no token.
+  float* token_state(size_t row) {
+    const std::optional<size_t> start = claims.rows[row].token_state;
+    return start ? claims.token_states.data() + *start : nullptr;
   }
 
   // Keeps a row's first refusal. Without `partial`, the lowest refused row's

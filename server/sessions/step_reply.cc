@@ -5,10 +5,14 @@
 #include <limits>
 
 #include "absl/numeric/int128.h"
-#include "core/base/status.h"
+#include "core/plan/slab_copies.h"
+#include "server/sessions/token_schedule.h"
 
 namespace reflexd {
 namespace {
+
+// Room for states that one large job grew beyond this is not kept.
+constexpr size_t kMaxKeptStateFloats = size_t{1} << 20;
 
 // It follows from all that the new state follows from. So the same steps give
 // the same marks on any server, and any other steps give others.
@@ -30,19 +34,42 @@ uint32_t MarkAfter(const StepJob& job, size_t index) {
   return Fingerprint{mixed + request.low}.mark();
 }
 
-absl::Status WriteToken(StepJob& job, size_t index, std::vector<float>& state) {
+// A retry does not run, so no batch has brought its state along.
+void ReadStatesOfRetries(StepJob& job) {
+  std::vector<size_t> retries;
+  for (size_t i = 0; i < job.size(); ++i) {
+    const RowResult& row = job.result.rows[i];
+    if (!row.repeated || row.refused() ||
+        !WantsToken(job, i, job.claims.rows[i].statistics)) {
+      continue;
+    }
+    job.ReserveTokenState(i);
+    if (row.version->recurrent()) retries.push_back(i);
+  }
+  if (retries.empty()) return;
+  SlabReads reads;
+  for (const size_t i : retries) {
+    reads.Add(job.result.rows[i].version->executable().slab(), job.next_slot(i),
+              job.token_state(i));
+  }
+  if (const absl::Status status = reads.Run(); !status.ok()) {
+    for (const size_t i : retries) job.RefuseRow(i, status);
+  }
+}
+
+void WriteToken(StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   const RowClaim& claim = job.claims.rows[index];
+  if (row.refused() || !claim.token_state) {
+    return job.result.states[index].clear();
+  }
   const Version& version = *row.version;
-  const Slab& slab = version.executable().slab();
-  state.resize(slab.row_size());
-  if (!state.empty())
-    RETURN_IF_ERROR(slab.Read(job.next_slot(index), absl::MakeSpan(state)));
-  EncodeStateToken(job.request.sessions[index], row.step, claim.episode_steps,
-                   {version.digest(), version.number(),
-                    version.uploaded_statistics_id(), claim.statistics},
-                   state, job.result.states[index]);
-  return absl::OkStatus();
+  EncodeStateToken(
+      job.request.sessions[index], row.step, claim.episode_steps,
+      {version.digest(), version.number(), version.uploaded_statistics_id(),
+       claim.statistics},
+      absl::MakeConstSpan(job.token_state(index), version.plan().state_size()),
+      job.result.states[index]);
 }
 
 // A retry gets its stored reply, and a refused row nothing like an action.
@@ -64,19 +91,18 @@ void WriteOutputsWithoutRun(StepJob& job, size_t index) {
 
 }  // namespace
 
-void CompleteReply(StepJob& job, std::vector<float>& scratch) {
+void CompleteReply(StepJob& job) {
   const bool tokens = job.request.return_states;
   job.result.states.resize(tokens ? job.size() : 0);
+  if (tokens) ReadStatesOfRetries(job);
   for (size_t i = 0; i < job.size(); ++i) {
     RowResult& row = job.result.rows[i];
     if (row.runs()) row.mark = MarkAfter(job, i);
-    if (tokens && !row.refused()) {
-      if (absl::Status status = WriteToken(job, i, scratch); !status.ok())
-        job.RefuseRow(i, status);
-    }
-    if (tokens && row.refused()) job.result.states[i].clear();
+    if (tokens) WriteToken(job, i);
     if (!row.runs()) WriteOutputsWithoutRun(job, i);
   }
+  if (job.claims.token_states.size() > kMaxKeptStateFloats)
+    job.claims.token_states = std::vector<float>();
 }
 
 }  // namespace reflexd

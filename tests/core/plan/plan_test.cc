@@ -143,8 +143,14 @@ class SmallSlab final : public Slab {
   explicit SmallSlab(int64_t rows) : Slab(1 << 20), left_(rows) {
     Must(Initialize({}));
   }
-  absl::Status Read(Slot, absl::Span<float>) const override { return {}; }
-  absl::Status Write(Slot, absl::Span<const float>) override { return {}; }
+  absl::Status ReadRows(absl::Span<const Slot>,
+                        absl::Span<float* const>) const override {
+    return {};
+  }
+  absl::Status WriteRows(absl::Span<const Slot>,
+                         absl::Span<const float* const>) override {
+    return {};
+  }
 
  private:
   absl::Status AddChunk(int /*chunk*/, int64_t rows) override {
