@@ -31,7 +31,6 @@ struct BatchSlot {
 
   std::shared_ptr<Stepper> keeper;  // While a receiver is about to start it.
   BatchRunner runner;
-  std::vector<float> scratch;
   std::vector<StepJob*> unblocked;
 };
 

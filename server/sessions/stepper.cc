@@ -129,7 +129,7 @@ void Stepper::Finish(BatchSlot& slot) {
     if (job->refused()) continue;
     slot.cost += job->link.cost;
     CheckResult(*job, context_.clock);
-    if (!job->refused()) CompleteReply(*job, slot.scratch);
+    if (!job->refused()) CompleteReply(*job);
     if (job->refused()) continue;
     for (StepObserver* observer : observers_) observer->Observe(*job);
   }
