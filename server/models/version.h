@@ -47,7 +47,7 @@ class Version {
   Executable& executable() const { return *placement_.executable; }
   const Plan& plan() const { return plan_; }
   const Graph& graph() const { return *plan_.graph; }
-  bool recurrent() const { return plan_.state_size() > 0; }
+  bool recurrent() const { return recurrent_; }
 
   // Steps have lanes of their own, made at load, so none waits for an Evaluate
   // or allocates.
@@ -102,6 +102,7 @@ class Version {
   uint64_t number_ = 0;
   const Placement placement_;
   const Plan& plan_;
+  const bool recurrent_ = plan_.state_size() > 0;  // Each row asks, often.
   const std::string digest_;
   const uint32_t uploaded_statistics_id_;
   LanePool step_lanes_;

@@ -228,7 +228,9 @@ class RowAdmission {
   }
 
   absl::Status CheckNotRevoked(const Version& version) const {
-    if (!snapshot_.revoked.contains(version.number())) return absl::OkStatus();
+    if (snapshot_.revoked.empty() ||
+        !snapshot_.revoked.contains(version.number()))
+      return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrFormat(
         "it is on version %d, which is revoked; reset the session",
         version.number()));
@@ -236,7 +238,8 @@ class RowAdmission {
 
   // Keeps the version alive for as long as the result.
   Version* Hold(const VersionPtr& version) {
-    if (std::ranges::find(result_.versions, version) == result_.versions.end())
+    if (std::exchange(last_held_, version.get()) != version.get() &&
+        std::ranges::find(result_.versions, version) == result_.versions.end())
       result_.versions.push_back(version);
     return version.get();
   }
@@ -292,6 +295,7 @@ class RowAdmission {
   StepJob& job_;
   const StepRequest& request_;
   StepResult& result_;
+  const Version* last_held_ = nullptr;
 };
 
 absl::Status CheckRequest(const ModelSnapshot& snapshot,
@@ -313,8 +317,8 @@ absl::Status CheckRequest(const ModelSnapshot& snapshot,
 // Returns false if another job holds one of the sessions.
 bool FindSessions(SessionTable& table, TimePoint now, StepJob& job) {
   JobClaims& claims = job.claims;
-  claims.rows.clear();
-  claims.rows.resize(job.size());
+  // Copying a blank is several times quicker than what resize compiles to.
+  claims.rows.assign(job.size(), RowClaim());
   claims.positions.resize(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
     Session* session = table.Find({job.request.owner, job.request.sessions[i]},

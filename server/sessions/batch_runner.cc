@@ -128,18 +128,23 @@ absl::Status BatchRunner::Start(Group& group) {
   }
   group.finite.resize(rows);
 
-  group.ports.clear();
+  group.inputs.clear();
+  group.outputs.clear();
   float* next = group.values.data();
   for (size_t port = 0; port < plan.inputs.size(); ++port) {
     const int64_t size = plan.inputs[port].size;
-    group.ports.push_back(next);
+    group.inputs.push_back(next);
     for (const auto& [job, first, count] : group.ranges) {
-      next = std::copy_n(job->claims.inputs.ports[port] + first * size,
-                         count * size, next);
+      const float* values = job->claims.inputs.ports[port] + first * size;
+      if (group.ranges.size() == 1) {
+        group.inputs.back() = values;
+      } else {
+        next = std::copy_n(values, count * size, next);
+      }
     }
   }
   for (const PlannedPort& output : plan.outputs) {
-    group.ports.push_back(next);
+    group.outputs.push_back(next);
     next += rows * output.size;
   }
 
@@ -155,8 +160,8 @@ absl::Status BatchRunner::Start(Group& group) {
 
   ASSIGN_OR_RETURN(group.lane, group.version->step_lanes().Acquire());
   return group.lane->Start({.rows = rows,
-                            .inputs = group.ports.data(),
-                            .outputs = group.ports.data() + plan.inputs.size(),
+                            .inputs = group.inputs.data(),
+                            .outputs = group.outputs.data(),
                             .from = group.from.data(),
                             .to = group.to.data(),
                             .normalizers = &group.revision->normalizers,
@@ -175,8 +180,7 @@ void BatchRunner::Finish(Group& group) {
     for (size_t port = 0; port < plan.outputs.size() && group.status.ok();
          ++port) {
       const int64_t size = plan.outputs[port].size;
-      std::copy_n(group.ports[plan.inputs.size() + port] + at * size,
-                  count * size,
+      std::copy_n(group.outputs[port] + at * size, count * size,
                   job->result.outputs[port].data() + first * size);
     }
     for (int64_t row = first; row < first + count; ++row, ++at) {

@@ -39,8 +39,11 @@ class BatchRunner {
     std::vector<Slot> given_slots;
     bool wants_states = false;  // Whether any row gets a token.
     std::vector<float*> state_copies;
-    std::vector<float> values;  // Each input port's rows, then each output's.
-    std::vector<float*> ports;  // Where those start.
+    // Each input port's rows, unless they lie together already, and each
+    // output's.
+    std::vector<float> values;
+    std::vector<const float*> inputs;
+    std::vector<float*> outputs;
     LanePool::Lease lane;
     absl::Status status;
   };

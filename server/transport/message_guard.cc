@@ -4,6 +4,7 @@
 #include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/status.h"
 
@@ -31,10 +32,15 @@ bool Count(const Descriptor& type, absl::string_view bytes, int depth,
   google::protobuf::io::CodedInputStream stream(
       reinterpret_cast<const uint8_t*>(bytes.data()),
       static_cast<int>(bytes.size()));
+  uint32_t last_tag = 0;
+  const FieldDescriptor* field = nullptr;
+  bool holds_elements = false;
   while (budget >= 0 && !stream.ExpectAtEnd()) {
     const uint32_t tag = stream.ReadTag();
-    const FieldDescriptor* field =
-        type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+    if (std::exchange(last_tag, tag) != tag) {
+      field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+      holds_elements = field != nullptr && !IsFloatOrBytes(*field);
+    }
     const Wire::WireType wire_type = Wire::GetTagWireType(tag);
     if (wire_type == Wire::WIRETYPE_START_GROUP)
       return false;  // Not in proto3.
@@ -52,7 +58,7 @@ bool Count(const Descriptor& type, absl::string_view bytes, int depth,
     const absl::string_view payload =
         bytes.substr(stream.CurrentPosition(), size);
     if (!stream.Skip(size)) return false;
-    if (field == nullptr || IsFloatOrBytes(*field)) continue;
+    if (!holds_elements) continue;
     if (field->message_type() == nullptr) {
       budget -= std::ranges::count_if(
           payload, [](char byte) { return (byte & 0x80) == 0; });

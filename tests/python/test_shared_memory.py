@@ -49,7 +49,7 @@ def test_steps_have_the_same_bits_and_metrics_through_restarts(local, kind, spin
         actions = [play(robot, X[:13])]
         assert robot.uses_shared_memory and server.metric(SHARED_BYTES) > 0
         assert robot.step(X[0, :3]) == "INVALID_ARGUMENT"
-        labels = 'code="OK",method="StreamSteps",service="reflex.v1.Inference"'
+        labels = 'service="reflex.v1.Inference",method="StreamSteps",code="OK"'
         assert server.metric(f"reflexd_requests_total{{{labels}}}") == 13
         actions.append(play(robot, X[13:20]))
         server.kill()

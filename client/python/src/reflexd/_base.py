@@ -1,6 +1,7 @@
 """The parts of clients and sessions that never wait."""
 
 import contextlib
+import secrets
 import threading
 import weakref
 from collections.abc import Sequence
@@ -139,7 +140,8 @@ class Group:
         if isinstance(ids, str):
             raise TypeError("ids must be a list of session ids, or their number")
         if isinstance(ids, int | np.integer):
-            prefix = new_id()
+            # Short, since each step sends them all.
+            prefix = secrets.token_hex(5)
             ids = [f"{prefix}-{row}" for row in range(ids)]
         names = tuple(ids)
         tokens = (b"",) * len(names) if states is None else tuple(states)
