@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <utility>
@@ -32,6 +33,10 @@ class Receiver {
   }
   // Runs `task` on a background thread, or at once if this is not the loop's.
   virtual void RunOffLoop(std::function<void()> task) = 0;
+
+  // How long the request waited for its turn because the transport was behind.
+  // It is zero unless many others were waiting too.
+  virtual std::chrono::steady_clock::duration waited() const { return {}; }
 
   // Whether the client has gone.
   virtual bool cancelled() const = 0;
