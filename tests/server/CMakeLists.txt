@@ -1,8 +1,9 @@
 reflexd_test(server_test
-  SOURCES allocations.cc backlog_test.cc fuzz_findings_test.cc jobs_test.cc
+  SOURCES allocations.cc backlog_test.cc event_loop_test.cc
+          fuzz_findings_test.cc give_way_test.cc hold_back_test.cc jobs_test.cc
           operator_simulation_test.cc request_test.cc serving_rig.cc
           simulated_store.cc simulation_test.cc stepper_test.cc store_test.cc
           transport_test.cc
   DEPS reflexd::app reflexd::cpu reflexd::fuzz_targets reflexd::services
-       reflexd::test_support)
+       reflexd::test_support PkgConfig::grpc)
 reflexd_expose_headers(server_test)
