@@ -22,17 +22,21 @@ absl::Status Overloaded(double wait, const char* limit) {
 absl::Status Backlog::Judge(const Arrival& arrival) {
   if (!arrival.crowded) {
     last_uncrowded_ = arrival.now;
-    return absl::OkStatus();
+    if (arrival.waited == Duration::zero()) return absl::OkStatus();
   }
-  const double wait = Seconds(arrival.ahead) * slowdown_ / arrival.threads;
+  const double slowdown = arrival.crowded ? slowdown_ : 0;
+  const double waited = Seconds(arrival.waited);
+  const double wait =
+      waited + Seconds(arrival.ahead) * slowdown / arrival.threads;
   if (longest_wait_ != Duration::zero() && wait > Seconds(longest_wait_)) {
     return Overloaded(wait, "--max-queue-time");
   }
   // Lasting overload holds the queue at its limit. Were that the deadline
   // itself, half of what runs would be late.
-  const double share = arrival.now - last_uncrowded_ > kLongestBurst ? 0.5 : 1;
-  if (wait + Seconds(arrival.cost) * slowdown_ >
-      share * Seconds(arrival.deadline - arrival.now)) {
+  const bool lasting =
+      arrival.lasting || arrival.now - last_uncrowded_ > kLongestBurst;
+  const double timeout = waited + Seconds(arrival.deadline - arrival.now);
+  if (wait + Seconds(arrival.cost) * slowdown > (lasting ? 0.5 : 1) * timeout) {
     return Overloaded(wait, "its deadline");
   }
   return absl::OkStatus();

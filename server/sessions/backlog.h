@@ -19,9 +19,12 @@ class Backlog {
     TimePoint now;
     TimePoint deadline;
     int threads;  // That work on the queue.
-    // Whether enough is waiting to keep them busy. If not, nothing is refused:
-    // that keeps the correction fresh, and a wrong one harmless.
+    // Whether enough is waiting to keep them busy. If not, no estimate refuses
+    // anything: that keeps the correction fresh, and a wrong one harmless.
     bool crowded;
+    Duration waited{};  // In a transport that is behind, before `now`.
+    // Whether the overload is known to last, even if this queue is short.
+    bool lasting = false;
   };
 
   // OK, or RESOURCE_EXHAUSTED.

@@ -63,6 +63,7 @@ absl::StatusOr<BatchSlot*> StepQueue::Push(const ModelSnapshot& snapshot,
                                            StepJob& job, bool gather) {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(Judge(snapshot, job));
+  hold_back_.NoteRequest(job.result.arrived);
   bytes_.Add(*job.charge.account, job.charge.bytes);
   const size_t index = SizeClassOf(*snapshot.active, job);
   classes_[index].waiting.PushBack(job.request.owner, job);
@@ -120,6 +121,15 @@ bool StepQueue::idle() const {
 }
 
 absl::Status StepQueue::Judge(const ModelSnapshot& snapshot, StepJob& job) {
+  absl::Status status = JudgeWait(snapshot, job);
+  if (status.ok()) return status;
+  const TimePoint now = job.result.arrived;
+  hold_back_.NoteRequest(now);
+  SetRetryAfter(status, hold_back_.Refuse(job.request.owner, now));
+  return status;
+}
+
+absl::Status StepQueue::JudgeWait(const ModelSnapshot& snapshot, StepJob& job) {
   const Version& active = *snapshot.active;
   const absl::string_view owner = job.request.owner;
   job.link.cost = CostOfRows(active, std::ssize(job.request.sessions));
@@ -144,7 +154,9 @@ absl::Status StepQueue::Judge(const ModelSnapshot& snapshot, StepJob& job) {
        .now = job.result.arrived,
        .deadline = job.request.deadline,
        .threads = threads,
-       .crowded = crowded});
+       .crowded = crowded,
+       .waited = job.receiver == nullptr ? Duration() : job.receiver->waited(),
+       .lasting = hold_back_.IsHolding(job.result.arrived)});
   if (!status.ok() || !crowded)
     overloaded_.store(!status.ok(), std::memory_order_relaxed);
   return status;

@@ -9,6 +9,7 @@
 #include "core/base/mutex.h"
 #include "server/sessions/backlog.h"
 #include "server/sessions/batch_runner.h"
+#include "server/sessions/hold_back.h"
 #include "server/sessions/step_job.h"
 
 namespace reflexd {
@@ -50,7 +51,8 @@ class StepQueue {
   // Whether Push would refuse the job now.
   absl::Status CheckRoom(const ModelSnapshot& snapshot, StepJob& job);
 
-  // Adds the job, unless it would wait too long. Returns a slot to start, or
+  // Adds the job, unless it would wait too long; the refusal may then carry a
+  // RetryAfter. Returns a slot to start, or
   // null if a batch that is under way will take the job. With `gather`, the
   // slot is the only one given out until it takes its jobs.
   absl::StatusOr<BatchSlot*> Push(const ModelSnapshot& snapshot, StepJob& job,
@@ -77,8 +79,11 @@ class StepQueue {
     BatchSlot* gathering = nullptr;
   };
 
-  // Also sets the job's cost and charge.
+  // As JudgeWait, and tells a refused robot when to come back.
   absl::Status Judge(const ModelSnapshot& snapshot, StepJob& job)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Also sets the job's cost and charge.
+  absl::Status JudgeWait(const ModelSnapshot& snapshot, StepJob& job)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   BatchSlot* IdleSlot(const Version& active, size_t size_class)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -88,6 +93,7 @@ class StepQueue {
   mutable Mutex mutex_;
   std::array<SizeClass, 3> classes_ ABSL_GUARDED_BY(mutex_);
   ShareLedger bytes_ ABSL_GUARDED_BY(mutex_);
+  HoldBack hold_back_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace reflexd

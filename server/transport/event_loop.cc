@@ -8,7 +8,11 @@ namespace reflexd {
 namespace {
 
 // The requests that one client may start before others get their turn.
-constexpr int kLongestRun = 32;
+constexpr int kLongestClientRun = 32;
+// The requests that may start before the loop looks at how many more there are.
+constexpr int kLongestRun = 128;
+// While no more than these clients are waiting, a further one goes first.
+constexpr size_t kFewClients = 8;
 
 thread_local const EventLoop* current_loop = nullptr;
 
@@ -77,31 +81,33 @@ void EventLoop::RunPostponed() {
 }
 
 bool EventLoop::MustYield(const std::string& client, const void* call) {
-  if (yielded_.contains(client)) return true;
+  if (yielded_.clients() > kFewClients || yielded_.Has(client)) return true;
   // A lone stream has one request at a time, so it makes no queue.
   if (std::exchange(last_call_, call) == call) return false;
   if (client != last_client_) {
     last_client_ = client;
-    run_length_ = 0;
+    client_run_ = 0;
   }
-  return ++run_length_ > kLongestRun;
+  return ++client_run_ > kLongestClientRun || ++run_ > kLongestRun;
 }
 
 void EventLoop::RunYielded() {
   // gRPC reads the sockets only when it has no event ready, so many are taken.
   constexpr int kMostEvents = 1024;
-  for (int i = 0; i < kMostEvents && FireReadyEvent(); ++i) {
+  // It also reports no event after a wake-up, and after reading a socket that
+  // held no whole request, though other sockets may be ready.
+  constexpr int kMostMisses = 4;
+  for (int i = 0, misses = 0; i < kMostEvents && misses < kMostMisses; ++i) {
+    misses = FireReadyEvent() ? 0 : misses + 1;
     if (!postponed_.empty()) RunPostponed();
   }
-  for (auto entry = yielded_.begin(); entry != yielded_.end();) {
-    auto& tasks = entry->second;
-    for (int i = 0; i < kLongestRun && !tasks.empty(); ++i) {
-      tasks.front()();
-      tasks.pop_front();
-    }
-    entry = tasks.empty() ? yielded_.erase(entry) : std::next(entry);
+  running_yielded_ = true;
+  for (int i = 0; i < kLongestClientRun && !yielded_.empty(); ++i) {
+    yielded_.Pop()();
   }
-  run_length_ = 0;
+  running_yielded_ = false;
+  run_ = 0;
+  client_run_ = 0;
   if (!postponed_.empty()) RunPostponed();
 }
 

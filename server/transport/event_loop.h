@@ -3,15 +3,14 @@
 #include <grpcpp/alarm.h>
 #include <grpcpp/completion_queue.h>
 
-#include <deque>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "core/base/mutex.h"
+#include "server/transport/turn_queue.h"
 
 namespace reflexd {
 
@@ -58,14 +57,20 @@ class EventLoop {
   void AfterReadyEvents(const void* asker, std::function<void()> task);
 
   // Runs `task`, which starts on a request of `client`'s `call`: at once,
-  // unless that client has just had a long run of them. Then the task waits
-  // while the loop looks for other clients' requests. Only on the loop's
-  // thread.
+  // unless the loop has just had a long run of requests. Then the task waits
+  // while the loop reads all that has arrived. So a backlog forms here, where
+  // clients take turns and its age is known, and not unseen inside gRPC. Only
+  // on the loop's thread.
   template <typename Task>
   void TakeTurn(const std::string& client, const void* call, Task task) {
     if (!MustYield(client, call)) return task();
-    yielded_[client].emplace_back(std::move(task));
+    yielded_.Push(client, std::move(task));
   }
+  // Whether the task that is running had to wait among many. Only on the
+  // loop's thread.
+  bool IsBehind() const { return running_yielded_ && yielded_.crowded(); }
+  // Call it when such a task is refused. Only on the loop's thread.
+  void NoteOverload() { yielded_.FavourNewest(); }
 
   // Keep the loop running while a call is alive. Only on the loop's thread.
   void Hold() { ++holds_; }
@@ -88,8 +93,10 @@ class EventLoop {
 
   const void* last_call_ = nullptr;
   std::string last_client_;
-  int run_length_ = 0;  // Of that client's requests.
-  std::map<std::string, std::deque<std::function<void()>>> yielded_;
+  int client_run_ = 0;  // Of that client's requests.
+  int run_ = 0;         // Of anyone's, since the loop last read all there was.
+  TurnQueue yielded_;
+  bool running_yielded_ = false;
 
   Mutex mutex_;
   std::vector<std::function<void()>> posted_ ABSL_GUARDED_BY(mutex_);

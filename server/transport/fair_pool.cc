@@ -7,25 +7,19 @@ namespace reflexd {
 void FairPool::Post(const std::string& client, std::function<void()> task) {
   {
     const MutexLock lock(mutex_);
-    const auto [queue, is_new] = queues_.try_emplace(client);
-    queue->second.push_back(std::move(task));
-    if (is_new) turns_.push_back(queue);
+    waiting_.Push(client, std::move(task));
   }
   threads_.Post([this] { TakeNext()(); });
 }
 
+bool FairPool::crowded() const {
+  const MutexLock lock(mutex_);
+  return waiting_.crowded();
+}
+
 std::function<void()> FairPool::TakeNext() {
   const MutexLock lock(mutex_);
-  const Queues::iterator queue = turns_.front();
-  turns_.pop_front();
-  std::function<void()> task = std::move(queue->second.front());
-  queue->second.pop_front();
-  if (queue->second.empty()) {
-    queues_.erase(queue);
-  } else {
-    turns_.push_back(queue);
-  }
-  return task;
+  return waiting_.Pop();
 }
 
 }  // namespace reflexd

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <deque>
 #include <functional>
-#include <map>
 #include <string>
 
 #include "core/base/mutex.h"
 #include "core/base/thread_pool.h"
+#include "server/transport/turn_queue.h"
 
 namespace reflexd {
 
@@ -18,15 +17,14 @@ class FairPool {
       : threads_(name, threads, ThreadPool::Priority::kBackground) {}
 
   void Post(const std::string& client, std::function<void()> task);
+  // As TurnQueue::crowded.
+  bool crowded() const;
 
  private:
-  using Queues = std::map<std::string, std::deque<std::function<void()>>>;
-
   std::function<void()> TakeNext();
 
-  Mutex mutex_;
-  Queues queues_ ABSL_GUARDED_BY(mutex_);  // None is empty.
-  std::deque<Queues::iterator> turns_ ABSL_GUARDED_BY(mutex_);
+  mutable Mutex mutex_;
+  TurnQueue waiting_ ABSL_GUARDED_BY(mutex_);
   ThreadPool threads_;  // Last, since its destructor runs the waiting tasks.
 };
 

@@ -124,6 +124,7 @@ class ServerCall final : public RpcCall {
   TimePoint arrived() const override {
     return request_time_ ? *request_time_ : Now();
   }
+  Duration waited() const override { return waited_; }
   TimePoint deadline() const override { return deadline_; }
   bool cancelled() const override { return cancelled_; }
   size_t exchange_bytes() const override {
@@ -170,6 +171,8 @@ class ServerCall final : public RpcCall {
   // Counts the answer to the latest request, once.
   void Count(absl::StatusCode outcome) {
     if (!request_time_) return;
+    if (outcome == absl::StatusCode::kResourceExhausted && loop_.IsBehind())
+      loop_.NoteOverload();
     route_->outcomes[static_cast<int>(outcome)].Add();
     route_->latency.Observe(Now() - *std::exchange(request_time_, {}));
   }
@@ -288,13 +291,17 @@ class ServerCall final : public RpcCall {
         Finish(refusal, nullptr);
       });
     }
-    const auto start = [this] {
-      absl::Status parsed = ParseRequest(buffer_, handler_->request());
-      parsed.ok() ? handler_->OnRequest(*this)
-                  : handler_->OnBadRequest(*this, std::move(parsed));
-    };
-    request_bytes_ > kLargeMessageBytes ? InBackground(start)
-                                        : loop_.TakeTurn(client_, this, start);
+    if (request_bytes_ > kLargeMessageBytes)
+      return InBackground([this] { Start(shared_.background.crowded()); });
+    loop_.TakeTurn(client_, this, [this] { Start(loop_.IsBehind()); });
+  }
+
+  // Gives the handler the request that has been read.
+  void Start(bool is_behind) {
+    waited_ = is_behind ? Now() - arrived() : Duration::zero();
+    absl::Status parsed = ParseRequest(buffer_, handler_->request());
+    parsed.ok() ? handler_->OnRequest(*this)
+                : handler_->OnBadRequest(*this, std::move(parsed));
   }
 
   absl::Status ReserveRequest() {
@@ -393,6 +400,7 @@ class ServerCall final : public RpcCall {
 
   // Of the latest request. They belong to the thread that has the turn.
   std::optional<TimePoint> request_time_;
+  Duration waited_{};
   size_t request_bytes_ = 0;
   size_t reply_bytes_ = 0;
   absl::StatusCode outcome_ = absl::StatusCode::kOk;
