@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/base/thread_pool.h"
 #include "server/app/repeat.h"
 #include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/versions.h"
@@ -39,9 +40,12 @@ void Upkeep::WatchSessionsAndDevices() {
 }
 
 void Upkeep::TendModels() {
+  // Trials of statistics are heavy work, and this thread does nothing else.
+  if (rounds_++ == 0)
+    ThreadPool::SetPriority(ThreadPool::Priority::kBackground);
   // What keeps a version may be on another replica, and asking takes a
   // transaction.
-  const bool retain = !has_replicas_ || ++rounds_ % 20 == 0;
+  const bool retain = !has_replicas_ || rounds_ % 20 == 0;
   const bool apply = Clock().Now() >= next_trials_;
   Duration trying{};
   std::map<std::string, std::string> errors;
