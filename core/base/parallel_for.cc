@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "core/base/give_way.h"
+
 namespace reflexd {
 namespace {
 
@@ -34,7 +36,10 @@ ParallelFor::~ParallelFor() {
 }
 
 void ParallelFor::Loop::Drain() {
-  for (int64_t i = next++; i < count; i = next++) task(i);
+  for (int64_t i = next++; i < count; i = next++) {
+    GiveWay();
+    task(i);
+  }
 }
 
 void ParallelFor::Run(int64_t count, absl::FunctionRef<void(int64_t)> task) {

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "absl/strings/escaping.h"
+#include "core/base/give_way.h"
 
 namespace reflexd {
 
@@ -13,7 +14,12 @@ Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
 }
 
 void Sha256::Update(absl::string_view data) {
-  EVP_DigestUpdate(context_.get(), data.data(), data.size());
+  constexpr size_t kPieceBytes = 64 * 1024;
+  for (size_t at = 0; at < data.size(); at += kPieceBytes) {
+    GiveWay();
+    const absl::string_view piece = data.substr(at, kPieceBytes);
+    EVP_DigestUpdate(context_.get(), piece.data(), piece.size());
+  }
 }
 
 std::string Sha256::FinishHex() {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "core/base/give_way.h"
 #include "core/cpu/cpu_engine.h"
 #include "core/cpu/steps.h"
 
@@ -106,7 +107,10 @@ class CpuLane final : public Lane {
                      frame.Write(current));
       offset += current.size;
     }
-    for (const auto& step : owner_.steps_.in_order) step(frame);
+    for (const auto& step : owner_.steps_.in_order) {
+      GiveWay();
+      step(frame);
+    }
     offset = 0;
     for (const ops::Carry& state : program.states) {
       const ops::Buffer& next = program.buffers[state.next];

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/base/give_way.h"
 #include "core/cpu/convolution.h"
 #include "core/cpu/operations.h"
 #include "core/ops/reference.h"
@@ -33,6 +34,7 @@ class CpuEngine final : public HostEngine {
 
   absl::Status Run(const ops::Primitive& primitive,
                    const ops::Invocation& call) override {
+    GiveWay();
     if (!context_) {
       context_.emplace(Context{kernels_, parallel_for_.emplace(threads_),
                                kEngineSharedWork});

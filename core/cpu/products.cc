@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/give_way.h"
 #include "core/cpu/operations.h"
 
 namespace reflexd::cpu {
@@ -41,6 +42,7 @@ void MultiplyBlock(const Kernels& kernels, const MatrixProduct& p, int64_t k,
   }
   static constexpr int64_t kOneSegment[] = {0};
   for (int64_t i = 0; i < p.m; i += kBlockLines) {
+    GiveWay();
     const int64_t count = std::min(kBlockLines, p.m - i);
     MatrixView a = p.a.From(i, k);
     if (a.transposed) {

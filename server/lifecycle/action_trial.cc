@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/base/give_way.h"
 #include "core/base/random.h"
 #include "core/base/status.h"
 #include "core/plan/sequence.h"
@@ -19,16 +20,18 @@ void ReplaceOutliers(const Statistics& statistics, double outlier_share,
                      std::vector<float>& values) {
   const size_t features = statistics.mean.size();
   std::vector<double> counts(features);
-  for (size_t at = 0; at < values.size(); ++at) {
-    if (statistics.IsOutlier(at % features, values[at]))
-      ++counts[at % features];
-  }
   const size_t rows = values.size() / features;
-  for (size_t at = 0; at < values.size(); ++at) {
-    const size_t i = at % features;
-    if (counts[i] <= outlier_share * static_cast<double>(rows) &&
-        statistics.IsOutlier(i, values[at])) {
-      values[at] = statistics.mean[i];
+  for (size_t row = 0; row < rows; ++row) {
+    GiveWay();
+    for (size_t i = 0; i < features; ++i)
+      counts[i] += statistics.IsOutlier(i, values[row * features + i]) ? 1 : 0;
+  }
+  for (size_t i = 0; i < features; ++i) {
+    if (counts[i] == 0 || counts[i] > outlier_share * static_cast<double>(rows))
+      continue;
+    GiveWay();
+    for (size_t at = i; at < values.size(); at += features) {
+      if (statistics.IsOutlier(i, values[at])) values[at] = statistics.mean[i];
     }
   }
 }
