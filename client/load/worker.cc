@@ -42,7 +42,7 @@ struct LoadWorker::Stream {
 
   Time first_tick;
   Time due;         // When the latest message was to be sent.
-  Time idle_since;  // When the latest reply came.
+  Time idle_since;  // When the latest reply came, or its `retry_after` ends.
   int pending = 0;  // Operations that the queue has yet to return.
   bool awaiting_reply = false;
   bool broken = false;
@@ -196,6 +196,9 @@ void LoadWorker::OnReply(Stream& stream, Time now) {
     return;
   }
   if (stream.response.has_error()) {
+    const auto& hold = stream.response.error().retry_after();
+    stream.idle_since += std::chrono::seconds(hold.seconds()) +
+                         std::chrono::nanoseconds(hold.nanos());
     if (schedule_.Measures(stream.due))
       tally_.refusal_latency.Record(now - stream.due);
     RecordError(stream.response.error().code(),

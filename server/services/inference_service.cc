@@ -1,3 +1,5 @@
+#include <google/protobuf/util/time_util.h>
+
 #include <algorithm>
 #include <optional>
 
@@ -6,6 +8,7 @@
 #include "server/models/evaluation.h"
 #include "server/services/convert.h"
 #include "server/services/services.h"
+#include "server/sessions/hold_back.h"
 #include "server/sessions/step_endpoint.h"
 #include "server/transport/router.h"
 
@@ -17,6 +20,10 @@ void WriteRefusal(const Refusal& refusal, api::StepError& error) {
   error.set_message(std::string(refusal.status.message()));
   if (refusal.row) error.set_row(*refusal.row);
   if (refusal.expected_step) error.set_expected_step(*refusal.expected_step);
+  if (const Duration time = RetryAfter(refusal.status); time > Duration()) {
+    *error.mutable_retry_after() =
+        google::protobuf::util::TimeUtil::NanosecondsToDuration(time.count());
+  }
 }
 
 void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {

@@ -390,6 +390,37 @@ TEST_F(StepperTest, JobsThatAreReadTogetherShareABatch) {
   EXPECT_EQ(b.result().rows[0].batch_rows, 2);
 }
 
+TEST_F(StepperTest, AWaitInTheTransportCountsAndALastingOneHoldsRobotsBack) {
+  using std::chrono::milliseconds;
+  struct Behind final : Receiver {
+    void AfterReading(std::function<void()> task) override { task(); }
+    absl::Status ReserveReply(size_t /*bytes*/) override { return {}; }
+    bool cancelled() const override { return false; }
+    void RunOffLoop(std::function<void()> task) override { task(); }
+    Duration waited() const override { return wait; }
+    Duration wait{};
+  } transport;
+  uint64_t number = 0;
+  const auto step_after = [&](Duration wait) {
+    clock_.Advance(milliseconds(1));
+    transport.wait = wait;
+    PendingStep step({{"a", kX, number}},
+                     {.deadline = clock_.Now() - wait + milliseconds(20)});
+    stepper_->Submit(step.job, &transport);
+    step.Wait();
+    if (step.status().ok()) ++number;
+    return step.status();
+  };
+  EXPECT_OK(step_after(milliseconds(15)));
+  const absl::Status first = step_after(milliseconds(25));
+  EXPECT_TRUE(IsError(first, StatusCode::kResourceExhausted, {"overloaded"}));
+  EXPECT_EQ(RetryAfter(first), Duration::zero());
+  for (int i = 0; i < 2000; ++i) step_after(milliseconds(25)).IgnoreError();
+  EXPECT_EQ(RetryAfter(step_after(milliseconds(15))), HoldBack::kLongest);
+  EXPECT_OK(step_after(milliseconds(5)));
+  EXPECT_EQ(number, 2);
+}
+
 TEST_F(StepperTest, ASourceSlowerThanTheDeadlineCostsARobotOneStep) {
   struct SlowSource final : SessionSource {
     void Fetch(FetchRequest request) override {
