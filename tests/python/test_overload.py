@@ -1,6 +1,7 @@
 """Clients that send too much, too little, or never listen."""
 
 import contextlib
+import itertools
 import os
 import queue
 import signal
@@ -58,6 +59,32 @@ def test_a_flood_is_partly_refused_and_what_is_refused_moves_nothing(serve, meth
         opened = 32 * codes[grpc.StatusCode.OK] if method == "EvaluateStep" else 0
         assert server.metric('reflexd_sessions_open{model="m"}') == opened
         assert send(request("later")).result().outputs
+
+
+def test_a_lasting_flood_is_told_to_hold_back(serve):
+    large = ROOT / "tests/bench/policies/large_legged.json"
+    server = serve(f"--model=m={large}", "--max-queue-time=5ms", "--threads=1")
+    rows = 128
+
+    def request(stream):
+        return v1.EvaluateStepRequest(
+            model="m",
+            sessions=[f"{stream}-{row}" for row in range(rows)],
+            resets=[True] * rows,
+            inputs=[v1.Tensor(values=np.zeros(rows * 48))],
+        )
+
+    with server.inference() as stub:
+        streams = [
+            stub.StreamSteps(itertools.repeat(request(i)), timeout=PATIENCE)
+            for i in range(16)
+        ]
+        errors = (next(stream).error for stream in itertools.cycle(streams))
+        told = next(error for error in errors if error.HasField("retry_after"))
+        for stream in streams:
+            stream.cancel()
+    assert told.code == grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+    assert 0 < told.retry_after.ToNanoseconds() <= 5e9
 
 
 def test_a_client_that_never_reads_is_no_longer_read_from(serve):

@@ -10,7 +10,7 @@ import grpc
 from compare import servers
 from compare.manual import in_turns, middle, number, ratio, table, target
 
-HZ, SECONDS, ROUNDS = 10, 3, 7
+SECONDS, ROUNDS = 3, 3
 REFUSALS = ("RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED")
 
 
@@ -26,16 +26,19 @@ def slowest_health_check(address, while_running):
     return slowest
 
 
-def overloaded(server, rows, capacity):
-    streams = round(5 * capacity / rows / HZ)
-    load = {"streams": streams, "rows": rows, "hz": HZ, "send_deadline": True}
+def overloaded(server, rows, hz, capacity):
+    streams = round(5 * capacity / rows / hz)
+    load = {"streams": streams, "rows": rows, "hz": hz, "send_deadline": True}
     with ThreadPoolExecutor() as pool:
         running = pool.submit(server.load, REFUSALS, warmup=1, seconds=SECONDS, **load)
         health = slowest_health_check(server.address, running)
     report = running.result()
-    sent = report["rate"] + report["refused"] * rows / SECONDS
-    useful = (report["ticks"] - report["missed"]) * rows / SECONDS
-    return report | {"rate": useful, "sent": sent / capacity, "health": health * 1e3}
+    return report | {
+        "rate": (report["ticks"] - report["missed"]) * rows / SECONDS,
+        "asked": streams * rows * hz,
+        "refused": report["refused"] * rows / SECONDS,
+        "health": health * 1e3,
+    }
 
 
 @contextlib.contextmanager
@@ -52,22 +55,25 @@ def apart(policy):
         os.sched_setaffinity(0, cpus)
 
 
-def row(policy, rows, serving=servers.reflexd):
+def row(full, policy, rows, hz, serving=servers.reflexd):
     with serving(policy) as server:
 
         def peak():
-            return server.load(streams=16, rows=rows, seconds=1)
+            return server.load(streams=16, rows=rows, seconds=0.6)
 
         capacity = middle([peak() for _ in range(3)], "rate")
         taken = in_turns(
-            ROUNDS, peak=peak, over=lambda: overloaded(server, rows, capacity)
+            ROUNDS, peak=peak, over=lambda: overloaded(server, rows, hz, capacity)
         )
     kept, over = ratio(taken["over"], taken["peak"], "rate"), taken["over"]
+    peak_rate = middle(taken["peak"], "rate")
     return [
-        f"{servers.TITLES[policy]}, {rows}",
+        full,
+        f"{servers.TITLES[policy]}, {rows}, {hz} Hz",
         "split" if serving is apart else "shared",
-        number(middle(taken["peak"], "rate")),
-        f"{middle(over, 'sent'):.1f}×",
+        number(peak_rate),
+        f"{middle(over, 'asked') / peak_rate:.1f}×",
+        f"{middle(over, 'refused') / peak_rate:.0%}",
         f"{kept:.0%}",
         target("80%", kept >= 0.8),
         " / ".join(number(middle(over, f"refusal_{p}") / 1e3) for p in ("p50", "p99")),
@@ -76,13 +82,23 @@ def row(policy, rows, serving=servers.reflexd):
 
 
 def measure():
-    header = ["Policy, robots a message", "CPUs", "Peak, steps a second", "Sent"]
-    header += [
+    header = [
+        "What fills",
+        "Policy, robots a message, rate",
+        "CPUs",
+        "Peak, steps a second",
+        "Asked for",
+        "Refused",
         "On time",
         "Target",
         "A refusal's p50 / p99, ms",
         "Slowest health check, ms",
     ]
-    rows = [row("large_legged", 32), row("recurrent_legged", 64)]
-    rows.append(row("recurrent_legged", 64, apart))
+    rows = [
+        row("Model", "large_legged", 32, 10),
+        row("Model", "recurrent_legged", 64, 10, apart),
+        row("Both", "recurrent_legged", 64, 10),
+        # These steps run on the event loop, so the model's queue stays empty.
+        row("Transport", "quadrotor", 256, 50, apart),
+    ]
     return {"overload": table(header, rows)}
