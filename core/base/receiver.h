@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <utility>
@@ -36,6 +37,10 @@ class Receiver {
   // Whether the loop has had no other client lately, whom long work would
   // delay.
   virtual bool serves_one_client() const { return false; }
+
+  // How long the request waited for its turn because the transport was behind.
+  // It is zero unless many others were waiting too.
+  virtual std::chrono::steady_clock::duration waited() const { return {}; }
 
   // Whether the client has gone.
   virtual bool cancelled() const = 0;
