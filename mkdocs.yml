@@ -28,6 +28,7 @@ nav:
       - serving.md
       - python.md
       - cpp.md
+      - same-computer.md
       - triton.md
       - lifecycle.md
       - normalization.md

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <optional>
 
 namespace reflexd::client {
 
@@ -11,23 +10,31 @@ namespace reflexd::client {
 class ResendPolicy {
  public:
   using Nanoseconds = std::chrono::nanoseconds;
+  using Time = std::chrono::steady_clock::time_point;
 
-  // From one sending to the next. It is unset until round trips are known.
-  std::optional<Nanoseconds> delay() const {
-    if (samples_ < kFirstSamples) return std::nullopt;
-    return mean_ + std::max(4 * deviation_, kLeastMargin);
+  bool knows_round_trips() const { return samples_ == kFirstSamples; }
+
+  // When a sending at `now` is overdue, if another could still be in time.
+  Time NextTime(Time now, Time began, Time deadline) const {
+    if (!knows_round_trips()) return Time::max();
+    // However uneven the link, a short deadline leaves time for several tries.
+    const Nanoseconds margin =
+        std::min<Nanoseconds>(4 * deviation_, (deadline - began) / 4 - mean_);
+    const Time time = now + mean_ + std::max(margin, kLeastMargin);
+    return time + mean_ < deadline ? time : Time::max();
   }
 
   void NoteRoundTrip(Nanoseconds time) {
-    if (const std::optional<Nanoseconds> overdue = delay()) {
-      // A lost packet says nothing of the round trip.
-      time = std::min(time, *overdue);
-      deviation_ += (std::chrono::abs(time - mean_) - deviation_) / 4;
-      mean_ += (time - mean_) / 8;
-    } else {
+    if (!knows_round_trips()) {
       mean_ = ++samples_ == 1 ? time : std::min(mean_, time);
       deviation_ = mean_ / 4;
+      return;
     }
+    // A lost packet says nothing of the round trip.
+    const Nanoseconds error =
+        std::min(time - mean_, std::max(4 * deviation_, kLeastMargin));
+    deviation_ += (std::chrono::abs(error) - deviation_) / 4;
+    mean_ += error / 8;
   }
 
   bool CanResend(int resends_of_step) const {
@@ -42,9 +49,9 @@ class ResendPolicy {
   // `useful_resends` is all of the step's, if one of them brought the answer.
   // A slow server, unlike a lossy link, answers the first sending first.
   void NoteAnswer(int useful_resends) {
-    credit_ = std::min(credit_ + 0.25, kMostCredit);
+    credit_ = std::min(credit_ + 1.0 / 3, kMostCredit);
     credit_to_waste_ =
-        std::min(credit_to_waste_ + 0.04 + useful_resends, kMostCredit);
+        std::min(credit_to_waste_ + 0.1 + useful_resends, kMostCredit);
   }
   void NoteOverload() { credit_ = 0; }
 

@@ -58,18 +58,18 @@ void StepStream::Begin(reflex::v1::EvaluateStepRequest& request,
   request_ = &request;
   deadline_ = deadline;
   due_ = due;
-  for (Path& path : paths_) path.attempts = 0;
+  for (Path& path : used()) path.attempts = 0;
   first_ = nullptr;
   resends_ = 0;
-  const auto delay = policy_.delay();
-  resend_at_ = delay ? now + *delay : Deadline::max();
+  began_ = now;
+  resend_at_ = policy_.NextTime(now, now, due.value_or(deadline));
 }
 
 std::optional<absl::Status> StepStream::Advance(EvaluateStepResponse& reply,
                                                 Deadline now) {
   next_time_ = Deadline::max();
-  for (size_t i = 0; i < paths_in_use_; ++i) {
-    if (auto end = Listen(paths_[i], reply, now))
+  for (Path& path : used()) {
+    if (auto end = Listen(path, reply, now))
       return Conclude(*std::move(end), now);
   }
   if (now >= deadline_) {
@@ -88,14 +88,14 @@ std::optional<absl::Status> StepStream::Advance(EvaluateStepResponse& reply,
 void StepStream::Wait(Deadline limit) {
   limit = std::min(limit, deadline_);
   // Paths of gRPC share one queue, and shared memory is alone.
-  for (Path& path : paths_) {
+  for (Path& path : used()) {
     if (path.pipe != nullptr) return path.pipe->Wait(limit, next_time_);
   }
   std::this_thread::sleep_until(std::min(limit, next_time_));
 }
 
 void StepStream::Drop() {
-  for (Path& path : paths_) Drop(path);
+  for (Path& path : used()) Drop(path);
 }
 
 void StepStream::Drop(Path& path) {
@@ -106,16 +106,16 @@ void StepStream::Drop(Path& path) {
   path.stalled_at = Deadline::max();
 }
 
-bool StepStream::has_leftovers() const {
-  return std::ranges::any_of(paths_, [](const Path& path) {
+bool StepStream::has_leftovers() {
+  return std::ranges::any_of(used(), [](const Path& path) {
     return path.pipe != nullptr &&
            (path.unanswered() > 0 || !path.pipe->CanSend());
   });
 }
 
-bool StepStream::has_attempts() const {
+bool StepStream::has_attempts() {
   return std::ranges::any_of(
-      paths_, [](const Path& path) { return path.attempts > 0; });
+      used(), [](const Path& path) { return path.attempts > 0; });
 }
 
 std::optional<absl::Status> StepStream::Listen(Path& path,
@@ -171,8 +171,14 @@ std::optional<absl::Status> StepStream::OnReply(
   current_ = &path;
   if (!may_resend_ || !refusal.ok()) return refusal;
   if (path.is_timed) policy_.NoteRoundTrip(now - path.sent_at);
-  policy_.NoteAnswer(&path != first_ || path.attempts > 1 ? resends_ : 0);
-  if (paths_in_use_ == 1 && policy_.delay())
+  const bool helped = resends_ > 0 && (&path != first_ || path.attempts > 1);
+  policy_.NoteAnswer(helped ? resends_ : 0);
+  // More connections help against lost packets, but not against a slow server.
+  const auto is_spare = [&path](const Path& other) {
+    return &other != &path && other.unanswered() == 0;
+  };
+  if ((helped || (paths_in_use_ == 1 && policy_.knows_round_trips())) &&
+      paths_in_use_ < paths_.size() && std::ranges::none_of(used(), is_spare))
     transport_->SettledLink(paths_in_use_++);  // Connects ahead of the need.
   return refusal;
 }
@@ -228,7 +234,7 @@ bool StepStream::Ready(Path& path, int most_unanswered, Deadline now) {
 
 void StepStream::SendFirst(Deadline now) {
   if (current_->unanswered() > 0) {
-    for (Path& path : paths_) {
+    for (Path& path : used()) {
       if (path.pipe != nullptr && path.unanswered() == 0) current_ = &path;
     }
   }
@@ -240,14 +246,13 @@ void StepStream::SendFirst(Deadline now) {
 void StepStream::Resend(Deadline now) {
   resend_at_ = Deadline::max();
   if (!policy_.CanResend(resends_) || now < held_until_) return;
-  resend_at_ = now + *policy_.delay();
+  resend_at_ = policy_.NextTime(now, began_, due_.value_or(deadline_));
   // A free one, or else the one that has waited longest.
   const auto rank = [](const Path& path) {
     return std::pair(path.unanswered() > 0, path.sent_at);
   };
   Path* best = nullptr;
-  for (size_t i = 0; i < paths_in_use_; ++i) {
-    Path& path = paths_[i];
+  for (Path& path : used()) {
     if (path.pipe == nullptr && best != nullptr && best->unanswered() == 0)
       continue;
     if (Ready(path, kMaxUnansweredWithResends, now) &&
@@ -255,8 +260,6 @@ void StepStream::Resend(Deadline now) {
       best = &path;
   }
   if (best == nullptr) return;
-  if (best->unanswered() > 0 && paths_in_use_ < paths_.size())
-    transport_->SettledLink(paths_in_use_++);
   policy_.NoteResend();
   ++resends_;
   Send(*best, now);
@@ -279,7 +282,7 @@ void StepStream::Send(Path& path, Deadline now) {
 
 absl::Status StepStream::Conclude(absl::Status status, Deadline now) {
   const bool missed = absl::IsDeadlineExceeded(status) && now >= deadline_;
-  for (Path& path : paths_) {
+  for (Path& path : used()) {
     if (path.unanswered() > 0 ||
         (missed && &path == current_ && path.link != nullptr)) {
       path.stalled_at =

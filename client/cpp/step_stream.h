@@ -50,7 +50,7 @@ class StepStream {
   // An overloaded server has asked to be sent nothing until then.
   Deadline held_until() const { return held_until_; }
   // Whether an earlier exchange's events are still to come.
-  bool has_leftovers() const;
+  bool has_leftovers();
 
  private:
   // The way to the server by one of the Transport's links.
@@ -83,7 +83,8 @@ class StepStream {
   void Send(Path& path, Deadline now);
   absl::Status Conclude(absl::Status status, Deadline now);
   static void Drop(Path& path);
-  bool has_attempts() const;
+  bool has_attempts();
+  absl::Span<Path> used() { return {paths_.data(), paths_in_use_}; }
 
   const std::shared_ptr<Transport> transport_;
   CallQueue& queue_;
@@ -105,6 +106,7 @@ class StepStream {
   // Of the exchange.
   reflex::v1::EvaluateStepRequest* request_ = nullptr;
   Deadline deadline_ = Deadline::max();
+  Deadline began_;
   std::optional<Deadline> due_;
   Deadline resend_at_ = Deadline::max();
   Deadline next_time_ = Deadline::max();

@@ -41,7 +41,7 @@ class Link {
 // overdue steps are sent again. Thread-safe.
 class Transport {
  public:
-  static constexpr size_t kLinks = 3;
+  static constexpr size_t kLinks = 6;
 
   static absl::StatusOr<std::shared_ptr<Transport>> Open(
       const ClientOptions& options);

@@ -205,7 +205,7 @@ void LoadWorker::Begin(Stream& stream, Time now) {
   stream.episodes.WriteTo(stream.request);
   // It waits for a late reply, so as to measure it.
   stream.steps.Begin(stream.request, schedule_.give_up,
-                     options_.send_deadline && schedule_.paced()
+                     schedule_.paced() && options_.send_deadline
                          ? now + schedule_.deadline
                          : schedule_.give_up,
                      now);

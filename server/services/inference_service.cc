@@ -27,16 +27,16 @@ void WriteRefusal(const Refusal& refusal, api::StepError& error) {
 }
 
 void WriteStates(StepJob& job, api::EvaluateStepResponse& response) {
-  uint32_t row = 0;
-  for (std::string& state : job.result.states) {
-    if (!job.request.logs_steps) {
-      response.add_states()->swap(state);
-    } else if (!state.empty()) {
-      response.mutable_due_states()->add_rows(row);
-      response.mutable_due_states()->add_states()->swap(state);
-    }
-    ++row;
+  StepResult& result = job.result;
+  if (result.state_rows.empty()) return;
+  auto* states = response.mutable_states();
+  if (job.request.logs_steps) {
+    api::DueStates& due = *response.mutable_due_states();
+    due.mutable_rows()->Add(result.state_rows.begin(), result.state_rows.end());
+    states = due.mutable_states();
   }
+  for (size_t i = 0; i < result.state_rows.size(); ++i)
+    states->Add()->swap(result.states[i]);
 }
 
 void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {

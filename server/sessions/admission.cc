@@ -317,8 +317,9 @@ absl::Status CheckRequest(const ModelSnapshot& snapshot,
 // Returns false if another job holds one of the sessions.
 bool FindSessions(SessionTable& table, TimePoint now, StepJob& job) {
   JobClaims& claims = job.claims;
-  // Copying a blank is several times quicker than what resize compiles to.
-  claims.rows.assign(job.size(), RowClaim());
+  // Copying this is several times quicker than building each claim.
+  static constexpr RowClaim kBlank;
+  claims.rows.assign(job.size(), kBlank);
   claims.positions.resize(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
     Session* session = table.Find({job.request.owner, job.request.sessions[i]},

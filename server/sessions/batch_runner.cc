@@ -21,16 +21,18 @@ int64_t RowsInSlice(const Placement& placement) {
 absl::StatusOr<Slot> TakeSlots(StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   RowClaim& claim = job.claims.rows[index];
-  Slab& slab = row.version->executable().slab();
+  const auto slab = [&row]() -> Slab& {
+    return row.version->executable().slab();
+  };
   if (claim.session->version.get() != row.version) {
     SlotPair slots;
-    RETURN_IF_ERROR(slab.Allocate(absl::MakeSpan(slots)));
+    RETURN_IF_ERROR(slab().Allocate(absl::MakeSpan(slots)));
     claim.new_slots = slots;
   }
   if (row.started || !row.version->recurrent()) return kInitialSlot;
   const StateToken* token = job.scan.rows[index].token;
   if (token == nullptr) return claim.session->slots[0];
-  RETURN_IF_ERROR(slab.Allocate({&claim.token_slot, 1}));
+  RETURN_IF_ERROR(slab().Allocate({&claim.token_slot, 1}));
   return claim.token_slot;
 }
 

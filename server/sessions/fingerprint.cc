@@ -1,5 +1,7 @@
 #include "server/sessions/fingerprint.h"
 
+// Each row of each step is hashed, and a call costs as much as the hash.
+#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 namespace reflexd {

@@ -60,9 +60,14 @@ void ReadStatesOfRetries(StepJob& job) {
 void WriteToken(StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   const RowClaim& claim = job.claims.rows[index];
-  if (row.refused() || !claim.token_state) {
-    return job.result.states[index].clear();
-  }
+  const bool has_token = !row.refused() && claim.token_state;
+  if (!has_token && job.request.logs_steps) return;
+  StepResult& result = job.result;
+  if (result.states.size() == result.state_rows.size())
+    result.states.emplace_back();
+  std::string& token = result.states[result.state_rows.size()];
+  result.state_rows.push_back(index);
+  if (!has_token) return token.clear();
   const Version& version = *row.version;
   const RevisionPtr carried = RevisionToCarry(job, index);
   EncodeStateToken(
@@ -72,7 +77,7 @@ void WriteToken(StepJob& job, size_t index) {
       absl::MakeConstSpan(job.token_state(index), version.plan().state_size()),
       carried ? absl::MakeConstSpan(carried->normalizers.values)
               : absl::Span<const float>(),
-      job.result.states[index]);
+      token);
 }
 
 // A retry gets its stored reply, and a refused row nothing like an action.
@@ -96,7 +101,7 @@ void WriteOutputsWithoutRun(StepJob& job, size_t index) {
 
 void CompleteReply(StepJob& job) {
   const bool tokens = job.request.return_states;
-  job.result.states.resize(tokens ? job.size() : 0);
+  job.result.state_rows.clear();
   if (tokens) ReadStatesOfRetries(job);
   for (size_t i = 0; i < job.size(); ++i) {
     RowResult& row = job.result.rows[i];

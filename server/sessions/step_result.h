@@ -37,7 +37,11 @@ struct StepResult {
   // Those that the rows use. The first has the ports of `outputs`.
   std::vector<VersionPtr> versions;
   std::vector<std::vector<float>> outputs;  // For each port, [rows, size].
-  std::vector<std::string> states;  // If asked for; empty where not due.
+  // The rows that get a token, and as many tokens; any further strings are only
+  // kept for their memory. Unless the request logs steps, a refused row gets an
+  // empty one.
+  std::vector<uint32_t> state_rows;
+  std::vector<std::string> states;
   TimePoint arrived;
   TimePoint admitted;
 

@@ -1,3 +1,13 @@
+# pip builds the Python client's extension. This is for the warnings and the lint.
+find_package(Python3 3.10 COMPONENTS Development.Module QUIET)
+if(Python3_FOUND)
+  add_library(python_extension OBJECT
+              "${PROJECT_SOURCE_DIR}/client/python/extension/mailbox.cc")
+  target_link_libraries(python_extension PRIVATE Python3::Module
+                        reflexd::shared_memory)
+  target_compile_definitions(python_extension PRIVATE Py_LIMITED_API=0x030A0000)
+endif()
+
 reflexd_test(client_test
   SOURCES arrays_test.cc csv_ports_test.cc load_test.cc onnx_bundle_test.cc
           resend_policy_test.cc

@@ -5,7 +5,6 @@
 namespace reflexd::client {
 namespace {
 
-using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
 // Resends as often as it may for one step, and returns how often that was.
@@ -15,19 +14,34 @@ int ResendAll(ResendPolicy& policy) {
   return resends;
 }
 
-TEST(ResendPolicy, TheDelayFollowsRoundTripsButNotLostPackets) {
+// In milliseconds, or -1 for never.
+double Delay(const ResendPolicy& policy, milliseconds timeout) {
+  const ResendPolicy::Time now;
+  const ResendPolicy::Time next = policy.NextTime(now, now, now + timeout);
+  return next == ResendPolicy::Time::max()
+             ? -1
+             : std::chrono::duration<double, std::milli>(next - now).count();
+}
+
+TEST(ResendPolicy, TheDelayFollowsRoundTripsAndDeadlinesButNotLostPackets) {
+  constexpr milliseconds kLong(5000);
   ResendPolicy policy;
-  EXPECT_FALSE(policy.delay());
+  EXPECT_EQ(Delay(policy, kLong), -1);
   for (int i = 0; i < 50; ++i) policy.NoteRoundTrip(milliseconds(2));
-  EXPECT_EQ(policy.delay(), microseconds(3500));
+  EXPECT_EQ(Delay(policy, kLong), 3.5);
+  EXPECT_EQ(Delay(policy, milliseconds(5)), -1);
   policy.NoteRoundTrip(milliseconds(200));
-  EXPECT_LT(policy.delay(), milliseconds(4));
+  EXPECT_LT(Delay(policy, kLong), 4);
+  for (int i = 0; i < 50; ++i)
+    policy.NoteRoundTrip(milliseconds(1 + i % 2 * 4));
+  EXPECT_GT(Delay(policy, kLong), 8);
+  EXPECT_EQ(Delay(policy, milliseconds(20)), 5);
   for (int i = 0; i < 50; ++i) policy.NoteRoundTrip(milliseconds(40));
-  EXPECT_GT(policy.delay(), milliseconds(40));
+  EXPECT_GT(Delay(policy, kLong), 40);
 }
 
 TEST(ResendPolicy, ASlowServerGetsFewResendsAndALossyLinkMore) {
-  for (const auto& [helps, most] : {std::pair{false, 40}, {true, 250}}) {
+  for (const auto& [helps, most] : {std::pair{false, 100}, {true, 333}}) {
     ResendPolicy policy;
     int resends = 0;
     for (int step = 0; step < 1000; ++step) {

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import tempfile
 import threading
 
 import pytest
@@ -48,6 +49,13 @@ def serve(tmp_path_factory):
 def serve_module(tmp_path_factory):
     """The same, for a server that a module's tests share."""
     yield from _starter(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def unix_socket():
+    """A path for one, since those of tmp_path can be too long."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield f"{folder}/socket"
 
 
 @pytest.fixture(params=["blocking", "asyncio"])

@@ -58,6 +58,21 @@ class Soak:
                 np.testing.assert_array_equal(session.step(observations), actions)
                 yield 0.02
 
+    def robots_on_shared_memory(self, _, dice):
+        """Each episode maps anew, and loses its sessions half way."""
+        with reflexd.Client(f"unix:{self.server.ready['unix_socket']}") as client:
+            while True:
+                episode = dice.normal(size=(50, 8, 22)).astype(np.float32)
+                expected = client.evaluate("steady", episode)
+                with client.vector_session("steady", 8, timeout=PATIENCE) as session:
+                    for step, actions in enumerate(expected):
+                        if step == 25:
+                            client.close_sessions("steady", session.ids)
+                        got = session.step(episode[step])
+                        np.testing.assert_array_equal(got, actions)
+                        assert session.uses_shared_memory
+                        yield 0.02
+
     def robots_on_changing_versions(self, client, dice):
         session = client.vector_session("cart", 32, timeout=PATIENCE)
         while True:
@@ -135,6 +150,7 @@ class Soak:
         others = "robots_on_changing_versions churn uploads deletions normalization"
         activities = [("robots", count) for count in (1, 1, 1, 64)]
         activities += [(name,) for name in f"{others} training pings".split()]
+        activities.append(("robots_on_shared_memory",))
         self.names = {name for name, *_ in activities}
         with ThreadPoolExecutor(len(activities)) as pool:
             loops = [pool.submit(self._repeat, i, *a) for i, a in enumerate(activities)]
@@ -162,7 +178,7 @@ def speed_beside_a_fresh_server(server, folder):
 
 
 def main(minutes, folder):
-    server = Server(folder / "soaked", FLAGS).start()
+    server = Server(folder / "soaked", [*FLAGS, f"--unix-socket={folder}/s"]).start()
     soak, speeds, memories, began = Soak(server), [], [], time.monotonic()
     try:
         with soak.running() as check:

@@ -14,7 +14,7 @@ import numpy as np
 
 import reflexd
 from database import running_database
-from harness import Server
+from harness import Server, program
 from reflexd import v1
 
 EPISODE = np.linspace(-1, 1, 8, dtype=np.float32).reshape(4, 1, 2)
@@ -66,7 +66,20 @@ def fill(server, folder):
         }
 
 
+def logged_state(folder):
+    """A state with a log and with revised statistics, after two steps."""
+    model = {"m": folder / "model.json"}
+    with reflexd.serve(model, program=program("reflexd")) as client:
+        client.models.update_normalization("m", EPISODE, prior_count=4)
+        session = client.session("m", "robot")
+        for observation in EPISODE[:2, 0]:
+            session.step(observation)
+        assert session.state.startswith(b"RXL")
+        (folder / "logged_state").write_bytes(session.state)
+
+
 def main(folder):
+    logged_state(folder)
     flags = [f"--model=m={folder / 'model.json'}", "--drain=0s"]
     with tempfile.TemporaryDirectory() as scratch, running_database() as database:
         local = Server(Path(scratch, "local"), flags).start()

@@ -14,13 +14,15 @@ ALONE = ("--no-deps", "--no-build-isolation", "--no-cache-dir")
 PROGRAM = """
 import reflexd
 with reflexd.Client() as client:
-    print(reflexd.__file__, client.session("cart", timeout=60).step([0, 0.05]).shape)
+    session = client.session("cart", timeout=60)
+    print(reflexd.__file__, session.step([0, 0.05]).shape, session.uses_shared_memory)
 """
 
 
 @pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module("--model", f"cart={CARTPOLE}")
+def server(serve_module, unix_socket):
+    local = "--listen=off", f"--unix-socket={unix_socket}"
+    return serve_module("--model", f"cart={CARTPOLE}", *local)
 
 
 @pytest.fixture(scope="module")
@@ -38,23 +40,29 @@ def builder(tmp_path_factory):
     return lambda *command: run(sys.executable, "-m", *command, env=env, cwd=PROJECT)
 
 
-def check_install(builder, source, site, server):
+def check_install(builder, source, site, server, is_compiled=True):
     builder("pip", "install", *ALONE, "--target", site, source)
     env = {"PYTHONPATH": str(site), "REFLEXD_SERVER": server.address}
     printed = run(sys.executable, "-c", PROGRAM, env=env, cwd=site.parent).stdout
-    assert printed == f"{site}/reflexd/__init__.py (1,)\n"
+    assert printed == f"{site}/reflexd/__init__.py (1,) {is_compiled}\n"
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"reflexd"}
 
 
-def test_a_wheel_built_from_the_sdist(builder, server, tmp_path):
+@pytest.mark.parametrize(
+    "compiler, tag", [("cc", "cp310-abi3-linux_*"), ("no-such-cc", "py3-none-any")]
+)
+def test_a_wheel_built_from_the_sdist(
+    builder, server, tmp_path, monkeypatch, compiler, tag
+):
+    monkeypatch.setenv("CC", compiler)
     builder("hatchling", "build", "--target", "sdist", "--directory", tmp_path)
     (sdist,) = tmp_path.glob("*.tar.gz")
     builder("pip", "wheel", *ALONE, "--wheel-dir", tmp_path, sdist)
-    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    (wheel,) = tmp_path.glob(f"*-{tag}.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"reflexd/py.typed", "reflexd/v1/inference_pb2.pyi"} <= set(names)
     assert any(name.endswith("/LICENSE") for name in names)
-    check_install(builder, wheel, tmp_path / "site", server)
+    check_install(builder, wheel, tmp_path / "site", server, compiler == "cc")
 
 
 def git_url(copy):

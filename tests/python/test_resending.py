@@ -69,7 +69,7 @@ def test_a_stalled_connection_costs_no_step(serve, kind, replicas):
             # Too soon for a client to replace the connection.
             actions += [robot.step(x, timeout=5) for x in X[len(actions) :][:4]]
             flows.set()
-        assert 2 <= len(balancer.connections) <= 3
+        assert len(balancer.connections) >= 2
     assert_array_equal(np.array(actions), episode_on(servers[0], X))
     if replicas == 1:
         assert servers[0].metric('reflexd_steps_total{model="m"}') == len(X)
@@ -83,20 +83,24 @@ def resend_all(policy):
     return resends
 
 
-def test_the_delay_follows_round_trips_but_not_lost_packets():
+def test_the_delay_follows_round_trips_and_deadlines_but_not_lost_packets():
     policy = ResendPolicy()
-    assert policy.delay == np.inf
-    for _ in range(50):
-        policy.note_round_trip(0.002)
-    assert policy.delay == pytest.approx(0.0035)
-    policy.note_round_trip(0.2)
-    assert policy.delay < 0.004
-    for _ in range(50):
-        policy.note_round_trip(0.04)
-    assert policy.delay > 0.04
+
+    def delay_after(round_trips, timeout=5):
+        for seconds in round_trips:
+            policy.note_round_trip(seconds)
+        return policy.next_time(0, 0, timeout)
+
+    assert delay_after([]) == np.inf
+    assert delay_after([0.002] * 50) == pytest.approx(0.0035)
+    assert delay_after([], timeout=0.005) == np.inf
+    assert delay_after([0.2]) < 0.004
+    assert delay_after([0.001, 0.005] * 25) > 0.008
+    assert delay_after([], timeout=0.02) == pytest.approx(0.005)
+    assert delay_after([0.04] * 50) > 0.04
 
 
-@pytest.mark.parametrize("helps, most", [(False, 40), (True, 250)])
+@pytest.mark.parametrize("helps, most", [(False, 100), (True, 333)])
 def test_a_slow_server_gets_few_resends_and_an_overloaded_one_none(helps, most):
     policy, resends = ResendPolicy(), []
     for _ in range(1000):

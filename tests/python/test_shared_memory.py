@@ -10,7 +10,6 @@ import signal
 import socket
 import struct
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,11 +33,10 @@ LABEL, MESSAGE, MAILBOX = 64, 80, 128 + CAPACITY  # Offsets, as in layout.h.
 
 
 @pytest.fixture
-def local(serve):
+def local(serve, unix_socket):
     """local(*flags) starts a server that listens only on a Unix socket."""
-    with tempfile.TemporaryDirectory() as folder:
-        usual = f"--model=m={QUADROTOR}", "--listen=off", "--drain=0s"
-        yield lambda *flags: serve(*usual, f"--unix-socket={folder}/s", *flags)
+    usual = f"--model=m={QUADROTOR}", "--listen=off", "--drain=0s"
+    return lambda *flags: serve(*usual, f"--unix-socket={unix_socket}", *flags)
 
 
 @pytest.mark.parametrize("spin", ["0", "250us"])
@@ -93,12 +91,9 @@ def test_tokens_hold_for_every_step(local, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_server_that_does_not_offer_it_is_reached_by_grpc(serve, kind):
+def test_a_server_that_does_not_offer_it_is_reached_by_grpc(serve, unix_socket, kind):
     server = serve(f"--model=m={QUADROTOR}")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        grpc.insecure_channel(server.address) as channel,
-    ):
+    with grpc.insecure_channel(server.address) as channel:
         # gRPC's own listener, as the last release had.
         class Forwarder(grpc.GenericRpcHandler):
             def service(self, details):
@@ -106,9 +101,9 @@ def test_a_server_that_does_not_offer_it_is_reached_by_grpc(serve, kind):
                 return grpc.stream_stream_rpc_method_handler(lambda r, _: call(r))
 
         older = grpc.server(ThreadPoolExecutor(4), handlers=[Forwarder()])
-        older.add_insecure_port(f"unix:{folder}/s")
+        older.add_insecure_port(f"unix:{unix_socket}")
         older.start()
-        with robot_on(kind, f"unix:{folder}/s") as robot:
+        with robot_on(kind, f"unix:{unix_socket}") as robot:
             assert_array_equal(play(robot, X), episode_on(server, X))
             assert not robot.uses_shared_memory
         older.stop(None).wait()

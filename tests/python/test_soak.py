@@ -4,8 +4,8 @@ from harness import wait_for
 from soak import FLAGS, Soak
 
 
-def test_everything_at_once_gives_no_error_and_no_wrong_action(serve):
-    server = serve(*FLAGS)
+def test_everything_at_once_gives_no_error_and_no_wrong_action(serve, unix_socket):
+    server = serve(*FLAGS, f"--unix-socket={unix_socket}")
     soak = Soak(server)
     with soak.running() as check:
 

@@ -10,10 +10,10 @@ from harness import ROOT
 from reflexd import v1
 from stored_samples import BATCH, EPISODE, step
 
+STORED = ROOT / "tests/data/stored"
 
-@pytest.fixture(
-    params=sorted((ROOT / "tests/data/stored").iterdir()), ids=lambda path: path.name
-)
+
+@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
 def samples(request):
     return request.param
 
@@ -85,3 +85,13 @@ def test_a_description_with_a_seed(serve, samples, expected):
     with reflexd.Client(serve(f"--model=m={samples / 'model.json'}").address) as client:
         client.models.update_normalization("m", EPISODE, prior_count=4)
         assert client.evaluate("m", EPISODE).ravel() == near(expected["actions"][0])
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/logged_state")))
+def test_a_state_with_a_log(serve, path):
+    expected = json.loads(path.with_name("expected.json").read_text())
+    server = serve(f"--model=m={path.with_name('model.json')}")
+    with reflexd.Client(server.address) as client:
+        client.models.update_normalization("m", EPISODE, prior_count=4)
+        session = client.session("m", "robot", state=path.read_bytes())
+        assert session.step(EPISODE[2, 0]) == near(expected["actions"][0][2:3])

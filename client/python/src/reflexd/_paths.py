@@ -18,7 +18,7 @@ from reflexd._errors import Error, from_refusal, is_transient
 from reflexd._resending import ResendPolicy
 from reflexd._wire import Reply
 
-CONNECTIONS = 3  # A client's first, and its spares.
+CONNECTIONS = 6  # A client's first, and its spares.
 
 # A stream that owes replies and has been silent for this long is replaced.
 _STALLED_SECONDS = 1.0
@@ -121,8 +121,8 @@ class Paths(Generic[StreamT]):
         fresh = None  # A path whose stream this exchange has opened.
         resends = 0
         is_sent = False
-        now = monotonic()
-        resend_at = now + self._policy.delay
+        now = began = monotonic()
+        resend_at = self._policy.next_time(now, began, deadline)
         while True:
             if not now < deadline:
                 return None
@@ -138,9 +138,10 @@ class Paths(Generic[StreamT]):
                     self._send(path, request, deadline, now)
                     first, is_sent = path, True
             if now >= resend_at:
-                may_resend = self._policy.can_resend(resends)
-                resend_at = now + self._policy.delay if may_resend else math.inf
-                if may_resend and self._resend(request, deadline, now):
+                resend_at = self._policy.next_time(now, began, deadline)
+                if not self._policy.can_resend(resends):
+                    resend_at = math.inf
+                elif self._resend(request, deadline, now):
                     resends += 1
                     is_sent = True
 
@@ -259,8 +260,6 @@ class Paths(Generic[StreamT]):
             or path.unanswered >= _MAX_UNANSWERED_WITH_RESENDS
         ):
             return False
-        if path.unanswered:
-            self._add_path()
         self._policy.note_resend()
         self._send(path if path.stream else self._open(path), request, deadline, now)
         return True
@@ -269,11 +268,11 @@ class Paths(Generic[StreamT]):
         if path.is_timed:
             self._policy.note_round_trip(now - path.sent_at)
         self._policy.note_answer(useful_resends)
-        if len(self._paths) == 1 and self._policy.delay < math.inf:
-            self._add_path()
-
-    def _add_path(self) -> None:
-        """Connects ahead of the need."""
-        if len(self._paths) < CONNECTIONS and self._openers.connect is not None:
+        others = [other for other in self._paths if other is not path]
+        has_spare = any(not other.unanswered for other in others)
+        # More connections help against lost packets, but not against a slow server.
+        wants_spare = useful_resends or not others and self._policy.knows_round_trips
+        if wants_spare and not has_spare and len(self._paths) < CONNECTIONS:
+            assert self._openers.connect is not None
             self._openers.connect(len(self._paths))
             self._paths.append(_Path(len(self._paths)))

@@ -13,12 +13,23 @@ _MOST_OF_A_STEP = 4
 
 class ResendPolicy:
     def __init__(self) -> None:
-        self.delay = math.inf
-        """The seconds from one sending to the next, once round trips are known."""
         self._samples = 0
         self._mean = math.inf
         self._deviation = 0.0
         self._credit = self._credit_to_waste = _MOST_CREDIT
+
+    @property
+    def knows_round_trips(self) -> bool:
+        return self._samples == _FIRST_SAMPLES
+
+    def next_time(self, now: float, began: float, deadline: float) -> float:
+        """When a sending at `now` is overdue, if another could still be in time."""
+        if self._samples < _FIRST_SAMPLES:
+            return math.inf
+        # However uneven the link, a short deadline leaves time for several tries.
+        margin = min(4 * self._deviation, (deadline - began) / 4 - self._mean)
+        time = now + self._mean + max(margin, _LEAST_MARGIN)
+        return time if time + self._mean < deadline else math.inf
 
     def note_round_trip(self, seconds: float) -> None:
         if self._samples < _FIRST_SAMPLES:
@@ -27,11 +38,9 @@ class ResendPolicy:
             self._deviation = self._mean / 4
         else:
             # A lost packet says nothing of the round trip.
-            error = min(seconds, self.delay) - self._mean
+            error = min(seconds - self._mean, max(4 * self._deviation, _LEAST_MARGIN))
             self._deviation += (abs(error) - self._deviation) / 4
             self._mean += error / 8
-        if self._samples == _FIRST_SAMPLES:
-            self.delay = self._mean + max(4 * self._deviation, _LEAST_MARGIN)
 
     def can_resend(self, resends_of_step: int) -> bool:
         has_credit = min(self._credit, self._credit_to_waste) >= 1
@@ -46,8 +55,8 @@ class ResendPolicy:
 
         A slow server, unlike a lossy link, answers the first sending first.
         """
-        self._credit = min(self._credit + 0.25, _MOST_CREDIT)
-        earned = 0.04 + useful_resends
+        self._credit = min(self._credit + 1 / 3, _MOST_CREDIT)
+        earned = 0.1 + useful_resends
         self._credit_to_waste = min(self._credit_to_waste + earned, _MOST_CREDIT)
 
     def note_overload(self) -> None:
