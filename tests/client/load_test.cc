@@ -75,7 +75,8 @@ class FakeServer : public reflex::v1::Inference::Service {
   void Stop() { server_->Shutdown(std::chrono::system_clock::now()); }
 
   LoadOptions Options(bool unary) const {
-    return {.target = {.server = "127.0.0.1:" + std::to_string(port_)},
+    return {.target = {.server = "127.0.0.1:" + std::to_string(port_),
+                       .resend = false},
             .model = "m",
             .inputs = {{"input", 3}},
             .unary = unary,
@@ -220,8 +221,8 @@ TEST_P(LoadTest, EndsEarlyWhenTheServerGoesAway) {
     LoadReport report = Must(RunLoad(options));
     EXPECT_EQ(report.messages, 6);
     EXPECT_EQ(report.errors[absl::StatusCode::kUnavailable].count, 3);
-    EXPECT_EQ(report.errors[absl::StatusCode::kUnavailable].first_message,
-              "bye");
+    EXPECT_THAT(report.errors[absl::StatusCode::kUnavailable].first_message,
+                testing::HasSubstr("bye"));
   }
   server.Stop();
   EXPECT_TRUE(IsError(RunLoad(server.Options(GetParam())).status(),

@@ -109,7 +109,7 @@ def test_rows_reset_alone(connect, server, episode):
 
 
 def test_tokens_travel_only_on_a_new_stream(connect, relay):
-    session = open_session(connect(relay.address), "ü/1 %\n")
+    session = open_session(connect(relay.address, resend=False), "ü/1 %\n")
     play(session, X[:3])
     relay.faults.append("lose request")
     play(session, X[3:5])
@@ -135,7 +135,7 @@ def test_a_broken_stream_runs_the_step_once(
     connect, server, relay, episode, faults, at
 ):
     before = steps_run(server)
-    session = open_session(connect(relay.address))
+    session = open_session(connect(relay.address, resend=False))
     relay.faults.extend(["pass"] * at + faults)
     assert_array_equal(play(session, X[:4]), episode(X[:4]))
     session.reset()
@@ -146,7 +146,7 @@ def test_a_broken_stream_runs_the_step_once(
 @pytest.mark.parametrize("history", [0, 2, 4], ids=["first", "middle", "reset"])
 @pytest.mark.parametrize("fault", ["late request", "late reply"])
 def test_a_missed_step_does_not_count(connect, relay, episode, fault, history):
-    session = open_session(connect(relay.address))
+    session = open_session(connect(relay.address, resend=False))
     play(session, X[:history])
     if history == 4:
         session.reset()
@@ -159,8 +159,8 @@ def test_a_missed_step_does_not_count(connect, relay, episode, fault, history):
 def test_a_stalled_stream_gets_no_backlog_and_is_replaced(
     connect, relay, episode, monkeypatch
 ):
-    monkeypatch.setattr("reflexd._steps._STALLED_SECONDS", math.inf)
-    session = open_session(connect(relay.address))
+    monkeypatch.setattr("reflexd._paths._STALLED_SECONDS", math.inf)
+    session = open_session(connect(relay.address, resend=False))
     play(session, X[:2])
     for stalled_seconds in (math.inf, 0):
         miss_a_step(session, relay, "late request", X[-1])
@@ -168,7 +168,7 @@ def test_a_stalled_stream_gets_no_backlog_and_is_replaced(
         for _ in range(10):
             with pytest.raises(reflexd.DeadlineExceededError):
                 session.step(X[-1], timeout=0.005)
-        monkeypatch.setattr("reflexd._steps._STALLED_SECONDS", stalled_seconds)
+        monkeypatch.setattr("reflexd._paths._STALLED_SECONDS", stalled_seconds)
         if stalled_seconds:
             relay.release()
         session.step(X[2])
@@ -216,7 +216,7 @@ def test_a_cancelled_step_does_not_count(relay, episode):
 
 
 def test_reset_and_close_reach_a_step_in_flight(connect, relay, episode):
-    session = open_session(connect(relay.address))
+    session = open_session(connect(relay.address, resend=False))
     with ThreadPoolExecutor(1) as pool:
         relay.faults.append("late reply")
         step = pool.submit(session.step, X[0])
@@ -287,7 +287,7 @@ def test_another_runs_state_on_a_replica_is_never_used(
 ):
     id = f"twice-{random.random()}"
     play(open_session(connect(replica.address), id), -X[:stranger_steps])
-    session = open_session(connect(relay.address), id)
+    session = open_session(connect(relay.address, resend=False), id)
     play(session, X[:3])
     relay.backend = replica.address
     relay.faults.append("lose request")
@@ -310,7 +310,7 @@ def test_random_faults_never_change_an_action(
     connect, server, replica, relay, episode, partial
 ):
     dice = random.Random(partial)
-    robots = connect(relay.address).vector_session(
+    robots = connect(relay.address, resend=False).vector_session(
         "quad", 3, timeout=PATIENCE, partial=partial
     )
     histories = [[], [], []]

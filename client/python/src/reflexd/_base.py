@@ -210,6 +210,9 @@ class BaseSession(Generic[StreamT]):
         if self._paths.closed:
             return
         self._paths.close()
+        if self._stepping.acquire(blocking=False):
+            self._paths.drop()  # Gives shared memory back now, not with this object.
+            self._stepping.release()
         rpc = self._close_rpc(self._group.ids, _CLOSE_SECONDS)
         rpc.repeatable = False
         with contextlib.suppress(Error, ValueError):  # The client may be closed.

@@ -227,7 +227,7 @@ class Paths(Generic[StreamT]):
 
     def _drop(self, path: _Path[StreamT]) -> None:
         stream, path.stream, path.unanswered, path.attempts = path.stream, None, 0, 0
-        self._declined = False  # The next server may be another.
+        self._declined &= self.closed  # The next server may be another.
         if stream is not None:
             stream.close()
 

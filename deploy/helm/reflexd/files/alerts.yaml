@@ -24,11 +24,16 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has lost its database. It serves, but takes no changes."
 
+      # On a lossy link, up to a quarter of the requests are late copies of a step, which
+      # are refused with FAILED_PRECONDITION and do no harm.
       - alert: ReflexdStepsRefused
         expr: |
-          sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer", code!="OK"}[5m]))
+          sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer", code!~"OK|FAILED_PRECONDITION"}[5m]))
             / sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer"}[5m]))
             > 0.01
+          or sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer", code!="OK"}[5m]))
+            / sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer"}[5m]))
+            > 0.25
         for: 5m
         labels: {severity: critical}
         annotations:
