@@ -9,6 +9,7 @@
 #include "core/cpu/operations.h"
 #include "core/ops/reference.h"
 #include "core/plan/host_engine.h"
+#include "core/plan/plan.h"
 
 namespace reflexd::cpu {
 namespace {
@@ -33,14 +34,28 @@ class CpuEngine final : public HostEngine {
 
   absl::Status Run(const ops::Primitive& primitive,
                    const ops::Invocation& call) override {
-    if (!context_) {
-      context_.emplace(Context{kernels_, parallel_for_.emplace(threads_),
-                               kEngineSharedWork});
-    }
+    StartThreads();
     return std::visit([&](const auto& op) { return Do(op, call); }, primitive);
   }
 
+  absl::Status Update(const WeightUpdate& update) override {
+    StartThreads();
+    constexpr int64_t kLine = kArenaAlignment;
+    context_->Split(update.size / kLine, kLine * kWorkPerElement,
+                    [&](int64_t first, int64_t end) {
+                      kernels_.update_weights(update, first * kLine,
+                                              end * kLine);
+                    });
+    return absl::OkStatus();
+  }
+
  private:
+  void StartThreads() {
+    if (context_) return;
+    context_.emplace(
+        Context{kernels_, parallel_for_.emplace(threads_), kEngineSharedWork});
+  }
+
   template <typename P>
   absl::Status Do(const P& op, const ops::Invocation& call) {
     cpu::Run(op, call, *context_);

@@ -21,6 +21,7 @@
 #include "core/cpu/gates-inl.h"
 #include "core/cpu/panel-inl.h"
 #include "core/cpu/reductions-inl.h"
+#include "core/cpu/update-inl.h"
 #include "core/cpu/windows-inl.h"
 
 namespace reflexd::cpu::HWY_NAMESPACE {
@@ -47,6 +48,7 @@ const Kernels* Table() {
       .layer_norm = LayerNorm,
       .add_centered_products = AddCenteredProducts,
       .rescale = Rescale,
+      .update_weights = UpdateWeights,
       .gather = Gather,
       .scatter = Scatter,
       .emit = Emit,

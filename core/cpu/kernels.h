@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/ops/primitives.h"
+#include "core/plan/weight_update.h"
 
 namespace reflexd::cpu {
 
@@ -132,6 +133,9 @@ struct Kernels {
   // y = (x - mean) gain + shift + other other_gain. `other` may be null.
   void (*rescale)(const Centered& x, const float* gain, const float* shift,
                   const float* other, const float* other_gain, float* y);
+
+  // For the weights [first, end), both multiples of `lanes`.
+  void (*update_weights)(WeightUpdate update, int64_t first, int64_t end);
 
   // Copy `width` floats at `offset` of each row. Those that copy results out
   // clear `finite` for a row that holds a NaN or an infinity.

@@ -14,7 +14,7 @@ namespace {
 
 using ops::BufferId;
 
-// What cuDNN's kernel takes on every GPU that we run on.
+// What cuDNN's kernel takes on every GPU that has bf16.
 constexpr int kWidthStep = 8;
 constexpr int kMaxWidth = 128;
 

@@ -44,10 +44,14 @@ cublasLtEpilogue_t EpilogueOf(Epilogue epilogue) {
 struct CublasLt::Api {
   absl::Status Check(const char* name, cublasStatus_t status) const {
     if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-    return {status == CUBLAS_STATUS_ALLOC_FAILED
-                ? absl::StatusCode::kResourceExhausted
-                : absl::StatusCode::kInternal,
-            absl::StrCat(name, ": ", GetStatusString(status))};
+    absl::StatusCode code = absl::StatusCode::kInternal;
+    if (status == CUBLAS_STATUS_ALLOC_FAILED) {
+      code = absl::StatusCode::kResourceExhausted;
+    } else if (status == CUBLAS_STATUS_NOT_SUPPORTED ||
+               status == CUBLAS_STATUS_ARCH_MISMATCH) {
+      code = absl::StatusCode::kUnimplemented;
+    }
+    return {code, absl::StrCat(name, ": ", GetStatusString(status))};
   }
 
   SharedLibrary library;
@@ -169,11 +173,7 @@ absl::Status CublasLt::Matmul(cudaStream_t stream,
   RETURN_IF_ERROR(LT_CALL(api, MatmulAlgoGetHeuristic, api.handle, operation, a,
                           b, d, d, preference, 1, &best, &found));
   if (found == 0) {
-    return absl::UnimplementedError(absl::StrFormat(
-        "cuBLASLt has no algorithm for a %d x %d x %d product in this "
-        "precision; use fp32",
-        call.d.rows, call.d.columns,
-        call.transpose_b ? call.b.columns : call.b.rows));
+    return absl::UnimplementedError("cuBLASLt has no algorithm for it");
   }
 
   const float alpha = 1;

@@ -9,14 +9,15 @@
 #include "core/cuda/lane.h"
 #include "core/cuda/launches.h"
 #include "core/cuda/lower.h"
+#include "core/cuda/spare_lane.h"
 
 namespace reflexd::cuda {
 namespace {
 
 // The limits are in multiply-adds for one row, and come from counting, not from
-// timing. The fused kernel reads every weight once for each row. On a small
-// policy that costs less than a second launch at any batch size. On a medium
-// one it does while each row has a multiprocessor to itself.
+// timing. The fused kernel reads every weight once for every four rows. On a
+// small policy that costs less than a second launch at any batch size. On a
+// medium one it does while each row has a multiprocessor to itself.
 constexpr int64_t kSmallWork = 16 * 1024;
 constexpr int64_t kMediumWork = 512 * 1024;
 
@@ -40,10 +41,12 @@ int CapacityFor(int64_t rows) {
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(Device& device, std::shared_ptr<const Plan> plan)
-      : model_{device, std::move(plan)} {}
+  CudaExecutable(Device& device, std::shared_ptr<const Plan> plan,
+                 std::shared_ptr<DnnPlans> dnn_plans)
+      : model_{device, std::move(plan), std::move(dnn_plans)} {}
 
-  absl::Status Load(Precision precision, const CudaOptions& options) {
+  absl::Status Load(Precision precision) {
+    const CudaOptions& options = model_.device.options();
     const Plan& plan = *model_.plan;
     const bool small = plan.work_per_row <= kSmallWork;
     const bool forced = options.path == CudaPath::kFused;
@@ -80,7 +83,12 @@ class CudaExecutable final : public Executable {
   int64_t bytes() const override { return model_.held; }
   std::string notices() const override { return model_.notices.Text(); }
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
-    return NewCudaLane(model_);
+    RETURN_IF_ERROR(model_.device.health());
+    std::unique_ptr<Lane> lane = spare_.Take();
+    if (lane == nullptr) {
+      ASSIGN_OR_RETURN(lane, NewCudaLane(model_));
+    }
+    return spare_.Lend(std::move(lane));
   }
 
  private:
@@ -127,27 +135,28 @@ class CudaExecutable final : public Executable {
   }
 
   ResidentModel model_;
+  SpareLane spare_;
 };
 
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::unique_ptr<Runtime> runtime, const CudaOptions& options)
-      : device_(std::move(runtime)), options_(options) {}
+      : device_(std::move(runtime), options) {}
 
   std::string description() const override {
     return device_.runtime().info().description;
   }
   // One batch is staged while another runs.
   int concurrency() const override { return 2; }
-  absl::Status health() const override { return device_.health(); }
+  absl::Status health() const override { return device_.Inspect(); }
 
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       std::shared_ptr<const Plan> plan,
       const CompileOptions& options) override {
     RETURN_IF_ERROR(health());
-    auto executable =
-        std::make_unique<CudaExecutable>(device_, std::move(plan));
-    RETURN_IF_ERROR(executable->Load(options.precision, options_));
+    auto executable = std::make_unique<CudaExecutable>(device_, std::move(plan),
+                                                       SharedDnnPlans());
+    RETURN_IF_ERROR(executable->Load(options.precision));
     return executable;
   }
 
@@ -156,8 +165,20 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  Device device_;
-  const CudaOptions options_;
+  // They last as long as any model does.
+  std::shared_ptr<DnnPlans> SharedDnnPlans() {
+    const MutexLock lock(mutex_);
+    std::shared_ptr<DnnPlans> plans = dnn_plans_.lock();
+    if (plans == nullptr) {
+      dnn_plans_ = plans =
+          std::make_shared<DnnPlans>(device_, Urgency::kServing);
+    }
+    return plans;
+  }
+
+  mutable Device device_;  // Asking for its health may find that it hangs.
+  Mutex mutex_;
+  std::weak_ptr<DnnPlans> dnn_plans_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -119,8 +119,7 @@ absl::StatusOr<const CudnnApi*> CudnnApi::Load() {
   if (api.ok()) return &loaded.emplace(*api);
   return absl::FailedPreconditionError(absl::StrFormat(
       "this model needs cuDNN (%s); install cuDNN %d for CUDA %d from NVIDIA "
-      "or "
-      "from pip, or put its folder in LD_LIBRARY_PATH",
+      "or from pip, or put its folder in LD_LIBRARY_PATH",
       api.status().message(), CUDNN_MAJOR, CUDART_VERSION / 1000));
 }
 
@@ -147,6 +146,10 @@ absl::StatusOr<std::unique_ptr<Dnn>> OpenCudnn(cudaStream_t stream) {
 CudnnHandle::~CudnnHandle() {
   attention_plans_.clear();
   api_.Destroy(handle_);
+}
+
+absl::Status CudnnHandle::SetStream(OpaqueStream* stream) {
+  return CUDNN_CALL(SetStream, handle_, reinterpret_cast<cudaStream_t>(stream));
 }
 
 absl::StatusOr<std::vector<ConvolutionAlgorithm>> CudnnHandle::Algorithms(

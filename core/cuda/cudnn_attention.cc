@@ -78,7 +78,7 @@ class GraphParts : public CudnnDescriptors {
                     Link(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC, scale)});
     }
 #endif
-    return absl::UnimplementedError("it needs cuDNN 9.13 or later");
+    return absl::UnimplementedError("it needs cuDNN 9.13.1 or later");
   }
 
   // The first of the heuristics' engines that makes a plan.

@@ -13,8 +13,9 @@
 #include "core/cuda/dnn.h"
 #include "core/cuda/shared_library.h"
 
-// The first release that has attention as one operation.
-#define REFLEXD_CUDNN_WITH_ATTENTION 91300
+// The first release whose attention as one operation NVIDIA's own frontend
+// uses.
+#define REFLEXD_CUDNN_WITH_ATTENTION 91301
 
 namespace reflexd::cuda {
 
@@ -136,6 +137,7 @@ class CudnnHandle final : public Dnn {
       : api_(api), handle_(handle) {}
   ~CudnnHandle() override;
 
+  absl::Status SetStream(OpaqueStream* stream) override;
   absl::StatusOr<std::vector<ConvolutionAlgorithm>> Algorithms(
       const ConvolutionProblem& problem) override;
   absl::StatusOr<int64_t> WorkspaceBytes(const ConvolutionProblem& problem,

@@ -27,8 +27,9 @@ class Rnn : public CudnnDescriptors {
     return CUDNN_CALL(SetRNNDescriptor_v8, cell, CUDNN_RNN_ALGO_STANDARD,
                       p.lstm ? CUDNN_LSTM : CUDNN_GRU, CUDNN_RNN_DOUBLE_BIAS,
                       CUDNN_UNIDIRECTIONAL, CUDNN_LINEAR_INPUT,
-                      CUDNN_DATA_FLOAT, CUDNN_DATA_FLOAT, CUDNN_FMA_MATH,
-                      p.input, p.hidden,
+                      CUDNN_DATA_FLOAT, CUDNN_DATA_FLOAT,
+                      p.tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH, p.input,
+                      p.hidden,
                       /*projSize=*/p.hidden, /*numLayers=*/1, no_dropout,
                       CUDNN_RNN_PADDED_IO_DISABLED);
   }

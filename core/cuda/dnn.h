@@ -14,6 +14,8 @@
 
 namespace reflexd::cuda {
 
+struct OpaqueStream;
+
 // Of every address that cuDNN is given.
 inline constexpr int64_t kDnnAlignment = 16;
 
@@ -123,7 +125,7 @@ struct AttentionData {
   float scale = 1;
 };
 
-// One layer in one direction, with two biases and CUDNN_FMA_MATH. The sequences
+// One layer in one direction, with two biases. The sequences
 // are packed time-major, and all of one length.
 struct RnnProblem {
   bool lstm = false;  // Or a GRU.
@@ -131,6 +133,7 @@ struct RnnProblem {
   int batch = 1;
   int input = 1;
   int hidden = 1;
+  bool tf32 = false;  // CUDNN_DEFAULT_MATH, and otherwise CUDNN_FMA_MATH.
 
   auto operator<=>(const RnnProblem&) const = default;
 };
@@ -164,13 +167,16 @@ struct RnnData {
   Workspace reserve;
 };
 
-// A cuDNN handle, bound to one stream. Used by one thread at a time.
+// A cuDNN handle, bound to one stream at a time. Used by one thread at a time.
 //
 // CUDNN_STATUS_NOT_SUPPORTED is UNIMPLEMENTED. The first call for a problem may
 // load code, and must not be captured. Destroying it waits for the device.
 class Dnn {
  public:
   virtual ~Dnn() = default;
+
+  // cudnnSetStream.
+  virtual absl::Status SetStream(OpaqueStream* stream) = 0;
 
   // cudnnGetConvolution*Algorithm_v7: those that it reports usable, best first.
   virtual absl::StatusOr<std::vector<ConvolutionAlgorithm>> Algorithms(

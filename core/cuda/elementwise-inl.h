@@ -218,8 +218,10 @@ REFLEXD_DEVICE void Widen(const Instruction& op, const Tile& tile) {
 
 REFLEXD_DEVICE void Noise(const Instruction& op, const Tile& tile) {
   float* y = tile.At(op.out[0]);
+  const uint64_t* given = tile.args.noise_key;
+  const uint64_t key = given == nullptr ? op.key : Load(given);
   ForEach(op, tile, [&](int i) {
-    const bool dropped = ops::NoiseAt(op.key, op.stream, i) < op.scalar;
+    const bool dropped = ops::NoiseAt(key, op.stream, i) < op.scalar;
     Store(y + i, dropped ? 0 : 1 / (1 - op.scalar));
   });
 }

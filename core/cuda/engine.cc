@@ -54,6 +54,14 @@ class CudaEngine final : public Engine {
     return runner_->Run(primitive, call);
   }
 
+  absl::Status Update(const WeightUpdate& update) override {
+    return runner_->Update(update);
+  }
+  absl::Status Repeat(const Routine& routine, uint64_t key,
+                      absl::FunctionRef<absl::Status()> calls) override {
+    return runner_->Repeat(routine, key, calls);
+  }
+
   std::unique_ptr<Recurrence> NewRecurrence(const ops::Cell& cell) override {
     return NewCudnnRecurrence(cell, *runner_, notices_);
   }

@@ -21,6 +21,7 @@ enum class Kernel {
   kFused,    // A whole step, with its values in shared memory.
   kSegment,  // A run of small instructions, with values in device memory.
   kSpread,   // One instruction, which is the launch's second argument.
+  kUpdate,   // A WeightUpdate, which is its only argument.
 };
 
 // What a step knows of one row. The fused kernel keeps these at the start of
@@ -58,6 +59,8 @@ struct KernelArgs {
   const uint8_t* wants_state = nullptr;
   float* state_copies = nullptr;  // [capacity, state_size]
   uint8_t* finite = nullptr;
+  // Set in a graph, whose kNoise needs another key at each launch.
+  const uint64_t* noise_key = nullptr;
 };
 
 }  // namespace reflexd::cuda

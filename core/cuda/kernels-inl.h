@@ -10,9 +10,11 @@
 #include "core/cuda/tile-inl.h"
 #include "core/cuda/elementwise-inl.h"
 #include "core/cuda/gates-inl.h"
+#include "core/cuda/products-inl.h"
 #include "core/cuda/sums-inl.h"
 #include "core/cuda/windows-inl.h"
 // clang-format on
+#include "core/plan/weight_update.h"
 
 namespace reflexd::cuda {
 namespace {
@@ -57,6 +59,7 @@ REFLEXD_DEVICE void Execute(const Instruction& op, const Tile& tile) {
   }
   if constexpr (kKernel == Kernel::kSpread) {
     switch (op.code) {
+      case Code::kMatMul: return AnyMatMul(op, tile);
       case Code::kReadStates: return ReadStates(op, tile);
       case Code::kWriteStates: return WriteStates(op, tile);
       case Code::kNoise: return Noise(op, tile);
@@ -166,6 +169,18 @@ void RunSpread(REFLEXD_KERNEL_ARGS KernelArgs args,
                    0,
                    false};
   Execute<Kernel::kSpread>(op, batch);
+}
+
+// Reads and writes each number once.
+REFLEXD_KERNEL(kMaxBlockThreads)
+void RunUpdate(REFLEXD_KERNEL_ARGS WeightUpdate update) {
+  const int64_t threads = int64_t{BlockCount()} * ThreadCount();
+  for (int64_t i = BlockIndex() * ThreadCount() + ThreadIndex();
+       i < update.size; i += threads) {
+    update.Apply(
+        i, [](const float* from) { return Load(from); },
+        [](float* to, float value) { Store(to, value); });
+  }
 }
 
 }  // namespace

@@ -11,6 +11,8 @@ const void* KernelAddress(Kernel kernel) {
       return reinterpret_cast<const void*>(&RunTile<Kernel::kFused>);
     case Kernel::kSegment:
       return reinterpret_cast<const void*>(&RunTile<Kernel::kSegment>);
+    case Kernel::kUpdate:
+      return reinterpret_cast<const void*>(&RunUpdate);
     case Kernel::kSpread:
       break;
   }

@@ -4,7 +4,7 @@
 
 namespace reflexd::cuda {
 
-// For cudaLaunchKernel. Each takes KernelArgs, and kSpread also an Instruction.
+// For cudaLaunchKernel.
 const void* KernelAddress(Kernel kernel);
 
 }  // namespace reflexd::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -65,9 +66,13 @@ class CudaLane final : public Lane {
   }
 
   absl::Status Initialize() {
-    ASSIGN_OR_RETURN(queue_,
-                     Queue::Create(device_, model_.held, model_.notices));
     const int capacity = model_.capacity;
+    ASSIGN_OR_RETURN(
+        Stream own,
+        device_.NewStream(Urgency::kServing,
+                          static_cast<double>(plan_.work_per_row) * capacity));
+    queue_ = std::make_unique<Queue>(device_, model_.held, model_.notices,
+                                     std::move(own), model_.dnn_plans);
     ASSIGN_OR_RETURN(mapped_, device_.AllocateMapped(
                                   Staging(nullptr, plan_, capacity).bytes));
     host_ = Staging(mapped_.host.get(), plan_, capacity);
@@ -128,19 +133,50 @@ class CudaLane final : public Lane {
 
     *host_.live_rows = 0;  // The runs below are all padding.
     graphs_.resize(BucketOf(model_.capacity) + 1);
-    // The largest comes first, so that its workspace serves the others.
-    for (int bucket = BucketOf(model_.capacity);
-         bucket >= BucketOf(model_.fused_rows + 1); --bucket) {
-      const auto enqueue = [&] {
-        return EnqueueStep(*queue_, *model_.segmented, args_, 1 << bucket);
-      };
-      ASSIGN_OR_RETURN(graphs_[bucket], device_.Capture(stream(), enqueue));
-      // The first launch uploads the graph. No robot should wait for that.
-      RETURN_IF_ERROR(device_.Wait(
-          stream(),
-          runtime.LaunchGraph(stream().get(), graphs_[bucket].get())));
+    const MutexLock lock(model_.mutex);
+    if (model_.buckets.empty()) {
+      ASSIGN_OR_RETURN(model_.buckets, CaptureWhileThereIsTime());
+      return absl::OkStatus();
     }
+    for (const int bucket : model_.buckets) RETURN_IF_ERROR(Capture(bucket));
     return absl::OkStatus();
+  }
+
+  // Returns the buckets that it has captured. The largest comes first, so that
+  // its workspace serves the others, and then the rest from the smallest up.
+  absl::StatusOr<std::vector<int>> CaptureWhileThereIsTime() {
+    const int smallest = BucketOf(model_.fused_rows + 1);
+    const int largest = BucketOf(model_.capacity);
+    if (smallest > largest) return std::vector<int>();
+    RETURN_IF_ERROR(Capture(largest));
+    std::vector<int> buckets = {largest};
+    const auto start = std::chrono::steady_clock::now();
+    const std::chrono::duration<double> limit(
+        device_.options().capture_seconds);
+    for (int bucket = smallest; bucket < largest; ++bucket) {
+      if (bucket > smallest &&
+          std::chrono::steady_clock::now() - start >= limit) {
+        model_.notices.Add(absl::StrFormat(
+            "a batch of over %d rows is padded to %d, as graphs for the sizes "
+            "between would have taken over %.0f s to build",
+            1 << (bucket - 1), model_.capacity, limit.count()));
+        break;
+      }
+      RETURN_IF_ERROR(Capture(bucket));
+      buckets.push_back(bucket);
+    }
+    return buckets;
+  }
+
+  absl::Status Capture(int bucket) {
+    const auto enqueue = [&] {
+      return EnqueueStep(*queue_, *model_.segmented, args_, 1 << bucket);
+    };
+    RETURN_IF_ERROR(device_.Wait(stream(), device_.Exclusively(enqueue)));
+    ASSIGN_OR_RETURN(graphs_[bucket], device_.Capture(stream(), enqueue));
+    // The first launch uploads the graph. No robot should wait for that.
+    return device_.Wait(stream(), device_.runtime().LaunchGraph(
+                                      stream().get(), graphs_[bucket].get()));
   }
 
   // A batch beyond the lane's capacity runs as pieces, one after another.
@@ -170,12 +206,12 @@ class CudaLane final : public Lane {
   absl::Status LaunchPiece() {
     Runtime& runtime = device_.runtime();
     if (piece_ > model_.fused_rows) {
-      return runtime.LaunchGraph(stream().get(),
-                                 graphs_[BucketOf(piece_)].get());
+      int bucket = BucketOf(piece_);
+      while (graphs_[bucket] == nullptr) ++bucket;
+      return runtime.LaunchGraph(stream().get(), graphs_[bucket].get());
     }
     return runtime.Launch(stream().get(),
-                          FusedLaunch(*model_.fused, args_, piece_,
-                                      runtime.info().multiprocessors));
+                          FusedLaunch(*model_.fused, args_, piece_, device_));
   }
 
   absl::Status FinishPiece() {
@@ -237,7 +273,7 @@ class CudaLane final : public Lane {
   Memory row_infos_;
   Memory live_rows_;
   KernelArgs args_;
-  std::vector<CapturedGraph> graphs_;  // By bucket; null where it is fused.
+  std::vector<CapturedGraph> graphs_;  // By bucket; null where there is none.
 
   Batch batch_;
   int64_t done_ = 0;  // Rows of batch_ whose results have been handed back.
@@ -247,7 +283,6 @@ class CudaLane final : public Lane {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Lane>> NewCudaLane(ResidentModel& model) {
-  RETURN_IF_ERROR(model.device.health());
   auto lane = std::make_unique<CudaLane>(model);
   RETURN_IF_ERROR(lane->Initialize());
   return lane;

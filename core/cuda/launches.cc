@@ -9,16 +9,14 @@ namespace reflexd::cuda {
 namespace {
 
 constexpr int kInfoBytes = kMaxTileRows * sizeof(RowInfo);
-// Rows are spread thinly until each multiprocessor has this many blocks.
-constexpr int kBlocksPerMultiprocessor = 4;
 
 int DivideUp(int a, int b) { return (a + b - 1) / b; }
 
 KernelLaunch Tiled(const Program& program, KernelArgs args, int most_tile_rows,
-                   int multiprocessors) {
-  args.tile_rows =
-      std::min(DivideUp(args.rows, kBlocksPerMultiprocessor * multiprocessors),
-               most_tile_rows);
+                   const Device& device) {
+  const int blocks = device.options().blocks_per_multiprocessor *
+                     device.runtime().info().multiprocessors;
+  args.tile_rows = std::min(DivideUp(args.rows, blocks), most_tile_rows);
   return {program.target.kernel, DivideUp(args.rows, args.tile_rows),
           program.target.threads, sizeof(int), args};
 }
@@ -32,13 +30,12 @@ int RowsInSharedMemory(const Program& fused) {
 }
 
 KernelLaunch FusedLaunch(const ResidentProgram& program, KernelArgs args,
-                         int rows, int multiprocessors) {
+                         int rows, const Device& device) {
   const Program& host = program.host;
   args.instructions = program.instructions;
   args.instruction_count = static_cast<int>(host.instructions.size());
   args.rows = rows;
-  KernelLaunch launch =
-      Tiled(host, args, RowsInSharedMemory(host), multiprocessors);
+  KernelLaunch launch = Tiled(host, args, RowsInSharedMemory(host), device);
   launch.shared_bytes = static_cast<int>(
       kInfoBytes + launch.args.tile_rows * host.values_size * sizeof(float));
   return launch;
@@ -60,9 +57,9 @@ absl::Status EnqueueStep(Queue& queue, const ResidentProgram& program,
     if (!last) segment.finite = nullptr;
     if (begin == 0)
       args.live_rows = std::exchange(args.live_rows_copy, nullptr);
-    return runtime.Launch(queue.stream().get(),
-                          Tiled(program.host, segment, kMaxTileRows,
-                                runtime.info().multiprocessors));
+    return runtime.Launch(
+        queue.stream().get(),
+        Tiled(program.host, segment, kMaxTileRows, queue.device()));
   };
   size_t begin = 0;
   for (size_t i = 0; i < ops.size(); ++i) {

@@ -11,7 +11,7 @@ namespace reflexd::cuda {
 int RowsInSharedMemory(const Program& fused);
 
 KernelLaunch FusedLaunch(const ResidentProgram& program, KernelArgs args,
-                         int rows, int multiprocessors);
+                         int rows, const Device& device);
 
 // Enqueues a step for a bucket of `rows` rows. Those at and after
 // *args.live_rows are padding: only the libraries work on them.

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "core/base/mutex.h"
@@ -15,7 +17,11 @@ namespace {
 
 // Every thread starts with this one current, so none has to select it.
 constexpr int kDevice = 0;
-constexpr int kOldestArchitecture = 8;
+constexpr int kOldestArchitecture = 75;
+// A wait spins for this long, since waking takes longer than a small step, and
+// then sleeps between looks.
+constexpr std::chrono::milliseconds kSpinTime(20);
+constexpr std::chrono::microseconds kSleepTime(200);
 
 absl::Status Check(const char* call, cudaError_t error) {
   if (error == cudaSuccess) return absl::OkStatus();
@@ -61,6 +67,14 @@ absl::Status FindDevice() {
         "update the driver, or build with an older toolkit",
         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000));
   }
+  if (error == cudaErrorSystemDriverMismatch ||
+      error == cudaErrorCompatNotSupportedOnDevice) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the NVIDIA driver's library does not match its kernel module (%s); "
+        "reboot after a driver's update, and keep CUDA's compat folder out of "
+        "LD_LIBRARY_PATH",
+        cudaGetErrorName(error)));
+  }
   return Check("cudaGetDeviceCount", error);
 }
 
@@ -75,12 +89,14 @@ class NvidiaRuntime final : public Runtime {
     cudaDeviceProp device{};
     RETURN_IF_ERROR(CALL(cudaGetDeviceProperties, &device, kDevice));
     info_ = {absl::StrFormat("cuda:%d (%s)", kDevice, device.name),
-             device.multiProcessorCount};
-    if (device.major < kOldestArchitecture || device.canMapHostMemory == 0) {
+             device.multiProcessorCount, 10 * device.major + device.minor};
+    if (info_.architecture < kOldestArchitecture ||
+        device.canMapHostMemory == 0) {
       return absl::FailedPreconditionError(absl::StrFormat(
-          "%s has compute capability %d.%d; the backend needs %d.0 or later, "
+          "%s has compute capability %d.%d; the backend needs %d.%d or later, "
           "with mapped host memory",
-          info_.description, device.major, device.minor, kOldestArchitecture));
+          info_.description, device.major, device.minor,
+          kOldestArchitecture / 10, kOldestArchitecture % 10));
     }
     has_pools_ = device.memoryPoolsSupported != 0;
     // Waking a sleeping thread takes longer than a small step.
@@ -88,7 +104,7 @@ class NvidiaRuntime final : public Runtime {
     RETURN_IF_ERROR(CALL(cudaSetDevice, kDevice));
     // CUDA loads a kernel at its first use, which would otherwise be a step.
     for (const Kernel kernel :
-         {Kernel::kFused, Kernel::kSegment, Kernel::kSpread}) {
+         {Kernel::kFused, Kernel::kSegment, Kernel::kSpread, Kernel::kUpdate}) {
       cudaFuncAttributes attributes{};
       RETURN_IF_ERROR(Within(
           absl::StrFormat("loading the kernels for sm_%d%d", device.major,
@@ -151,8 +167,20 @@ class NvidiaRuntime final : public Runtime {
     Ignore(cudaStreamDestroy(Native(stream)));
   }
 
-  absl::Status Synchronize(StreamHandle stream) override {
-    return CALL(cudaStreamSynchronize, Native(stream));
+  absl::Status Synchronize(StreamHandle stream, double seconds) override {
+    const auto start = std::chrono::steady_clock::now();
+    // The clock is read before each look, so that a thread that was stopped for
+    // long does not take that for a hang.
+    for (std::chrono::duration<double> waited{};;
+         waited = std::chrono::steady_clock::now() - start) {
+      const cudaError_t state = cudaStreamQuery(Native(stream));
+      if (state != cudaErrorNotReady) return Check("cudaStreamQuery", state);
+      cudaGetLastError();
+      if (waited.count() > seconds) {
+        return absl::DeadlineExceededError("the stream is still busy");
+      }
+      if (waited > kSpinTime) std::this_thread::sleep_for(kSleepTime);
+    }
   }
 
   absl::Status CopyToDevice(StreamHandle stream, void* to, const void* from,
@@ -182,6 +210,9 @@ class NvidiaRuntime final : public Runtime {
                       const KernelLaunch& launch) override {
     void* arguments[] = {const_cast<KernelArgs*>(&launch.args),
                          const_cast<Instruction*>(&launch.op)};
+    if (launch.kernel == Kernel::kUpdate) {
+      arguments[0] = const_cast<WeightUpdate*>(&launch.update);
+    }
     return CALL(cudaLaunchKernel, KernelAddress(launch.kernel),
                 dim3(launch.blocks), dim3(launch.threads), arguments,
                 launch.shared_bytes, Native(stream));

@@ -12,10 +12,13 @@ constexpr int kSpreadThreads = 256;
 // Beyond this many blocks for each multiprocessor, threads take several items.
 constexpr int kSpreadBlocks = 16;
 
-constexpr int64_t kProductWorkspaceBytes = int64_t{4} << 20;
 // Some of cuBLASLt's kernels have the batch on an axis of 16 bits.
 constexpr int64_t kMaxBatch = 1 << 15;
-constexpr int64_t kMaxConvolutionWorkspaceBytes = int64_t{256} << 20;
+
+// What NVIDIA advises for cuBLAS: more from Hopper on.
+int64_t ProductWorkspaceBytes(const DeviceInfo& device) {
+  return int64_t{device.architecture >= 90 ? 32 : 4} << 20;
+}
 
 int BlocksFor(int64_t threads, const DeviceInfo& device) {
   return static_cast<int>(
@@ -116,11 +119,10 @@ PoolProblem PoolOf(const Instruction& op, int rows) {
           .stride = PairOf(all, &ops::Window::stride)};
 }
 
-std::string Declined(const char* what, const Windows& all,
+std::string Declined(const char* what, int64_t height, int64_t width,
                      const absl::Status& cause) {
   return absl::StrFormat("a %d x %d %s runs in our own, slower kernel (%s)",
-                         all.height.kernel, all.width.kernel, what,
-                         cause.message());
+                         height, width, what, cause.message());
 }
 
 }  // namespace
@@ -140,20 +142,14 @@ TensorDescriptor Nhwc(int64_t n, int64_t h, int64_t w, int64_t c) {
   return {narrow(n, c, h, w), narrow(h * w * c, 1, w * c, c)};
 }
 
-absl::StatusOr<std::unique_ptr<Queue>> Queue::Create(Device& device,
-                                                     ByteCount& held,
-                                                     Notices& notices,
-                                                     Urgency urgency) {
-  std::unique_ptr<Queue> queue(new Queue(device, held, notices));
-  ASSIGN_OR_RETURN(queue->stream_, device.NewStream(urgency));
-  return queue;
+Queue::~Queue() {
+  if (!used_dnn_) return;
+  device_.Exclusively([&] { return plans_->Leave(stream_); }).IgnoreError();
 }
 
 absl::StatusOr<Dnn*> Queue::dnn() {
-  if (dnn_ == nullptr) {
-    ASSIGN_OR_RETURN(dnn_, device_.OpenDnn(stream_));
-  }
-  return dnn_.get();
+  used_dnn_ = true;
+  return plans_->On(stream_);
 }
 
 absl::Status Queue::Enqueue(const Instruction& op, Precision precision,
@@ -183,6 +179,14 @@ absl::Status Queue::Spread(const Instruction& op, const KernelArgs& args) {
                           SpreadLaunch(op, args, runtime().info()));
 }
 
+absl::Status Queue::Update(const WeightUpdate& update) {
+  return runtime().Launch(stream_.get(),
+                          {.kernel = Kernel::kUpdate,
+                           .blocks = BlocksFor(update.size, runtime().info()),
+                           .threads = kSpreadThreads,
+                           .update = update});
+}
+
 absl::Status Queue::Multiply(const Instruction& op, Precision rounding,
                              const KernelArgs& args) {
   MatmulCall call = ProductCall(op, args);
@@ -191,10 +195,19 @@ absl::Status Queue::Multiply(const Instruction& op, Precision rounding,
   call.a.alignment = AlignmentOf(call.a);
   call.b.alignment = AlignmentOf(call.b);
   call.d.alignment = AlignmentOf(call.d, call.bias);
-  ASSIGN_OR_RETURN(call.workspace, workspace_.Reserve(kProductWorkspaceBytes));
+  ASSIGN_OR_RETURN(call.workspace,
+                   workspace_.Reserve(ProductWorkspaceBytes(runtime().info())));
   for (int64_t left = call.batch; left > 0; left -= kMaxBatch) {
     call.batch = std::min(left, kMaxBatch);
-    RETURN_IF_ERROR(runtime().Matmul(stream_.get(), call));
+    const absl::Status status = runtime().Matmul(stream_.get(), call);
+    if (absl::IsUnimplemented(status)) {
+      // Our kernel starts over, which is safe: only a lone product accumulates.
+      notices_.Add(Declined("product", op.depth, op.width, status));
+      Instruction ours = op;
+      ours.items = op.count * op.lines * op.width;
+      return Spread(ours, args);
+    }
+    RETURN_IF_ERROR(status);
     for (Matrix* m : {&call.a, &call.b, &call.d}) {
       m->data = static_cast<float*>(m->data) + call.batch * m->batch_stride;
     }
@@ -202,64 +215,44 @@ absl::Status Queue::Multiply(const Instruction& op, Precision rounding,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Queue::Choice> Queue::Choose(const ConvolutionProblem& problem) {
-  ASSIGN_OR_RETURN(const auto algorithms, dnn_->Algorithms(problem));
-  for (const ConvolutionAlgorithm& algorithm : algorithms) {
-    if (!algorithm.deterministic || algorithm.transforms) continue;
-    const auto bytes = dnn_->WorkspaceBytes(problem, algorithm.id);
-    if (absl::IsUnimplemented(bytes.status())) continue;
-    RETURN_IF_ERROR(bytes.status());
-    if (*bytes <= kMaxConvolutionWorkspaceBytes) {
-      return Choice{algorithm.id, *bytes};
-    }
-  }
-  return absl::UnimplementedError(
-      "cuDNN has no direct, deterministic algorithm that fits");
-}
-
 absl::Status Queue::Convolve(const Instruction& op, bool tf32,
                              const KernelArgs& args) {
-  RETURN_IF_ERROR(dnn().status());
+  ASSIGN_OR_RETURN(Dnn * handle, dnn());
   const ConvolutionProblem problem = ConvolutionOf(op, args.rows, tf32);
-  const auto known = choices_.find(problem);
-  if (known != choices_.end() && !known->second) return Spread(op, args);
   const absl::Status status = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Choice choice, known == choices_.end()
-                                              ? Choose(problem)
-                                              : *known->second);
-    choices_[problem] = choice;
+    ASSIGN_OR_RETURN(const DnnPlans::Choice choice, plans_->Choose(problem));
     ASSIGN_OR_RETURN(const Workspace workspace,
                      workspace_.Reserve(choice.workspace_bytes));
-    return dnn_->Convolve(problem, choice.algorithm, DataOf(op, args),
-                          workspace);
+    return handle->Convolve(problem, choice.algorithm, DataOf(op, args),
+                            workspace);
   }();
   if (!absl::IsUnimplemented(status)) return status;
-  choices_[problem].reset();
-  notices_.Add(Declined("convolution", op.windows, status));
+  plans_->Decline(problem, status);
+  notices_.Add(Declined("convolution", op.windows.height.kernel,
+                        op.windows.width.kernel, status));
   return Spread(op, args);
 }
 
 absl::Status Queue::Pool(const Instruction& op, const KernelArgs& args) {
-  RETURN_IF_ERROR(dnn().status());
+  ASSIGN_OR_RETURN(Dnn * handle, dnn());
   const PoolProblem problem = PoolOf(op, args.rows);
-  if (declined_pools_.contains(problem)) return Spread(op, args);
   float* x = AddressOf(op.in[0], args);
   float* y = AddressOf(op.out[0], args);
   if (problem.backward) std::swap(x, y);
-  const absl::Status status = dnn_->Pool(problem, x, y);
+  const absl::Status status = handle->Pool(problem, x, y);
   if (!absl::IsUnimplemented(status)) return status;
-  declined_pools_.insert(problem);
-  notices_.Add(Declined("pool", op.windows, status));
+  notices_.Add(Declined("pool", op.windows.height.kernel,
+                        op.windows.width.kernel, status));
   return Spread(op, args);
 }
 
 absl::Status Queue::Attend(const Instruction& op, const KernelArgs& args) {
-  RETURN_IF_ERROR(dnn().status());
+  ASSIGN_OR_RETURN(Dnn * handle, dnn());
   const AttentionProblem problem{args.rows, op.count, op.lines, op.depth,
                                  op.width};
-  ASSIGN_OR_RETURN(const int64_t bytes, dnn_->PlanAttention(problem));
+  ASSIGN_OR_RETURN(const int64_t bytes, handle->PlanAttention(problem));
   ASSIGN_OR_RETURN(const Workspace workspace, workspace_.Reserve(bytes));
-  return dnn_->Attend(
+  return handle->Attend(
       problem,
       {AddressOf(op.in[0], args), AddressOf(op.in[1], args),
        AddressOf(op.in[2], args), AddressOf(op.out[0], args), op.scalar},

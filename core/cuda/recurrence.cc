@@ -9,8 +9,6 @@
 namespace reflexd::cuda {
 namespace {
 
-// Repacking the weights takes about as many calls as this many steps do.
-constexpr int64_t kLeastRnnSteps = 16;
 constexpr int64_t kMostRnnSteps = 65535;  // cuDNN's limit.
 
 class CudnnRecurrence final : public Recurrence {
@@ -24,7 +22,8 @@ class CudnnRecurrence final : public Recurrence {
   absl::StatusOr<bool> Forward(const Pass& pass) override {
     const int64_t widest =
         std::max(cell_.depth, cell_.gates.count() * cell_.gates.hidden);
-    if (pass.steps < kLeastRnnSteps || pass.steps > kMostRnnSteps ||
+    if (pass.steps < runner_.options().least_rnn_steps ||
+        pass.steps > kMostRnnSteps ||
         pass.steps * pass.rows > kMaxOperandSize / widest) {
       return false;
     }
@@ -57,15 +56,20 @@ class CudnnRecurrence final : public Recurrence {
   }
 
  private:
+  using Visitor =
+      absl::FunctionRef<absl::Status(float* theirs, float* ours, int64_t size)>;
+
   static int64_t FloatsIn(int64_t bytes) {
     return (bytes + int64_t{sizeof(float)} - 1) / int64_t{sizeof(float)};
   }
 
   absl::Status Run(const Pass& pass) {
     problem_ = {cell_.gates.kind == ops::Gates::Kind::kLstm,
-                static_cast<int>(pass.steps), static_cast<int>(pass.rows),
+                static_cast<int>(pass.steps),
+                static_cast<int>(pass.rows),
                 static_cast<int>(cell_.depth),
-                static_cast<int>(cell_.gates.hidden)};
+                static_cast<int>(cell_.gates.hidden),
+                runner_.precision() != Precision::kFp32};
     RETURN_IF_ERROR(MakeRoom());
     RETURN_IF_ERROR(ForEachPart(data_.weights.address, pass.parameters,
                                 [&](float* theirs, float* ours, int64_t size) {
@@ -98,7 +102,7 @@ class CudnnRecurrence final : public Recurrence {
     int64_t floats = 0;
     for (const auto& part : parts) floats += AlignedSize(part.second);
     if (floats > floats_) {
-      RETURN_IF_ERROR(runner_.Wait());
+      RETURN_IF_ERROR(runner_.Forget());
       memory_.reset();
       floats_ = 0;
       ASSIGN_OR_RETURN(memory_, runner_.Allocate(floats));
@@ -117,16 +121,20 @@ class CudnnRecurrence final : public Recurrence {
 
   // Visits each gate's matrix and bias in a weight space, with its place in
   // those of `ours` that are not null.
-  absl::Status ForEachPart(
-      void* space, const Parameters& ours,
-      absl::FunctionRef<absl::Status(float* theirs, float* ours, int64_t size)>
-          visit) {
+  absl::Status ForEachPart(void* space, const Parameters& ours, Visitor visit) {
     std::vector<RnnGate> gates;
     RETURN_IF_ERROR(runner_.WithDnn([&](Dnn& dnn) -> absl::Status {
       ASSIGN_OR_RETURN(gates,
                        dnn.GatesOf(problem_, {space, data_.weights.bytes}));
       return absl::OkStatus();
     }));
+    const Routine routine{space, {problem_.steps, problem_.batch}};
+    return runner_.Repeat(routine, 0,
+                          [&] { return VisitGates(gates, ours, visit); });
+  }
+
+  absl::Status VisitGates(absl::Span<const RnnGate> gates,
+                          const Parameters& ours, Visitor visit) const {
     const int count = cell_.gates.count();
     const int64_t hidden = cell_.gates.hidden;
     for (int id = 0; id < 2 * count; ++id) {

@@ -2,8 +2,10 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "core/cuda/device_slab.h"
+#include "core/cuda/dnn_plans.h"
 #include "core/cuda/notices.h"
 #include "core/cuda/resident_program.h"
 
@@ -13,6 +15,7 @@ namespace reflexd::cuda {
 struct ResidentModel {
   Device& device;
   std::shared_ptr<const Plan> plan;
+  std::shared_ptr<DnnPlans> dnn_plans;
   ByteCount held = 0;
   Notices notices;
   std::optional<ResidentProgram> fused;
@@ -20,6 +23,11 @@ struct ResidentModel {
   std::unique_ptr<DeviceSlab> slab;
   int capacity = 0;    // The most rows in one launch; a power of two.
   int fused_rows = 0;  // Launches of up to this many rows are fused.
+
+  Mutex mutex;
+  // The sizes that have a graph, as powers of two. The first lane chooses them,
+  // so that a batch gets the same bits in every lane.
+  std::vector<int> buckets ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace reflexd::cuda

@@ -12,6 +12,11 @@ namespace {
 
 using Arguments = absl::Span<const ops::Argument>;
 
+// A graph takes memory for each launch in it. A job has a few routines for each
+// shape of batch, and few shapes.
+constexpr int64_t kMostRecordedLaunches = 1 << 15;
+constexpr size_t kMostRoutines = 256;
+
 int64_t Bytes(int64_t floats) { return floats * int64_t{sizeof(float)}; }
 
 int64_t TotalSize(const ops::Argument& x, int64_t rows) {
@@ -94,8 +99,7 @@ absl::Status CheckSize(int64_t size, int64_t rows) {
   if (size <= kMaxOperandSize / rows) return absl::OkStatus();
   return Invalid(
       "a GPU takes at most %d numbers in one value, and %d rows of %d are "
-      "more; "
-      "use fewer rows or steps at once",
+      "more; use fewer rows or steps at once",
       kMaxOperandSize, rows, size);
 }
 
@@ -103,10 +107,13 @@ absl::Status CheckSize(int64_t size, int64_t rows) {
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(Device& device,
                                                        Notices& notices) {
-  RETURN_IF_ERROR(device.health());
-  std::unique_ptr<Runner> runner(new Runner(device));
-  ASSIGN_OR_RETURN(runner->queue_, Queue::Create(device, runner->held_, notices,
-                                                 Urgency::kYielding));
+  constexpr Urgency kUrgency = Urgency::kYielding;
+  std::unique_ptr<Runner> runner(new Runner(device, notices));
+  ASSIGN_OR_RETURN(Stream stream, device.NewStream(kUrgency));
+  // A handle of its own keeps cuDNN's recurrent work apart from the steps.
+  runner->queue_ =
+      std::make_unique<Queue>(device, runner->held_, notices, std::move(stream),
+                              std::make_shared<DnnPlans>(device, kUrgency));
   return runner;
 }
 
@@ -131,20 +138,88 @@ absl::Status Runner::Read(const float* from, absl::Span<float> to) {
 
 absl::Status Runner::Copy(const float* from, int64_t floats, float* to) {
   if (floats == 0) return absl::OkStatus();
-  return device_.Check(device_.runtime().CopyOnDevice(queue_->stream().get(),
-                                                      to, from, Bytes(floats)));
+  return Submit(/*to_library=*/false, [&] {
+    return device_.runtime().CopyOnDevice(queue_->stream().get(), to, from,
+                                          Bytes(floats));
+  });
 }
 
 absl::Status Runner::Zero(float* to, int64_t floats) {
   if (floats == 0) return absl::OkStatus();
-  return device_.Check(
-      device_.runtime().Zero(queue_->stream().get(), to, Bytes(floats)));
+  return Submit(/*to_library=*/false, [&] {
+    return device_.runtime().Zero(queue_->stream().get(), to, Bytes(floats));
+  });
 }
 
 absl::Status Runner::Wait() { return device_.Wait(queue_->stream()); }
 
+absl::Status Runner::Submit(bool to_library,
+                            absl::FunctionRef<absl::Status()> calls) {
+  ++submitted_;
+  if (capturing_ != nullptr) return calls();
+  if (to_library) return device_.Exclusively(calls);
+  RETURN_IF_ERROR(device_.health());
+  // A launch blocks while the stream's queue is full.
+  return device_.Check(device_.Watched(calls));
+}
+
+absl::Status Runner::Update(const WeightUpdate& update) {
+  if (update.size == 0) return absl::OkStatus();
+  return Submit(/*to_library=*/false, [&] { return queue_->Update(update); });
+}
+
+absl::Status Runner::Repeat(const Routine& routine, uint64_t key,
+                            absl::FunctionRef<absl::Status()> calls) {
+  const auto known = recordings_.find(routine);
+  if (known != recordings_.end() && known->second.graph != nullptr) {
+    const Stream& stream = queue_->stream();
+    if (known->second.draws_noise) {
+      RETURN_IF_ERROR(
+          device_.Write(stream, noise_key_.get(), &key, sizeof(key)));
+    }
+    return Submit(/*to_library=*/false, [&] {
+      return device_.runtime().LaunchGraph(stream.get(),
+                                           known->second.graph.get());
+    });
+  }
+  const int64_t before = submitted_;
+  RETURN_IF_ERROR(calls());
+  const int64_t launches = submitted_ - before;
+  if (launches < 2 || launches > kMostRecordedLaunches ||
+      (recordings_.size() == kMostRoutines && !recordings_.contains(routine))) {
+    return absl::OkStatus();
+  }
+  Recording& recording = recordings_[routine];
+  if (recording.runs == 2 || ++recording.runs < 2) return absl::OkStatus();
+  // The work is done, so a capture that fails costs only speed.
+  if (const absl::Status status = Record(recording, calls); !status.ok()) {
+    notices_.Add(absl::StrFormat(
+        "a pass runs launch by launch, not as a graph (%s)", status.message()));
+  }
+  return device_.health();
+}
+
+absl::Status Runner::Record(Recording& recording,
+                            absl::FunctionRef<absl::Status()> calls) {
+  if (noise_key_ == nullptr) {
+    ASSIGN_OR_RETURN(noise_key_, device_.Allocate(sizeof(uint64_t), held_));
+  }
+  capturing_ = &recording;
+  absl::StatusOr<CapturedGraph> graph =
+      device_.Capture(queue_->stream(), calls);
+  capturing_ = nullptr;
+  ASSIGN_OR_RETURN(recording.graph, std::move(graph));
+  return absl::OkStatus();
+}
+
+absl::Status Runner::Forget() {
+  RETURN_IF_ERROR(Wait());
+  recordings_.clear();
+  return absl::OkStatus();
+}
+
 absl::Status Runner::WithDnn(absl::FunctionRef<absl::Status(Dnn&)> calls) {
-  return device_.Exclusively([&]() -> absl::Status {
+  return Submit(/*to_library=*/true, [&]() -> absl::Status {
     ASSIGN_OR_RETURN(Dnn * dnn, queue_->dnn());
     return calls(*dnn);
   });
@@ -165,7 +240,7 @@ absl::Status Runner::Run(const ops::Primitive& primitive,
                       : RunAligned(primitive, call));
   for (Scratch* scratch : {&values_, &aligned_, &queue_->workspace()}) {
     if (!scratch->has_older()) continue;
-    RETURN_IF_ERROR(Wait());
+    RETURN_IF_ERROR(Forget());
     scratch->Trim();
   }
   return absl::OkStatus();
@@ -239,14 +314,18 @@ absl::Status Runner::RunInstructions(const ops::Invocation& call,
   ASSIGN_OR_RETURN(const Workspace values,
                    values_.Reserve(Bytes(program.values_size * call.rows)));
   const auto rows = static_cast<int>(call.rows);
-  const KernelArgs args{.rows = rows,
-                        .capacity = rows,
-                        .arena = static_cast<float*>(values.address)};
+  KernelArgs args{.rows = rows,
+                  .capacity = rows,
+                  .arena = static_cast<float*>(values.address)};
   for (Instruction& op : program.instructions) {
     op.key = call.key;
-    const auto enqueue = [&] { return queue_->Enqueue(op, precision_, args); };
-    RETURN_IF_ERROR(op.site == Site::kLibrary ? device_.Exclusively(enqueue)
-                                              : device_.Check(enqueue()));
+    if (op.code == Code::kNoise && capturing_ != nullptr) {
+      capturing_->draws_noise = true;
+      args.noise_key = static_cast<const uint64_t*>(noise_key_.get());
+    }
+    RETURN_IF_ERROR(Submit(op.site == Site::kLibrary, [&] {
+      return queue_->Enqueue(op, precision_, args);
+    }));
   }
   return absl::OkStatus();
 }

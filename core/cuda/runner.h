@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "absl/functional/function_ref.h"
@@ -8,9 +9,9 @@
 
 namespace reflexd::cuda {
 
-// Runs primitives one launch after another, on operands in device memory. The
-// engine is made of it. Used by one thread at a time; all results have been
-// through Device::Check.
+// Runs primitives on operands in device memory, one launch after another or as
+// a recorded graph. The engine is made of it. Used by one thread at a time; all
+// results have been through Device::Check.
 class Runner {
  public:
   // Both must outlive it.
@@ -28,9 +29,17 @@ class Runner {
 
   // Of products and convolutions. Their operands stay fp32 in memory.
   void set_precision(Precision precision) { precision_ = precision; }
+  Precision precision() const { return precision_; }
+  const CudaOptions& options() const { return device_.options(); }
 
   absl::Status Run(const ops::Primitive& primitive,
                    const ops::Invocation& call);
+  absl::Status Update(const WeightUpdate& update);
+  // As Engine::Repeat. A routine is recorded after its second run.
+  absl::Status Repeat(const Routine& routine, uint64_t key,
+                      absl::FunctionRef<absl::Status()> calls);
+  // Drops all recordings, before memory that they may use is freed.
+  absl::Status Forget();
   // By cuDNN's fused kernel, from q, k and v.
   absl::Status Attend(const AttentionShape& shape, const ops::Invocation& call);
   // For calls to cuDNN that no instruction stands for.
@@ -40,9 +49,23 @@ class Runner {
   using Assemble = absl::FunctionRef<absl::Status(
       Assembler&, Assembler::Operands in, Assembler::Operands out)>;
 
-  explicit Runner(Device& device)
-      : device_(device), values_(device, held_), aligned_(device, held_) {}
+  struct Recording {
+    int runs = 0;
+    CapturedGraph graph;
+    bool draws_noise = false;
+  };
 
+  Runner(Device& device, Notices& notices)
+      : device_(device),
+        notices_(notices),
+        values_(device, held_),
+        aligned_(device, held_) {}
+
+  // Makes calls that enqueue work. Within a capture, which has the device's
+  // lock and checks the result, it only makes them.
+  absl::Status Submit(bool to_library, absl::FunctionRef<absl::Status()> calls);
+  absl::Status Record(Recording& recording,
+                      absl::FunctionRef<absl::Status()> calls);
   absl::Status RunInstructions(const ops::Invocation& call, Assemble assemble);
   absl::Status RunAligned(const ops::Primitive& primitive,
                           const ops::Invocation& call);
@@ -50,11 +73,16 @@ class Runner {
                           const ops::Invocation& call);
 
   Device& device_;
+  Notices& notices_;
   Precision precision_ = Precision::kFp32;
   ByteCount held_ = 0;
   std::unique_ptr<Queue> queue_;
   Scratch values_;   // Between a primitive's instructions.
   Scratch aligned_;  // Copies of the operands that cuDNN cannot take in place.
+  Memory noise_key_;
+  std::map<Routine, Recording> recordings_;
+  Recording* capturing_ = nullptr;
+  int64_t submitted_ = 0;
 };
 
 // Floats, rounded up so that what follows is aligned for every library.

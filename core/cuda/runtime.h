@@ -11,11 +11,12 @@
 #include "absl/status/statusor.h"
 #include "core/cuda/dnn.h"
 #include "core/cuda/kernel_args.h"
+#include "core/plan/weight_update.h"
 
 namespace reflexd::cuda {
 
 // Opaque, and defined by no one: an implementation casts its own to these.
-using StreamHandle = struct OpaqueStream*;
+using StreamHandle = OpaqueStream*;
 using GraphHandle = struct OpaqueGraph*;
 
 // Of every allocation, and of what cuBLASLt's heuristics assume of a matrix.
@@ -28,6 +29,7 @@ enum class Urgency { kServing, kYielding };
 struct DeviceInfo {
   std::string description;
   int multiprocessors = 1;
+  int architecture = 80;  // The compute capability, times ten.
 };
 
 // Pinned host memory, under its address on each side of the bus.
@@ -42,7 +44,8 @@ struct KernelLaunch {
   int threads = 0;
   int shared_bytes = 0;
   KernelArgs args;
-  Instruction op;  // For kSpread.
+  Instruction op;       // For kSpread.
+  WeightUpdate update;  // For kUpdate, instead of the two before it.
 };
 
 enum class Epilogue { kNone, kBias, kRelu, kReluBias };
@@ -100,9 +103,12 @@ class Runtime {
   // cudaStreamCreateWithPriority(cudaStreamNonBlocking), and its companions.
   virtual absl::StatusOr<StreamHandle> CreateStream(Urgency urgency) = 0;
   virtual void DestroyStream(StreamHandle stream) = 0;
-  virtual absl::Status Synchronize(StreamHandle stream) = 0;
+  // cudaStreamQuery until the stream is idle, or DEADLINE_EXCEEDED after
+  // `seconds`. cudaStreamSynchronize would wait for a hung GPU for ever.
+  virtual absl::Status Synchronize(StreamHandle stream, double seconds) = 0;
 
-  // cudaMemcpyAsync, cudaMemsetAsync and cudaLaunchKernel.
+  // cudaMemcpyAsync, cudaMemsetAsync and cudaLaunchKernel. A copy from or to
+  // memory that is not pinned may wait for the stream's earlier work.
   virtual absl::Status CopyToDevice(StreamHandle stream, void* to,
                                     const void* from, int64_t bytes) = 0;
   virtual absl::Status CopyToHost(StreamHandle stream, void* to,
@@ -116,11 +122,11 @@ class Runtime {
 
   // cublasLtMatmul with the first algorithm that its heuristics offer. Too slow
   // to call for a step. The first call of a kind may load code, and must
-  // therefore not be captured.
+  // therefore not be captured. UNIMPLEMENTED if they offer none.
   virtual absl::Status Matmul(StreamHandle stream, const MatmulCall& call) = 0;
 
   // cudnnCreate and cudnnSetStream, which may wait for the whole device.
-  // FAILED_PRECONDITION without cuDNN. It must not outlive the stream.
+  // FAILED_PRECONDITION without cuDNN. It must not outlive its stream.
   virtual absl::StatusOr<std::unique_ptr<Dnn>> OpenDnn(StreamHandle stream) = 0;
 
   // cudaStreamBeginCapture(cudaStreamCaptureModeThreadLocal).

@@ -14,6 +14,7 @@
 #define REFLEXD_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
 #define REFLEXD_KERNEL_ARGS const __grid_constant__
 #define REFLEXD_UNROLL _Pragma("unroll")
+#define REFLEXD_NO_UNROLL _Pragma("unroll 1")
 
 namespace reflexd::cuda {
 
@@ -67,6 +68,10 @@ REFLEXD_DEVICE void AtomicOr(int* address, int bits) {
 
 REFLEXD_DEVICE float FloatOfBits(uint32_t bits) {
   return __uint_as_float(bits);
+}
+
+REFLEXD_DEVICE float FloatOfHalf(uint16_t bits) {
+  return __half2float(__ushort_as_half(bits));
 }
 
 REFLEXD_DEVICE uint16_t Bfloat16Bits(float x) {

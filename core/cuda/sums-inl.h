@@ -1,77 +1,10 @@
-// Products and reductions, for kernels-inl.h. The order of a sum depends on its
+// Reductions, for kernels-inl.h. The order of a sum depends on its
 // instruction alone, not on the batch or the launch.
 
 #include <cfloat>
 
 namespace reflexd::cuda {
 namespace {
-
-// The weights are fetched several at a time, since a single row has little else
-// to hide their latency behind.
-REFLEXD_DEVICE float AddProducts(float sum, const float* weights,
-                                 int weight_stride, const float* x,
-                                 int x_stride, int terms) {
-  constexpr int kInFlight = 16;
-  for (int first = 0; first < terms; first += kInFlight) {
-    float fetched[kInFlight];
-    REFLEXD_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int k = first + i;
-      fetched[i] = k < terms ? LoadConstant(weights + k * weight_stride) : 0;
-    }
-    REFLEXD_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int k = first + i;
-      if (k < terms) sum = fmaf(fetched[i], Load(x + k * x_stride), sum);
-    }
-  }
-  return sum;
-}
-
-// Sharing each sum among threads keeps a block busy on a single row.
-REFLEXD_DEVICE void Dense(const Instruction& op, const Tile& tile) {
-  const float* x = tile.Rows(op.in[0]);
-  const float* weights = tile.At(op.in[1]);
-  const float* bias = tile.At(op.in[2]);
-  float* y = tile.Rows(op.out[0]);
-  ForEachGroup(op, tile, [&](int i, int part, bool real) {
-    const int unit = i % op.width;
-    float sum = 0;
-    if (real) {
-      if (part == 0 && bias != nullptr) sum = LoadConstant(bias + unit);
-      sum = AddProducts(sum, weights + unit * op.split + part,
-                        op.width * op.split, x + i / op.width * op.depth + part,
-                        op.split, (op.depth - part + op.split - 1) / op.split);
-    }
-    sum = GroupSum(sum, op.split);
-    if (real && part == 0) Store(y + i, Apply(op.f, sum));
-  });
-}
-
-REFLEXD_DEVICE void MatMul(const Instruction& op, const Tile& tile) {
-  const float* a = tile.At(op.in[0]);
-  const float* b = tile.At(op.in[1]);
-  float* y = tile.At(op.out[0]);
-  const bool transpose_a = op.product.transpose_a;
-  const bool transpose_b = op.product.transpose_b;
-  ForEach(op, tile, [&](int i) {
-    const int row = i / op.items;
-    const int matrix = i % op.items / (op.lines * op.width);
-    const int line = i / op.width % op.lines;
-    const int column = i % op.width;
-    int left = row * op.in[0].stride + matrix * op.lines * op.depth +
-               (transpose_a ? line : line * op.depth);
-    int right = row * op.in[1].stride + matrix * op.depth * op.width +
-                (transpose_b ? column * op.depth : column);
-    float sum = 0;
-    for (int k = 0; k < op.depth; ++k) {
-      sum = fmaf(Load(a + left), Load(b + right), sum);
-      left += transpose_a ? op.lines : 1;
-      right += transpose_b ? 1 : op.width;
-    }
-    Store(y + i, sum);
-  });
-}
 
 // The part of the depth that result `i` of a reduction covers.
 struct Stretch {

@@ -56,18 +56,22 @@ REFLEXD_DEVICE void ForEach(const Instruction& op, const Tile& tile,
 }
 
 // Calls body(item, part, real) in each of the `split` neighbouring threads that
-// share an item. A warp stays together for the shuffles even where it runs off
-// the end; there `real` is false, and the item is the first.
+// share one of `count` items. A warp stays together for the shuffles even where
+// it runs off the end; there `real` is false, and the item is the first.
 template <typename Body>
-REFLEXD_DEVICE void ForEachGroup(const Instruction& op, const Tile& tile,
+REFLEXD_DEVICE void ForEachGroup(int count, int split, const Tile& tile,
                                  Body body) {
-  const int count = ItemCount(op, tile);
-  const int split = op.split;
   const int within_warp = tile.thread % kWarpSize / split;
   for (int i = tile.thread / split; i - within_warp < count;
        i += tile.threads / split) {
     body(i < count ? i : 0, tile.thread % split, i < count);
   }
+}
+
+template <typename Body>
+REFLEXD_DEVICE void ForEachGroup(const Instruction& op, const Tile& tile,
+                                 Body body) {
+  ForEachGroup(ItemCount(op, tile), op.split, tile, body);
 }
 
 // The sum over each aligned group of `group` lanes, in all of them.

@@ -19,6 +19,18 @@ enum class CudaPath {
 struct CudaOptions {
   CudaPath path = CudaPath::kAuto;
   int max_launch_rows = 4096;  // A larger batch runs in pieces.
+  // How long a small step may take before the GPU counts as hung.
+  double hang_seconds = 10;
+  // How long a model may spend on graphs for batch sizes that it can do
+  // without.
+  double capture_seconds = 10;
+
+  // These two come from counting, and the GPU bundle times other values.
+  // Rows are spread thinly until each multiprocessor has this many blocks.
+  int blocks_per_multiprocessor = 4;
+  // Repacking a cell's weights for cuDNN takes about as many calls as this many
+  // steps do.
+  int least_rnn_steps = 16;
 };
 
 // C++ objects cross this boundary, so both sides must come from one release.

@@ -88,6 +88,15 @@ absl::StatusOr<Placement> Devices::Place(std::shared_ptr<const Plan> plan,
     return Invalid("the expected batch must be 1 row or more, not %d",
                    options.expected_batch);
   }
+  ASSIGN_OR_RETURN(Placement placement, Choose(std::move(plan), options));
+  // Only now, since a GPU that fails while a model is tried on it is not
+  // missed.
+  if (placement.device == DeviceChoice::kCuda) placement.tenancy = gpu_tenancy_;
+  return placement;
+}
+
+absl::StatusOr<Placement> Devices::Choose(std::shared_ptr<const Plan> plan,
+                                          const PlacementOptions& options) {
   switch (options.device.value_or(choice_)) {
     case DeviceChoice::kCpu:
       return PlaceOnCpu(std::move(plan), options.precision, "asked for");
@@ -112,9 +121,15 @@ absl::StatusOr<Backend*> Devices::ForTraining(
   return parts_.cpu.get();
 }
 
+absl::Status Devices::gpu_health() const {
+  const Backend* gpu = opened_gpu_;
+  return gpu == nullptr ? absl::OkStatus() : gpu->health();
+}
+
 absl::Status Devices::health() const {
-  if (const Backend* gpu = opened_gpu_) RETURN_IF_ERROR(gpu->health());
-  return parts_.cpu->health();
+  const bool needed =
+      choice_ == DeviceChoice::kCuda || gpu_tenancy_.use_count() > 1;
+  return needed ? gpu_health() : absl::OkStatus();
 }
 
 absl::StatusOr<Backend*> Devices::Gpu() {
@@ -129,6 +144,7 @@ absl::StatusOr<Backend*> Devices::Gpu() {
     gpu_ = *std::move(opened);
     opened_gpu_ = gpu_.get();
   }
+  RETURN_IF_ERROR(gpu_->health());
   return gpu_.get();
 }
 

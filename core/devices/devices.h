@@ -41,6 +41,8 @@ struct Placement {
   // on the thread that received it.
   double seconds_per_batch = 0;
   double seconds_per_row = 0;
+  // Held by each model on the GPU, so that Devices can tell whether any is.
+  std::shared_ptr<const void> tenancy;
 };
 
 // What Devices is made of. Tests bring their own.
@@ -73,13 +75,19 @@ class Devices {
   absl::StatusOr<Backend*> ForTraining(std::optional<DeviceChoice> device,
                                        double work_per_batch);
 
-  // An error once a device has failed in a way that only a restart mends.
+  // An error once the GPU has failed for good, whether or not anything needs
+  // it.
+  absl::Status gpu_health() const;
+  // An error once only a restart will do: the GPU has failed, and it holds a
+  // model or is the device given to Open.
   absl::Status health() const;
 
  private:
   Devices(DeviceChoice choice, DeviceParts parts);
 
   absl::StatusOr<Backend*> Gpu();
+  absl::StatusOr<Placement> Choose(std::shared_ptr<const Plan> plan,
+                                   const PlacementOptions& options);
   absl::StatusOr<Placement> PlaceOnCpu(std::shared_ptr<const Plan> plan,
                                        Precision precision, std::string reason);
   absl::StatusOr<Placement> PlaceOnGpu(std::shared_ptr<const Plan> plan,
@@ -95,6 +103,7 @@ class Devices {
   std::unique_ptr<Backend> gpu_ ABSL_GUARDED_BY(mutex_);
   // The same, for health(), which must not wait while a GPU is being opened.
   std::atomic<const Backend*> opened_gpu_ = nullptr;
+  const std::shared_ptr<const void> gpu_tenancy_ = std::make_shared<char>();
 };
 
 }  // namespace reflexd

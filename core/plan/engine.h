@@ -1,18 +1,30 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/ops/primitives.h"
 #include "core/plan/recurrence.h"
+#include "core/plan/weight_update.h"
 
 namespace reflexd {
 
 // Of the operands of matrix products; on the CPU, of their weights alone. Sums
 // and stored state are always fp32.
 enum class Precision { kFp32, kTf32, kBf16, kFp16 };
+
+// Names a series of calls to an Engine that is the same whenever the name is.
+struct Routine {
+  const void* owner = nullptr;  // It lives as long as the engine is used.
+  std::vector<int64_t> variant;
+
+  auto operator<=>(const Routine&) const = default;
+};
 
 // Runs any primitive on one device, in the order of the calls. Training uses
 // it; serving uses a Lane. Addresses are the device's own. Used by one thread
@@ -44,6 +56,15 @@ class Engine {
   // long as the engine, so its address can be the key of a cache.
   virtual absl::Status Run(const ops::Primitive& primitive,
                            const ops::Invocation& call) = 0;
+
+  virtual absl::Status Update(const WeightUpdate& update) = 0;
+
+  // Has the effect of `calls`, which may only Copy, Zero and Run, with `key` in
+  // each Invocation. A GPU records them, and from then on launches them as one.
+  virtual absl::Status Repeat(const Routine& /*routine*/, uint64_t /*key*/,
+                              absl::FunctionRef<absl::Status()> calls) {
+    return calls();
+  }
 
   // What Run takes for itself, where that can be far more than the operands.
   virtual double ScratchBytes(const ops::Primitive& /*primitive*/,

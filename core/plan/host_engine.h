@@ -8,7 +8,7 @@
 
 namespace reflexd {
 
-// All of an Engine in ordinary memory but its Run.
+// All of an Engine in ordinary memory but its Run and Update.
 class HostEngine : public Engine {
  public:
   absl::StatusOr<float*> Allocate(int64_t floats) override;

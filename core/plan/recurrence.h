@@ -13,7 +13,8 @@ namespace reflexd {
 // but `last_c` start a multiple of kArenaAlignment into their allocation.
 class Recurrence {
  public:
-  // In the order of ops::Cell: both weights, and then both biases.
+  // In the order of ops::Cell: both weights, and then both biases. They lie
+  // at the same addresses in every pass, and so do their totals.
   using Parameters = std::array<float*, 4>;
 
   // The input sequence and the states before it, or their gradients.

@@ -105,6 +105,15 @@ class ReferenceEngine final : public HostEngine {
     ops::RunReference(primitive, call);
     return absl::OkStatus();
   }
+
+  absl::Status Update(const WeightUpdate& update) override {
+    for (int64_t i = 0; i < update.size; ++i) {
+      update.Apply(
+          i, [](const float* from) { return *from; },
+          [](float* to, float value) { *to = value; });
+    }
+    return absl::OkStatus();
+  }
 };
 
 class ReferenceExecutable final : public Executable {

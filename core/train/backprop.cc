@@ -115,6 +115,45 @@ absl::Status Backprop::RunOp(const ops::Op& op, int64_t step, int64_t steps) {
 
 absl::Status Backprop::Run(const std::vector<train::Stage>& stages,
                            bool against_time) {
+  const absl::Span<const train::Stage> all = stages;
+  size_t first = 0;  // Of those that have not yet run.
+  for (size_t i = 0; i < all.size(); ++i) {
+    const train::Stage& stage = all[i];
+    WholeCell* cell = CellOf(stage, against_time);
+    const bool observed = std::ranges::any_of(
+        stage.ops, [&](const ops::Op* op) { return observed_.contains(op); });
+    if (cell == nullptr && !observed) continue;
+    RETURN_IF_ERROR(RunAsOne(all.subspan(first, i - first), against_time));
+    first = i + 1;
+    if (observed) {
+      RETURN_IF_ERROR(RunStage(stage, against_time));
+    } else if (against_time) {
+      RETURN_IF_ERROR(BackwardWhole(*cell, stage));
+    } else {
+      RETURN_IF_ERROR(ForwardWhole(*cell));
+      if (!cell->ran) first = i;
+    }
+  }
+  return RunAsOne(all.subspan(first), against_time);
+}
+
+absl::Status Backprop::RunAsOne(absl::Span<const train::Stage> stages,
+                                bool against_time) {
+  if (stages.empty()) return absl::OkStatus();
+  Routine routine{stages.data(), {std::ssize(stages), steps_, rows_}};
+  for (const WholeCell& cell : whole_cells_) {
+    if (against_time) routine.variant.push_back(cell.ran ? 1 : 0);
+  }
+  return engine_->Repeat(routine, key_, [&] {
+    for (const train::Stage& stage : stages) {
+      if (against_time && IsReplaced(stage)) continue;
+      RETURN_IF_ERROR(RunStage(stage, against_time));
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Backprop::RunStage(const train::Stage& stage, bool against_time) {
   // Fills in `count` steps of a carry's `current`, from `step` on.
   const auto carry_over = [&](const ops::Carry& carry, int64_t step,
                               int64_t count) {
@@ -123,31 +162,25 @@ absl::Status Backprop::Run(const std::vector<train::Stage>& stages,
                          count * rows_ * program_.buffers[carry.next].size,
                          At(carry.current, step));
   };
-  for (const train::Stage& stage : stages) {
-    ASSIGN_OR_RETURN(const bool whole,
-                     against_time ? BackwardWhole(stage) : ForwardWhole(stage));
-    if (whole) continue;
+  for (const ops::Carry& carry : stage.carries) {
+    if (against_time) {
+      RETURN_IF_ERROR(
+          engine_->Zero(At(carry.current, steps_ - 1),
+                        rows_ * program_.buffers[carry.current].size));
+    }
+    if (!stage.loop)
+      RETURN_IF_ERROR(carry_over(carry, against_time ? 0 : 1, steps_ - 1));
+  }
+  if (!stage.loop) {
+    for (const ops::Op* op : stage.ops) RETURN_IF_ERROR(RunOp(*op, 0, steps_));
+    return absl::OkStatus();
+  }
+  for (int64_t done = 0; done < steps_; ++done) {
+    const int64_t step = against_time ? steps_ - 1 - done : done;
     for (const ops::Carry& carry : stage.carries) {
-      if (against_time) {
-        RETURN_IF_ERROR(
-            engine_->Zero(At(carry.current, steps_ - 1),
-                          rows_ * program_.buffers[carry.current].size));
-      }
-      if (!stage.loop)
-        RETURN_IF_ERROR(carry_over(carry, against_time ? 0 : 1, steps_ - 1));
+      RETURN_IF_ERROR(carry_over(carry, step, done == 0 ? 0 : 1));
     }
-    if (!stage.loop) {
-      for (const ops::Op* op : stage.ops)
-        RETURN_IF_ERROR(RunOp(*op, 0, steps_));
-      continue;
-    }
-    for (int64_t done = 0; done < steps_; ++done) {
-      const int64_t step = against_time ? steps_ - 1 - done : done;
-      for (const ops::Carry& carry : stage.carries) {
-        RETURN_IF_ERROR(carry_over(carry, step, done == 0 ? 0 : 1));
-      }
-      for (const ops::Op* op : stage.ops) RETURN_IF_ERROR(RunOp(*op, step, 1));
-    }
+    for (const ops::Op* op : stage.ops) RETURN_IF_ERROR(RunOp(*op, step, 1));
   }
   return absl::OkStatus();
 }

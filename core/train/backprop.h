@@ -135,6 +135,10 @@ class Backprop {
   absl::Status Allocate(const BackpropOptions& options);
   absl::Status Load(const Window& window);
   absl::Status Run(const std::vector<train::Stage>& stages, bool against_time);
+  // For stages in which the host has no part, so that a GPU can record them.
+  absl::Status RunAsOne(absl::Span<const train::Stage> stages,
+                        bool against_time);
+  absl::Status RunStage(const train::Stage& stage, bool against_time);
   absl::Status RunOp(const ops::Op& op, int64_t step, int64_t steps);
   float* At(ops::BufferId id, int64_t step = 0) const;
   absl::Status Observe(const ops::Op& op);
@@ -143,11 +147,14 @@ class Backprop {
   absl::StatusOr<Tensor> Get(const float* data, Shape leading,
                              const Shape& shape) const;
 
-  // In backprop_cells.cc. The two that return a bool say whether they have
-  // dealt with the stage.
+  // In backprop_cells.cc.
   void FindWholeCells(std::vector<ops::BufferId>& kept);
-  absl::StatusOr<bool> ForwardWhole(const train::Stage& stage);
-  absl::StatusOr<bool> BackwardWhole(const train::Stage& stage);
+  // The cell that may take this stage's whole sequence at once, or null.
+  WholeCell* CellOf(const train::Stage& stage, bool against_time);
+  // Whether a cell that ran whole has done this backward stage's work.
+  bool IsReplaced(const train::Stage& stage) const;
+  absl::Status ForwardWhole(WholeCell& cell);  // Sets `ran`.
+  absl::Status BackwardWhole(const WholeCell& cell, const train::Stage& stage);
   absl::Status BackwardCell(const WholeCell& cell);
   absl::Status ZeroSteps(ops::BufferId id);
 

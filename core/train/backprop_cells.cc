@@ -21,13 +21,27 @@ void Backprop::FindWholeCells(std::vector<ops::BufferId>& kept) {
   }
 }
 
-absl::StatusOr<bool> Backprop::ForwardWhole(const train::Stage& stage) {
-  const auto cell = std::ranges::find_if(
-      whole_cells_, [&](const WholeCell& c) { return c.loop.stage == &stage; });
-  if (cell == whole_cells_.end()) return false;
-  cell->ran = false;
-  if (resets_midway_) return false;
-  const train::CellLoop& loop = cell->loop;
+Backprop::WholeCell* Backprop::CellOf(const train::Stage& stage,
+                                      bool against_time) {
+  const auto cell = std::ranges::find_if(whole_cells_, [&](const WholeCell& c) {
+    return against_time
+               ? c.ran && std::ranges::count(stage.ops, c.loop.gradient) > 0
+               : c.loop.stage == &stage;
+  });
+  return cell == whole_cells_.end() ? nullptr : &*cell;
+}
+
+bool Backprop::IsReplaced(const train::Stage& stage) const {
+  if (stage.loop || stage.ops.empty()) return false;
+  return std::ranges::any_of(whole_cells_, [&](const WholeCell& cell) {
+    return cell.ran && std::ranges::count(cell.loop.replaced, stage.ops[0]) > 0;
+  });
+}
+
+absl::Status Backprop::ForwardWhole(WholeCell& cell) {
+  cell.ran = false;
+  if (resets_midway_) return absl::OkStatus();
+  const train::CellLoop& loop = cell.loop;
   for (const ops::Op* op : loop.resets) RETURN_IF_ERROR(RunOp(*op, 0, 1));
   Recurrence::Pass pass{.steps = steps_,
                         .rows = rows_,
@@ -40,32 +54,24 @@ absl::StatusOr<bool> Backprop::ForwardWhole(const train::Stage& stage) {
     pass.inputs.c = At(loop.states[1].current);
     pass.last_c = At(loop.states[1].next, steps_ - 1);
   }
-  ASSIGN_OR_RETURN(cell->ran, cell->recurrence->Forward(pass));
-  return cell->ran;
+  ASSIGN_OR_RETURN(cell.ran, cell.recurrence->Forward(pass));
+  return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Backprop::BackwardWhole(const train::Stage& stage) {
-  for (const WholeCell& cell : whole_cells_) {
-    if (!cell.ran || stage.ops.empty()) continue;
-    const auto is_replaced = [&](const ops::Op* op) {
-      return std::ranges::count(cell.loop.replaced, op) > 0;
-    };
-    if (!stage.loop && is_replaced(stage.ops[0])) return true;
-    if (std::ranges::count(stage.ops, cell.loop.gradient) == 0) continue;
-    // With nothing carried, the loop's ops can take all steps at once. Those
-    // before the cell then sum what reaches h from outside, and those after it
-    // pass on the first step's gradient.
-    for (const ops::Carry& carry : stage.carries) {
-      RETURN_IF_ERROR(ZeroSteps(carry.current));
-    }
-    for (const ops::Op* op : stage.ops) {
-      if (is_replaced(op)) continue;
-      RETURN_IF_ERROR(op == cell.loop.gradient ? BackwardCell(cell)
-                                               : RunOp(*op, 0, steps_));
-    }
-    return true;
+// With nothing carried, the loop's ops can take all steps at once. Those before
+// the cell then sum what reaches h from outside, and those after it pass on the
+// first step's gradient.
+absl::Status Backprop::BackwardWhole(const WholeCell& cell,
+                                     const train::Stage& stage) {
+  for (const ops::Carry& carry : stage.carries) {
+    RETURN_IF_ERROR(ZeroSteps(carry.current));
   }
-  return false;
+  for (const ops::Op* op : stage.ops) {
+    if (std::ranges::count(cell.loop.replaced, op) > 0) continue;
+    RETURN_IF_ERROR(op == cell.loop.gradient ? BackwardCell(cell)
+                                             : RunOp(*op, 0, steps_));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Backprop::BackwardCell(const WholeCell& cell) {

@@ -42,23 +42,19 @@ class Optimizer {
   Optimizer(const Backprop::Flat& flat, const OptimizerSettings& settings)
       : flat_(flat), settings_(settings) {}
 
-  void Define();
   absl::Status Allocate();
-  // Runs some of the ops over all weights, a chunk at a time.
-  absl::Status Run(absl::Span<const ops::Op> ops,
-                   absl::Span<const ops::Carry> results);
+  // Leaves the sum of the gradients' squares in `sums_`, in several parts.
+  absl::Status SumSquares();
 
   const Backprop::Flat flat_;
   const OptimizerSettings settings_;
-  // Its rows are kArenaAlignment weights each, and its states what it updates.
-  ops::Program program_;
-  size_t norm_ops_ = 0;  // The first ones.
-  ops::BufferId gradient_ = 0;
-  ops::BufferId squares_ = 0;
-  // The first of the buffers that change with each update.
-  ops::BufferId scalars_ = 0;
-  std::vector<float*> moments_;
-  std::vector<float*> addresses_;  // For each buffer.
+  // A row of these two is kArenaAlignment gradients.
+  const ops::Primitive square_ =
+      ops::Map{{Function::kMultiply}, {kArenaAlignment}, {{1}, {1}}};
+  const ops::Primitive sum_ = ops::SumRows{1, kArenaAlignment};
+  float* squares_ = nullptr;  // Of one chunk of the gradients.
+  float* sums_ = nullptr;
+  std::vector<float*> moments_;  // The means, and then Adam's squares.
 };
 
 }  // namespace reflexd

@@ -31,11 +31,22 @@ Upkeep::Upkeep(Catalog& catalog, Dispatcher& dispatcher, Devices& devices,
       tending_(Repeat(kPeriod, [this] { TendModels(); })) {}
 
 void Upkeep::WatchSessionsAndDevices() {
+  // Before the sweep, which can wait behind a thread that waits for the GPU.
+  WatchGpu();
   dispatcher_.Sweep();
-  const absl::Status status = devices_.health();
-  if (status.ok() || std::exchange(device_failed_, true)) return;
-  Log(LogLevel::kError, "device_failed", {{"error", status.message()}});
-  health_.Set(HealthService::Condition::kFailed);
+}
+
+void Upkeep::WatchGpu() {
+  const absl::Status status = devices_.gpu_health();
+  if (status.ok()) return;
+  const bool restart = !devices_.health().ok();
+  if (!std::exchange(device_failed_, true)) {
+    Log(LogLevel::kError, "device_failed",
+        {{"error", status.message()},
+         {"effect", restart ? "liveness fails, so that the server is restarted"
+                            : "no model is on it, so the server goes on"}});
+  }
+  if (restart) health_.Set(HealthService::Condition::kFailed);
 }
 
 void Upkeep::TendModels() {

@@ -22,6 +22,7 @@ class Upkeep {
 
  private:
   void WatchSessionsAndDevices();
+  void WatchGpu();
   void TendModels();
 
   Catalog& catalog_;

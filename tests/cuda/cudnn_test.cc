@@ -264,6 +264,27 @@ TEST_F(RealCudnn, TakesARecurrencesDescriptors) {
   EXPECT_EQ(stand_in_calls, 6);
 }
 
+TEST_F(RealCudnn, ARecurrenceUsesTensorCoresOnlyWhenAsked) {
+  static cudnnMathType_t math;
+  api_->SetDropoutDescriptor = [](auto...) { return CUDNN_STATUS_SUCCESS; };
+  api_->RNNForward = [](auto, auto cell, auto...) {
+    ASK(GetRNNDescriptor_v8, cell, nullptr, nullptr, nullptr, nullptr, nullptr,
+        nullptr, nullptr, &math, nullptr, nullptr, nullptr, nullptr, nullptr,
+        nullptr);
+    return Counted();
+  };
+  for (const bool tf32 : {false, true}) {
+    EXPECT_OK(dnn_->RnnForward({false, 9, 2, 3, 5, tf32}, {}));
+    EXPECT_EQ(math, tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH);
+  }
+}
+
+TEST_F(RealCudnn, AttentionIsRefusedBeforeVersion9131) {
+  api_->GetVersion = [] { return size_t{91300}; };
+  EXPECT_TRUE(IsError(dnn_->PlanAttention({1, 2, 5, 7, 8}).status(),
+                      absl::StatusCode::kUnimplemented, {"9.13.1"}));
+}
+
 cudnnBackendDescriptor_t described_gpu = nullptr;
 
 // Gives the heuristics `described_gpu` in place of a handle.
@@ -324,7 +345,7 @@ TEST_F(RealCudnn, HasACandidateForAttentionOnEachArchitecture) {
   }
   EXPECT_EQ(stand_in_calls, 8);
 #else
-  GTEST_SKIP() << "cuDNN's headers are older than 9.13";
+  GTEST_SKIP() << "cuDNN's headers are older than 9.13.1";
 #endif
 }
 

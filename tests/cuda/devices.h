@@ -21,7 +21,8 @@ inline BackendUnderTest Gpu(
     const char* name, CudaPath path,
     int max_launch_rows = CudaOptions().max_launch_rows) {
   return {name, [=] {
-            return OpenCudaModule(RealModule(), {path, max_launch_rows});
+            return OpenCudaModule(RealModule(), emulator::WithoutTimeLimits(
+                                                    {path, max_launch_rows}));
           }};
 }
 

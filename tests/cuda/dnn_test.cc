@@ -124,6 +124,28 @@ TEST(EmulatedCudnn, AStepIsOneGraphThatAllocatesNothing) {
   EXPECT_EQ(executable->bytes(), gpu.device->counters().device_bytes);
 }
 
+TEST(EmulatedCudnn, LanesAndModelsThatAreAlikeShareTheirPlans) {
+  const EmulatedGpu gpu(CudaPath::kGraph, {}, 8);
+  const auto first = MustCompile(*gpu.backend, SmallVision());
+  const auto second = MustCompile(*gpu.backend, SmallVision());
+  const std::unique_ptr<Lane> lanes[] = {
+      Must(first->NewLane()), Must(first->NewLane()), Must(second->NewLane())};
+  EXPECT_EQ(gpu.device->counters().dnn_handles, 1);
+  // A convolution and a pool, at 1, 2, 4 and 8 rows.
+  EXPECT_EQ(gpu.device->counters().dnn_plans, 2 * 4);
+}
+
+TEST(EmulatedCudnn, ALoadThatRunsOutOfTimePadsToTheLargestGraph) {
+  const EmulatedGpu gpu({.path = CudaPath::kGraph,
+                         .max_launch_rows = 16,
+                         .hang_seconds = 3600,
+                         .capture_seconds = 0},
+                        {});
+  EXPECT_THAT(ExpectServes(*gpu.backend, SmallVision()),
+              HasSubstr("over 1 rows is padded to 16"));
+  EXPECT_EQ(gpu.device->counters().captures, 2);
+}
+
 TEST(EmulatedCudnn, OnlyAModelThatNeedsItMissesIt) {
   const EmulatedGpu gpu(
       CudaPath::kGraph,
@@ -224,7 +246,7 @@ class EmulatorDnn : public testing::Test {
     RETURN_IF_ERROR(algorithms.status());
     RETURN_IF_ERROR(dnn_->Convolve(call.problem, algorithms->back().id,
                                    call.data, call.workspace));
-    return gpu_.Synchronize(stream_);
+    return gpu_.Synchronize(stream_, 0);
   }
 
   static testing::AssertionResult Says(const absl::Status& status,

@@ -52,10 +52,11 @@ TEST_P(EmulatedPath, AStepIsOneLaunchAndMovesOnlyItsOwnRows) {
   // In a graph: fetch, three products, gates, a product, store.
   EXPECT_EQ(after.kernels_run - before.kernels_run, fused() ? 1 : 3);
   EXPECT_EQ(after.products_run - before.products_run, fused() ? 0 : 4);
-  // Observations and two slots go out, and actions and a flag come back. Each
-  // of the 16 blocks of a graph's first kernel also reads the row count.
+  // Observations, two slots and a flag go out, and actions and a flag come
+  // back. Each of the 16 blocks of a graph's first kernel also reads the row
+  // count.
   EXPECT_EQ(after.bytes_to_device - before.bytes_to_device,
-            33 * (22 + 2) * 4 + (fused() ? 0 : 16 * 4));
+            33 * ((22 + 2) * 4 + 1) + (fused() ? 0 : 16 * 4));
   EXPECT_EQ(after.bytes_to_host - before.bytes_to_host, 33 * (4 * 4 + 1));
 }
 
@@ -159,6 +160,33 @@ TEST_P(EmulatedPath, AStickyErrorIsLatchedWithItsCause) {
   }
 }
 
+TEST_P(EmulatedPath, AHangIsLatchedAndNothingWaitsForTheGpuAgain) {
+  bool hangs = false;
+  const EmulatedGpu gpu(GetParam(), {.hangs = [&] { return hangs; }});
+  Counters before;
+  {
+    const auto executable = MustCompile(*gpu.backend, graph_);
+    Fleet fleet(*executable, 33);
+    hangs = true;
+    const absl::Status first = fleet.Step(input_.values.data());
+    before = gpu.device->counters();
+    std::vector<float> state(16);
+    std::vector<Slot> more(5000);
+    for (const absl::Status& status :
+         {first, gpu.backend->health(), fleet.Step(input_.values.data()),
+          executable->slab().Read(kInitialSlot, absl::MakeSpan(state)),
+          executable->slab().Allocate(absl::MakeSpan(more)),
+          executable->NewLane().status(), gpu.backend->NewEngine().status()}) {
+      EXPECT_TRUE(IsError(status, StatusCode::kUnavailable,
+                          {"emulated", "hangs", "restarts"}));
+    }
+  }
+  const Counters after = gpu.device->counters();
+  EXPECT_EQ(after.waits, before.waits);
+  EXPECT_EQ(after.endless_waits, 0);
+  EXPECT_EQ(after.live_objects, before.live_objects) << "a kernel may wake up";
+}
+
 TEST_P(EmulatedPath, TheSlabGrowsWithoutWaitingForARunningLane) {
   std::atomic<bool> hold = false;
   std::promise<void> entered;
@@ -244,6 +272,73 @@ TEST(EmulatedBackend, ChoosesThePathByModelAndBatch) {
   EXPECT_TRUE(uses_a_graph(200, 5));
   EXPECT_TRUE(uses_a_graph(800, 1));
   EXPECT_TRUE(uses_a_graph(20, 1, Precision::kBf16));
+}
+
+TEST(EmulatedBackend, FourRowsOfATileShareEachWeightThatIsFetched) {
+  const EmulatedGpu gpu(CudaPath::kFused, {.multiprocessors = 1});
+  const auto executable =
+      MustCompile(*gpu.backend, Chain({47}, {DenseLayer(16)}));
+  const auto fetches = [&](int64_t rows) {
+    Fleet fleet(*executable, rows);
+    const int64_t before = gpu.device->counters().weights_loaded;
+    Must(fleet.Step(std::vector<float>(rows * 47).data()));
+    return gpu.device->counters().weights_loaded - before;
+  };
+  EXPECT_EQ(fetches(1), 48 * 16);
+  EXPECT_EQ(fetches(32), 32 / 4 * 48 * 16);
+}
+
+TEST(EmulatedBackend, AThreadThatIsStuckInALibraryIsAHang) {
+  Backend* backend = nullptr;
+  absl::Status meanwhile;
+  const auto look = [&](const cuda::MatmulCall&) {
+    meanwhile = backend->health();
+    return false;
+  };
+  const EmulatedGpu gpu({.path = CudaPath::kGraph, .hang_seconds = 0},
+                        {.lacks_algorithm = look});
+  backend = gpu.backend.get();
+  const auto executable = MustCompile(*backend, QuadrotorShaped());
+  EXPECT_OK(backend->health());
+  EXPECT_EQ(executable->NewLane().status(), meanwhile);
+  EXPECT_TRUE(
+      IsError(meanwhile, StatusCode::kUnavailable, {"hangs", "a library"}));
+}
+
+TEST(EmulatedBackend, OurKernelTakesAProductThatHasNoAlgorithm) {
+  const EmulatedGpu usual(CudaPath::kGraph, {}, 4);
+  const EmulatedGpu lacking(CudaPath::kGraph,
+                            {.lacks_algorithm = [](auto&) { return true; }}, 4);
+  Random random(1);
+  const Graph graph = QuadrotorShaped();
+  const std::vector<Tensor> inputs = RandomInputs(graph, 1, 3, random);
+  for (const auto& [precision, tolerance] : {std::pair{Precision::kFp32, 1e-5},
+                                             {Precision::kBf16, 1e-3},
+                                             {Precision::kFp16, 1e-4}}) {
+    const auto ours = MustCompile(*lacking.backend, graph, precision);
+    const auto theirs = MustCompile(*usual.backend, graph, precision);
+    EXPECT_TRUE(AllNear(Must(RunSequences(*ours, inputs))[0].values,
+                        Must(RunSequences(*theirs, inputs))[0].values,
+                        tolerance));
+    EXPECT_THAT(ours->notices(), testing::HasSubstr("product runs in our own"));
+  }
+  EXPECT_EQ(lacking.device->counters().products_run, 0);
+}
+
+TEST(EmulatedBackend, CublasLtGetsTheWorkspaceThatNvidiaAdvises) {
+  for (const auto& [architecture, mebibytes] :
+       {std::pair{75, 4}, {89, 4}, {90, 32}, {120, 32}}) {
+    int64_t bytes = 0;
+    const auto note = [&](const cuda::MatmulCall& call) {
+      bytes = call.workspace.bytes;
+      return false;
+    };
+    const EmulatedGpu gpu(
+        CudaPath::kGraph,
+        {.lacks_algorithm = note, .architecture = architecture}, 1);
+    ASSERT_OK(MustCompile(*gpu.backend, QuadrotorShaped())->NewLane());
+    EXPECT_EQ(bytes, mebibytes << 20) << architecture;
+  }
 }
 
 TEST(EmulatedBackend, Tf32IsOffUnlessAskedFor) {

@@ -103,14 +103,14 @@ class EmulatorRuntime : public testing::Test {
     const int64_t bytes = std::ssize(values) * 4;
     void* address = memory_.emplace_back(Must(gpu_.Allocate(bytes)));
     Must(gpu_.CopyToDevice(stream_, address, values.data(), bytes));
-    Must(gpu_.Synchronize(stream_));
+    Must(gpu_.Synchronize(stream_, 0));
     return static_cast<float*>(address);
   }
 
   std::vector<float> Get(const void* address, int64_t count) {
     std::vector<float> values(count);
     Must(gpu_.CopyToHost(stream_, values.data(), address, count * 4));
-    Must(gpu_.Synchronize(stream_));
+    Must(gpu_.Synchronize(stream_, 0));
     return values;
   }
 
@@ -132,7 +132,7 @@ TEST_F(EmulatorRuntime, WorkWaitsForItsStreamAndKnowsWhichSideAPointerIsOn) {
   float host = 0;
   ASSERT_OK(gpu_.CopyToHost(stream_, &host, device, 4));
   EXPECT_EQ(host, 0);
-  ASSERT_OK(gpu_.Synchronize(stream_));
+  ASSERT_OK(gpu_.Synchronize(stream_, 0));
   EXPECT_EQ(host, 1);
   EXPECT_TRUE(Fails(gpu_.CopyToHost(stream_, device, &host, 4), "invalid"));
   EXPECT_TRUE(Fails(gpu_.CopyToHost(stream_, &host, device, 5), "invalid"));
@@ -187,7 +187,7 @@ TEST_F(EmulatorRuntime, ACaptureRecordsAndAForbiddenCallSpoilsIt) {
   const cuda::MatmulCall never_run = Product();
   for (const auto& call : std::vector<std::function<absl::Status()>>{
            [&] { return gpu_.Allocate(4).status(); },
-           [&] { return gpu_.Synchronize(stream_); },
+           [&] { return gpu_.Synchronize(stream_, 0); },
            [&] { return gpu_.Matmul(stream_, never_run); }}) {
     ASSERT_OK(gpu_.BeginCapture(stream_));
     EXPECT_TRUE(Fails(call(), "while capturing"));

@@ -327,6 +327,22 @@ TEST_F(PlacementTest, HealthIsThatOfTheGpu) {
   EXPECT_EQ(devices_->health(), gpu_.health);
 }
 
+TEST_F(PlacementTest, AFailedGpuNeedsARestartOnlyWhileItHoldsAModel) {
+  ASSERT_OK(Open(DeviceChoice::kAuto));
+  const Placement on_cpu = Must(Place({}));
+  std::optional<Placement> on_gpu = Must(Place({DeviceChoice::kCuda}));
+  ASSERT_EQ(on_cpu.device, DeviceChoice::kCpu);
+  gpu_.health = absl::UnavailableError("lost");
+  EXPECT_EQ(devices_->health(), gpu_.health);
+  on_gpu.reset();
+  EXPECT_OK(devices_->health());
+  EXPECT_EQ(devices_->gpu_health(), gpu_.health);
+
+  EXPECT_THAT(Must(Place({.expected_batch = 1000})).reason, HasSubstr("lost"));
+  EXPECT_EQ(Place({DeviceChoice::kCuda}).status(), gpu_.health);
+  EXPECT_EQ(Must(devices_->ForTraining({}, 1e12))->description(), "fake cpu");
+}
+
 TEST(EmulatedModule, LoadsAndSaysWhatItIs) {
   const auto backend = Must(OpenCudaModule(EmulatedModule()));
   EXPECT_THAT(backend->description(), HasSubstr("emulated"));

@@ -128,6 +128,14 @@ TEST_P(EngineTest, ElementwisePrimitivesMatch) {
 TEST_P(EngineTest, SumsMatch) { ExpectMatches(SumCases()); }
 TEST_P(EngineTest, WindowsMatch) { ExpectMatches(WindowCases()); }
 
+TEST(EmulatedEngine, SumsMatchWhereCublasLtHasNoAlgorithm) {
+  const EmulatedGpu gpu(
+      CudaPath::kAuto,
+      {.multiprocessors = 1, .lacks_algorithm = [](auto&) { return true; }});
+  ExpectEngineMatches(*Must(gpu.backend->NewEngine()), SumCases());
+  EXPECT_EQ(gpu.device->counters().products_run, 0);
+}
+
 TEST_P(EngineTest, MemoryStartsAsZerosAndIsCopiedInOrder) {
   const auto engine = Must(backend_->NewEngine());
   float* memory = Must(engine->Allocate(6));

@@ -114,6 +114,24 @@ TEST(EmulatedRecurrence, TakesLongSequencesThatHaveNoResetMidway) {
   }
 }
 
+TEST(EmulatedRecurrence, FollowsThePrecisionOfTheJob) {
+  // All of a lone cell's products are cuDNN's.
+  const Graph graph = kSequenceCases[0].graph();
+  const Trial trial = LongTrial(graph);
+  const auto output = [&](Precision precision) {
+    const EmulatedGpu gpu(CudaPath::kAuto, {.multiprocessors = 1});
+    BackpropOptions options = trial.options();
+    options.precision = precision;
+    const auto pass = Must(Backprop::Create(*gpu.backend, graph, options));
+    return Must(pass->Forward(trial.window()))[0].values;
+  };
+  const std::vector<float> exact = output(Precision::kFp32);
+  for (const Precision precision : {Precision::kTf32, Precision::kBf16}) {
+    EXPECT_TRUE(AllNear(output(precision), exact, 1e-2));
+    EXPECT_FALSE(AllNear(output(precision), exact, 1e-5));
+  }
+}
+
 TEST(EmulatedRecurrence, RunsStepByStepAndSaysSoWhereCudnnCannot) {
   const Graph graph = kSequenceCases[2].graph();
   const Trial trial = LongTrial(graph);

@@ -128,19 +128,57 @@ TEST_F(EmulatedServer, AModelThatDoesNotFitIsRefusedOrLeftOnTheCpu) {
   EXPECT_OK(client_->Step(StepRequestFor("q", {"r"}, kObservation, {0})));
 }
 
-TEST_F(EmulatedServer, AStickyErrorFailsReadinessAndLiveness) {
-  Start({"--device", "cuda"});
+struct GpuFault {
+  const char* file;
+  const char* words;
+};
+
+class FailingGpu : public EmulatedServer,
+                   public testing::WithParamInterface<GpuFault> {
+ protected:
+  void AwaitTheLogLine(const char* effect) {
+    Await("device_failed",
+          [&] { return server_->log().find(effect) != std::string::npos; });
+    EXPECT_THAT(server_->log(), testing::ContainsRegex(absl::StrFormat(
+                                    "device_failed.*%s", GetParam().words)));
+  }
+};
+INSTANTIATE_TEST_SUITE_P(
+    Emulated, FailingGpu,
+    testing::Values(GpuFault{"hardware-fault", "ECC error"},
+                    GpuFault{"hang", "hangs"}),
+    [](const auto& info) { return info.index == 0 ? "sticky_error" : "hang"; });
+
+TEST_P(FailingGpu, WithAModelOnItFailsHealthWhileTheCpuServesOn) {
+  Start({"--device", "auto", "--model-option", "q:device=cuda", "--model",
+         "c=" + QuadrotorPolicyPath(), "--model-option", "c:device=cpu"});
   EXPECT_EQ(Must(client_->Health("liveness")), "SERVING");
-  faults_.Write("hardware-fault", "");
-  EXPECT_TRUE(IsError(
-      client_->Step(StepRequestFor("q", {"r"}, kObservation, {0})).status(),
-      StatusCode::kUnavailable, {"ECC error"}));
+  faults_.Write(GetParam().file, "");
+  // Had the first step counted, the second would be refused as a conflict.
+  for (const float value : {0.5F, 0.25F}) {
+    EXPECT_TRUE(IsError(
+        client_->Step(StepRequestFor("q", {"r"}, std::vector(22, value), {0}))
+            .status(),
+        StatusCode::kUnavailable, {GetParam().words}));
+  }
   Await("health to fail", [&] {
     return Must(client_->Health()) == "NOT_SERVING" &&
            Must(client_->Health("liveness")) == "NOT_SERVING";
   });
-  EXPECT_THAT(server_->log(),
-              testing::ContainsRegex("device_failed.*ECC error"));
+  AwaitTheLogLine("liveness fails");
+  EXPECT_OK(client_->Step(StepRequestFor("c", {"r"}, kObservation, {0})));
+}
+
+TEST_P(FailingGpu, WithNoModelOnItLeavesTheServerHealthy) {
+  faults_.Write(GetParam().file, "");
+  Start({"--device", "auto"});
+  const api::Placement placement = Must(client_->GetModel("q")).placement();
+  EXPECT_EQ(placement.device(), "cpu");
+  EXPECT_THAT(placement.reason(), HasSubstr(GetParam().words));
+  AwaitTheLogLine("the server goes on");
+  EXPECT_OK(client_->Step(StepRequestFor("q", {"r"}, kObservation, {0})));
+  EXPECT_EQ(Must(client_->Health()), "SERVING");
+  EXPECT_EQ(Must(client_->Health("liveness")), "SERVING");
 }
 
 TEST(ServerWithoutAGpu, ServesOnTheCpuAndRefusesCudaWithTheCause) {

@@ -20,10 +20,14 @@ struct EmulatedGpu {
 
   explicit EmulatedGpu(CudaPath path,
                        const emulator::EmulatorOptions& options = {},
-                       int max_launch_rows = kMaxLaunchRows) {
+                       int max_launch_rows = kMaxLaunchRows)
+      : EmulatedGpu(emulator::WithoutTimeLimits({path, max_launch_rows}),
+                    options) {}
+  EmulatedGpu(const CudaOptions& backend_options,
+              const emulator::EmulatorOptions& options) {
     auto runtime = std::make_unique<emulator::Emulator>(options);
     device = runtime.get();
-    backend = cuda::NewCudaBackend(std::move(runtime), {path, max_launch_rows});
+    backend = cuda::NewCudaBackend(std::move(runtime), backend_options);
   }
 
   emulator::Emulator* device = nullptr;
@@ -63,7 +67,8 @@ class Fleet {
     output_ = output.data();
     to_ = &slots_[steps_ % 2 * rows];
     return lane_->Start({rows, &input_, &output_, from.data(), to_,
-                         &normalizers, finite.data()});
+                         &normalizers, finite.data(),
+                         state_copies.empty() ? nullptr : state_copies.data()});
   }
 
   absl::Status Finish() {
@@ -82,6 +87,7 @@ class Fleet {
   std::vector<Slot> from;
   std::vector<float> output;
   std::vector<uint8_t> finite;
+  std::vector<float*> state_copies;
 
  private:
   std::vector<Slot> slots_;

@@ -72,7 +72,8 @@ class Stepping {
     outputs[0] = output.data();
     finite.assign(rows, 7);
     Must(lane_->Run({rows, &input, outputs.data(), from.data(), to.data(),
-                     &normalizers, finite.data()}));
+                     &normalizers, finite.data(),
+                     state_copies.empty() ? nullptr : state_copies.data()}));
     return output;
   }
 
@@ -91,6 +92,7 @@ class Stepping {
  public:
   Normalizers normalizers;
   std::vector<uint8_t> finite;
+  std::vector<float*> state_copies;
 };
 
 Graph SmallPolicy(uint64_t seed = 1) {
@@ -269,6 +271,49 @@ TEST_P(BackendTest, AStepLeavesTheStateThatItReadUntouched) {
   EXPECT_TRUE(SameBits(stepping.Step(input.values.data(), from, to), first));
   EXPECT_FALSE(
       SameBits(stepping.Step(input.values.data(), {kInitialSlot}, to), first));
+}
+
+TEST_P(BackendTest, AStepCopiesTheStatesThatAreWantedAndNoOthers) {
+  constexpr int kRows = 70;
+  constexpr int kStateSize = 2 * 5 + 3;
+  Random random(4);
+  Stepping stepping(*backend_, Chain({6}, {LstmLayer(5), GruLayer(3)}));
+  const std::vector<Slot> from(kRows, kInitialSlot);
+  const std::vector<Slot> to = stepping.ScatteredSlots(kRows, random);
+  for (const int wanted : {0, 1}) {
+    std::vector copies(kRows, std::vector<float>(kStateSize, 42));
+    stepping.state_copies.clear();
+    for (int row = 0; row < kRows; ++row) {
+      stepping.state_copies.push_back(row % 3 == wanted ? copies[row].data()
+                                                        : nullptr);
+    }
+    stepping.Step(RandomTensor({kRows, 6}, random).values.data(), from, to);
+    for (int row = 0; row < kRows; ++row) {
+      EXPECT_TRUE(SameBits(
+          copies[row], row % 3 == wanted ? stepping.State(to[row])
+                                         : std::vector<float>(kStateSize, 42)))
+          << row;
+    }
+  }
+}
+
+TEST_P(BackendTest, ASlabCopiesManyScatteredRowsEachWay) {
+  constexpr int kRows = 4100;  // More than a GPU stages at once.
+  Random random(4);
+  Stepping stepping(*backend_, Chain({2}, {GruLayer(3)}));
+  const std::vector<Slot> slots = stepping.ScatteredSlots(kRows, random);
+  const std::vector<float> written = RandomTensor({kRows, 3}, random).values;
+  std::vector<float> read(written.size());
+  std::vector<const float*> sources;
+  std::vector<float*> destinations;
+  for (int row = 0; row < kRows; ++row) {
+    sources.push_back(&written[3 * row]);
+    destinations.push_back(&read[3 * (kRows - 1 - row)]);
+  }
+  ASSERT_OK(stepping.slab().WriteRows(slots, sources));
+  ASSERT_OK(stepping.slab().ReadRows(std::vector(slots.rbegin(), slots.rend()),
+                                     destinations));
+  EXPECT_TRUE(SameBits(read, written));
 }
 
 TEST_P(BackendTest, NaNReachesTheFlagOfItsOwnRowThroughEachLayer) {

@@ -22,6 +22,7 @@ EmulatedDnn::EmulatedDnn(Emulator& device, cuda::StreamHandle stream)
     : device_(device), stream_(stream) {
   device_.WaitForDevice();
   device_.Count(&Counters::allocations);
+  device_.Count(&Counters::dnn_handles);
   device_.Count(&Counters::live_objects);
 }
 
@@ -44,6 +45,7 @@ absl::Status EmulatedDnn::Load(const Problem& problem) {
   RETURN_IF_ERROR(device_.AliveAndNotCapturing());
   device_.WaitForDevice();
   loaded_.insert(problem);
+  device_.Count(&Counters::dnn_plans);
   return absl::OkStatus();
 }
 
@@ -63,6 +65,7 @@ absl::Status EmulatedDnn::Submit(const char* call, Job job,
   }
   if (AnyOverlap(job.uses)) return Admit(call, 0, "a result overlaps another");
   RETURN_IF_ERROR(Load(job.problem));
+  device_.CountDirect(&Counters::library_calls);
   return device_.Enqueue(
       stream_, [call, job, work = std::move(work), &device = device_] {
         if (!AllInDeviceMemory(job.uses)) {

@@ -17,6 +17,11 @@ class EmulatedDnn final : public cuda::Dnn {
   EmulatedDnn(Emulator& device, cuda::StreamHandle stream);
   ~EmulatedDnn() override;
 
+  absl::Status SetStream(cuda::StreamHandle stream) override {
+    stream_ = stream;
+    return absl::OkStatus();
+  }
+
   // In dnn_convolution.cc.
   absl::StatusOr<std::vector<cuda::ConvolutionAlgorithm>> Algorithms(
       const cuda::ConvolutionProblem& problem) override;
@@ -75,7 +80,7 @@ class EmulatedDnn final : public cuda::Dnn {
                       std::function<absl::Status()> work);
 
   Emulator& device_;
-  const cuda::StreamHandle stream_;
+  cuda::StreamHandle stream_;
   std::set<Problem> loaded_;
 };
 

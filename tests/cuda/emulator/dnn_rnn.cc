@@ -87,9 +87,14 @@ void RunRnn(const RnnProblem& p, const RnnData& data) {
     for (int64_t i = 0; i < s.hidden; ++i) {
       const auto linear = [&](int id) {
         const RnnGate gate = s.Gate(weights, id);
-        return gate.bias[i] + Dot(gate.matrix + i * s.Depth(id),
-                                  id < s.gates ? x + line * s.input : &h[state],
-                                  s.Depth(id));
+        const float* matrix = gate.matrix + i * s.Depth(id);
+        const float* values = id < s.gates ? x + line * s.input : &h[state];
+        if (!p.tf32) return gate.bias[i] + Dot(matrix, values, s.Depth(id));
+        float sum = gate.bias[i];
+        for (int64_t k = 0; k < s.Depth(id); ++k) {
+          sum += ToTf32(matrix[k]) * ToTf32(values[k]);
+        }
+        return sum;
       };
       const auto both = [&](int id) {
         return linear(id) + linear(id + s.gates);

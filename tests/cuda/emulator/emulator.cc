@@ -35,7 +35,8 @@ thread_local Emulator::Stream* Emulator::capturing_ = nullptr;
 
 Emulator::Emulator(EmulatorOptions options)
     : options_(std::move(options)),
-      info_{"cuda:0 (emulated on the CPU)", options_.multiprocessors} {}
+      info_{"cuda:0 (emulated on the CPU)", options_.multiprocessors,
+            options_.architecture} {}
 
 Counters Emulator::counters() const {
   const MutexLock lock(mutex_);
@@ -45,6 +46,16 @@ Counters Emulator::counters() const {
 void Emulator::Count(int64_t Counters::*counter, int64_t amount) {
   const MutexLock lock(mutex_);
   counters_.*counter += amount;
+}
+
+void Emulator::CountDirect(int64_t Counters::*counter) {
+  if (capturing_ == nullptr) Count(counter);
+}
+
+bool Emulator::Hung() {
+  const bool now = options_.hangs && options_.hangs();
+  const MutexLock lock(mutex_);
+  return hung_ |= now;
 }
 
 absl::Status Emulator::Fail(absl::Status error) {
@@ -75,6 +86,7 @@ absl::Status Emulator::AliveAndNotCapturing() {
 void Emulator::WaitForDevice() {
   const MutexLock lock(mutex_);
   ++counters_.device_wide_waits;
+  if (hung_) ++counters_.endless_waits;
   if (open_captures_ > 0) {
     lost_.Update(absl::InternalError("the device is waited for in a capture"));
   }
@@ -135,18 +147,21 @@ absl::StatusOr<StreamHandle> Emulator::CreateStream(cuda::Urgency /*urgency*/) {
 }
 
 void Emulator::DestroyStream(StreamHandle stream) {
-  Synchronize(stream).IgnoreError();  // Its work still runs.
+  Synchronize(stream, 0).IgnoreError();  // Its work still runs.
   Count(&Counters::live_objects, -1);
   delete &Stream::Of(stream);
 }
 
-absl::Status Emulator::Synchronize(StreamHandle handle) {
+absl::Status Emulator::Synchronize(StreamHandle handle, double /*seconds*/) {
   RETURN_IF_ERROR(AliveAndNotCapturing());
   Stream& stream = Stream::Of(handle);
   const MutexLock lock(stream.mutex);
   if (stream.capture != nullptr) {
     return Fail(absl::InternalError("a capturing stream is waited for"));
   }
+  if (stream.pending.empty()) return absl::OkStatus();
+  Count(&Counters::waits);
+  if (Hung()) return absl::DeadlineExceededError("the stream is still busy");
   for (const Work& work : std::exchange(stream.pending, {})) {
     LoseContext(work());
     RETURN_IF_ERROR(Alive());
@@ -167,6 +182,13 @@ absl::Status Emulator::Copy(StreamHandle stream, const void* device, void* host,
                             int64_t bytes, bool to_device) {
   if (Locate(device, bytes).region == nullptr || IsDeviceAddress(host)) {
     return Fail(absl::InternalError("a copy has an invalid argument"));
+  }
+  CountDirect(&Counters::copies);
+  // Memory that is not pinned makes the call wait for the stream.
+  if (!to_device) {
+    Stream& busy = Stream::Of(stream);
+    const MutexLock lock(busy.mutex);
+    if (!busy.pending.empty() && Hung()) Count(&Counters::endless_waits);
   }
   return Enqueue(stream, [=, this] {
     const Place place = Locate(device, bytes);
@@ -197,6 +219,7 @@ absl::Status Emulator::CopyOnDevice(StreamHandle stream, void* to,
   if (bytes < 1 || AnyOverlap(uses)) {
     return Fail(absl::InternalError("a copy has an invalid argument"));
   }
+  CountDirect(&Counters::copies);
   return Enqueue(stream, [=] {
     if (!AllInDeviceMemory(uses))
       return absl::InternalError("a copy is out of bounds");
@@ -206,6 +229,7 @@ absl::Status Emulator::CopyOnDevice(StreamHandle stream, void* to,
 }
 
 absl::Status Emulator::Zero(StreamHandle stream, void* address, int64_t bytes) {
+  CountDirect(&Counters::copies);
   return Enqueue(stream, [=] {
     const Place place = Locate(address, bytes);
     if (place.region == nullptr) {
@@ -245,6 +269,7 @@ absl::Status Emulator::RunKernel(const cuda::KernelLaunch& launch,
       RunGrid({launch.blocks, launch.threads, launch.shared_bytes, backwards},
               [&] { options_.kernels(launch); });
   Count(&Counters::kernels_run);
+  Count(&Counters::weights_loaded, result.weights_loaded);
   Count(&Counters::bytes_to_device, result.mapped_bytes_read);
   Count(&Counters::bytes_to_host, result.mapped_bytes_written);
   return result.status;
@@ -255,6 +280,10 @@ absl::Status Emulator::Matmul(StreamHandle stream,
   if (absl::Status status = CheckMatmul(call); !status.ok()) {
     return Fail(std::move(status));
   }
+  if (options_.lacks_algorithm && options_.lacks_algorithm(call)) {
+    return absl::UnimplementedError("cuBLASLt has no algorithm for it");
+  }
+  CountDirect(&Counters::library_calls);
   const bool first = [&] {
     const MutexLock lock(mutex_);
     return loaded_products_
@@ -305,7 +334,7 @@ absl::StatusOr<GraphHandle> Emulator::EndCapture(StreamHandle handle) {
     const MutexLock lock(mutex_);
     --open_captures_;
   }
-  if (stream.capture_spoiled) {
+  if (stream.capture_spoiled || options_.refuses_captures) {
     return Fail(absl::InternalError("an earlier error spoiled the capture"));
   }
   Count(&Counters::live_objects);

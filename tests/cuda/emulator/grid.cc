@@ -83,6 +83,9 @@ class Grid {
     if (access == Access::kLoadConstant && space != Space::kDevice) {
       return Fault("a constant is not in device memory");
     }
+    if (access == Access::kLoadConstant && bytes == sizeof(float)) {
+      ++result_.weights_loaded;
+    }
     if (space == Space::kMapped) {
       (writes ? result_.mapped_bytes_written : result_.mapped_bytes_read) +=
           bytes;

@@ -21,6 +21,7 @@ struct GridResult {
   absl::Status status;  // The first fault.
   int64_t mapped_bytes_read = 0;
   int64_t mapped_bytes_written = 0;
+  int64_t weights_loaded = 0;  // Floats, by LoadConstant.
 };
 
 // Runs `kernel` once for each thread, on the calling host thread. These are

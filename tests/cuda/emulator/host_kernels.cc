@@ -12,6 +12,7 @@ void REFLEXD_KERNELS_NAME(const cuda::KernelLaunch& launch) {
   using enum cuda::Kernel;
   if (launch.kernel == kFused) return cuda::RunTile<kFused>(launch.args);
   if (launch.kernel == kSegment) return cuda::RunTile<kSegment>(launch.args);
+  if (launch.kernel == kUpdate) return cuda::RunUpdate(launch.update);
   cuda::RunSpread(launch.args, launch.op);
 }
 

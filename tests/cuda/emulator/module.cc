@@ -1,6 +1,7 @@
 // The entry point of libreflexd_cuda_emulated.so, which a test gives the real
 // server in REFLEXD_CUDA_MODULE. While the folder REFLEXD_EMULATOR_FAULTS holds
-// a file "out-of-memory" or "hardware-fault", that is what the device suffers.
+// a file "out-of-memory", "hardware-fault" or "hang", that is what the device
+// suffers.
 
 #include <unistd.h>
 
@@ -25,10 +26,11 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(const CudaOptions& options) {
     };
     device.out_of_memory = [has](int64_t) { return has("out-of-memory"); };
     device.hardware_fault = [has] { return has("hardware-fault"); };
+    device.hangs = [has] { return has("hang"); };
   }
-  return cuda::NewCudaBackend(
-      std::make_unique<Emulator>(device),
-      {options.path, std::min(options.max_launch_rows, kMaxLaunchRows)});
+  CudaOptions slow = WithoutTimeLimits(options);
+  slow.max_launch_rows = std::min(options.max_launch_rows, kMaxLaunchRows);
+  return cuda::NewCudaBackend(std::make_unique<Emulator>(device), slow);
 }
 
 }  // namespace

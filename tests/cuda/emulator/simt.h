@@ -5,12 +5,14 @@
 #include <cstdint>
 
 #include "core/base/narrow.h"
+#include "tests/cuda/emulator/operands.h"
 
 #define REFLEXD_DEVICE inline
 #define REFLEXD_DEVICE_CALL inline
 #define REFLEXD_KERNEL(max_threads)
 #define REFLEXD_KERNEL_ARGS const
 #define REFLEXD_UNROLL
+#define REFLEXD_NO_UNROLL
 
 namespace reflexd::emulator {
 
@@ -64,6 +66,7 @@ inline void AtomicOr(int* address, int bits) {
 }
 
 inline float FloatOfBits(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline float FloatOfHalf(uint16_t bits) { return emulator::FromHalf(bits); }
 inline uint16_t Bfloat16Bits(float x) { return RoundToBfloat16(x); }
 inline uint16_t HalfBits(float x) { return RoundToHalf(x); }
 
