@@ -72,8 +72,6 @@ bool Version::HasSamePorts(const Version& other) const {
 }
 
 absl::Status Version::Warm() {
-  RETURN_IF_ERROR(step_lanes_.Reserve(placement_.backend->concurrency()));
-  RETURN_IF_ERROR(evaluation_lanes_.Reserve(1));
   std::vector<Tensor> zeros;
   for (const Port& port : graph().inputs()) {
     Shape shape = graph().shape(port.value);
@@ -82,7 +80,10 @@ absl::Status Version::Warm() {
   }
   // A model need not be finite at zero.
   const absl::Status status = RunSequences(executable(), zeros).status();
-  return absl::IsOutOfRange(status) ? absl::OkStatus() : status;
+  if (!absl::IsOutOfRange(status)) RETURN_IF_ERROR(status);
+  // Last, so that a GPU's lane from the run above becomes one of these.
+  RETURN_IF_ERROR(step_lanes_.Reserve(placement_.backend->concurrency()));
+  return evaluation_lanes_.Reserve(1);
 }
 
 }  // namespace reflexd
