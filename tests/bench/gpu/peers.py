@@ -185,14 +185,20 @@ PEERS: dict[str, Callable[[Case], Step]] = {
 }
 
 
-def median_microseconds(step: Step, seconds: float) -> float:
+def microseconds(step: Step, seconds: float) -> list[float]:
+    """The time of each call, for about `seconds`."""
     times: list[float] = []
     end = time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
         start = time.perf_counter()
         step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
+        times.append((time.perf_counter() - start) * 1e6)
+    return times
+
+
+def median_microseconds(step: Step) -> float:
+    microseconds(step, WARM_UP_SECONDS)
+    return statistics.median(microseconds(step, MEASURED_SECONDS))
 
 
 def measure(name: str, ours: dict[str, Any], weights: Path, device: str) -> float:
@@ -207,8 +213,7 @@ def measure(name: str, ours: dict[str, Any], weights: Path, device: str) -> floa
     error = numpy.abs(actions[0] - ours["second_output"]).max()
     if not error <= TOLERANCE:
         sys.exit(f"{name} is {error} off on {ours['policy']}; it was not timed")
-    median_microseconds(step, WARM_UP_SECONDS)
-    return median_microseconds(step, MEASURED_SECONDS)
+    return median_microseconds(step)
 
 
 def main() -> int:
