@@ -29,7 +29,7 @@ class Bundle:
             path.chmod(0o755)
         (stage / "libc").mkdir()
         (stage / "libc/version").write_text("glibc 2.0")
-        with tarfile.open(folder / "programs.tar.gz", "w:gz") as archive:
+        with tarfile.open(folder / "programs.tar.xz", "w:xz") as archive:
             archive.add(stage, ".")
         (folder / "VERSION").write_text("a test")
         self.out = folder / "out"
