@@ -65,7 +65,7 @@ bool BatchRunner::Enlist(StepJob& job) {
   if (job.refused()) return true;
   if (next_row_ == 0) {
     SizeOutputs(job.result);
-    job.claims.token_states.clear();
+    job.claims.token_floats = 0;
   }
   for (; next_row_ < std::ssize(job.result.rows) && !job.refused();
        ++next_row_) {
@@ -143,10 +143,12 @@ absl::Status BatchRunner::Start(Group& group) {
     next += rows * output.size;
   }
 
-  group.state_copies.clear();
-  for (const auto& [job, first, count] : group.ranges) {
-    for (int64_t i = 0; group.wants_states && i < count; ++i)
-      group.state_copies.push_back(job->token_state(first + i));
+  if (group.wants_states) {
+    group.state_copies.resize(rows);
+    float** copy = group.state_copies.data();
+    for (const auto& [job, first, count] : group.ranges) {
+      for (int64_t i = 0; i < count; ++i) *copy++ = job->token_state(first + i);
+    }
   }
   if (!group.given_slots.empty()) {
     RETURN_IF_ERROR(group.version->executable().slab().WriteRows(

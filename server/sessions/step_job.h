@@ -63,7 +63,8 @@ struct JobClaims {
   // Where each row's session was in the table last time, since a stream tends
   // to name the same ones.
   std::vector<uint32_t> positions;
-  std::vector<float> token_states;
+  std::vector<float> token_states;  // The first `token_floats` are in use.
+  size_t token_floats = 0;
 };
 
 // A request on its way through a Stepper. Its door fills in `request` and
@@ -95,10 +96,10 @@ struct StepJob {
   // Makes room for the state that goes into a row's token, which may move the
   // other rows' states.
   void ReserveTokenState(size_t row) {
-    const size_t start = claims.token_states.size();
-    claims.rows[row].token_state = start;
-    claims.token_states.resize(start +
-                               result.rows[row].version->plan().state_size());
+    claims.rows[row].token_state = claims.token_floats;
+    claims.token_floats += result.rows[row].version->plan().state_size();
+    if (claims.token_floats > claims.token_states.size())
+      claims.token_states.resize(claims.token_floats);
   }
   // Null for a row that gets no token.
   float* token_state(size_t row) {

@@ -89,18 +89,32 @@ void WriteOutputsWithoutRun(StepJob& job, size_t index) {
   }
 }
 
+void CompleteRowsThatDidNotRun(StepJob& job) {
+  const bool tokens = job.request.return_states;
+  if (tokens) ReadStatesOfRetries(job);
+  for (size_t i = 0; i < job.size(); ++i) {
+    if (job.result.rows[i].runs()) continue;
+    if (tokens) WriteToken(job, i);
+    WriteOutputsWithoutRun(job, i);
+  }
+}
+
 }  // namespace
 
 void CompleteReply(StepJob& job) {
   const bool tokens = job.request.return_states;
   job.result.states.resize(tokens ? job.size() : 0);
-  if (tokens) ReadStatesOfRetries(job);
+  bool all_ran = true;
   for (size_t i = 0; i < job.size(); ++i) {
     RowResult& row = job.result.rows[i];
-    if (row.runs()) row.mark = MarkAfter(job, i);
+    if (!row.runs()) {
+      all_ran = false;
+      continue;
+    }
+    row.mark = MarkAfter(job, i);
     if (tokens) WriteToken(job, i);
-    if (!row.runs()) WriteOutputsWithoutRun(job, i);
   }
+  if (!all_ran) CompleteRowsThatDidNotRun(job);
   if (job.claims.token_states.size() > kMaxKeptStateFloats)
     job.claims.token_states = std::vector<float>();
 }
