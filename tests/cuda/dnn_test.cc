@@ -66,7 +66,13 @@ emulator::EmulatorOptions Refusing(const std::string& call, absl::Status error,
 
 const absl::Status kNotSupported = absl::UnimplementedError("NOT_SUPPORTED");
 
-class CudnnServingTest : public BackendTest {};
+class CudnnServingTest : public BackendTest {
+ protected:
+  // The libraries decline bf16 there, so our own kernels take it.
+  bool OnAT4() const {
+    return backend_->description().find("T4)") != std::string::npos;
+  }
+};
 INSTANTIATE_TEST_SUITE_P(Emulated, CudnnServingTest,
                          testing::Values(Emulated("graph", CudaPath::kGraph, 4,
                                                   4)),
@@ -78,7 +84,10 @@ INSTANTIATE_TEST_SUITE_P(Gpu, CudnnServingTest,
 TEST_P(CudnnServingTest, TakesPlainWindowsInEachPrecision) {
   for (const Precision precision : {Precision::kFp32, Precision::kTf32,
                                     Precision::kBf16, Precision::kFp16}) {
-    EXPECT_EQ(ExpectServes(*backend_, SmallVision(), precision), "");
+    const std::string notices =
+        ExpectServes(*backend_, SmallVision(), precision);
+    if (precision == Precision::kBf16 && OnAT4()) continue;
+    EXPECT_EQ(notices, "");
   }
 }
 
@@ -90,7 +99,7 @@ TEST_P(CudnnServingTest, FusesPlainAttentionAndNamesTheRest) {
   if (plain.find("needs cuDNN 9.13") != std::string::npos) {
     GTEST_SKIP() << plain;
   }
-  EXPECT_EQ(plain, "");
+  EXPECT_EQ(plain.empty(), !OnAT4()) << plain;
   EXPECT_THAT(notices(SelfAttention(5)), HasSubstr("multiple of 8"));
   EXPECT_THAT(notices(SelfAttention(8, {{"causal", true}})),
               HasSubstr("masked or causal"));
