@@ -100,14 +100,21 @@ void WriteOutputsWithoutRun(StepJob& job, size_t index) {
 }  // namespace
 
 void CompleteReply(StepJob& job) {
-  const bool tokens = job.request.return_states;
-  job.result.state_rows.clear();
-  if (tokens) ReadStatesOfRetries(job);
+  bool all_ran = true;
+  bool any_token = false;
   for (size_t i = 0; i < job.size(); ++i) {
     RowResult& row = job.result.rows[i];
     if (row.runs()) row.mark = MarkAfter(job, i);
-    if (tokens) WriteToken(job, i);
-    if (!row.runs()) WriteOutputsWithoutRun(job, i);
+    all_ran &= row.runs();
+    any_token |= job.claims.rows[i].token_state.has_value();
+  }
+  job.result.state_rows.clear();
+  if (job.request.return_states && (any_token || !all_ran)) {
+    if (!all_ran) ReadStatesOfRetries(job);
+    for (size_t i = 0; i < job.size(); ++i) WriteToken(job, i);
+  }
+  for (size_t i = 0; !all_ran && i < job.size(); ++i) {
+    if (!job.result.rows[i].runs()) WriteOutputsWithoutRun(job, i);
   }
   if (job.claims.token_states.size() > kMaxKeptStateFloats)
     job.claims.token_states = std::vector<float>();

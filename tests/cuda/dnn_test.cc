@@ -66,7 +66,13 @@ emulator::EmulatorOptions Refusing(const std::string& call, absl::Status error,
 
 const absl::Status kNotSupported = absl::UnimplementedError("NOT_SUPPORTED");
 
-class CudnnServingTest : public BackendTest {};
+class CudnnServingTest : public BackendTest {
+ protected:
+  // The libraries decline bf16 there, so our own kernels take it.
+  bool OnAT4() const {
+    return backend_->description().find("T4)") != std::string::npos;
+  }
+};
 INSTANTIATE_TEST_SUITE_P(Emulated, CudnnServingTest,
                          testing::Values(Emulated("graph", CudaPath::kGraph, 4,
                                                   4)),
@@ -78,7 +84,10 @@ INSTANTIATE_TEST_SUITE_P(Gpu, CudnnServingTest,
 TEST_P(CudnnServingTest, TakesPlainWindowsInEachPrecision) {
   for (const Precision precision : {Precision::kFp32, Precision::kTf32,
                                     Precision::kBf16, Precision::kFp16}) {
-    EXPECT_EQ(ExpectServes(*backend_, SmallVision(), precision), "");
+    const std::string notices =
+        ExpectServes(*backend_, SmallVision(), precision);
+    if (precision == Precision::kBf16 && OnAT4()) continue;
+    EXPECT_EQ(notices, "");
   }
 }
 
@@ -90,7 +99,7 @@ TEST_P(CudnnServingTest, FusesPlainAttentionAndNamesTheRest) {
   if (plain.find("needs cuDNN 9.13") != std::string::npos) {
     GTEST_SKIP() << plain;
   }
-  EXPECT_EQ(plain, "");
+  EXPECT_EQ(plain.empty(), !OnAT4()) << plain;
   EXPECT_THAT(notices(SelfAttention(5)), HasSubstr("multiple of 8"));
   EXPECT_THAT(notices(SelfAttention(8, {{"causal", true}})),
               HasSubstr("masked or causal"));
@@ -122,6 +131,28 @@ TEST(EmulatedCudnn, AStepIsOneGraphThatAllocatesNothing) {
     EXPECT_EQ(executable->bytes(), after.device_bytes);
   }
   EXPECT_EQ(executable->bytes(), gpu.device->counters().device_bytes);
+}
+
+TEST(EmulatedCudnn, LanesAndModelsThatAreAlikeShareTheirPlans) {
+  const EmulatedGpu gpu(CudaPath::kGraph, {}, 8);
+  const auto first = MustCompile(*gpu.backend, SmallVision());
+  const auto second = MustCompile(*gpu.backend, SmallVision());
+  const std::unique_ptr<Lane> lanes[] = {
+      Must(first->NewLane()), Must(first->NewLane()), Must(second->NewLane())};
+  EXPECT_EQ(gpu.device->counters().dnn_handles, 1);
+  // A convolution and a pool, at 1, 2, 4 and 8 rows.
+  EXPECT_EQ(gpu.device->counters().dnn_plans, 2 * 4);
+}
+
+TEST(EmulatedCudnn, ALoadThatRunsOutOfTimePadsToTheLargestGraph) {
+  const EmulatedGpu gpu({.path = CudaPath::kGraph,
+                         .max_launch_rows = 16,
+                         .hang_seconds = 3600,
+                         .capture_seconds = 0},
+                        {});
+  EXPECT_THAT(ExpectServes(*gpu.backend, SmallVision()),
+              HasSubstr("over 1 rows is padded to 16"));
+  EXPECT_EQ(gpu.device->counters().captures, 2);
 }
 
 TEST(EmulatedCudnn, OnlyAModelThatNeedsItMissesIt) {
@@ -224,7 +255,7 @@ class EmulatorDnn : public testing::Test {
     RETURN_IF_ERROR(algorithms.status());
     RETURN_IF_ERROR(dnn_->Convolve(call.problem, algorithms->back().id,
                                    call.data, call.workspace));
-    return gpu_.Synchronize(stream_);
+    return gpu_.Synchronize(stream_, 0);
   }
 
   static testing::AssertionResult Says(const absl::Status& status,
