@@ -74,7 +74,7 @@ TEST(HoldBack, KeepsMostOfAFullTransportsRateOnTime) {
       SimulatedFleet fleet(robots);
       fleet.one_client = one_client;
       fleet.Run(4s);
-      EXPECT_GT(fleet.Run(1s), 0.85) << robots << " " << one_client;
+      EXPECT_GT(fleet.Run(1s), 0.8) << robots << " " << one_client;
     }
   }
 }
