@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/cord.h"
 #include "absl/strings/numbers.h"
@@ -15,6 +16,9 @@ constexpr int kRequestsPerReturn = 10;
 // A line that is not in use begins this far in the past. Its first places
 // therefore mean no wait.
 constexpr std::chrono::seconds kHeadStart(1);
+// After this long without a refusal the server has room, or those in the line
+// have left. The next robot need not wait behind them.
+constexpr std::chrono::milliseconds kLongestLull(300);
 // Requests come in bursts, so their mean gap is taken over many. A longer gap
 // is a stall or a silence, which says nothing about the flood that follows it.
 constexpr int kGapsInMean = 256;
@@ -36,10 +40,11 @@ void HoldBack::NoteRequest(TimePoint now) {
 
 Duration HoldBack::Refuse(absl::string_view name, TimePoint now) {
   const std::string_view key(name.data(), name.size());
-  auto line = line_ends_.find(key);
-  if (line == line_ends_.end())
-    line = line_ends_.emplace(key, TimePoint::min()).first;
-  TimePoint& end = line->second;
+  auto line = lines_.find(key);
+  if (line == lines_.end()) line = lines_.emplace(key, Line()).first;
+  auto& [end, last_joined] = line->second;
+  if (now - std::exchange(last_joined, now) > kLongestLull)
+    end = std::min(end, now);
   end = std::max(end, now - kHeadStart) + kRequestsPerReturn * mean_gap_;
   end = std::min(end, now + kLongest);
   last_return_ = std::max(last_return_, end);

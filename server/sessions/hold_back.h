@@ -29,9 +29,14 @@ class HoldBack {
   bool IsHolding(TimePoint now) const { return last_return_ > now; }
 
  private:
+  struct Line {
+    TimePoint end;
+    TimePoint last_joined;
+  };
+
   TimePoint last_request_;
   Duration mean_gap_{};  // Between two requests.
-  std::map<std::string, TimePoint, std::less<>> line_ends_;
+  std::map<std::string, Line, std::less<>> lines_;
   TimePoint last_return_;
 };
 

@@ -109,7 +109,9 @@ TEST(HoldBack, OneNamesFloodDoesNotHoldAnotherBackAndIsForgotten) {
   EXPECT_EQ(hold_back.Refuse("greedy", now), HoldBack::kLongest);
   EXPECT_EQ(hold_back.Refuse("other", now), Duration::zero());
   EXPECT_TRUE(hold_back.IsHolding(now));
-  now += HoldBack::kLongest + 1s;
+  now += 500ms;
+  EXPECT_LT(hold_back.Refuse("greedy", now), 2ms);
+  now += HoldBack::kLongest;
   EXPECT_FALSE(hold_back.IsHolding(now));
   EXPECT_EQ(hold_back.Refuse("greedy", now), Duration::zero());
 }
