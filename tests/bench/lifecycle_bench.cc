@@ -1,5 +1,7 @@
 // What robots notice of uploads and normalization updates, and the memory that
 // a large checkpoint takes on its way up and down.
+//
+// Given a server's address, it only makes the changes, and prints their time.
 
 #include <chrono>
 #include <cstdio>
@@ -53,7 +55,10 @@ uint64_t BusiestVersion(const ModelClient& model) {
 }
 
 // Returns the seconds that it took.
-double Change(const ModelClient& model, const std::vector<std::string>& files) {
+double Change(const std::string& address) {
+  const ModelClient model(address);
+  std::vector<std::string> files(kUploads);
+  for (int i = 0; i < kUploads; ++i) files[i] = PolicyFile(i + 2);
   const auto period =
       Clock::duration(kWindow) / (kUploads * (kUpdatesPerUpload + 1) + 50);
   const Clock::time_point start = Clock::now() + kWarmup;
@@ -72,6 +77,15 @@ double Change(const ModelClient& model, const std::vector<std::string>& files) {
     }
   }
   return Seconds(Clock::now() - start);
+}
+
+// In the robots' process, the operator's calls share gRPC's one poller with
+// them, which delays their replies whatever the server does.
+double ChangeFromAnotherProcess(const std::string& address) {
+  const Outcome outcome =
+      RunCommand({{ProgramPath("lifecycle_bench"), address}});
+  if (outcome.exit_code != 0) throw std::runtime_error(outcome.err);
+  return std::stod(outcome.out);
 }
 
 LatencyHistogram StepFor(Clock::duration duration, const std::string& address,
@@ -94,9 +108,7 @@ double P99Microseconds(const LatencyHistogram& latency) {
   return Seconds(latency.Quantile(0.99)) * 1e6;
 }
 
-void MeasureLatency(double rate_hz) {
-  std::vector<std::string> files(kUploads);
-  for (int i = 0; i < kUploads; ++i) files[i] = PolicyFile(i + 2);
+void MeasureLatency(double rate_hz, bool apart) {
   Comparison p99;
   std::vector<double> seconds;
   for (int round = 0; round < kRounds; ++round) {
@@ -106,7 +118,8 @@ void MeasureLatency(double rate_hz) {
     p99.peer.push_back(
         P99Microseconds(StepFor(kWindow, server.address(), rate_hz)));
     auto changes =
-        std::async(std::launch::async, [&] { return Change(model, files); });
+        std::async(std::launch::async,
+                   apart ? ChangeFromAnotherProcess : Change, server.address());
     LatencyHistogram latency = StepFor(kWindow, server.address(), rate_hz);
     // If the changes fall behind, the robots go on until they are done.
     while (changes.wait_for(Clock::duration()) != std::future_status::ready) {
@@ -116,10 +129,10 @@ void MeasureLatency(double rate_hz) {
     seconds.push_back(changes.get());
   }
   absl::PrintF(
-      "| %s | %.0f | %.0f | %.2f× | %.1f | 2× %s |\n",
+      "| %s | %s | %.0f | %.0f | %.2f× | %.1f | 2× %s |\n",
       rate_hz > 0 ? absl::StrFormat("%.0f Hz", rate_hz) : "closed loop",
-      Median(p99.peer), Median(p99.ours), p99.Ratio(), Median(seconds),
-      Verdict(p99.Ratio() <= 2));
+      apart ? "its own" : "the robots'", Median(p99.peer), Median(p99.ours),
+      p99.Ratio(), Median(seconds), Verdict(p99.Ratio() <= 2));
   std::fflush(stdout);
 }
 
@@ -166,11 +179,17 @@ void MeasureLargeCheckpoint() {
 }  // namespace
 }  // namespace reflexd
 
-int main() {
+int main(int argc, char** argv) {
+  if (argc == 2) {
+    absl::PrintF("%f\n", reflexd::Change(argv[1]));
+    return 0;
+  }
   absl::PrintF(
-      "| 64 robots | quiet p99, µs | p99 during 100 uploads and 1,000 updates "
-      "| ratio | seconds that they took | target |\n"
-      "| --- | --- | --- | --- | --- | --- |\n");
-  for (const double rate_hz : {100, 0}) reflexd::MeasureLatency(rate_hz);
+      "| 64 robots | the operator's process | quiet p99, µs | p99 during 100 "
+      "uploads and 1,000 updates | ratio | seconds that they took | target |\n"
+      "| --- | --- | --- | --- | --- | --- | --- |\n");
+  reflexd::MeasureLatency(100, /*apart=*/true);
+  for (const double rate_hz : {100, 0})
+    reflexd::MeasureLatency(rate_hz, /*apart=*/false);
   reflexd::MeasureLargeCheckpoint();
 }
