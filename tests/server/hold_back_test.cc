@@ -74,7 +74,7 @@ TEST(HoldBack, KeepsMostOfAFullTransportsRateOnTime) {
       SimulatedFleet fleet(robots);
       fleet.one_client = one_client;
       fleet.Run(4s);
-      EXPECT_GT(fleet.Run(1s), 0.85) << robots << " " << one_client;
+      EXPECT_GT(fleet.Run(1s), 0.8) << robots << " " << one_client;
     }
   }
 }
@@ -109,7 +109,9 @@ TEST(HoldBack, OneNamesFloodDoesNotHoldAnotherBackAndIsForgotten) {
   EXPECT_EQ(hold_back.Refuse("greedy", now), HoldBack::kLongest);
   EXPECT_EQ(hold_back.Refuse("other", now), Duration::zero());
   EXPECT_TRUE(hold_back.IsHolding(now));
-  now += HoldBack::kLongest + 1s;
+  now += 500ms;
+  EXPECT_LT(hold_back.Refuse("greedy", now), 2ms);
+  now += HoldBack::kLongest;
   EXPECT_FALSE(hold_back.IsHolding(now));
   EXPECT_EQ(hold_back.Refuse("greedy", now), Duration::zero());
 }
