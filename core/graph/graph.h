@@ -63,7 +63,7 @@ class Graph {
   const std::vector<Port>& outputs() const { return outputs_; }
   const std::vector<State>& states() const { return states_; }
   const std::vector<Node>& nodes() const { return nodes_; }
-  // Text from the source file. Shown, never acted on.
+  // Text from the source file. Only what metadata.h names is acted on.
   const std::map<std::string, std::string>& metadata() const {
     return metadata_;
   }
