@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "client/cli/connection.h"
 #include "client/cli/format_arguments.h"
 #include "client/cli/model_settings.h"
@@ -48,9 +49,14 @@ void WriteImportOptions(const ImportOptions& options,
   }
 }
 
-bool StartsAsOnnx(FILE* file) {
-  char head[16];
-  return IsOnnxModel({head, std::fread(head, 1, sizeof(head), file)});
+// An ONNX model may have external data, which has to go with it. A zip or a
+// pickle may be PyTorch's, and only this side knows the path to convert.
+bool MustBeReadHere(FILE* file) {
+  char bytes[16];
+  const absl::string_view head(bytes,
+                               std::fread(bytes, 1, sizeof(bytes), file));
+  return IsOnnxModel(head) || absl::StartsWith(head, "PK") ||
+         absl::StartsWith(head, "\x80\x02\x8a");
 }
 
 class UploadCommand : public Command {
@@ -84,8 +90,7 @@ class UploadCommand : public Command {
     const bool regular = S_ISREG(info.st_mode);
     if (regular) first_.set_size(info.st_size);
     WriteImportOptions(import_, first_);
-    if (regular && path_ != "-" && StartsAsOnnx(file)) {
-      // It may have external data, which has to go with it.
+    if (regular && path_ != "-" && MustBeReadHere(file)) {
       ASSIGN_OR_RETURN(whole_, ReadCheckpointFile(path_));
       FILE* memory = fmemopen(whole_.data(), whole_.size(), "rb");
       if (memory == nullptr) return ReadError();

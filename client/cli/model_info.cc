@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "core/base/text.h"
 #include "core/formats/digest.h"
+#include "core/graph/metadata.h"
 #include "core/graph/sources.h"
 #include "core/layers/standardize.h"
 
@@ -101,6 +102,7 @@ ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
     SetPort(port.name, graph.shape(port.value), *model.add_outputs(),
             port.type);
   }
+  model.mutable_outputs(0)->set_is_action(FirstOutputIsAction(graph));
   for (const State& state : graph.states()) {
     const Value& value = graph.values()[state.current];
     SetPort(value.name, value.shape, *model.add_states());
@@ -108,7 +110,7 @@ ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
   for (const Node& node : graph.nodes()) {
     SetLayer(graph, node, *model.add_layers());
   }
-  for (const auto& [key, value] : graph.metadata()) {
+  for (const auto& [key, value] : ShownMetadata(graph)) {
     (*model.mutable_metadata())[AsUtf8(key)] = AsUtf8(value);
   }
   for (const std::string& notice : checkpoint.notices) {
@@ -127,6 +129,7 @@ std::string PortsText(
           absl::AsciiStrToLower(DataType_Name(port.dtype()));
       absl::StrAppend(out, " ", absl::StripPrefix(name, "data_type_"));
     }
+    if (port.is_action()) absl::StrAppend(out, " (the action)");
     if (port.has_whole_numbers()) {
       absl::StrAppend(out, " from ", port.whole_numbers().lowest(), " to ",
                       port.whole_numbers().highest());

@@ -16,23 +16,32 @@
 namespace reflexd {
 namespace {
 
+absl::StatusOr<Checkpoint> ReadOnnxCheckpoint(absl::string_view bytes,
+                                              const OnnxOptions& options) {
+  ASSIGN_OR_RETURN(OnnxImport model, ReadOnnx(bytes, options));
+  Checkpoint checkpoint{.graph = std::move(model.graph),
+                        .format = Format::kOnnx,
+                        .notices = std::move(model.notices)};
+  if (!model.example_inputs.empty()) {
+    checkpoint.example = {std::move(model.example_inputs),
+                          std::move(model.example_outputs)};
+  }
+  return checkpoint;
+}
+
 absl::StatusOr<Checkpoint> Read(absl::string_view bytes, Format format,
                                 const ImportOptions& options) {
-  if (format == Format::kOnnx) {
-    ASSIGN_OR_RETURN(OnnxImport model, ReadOnnx(bytes, options.onnx));
-    return Checkpoint{.graph = std::move(model.graph),
-                      .format = Format::kOnnx,
-                      .notices = std::move(model.notices)};
-  }
   if (format == Format::kRltoolsHdf5 || format == Format::kRltoolsTar) {
     ASSIGN_OR_RETURN(
         const std::unique_ptr<Tree> tree,
         format == Format::kRltoolsTar ? OpenTar(bytes) : OpenHdf5(bytes));
     return ReadRltools(*tree, format, options);
   }
-  ASSIGN_OR_RETURN(Checkpoint checkpoint, format == Format::kJson
-                                              ? ReadJson(bytes)
-                                              : ReadNative(bytes));
+  ASSIGN_OR_RETURN(Checkpoint checkpoint,
+                   format == Format::kOnnx
+                       ? ReadOnnxCheckpoint(bytes, options.onnx)
+                   : format == Format::kJson ? ReadJson(bytes)
+                                             : ReadNative(bytes));
   if (checkpoint.example) {
     ASSIGN_OR_RETURN(const Replay replay,
                      ReplayExample(checkpoint.graph, *checkpoint.example));
@@ -93,6 +102,7 @@ absl::StatusOr<Checkpoint> ParseCheckpoint(absl::string_view bytes,
 
 absl::StatusOr<std::string> ReadCheckpointFile(const std::string& path) {
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path, kMaxCheckpointBytes));
+  RETURN_IF_ERROR(Within(Quote(path), CheckNeedsNoConverter(bytes, path)));
   ASSIGN_OR_RETURN(std::optional<std::string> bundle,
                    Within(Quote(path), BundleExternalData(path, bytes)));
   return bundle ? *std::move(bundle) : std::move(bytes);

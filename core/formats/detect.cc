@@ -1,7 +1,11 @@
 #include "core/formats/detect.h"
 
+#include <algorithm>
+#include <string>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
@@ -12,6 +16,8 @@ namespace {
 
 constexpr size_t kInspectedBytes = 4096;
 constexpr absl::string_view kHdf5Signature = "\x89HDF\r\n\x1a\n";
+// The pickled number with which torch.save began a file before PyTorch 1.6.
+constexpr absl::string_view kLegacyTorchSignature = "\x80\x02\x8a\x0a\x6c\xfc";
 constexpr char kFormats[] =
     "Reflexd reads its native file, a JSON model description, ONNX, and "
     "RLtools checkpoints as HDF5 or tar";
@@ -32,14 +38,31 @@ bool IsWideText(absl::string_view bytes) {
 
 bool IsZip(absl::string_view bytes) { return HasAt(bytes, 0, "PK\x03\x04"); }
 
-// Stable-Baselines3's zip has such files further on.
-bool IsPyTorchZip(absl::string_view bytes) {
+// Which of the files that reflexd-convert reads this is, or null. A zip names
+// its first member at its start, and lists all of them at its end.
+const char* PyTorchKind(absl::string_view bytes) {
+  if (HasAt(bytes, 0, kLegacyTorchSignature)) return "a PyTorch checkpoint";
   const absl::string_view head = bytes.substr(0, kInspectedBytes);
   const absl::string_view tail = bytes.substr(bytes.size() - head.size());
-  const auto names = [&](const char* ending) {
-    return absl::StrContains(head, ending) || absl::StrContains(tail, ending);
+  const auto names = [&](const char* part) {
+    return absl::StrContains(head, part) || absl::StrContains(tail, part);
   };
-  return IsZip(bytes) && (names(".pkl") || names(".pth")) && !names(".onnx");
+  if (!IsZip(bytes) || names(".onnx")) return nullptr;
+  if (names("_stable_baselines3_version")) return "a Stable-Baselines3 model";
+  if (names("/archive_format") || names("/data/weights/") ||
+      names("serialized_exported_program")) {
+    return "a PyTorch program from torch.export";
+  }
+  if (names("/constants.pkl")) return "a TorchScript module from PyTorch";
+  return names(".pkl") || names(".pth") ? "a PyTorch checkpoint" : nullptr;
+}
+
+std::string ShellWord(absl::string_view path) {
+  const bool plain = std::ranges::all_of(path, [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("/._-+", c);
+  });
+  if (plain) return std::string(path);
+  return "'" + absl::StrReplaceAll(Printable(path), {{"'", "'\\''"}}) + "'";
 }
 
 bool IsPickle(absl::string_view bytes) {
@@ -63,9 +86,6 @@ absl::Status RefuseBinary(absl::string_view head) {
   if (IsPickle(head)) {
     return Foreign("a Python pickle, which can run code and is never loaded");
   }
-  if (IsZip(head)) {
-    return Foreign("a PyTorch zip file, whose pickles are never loaded");
-  }
   if (HasAt(head, 0, "\x28\xb5\x2f\xfd") || HasAt(head, 0, "\xfd\x37zXZ") ||
       HasAt(head, 0, "BZh")) {
     return Invalid("it is compressed with zstd, xz or bzip2; unpack it first");
@@ -81,6 +101,18 @@ absl::Status RefuseBinary(absl::string_view head) {
 
 }  // namespace
 
+absl::Status CheckNeedsNoConverter(absl::string_view bytes,
+                                   absl::string_view path) {
+  const char* kind = PyTorchKind(bytes);
+  // A native file starts with a length, which may look like anything.
+  if (kind == nullptr || IsSafetensors(bytes)) return absl::OkStatus();
+  return Invalid(
+      "it is %s, whose pickles Reflexd never loads; run `reflexd-convert %s -o "
+      "policy.onnx` and use that file (`pip install 'reflexd[convert]'` "
+      "provides the command)",
+      kind, ShellWord(path));
+}
+
 absl::StatusOr<Format> DetectFormat(absl::string_view bytes) {
   if (std::ssize(bytes) > kMaxCheckpointBytes) {
     return Invalid("it is larger than the limit of %s",
@@ -93,9 +125,8 @@ absl::StatusOr<Format> DetectFormat(absl::string_view bytes) {
   if (HasAt(bytes, 257, "ustar") && bytes.find('\0') < 257) {
     return Format::kRltoolsTar;
   }
-  if (HasAt(bytes, 0, "\x1f\x8b") || (IsZip(bytes) && !IsPyTorchZip(bytes))) {
-    return Format::kOnnx;
-  }
+  RETURN_IF_ERROR(CheckNeedsNoConverter(bytes, "FILE"));
+  if (HasAt(bytes, 0, "\x1f\x8b") || IsZip(bytes)) return Format::kOnnx;
 
   const absl::string_view text = absl::StripLeadingAsciiWhitespace(
                                      absl::StripPrefix(bytes, "\xef\xbb\xbf"))

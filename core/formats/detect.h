@@ -9,4 +9,9 @@ namespace reflexd {
 // kRltoolsTar, and any other may be kOnnx.
 absl::StatusOr<Format> DetectFormat(absl::string_view bytes);
 
+// Refuses a file of PyTorch's, with the command that converts the one at
+// `path`.
+absl::Status CheckNeedsNoConverter(absl::string_view bytes,
+                                   absl::string_view path);
+
 }  // namespace reflexd

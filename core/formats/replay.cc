@@ -36,6 +36,13 @@ constexpr Tolerances kFloat32Tolerances = {2e-4, 1e-5, 1e-6, 16, 0x1p-22F};
 // Each sum of a layer may have been rounded to eight bits.
 constexpr Tolerances kBfloat16Tolerances = {2e-2, 2e-2, 1e-6, 2, 0x1p-7F};
 
+// A device may differ from the CPU by as much as its self-check allows.
+Tolerances ServingTolerances(Precision precision) {
+  if (precision == Precision::kFp32) return {2e-4, 1e-4, 1e-5, 16, 0x1p-21F};
+  if (precision == Precision::kBf16) return {2e-4, 4e-2, 4e-3, 16, 0x1p-8F};
+  return {2e-4, 1e-2, 1e-3, 16, 0x1p-10F};
+}
+
 absl::Status CheckTensors(const Graph& graph, const std::vector<Port>& ports,
                           const std::vector<Tensor>& tensors,
                           const Shape& first, const char* side) {
@@ -73,6 +80,11 @@ int64_t PortValues(const Plan& plan) {
   return plan.input_size() + plan.output_size();
 }
 
+bool IsTooLargeToReplay(const Plan& plan) {
+  return plan.work_per_row > kMaxRowWork ||
+         PortValues(plan) + plan.arena_size > kMaxRowValues;
+}
+
 // How many steps of single rows fit the bounds.
 int64_t AffordableRows(const Plan& plan) {
   const int64_t work =
@@ -83,7 +95,7 @@ int64_t AffordableRows(const Plan& plan) {
 
 void Compare(const std::string& port, const Tensor& expected,
              const Tensor& actual, const Tensor& nudged,
-             const Tolerances& allowed, Replay& replay) {
+             const Tolerances& allowed, bool jumps, Replay& replay) {
   const int64_t rows = expected.shape[1];
   const int64_t step_size = std::ssize(expected.values) / expected.shape[0];
   const int64_t features = step_size / rows;
@@ -95,10 +107,11 @@ void Compare(const std::string& port, const Tensor& expected,
   const double floor =
       allowed.absolute + allowed.port * *std::ranges::max_element(scales);
 
+  int64_t excused = jumps ? std::ssize(expected.values) / 4 : 0;
   double drift = 0;  // The most that nudging has changed, up to this step.
   for (int64_t step = 0; step < expected.shape[0]; ++step) {
     const int64_t start = step * step_size;
-    for (int64_t i = start; i < start + step_size; ++i) {
+    for (int64_t i = start; i < start + step_size && !jumps; ++i) {
       drift = std::max(drift,
                        std::abs(double{nudged.values[i]} - actual.values[i]));
     }
@@ -107,6 +120,7 @@ void Compare(const std::string& port, const Tensor& expected,
                                allowed.feature * scales[i % features];
       const double misfit =
           std::abs(double{actual.values[i]} - expected.values[i]) / tolerance;
+      if (misfit > 1 && excused-- > 0) continue;
       if (misfit <= replay.misfit) continue;
       replay.misfit = misfit;
       replay.worst = absl::StrFormat(
@@ -116,6 +130,50 @@ void Compare(const std::string& port, const Tensor& expected,
           actual.values[i], expected.values[i], tolerance);
     }
   }
+}
+
+absl::StatusOr<Replay> RunExample(Executable& executable,
+                                  const Example& example,
+                                  const Tolerances& allowed,
+                                  const std::vector<bool>& jumps) {
+  const Plan& plan = executable.plan();
+  const Shape& whole = example.inputs[0].shape;
+  const int64_t affordable = AffordableRows(plan);
+  const int64_t steps = std::min(whole[0], affordable);
+  const int64_t rows = std::min(whole[1], affordable / steps);
+  Replay replay;
+  if (steps < whole[0] || rows < whole[1]) {
+    replay.notice = absl::StrFormat(
+        "The example is long, so only its first %d of %d steps and %d of %d "
+        "rows were replayed.",
+        steps, whole[0], rows, whole[1]);
+  }
+
+  std::vector<Tensor> inputs;
+  for (const Tensor& input : example.inputs) {
+    inputs.push_back(Prefix(input, steps, rows));
+  }
+  const auto actual = RunSequences(executable, inputs);
+  if (absl::IsOutOfRange(actual.status())) {
+    replay.misfit = std::numeric_limits<double>::infinity();
+    replay.worst = std::string(actual.status().message());
+    return replay;
+  }
+  RETURN_IF_ERROR(actual.status());
+  replay.computed = {inputs, *actual};
+  Random random(0);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (plan.inputs[i].whole) continue;
+    for (float& x : inputs[i].values)
+      x *= 1 + (random.Below(2) ? allowed.nudge : -allowed.nudge);
+  }
+  const auto nudged = RunSequences(executable, inputs);
+  for (size_t i = 0; i < actual->size(); ++i) {
+    Compare(plan.graph->outputs()[i].name,
+            Prefix(example.outputs[i], steps, rows), (*actual)[i],
+            (nudged.ok() ? *nudged : *actual)[i], allowed, jumps[i], replay);
+  }
+  return replay;
 }
 
 }  // namespace
@@ -145,52 +203,25 @@ absl::StatusOr<Replay> ReplayExample(const Graph& graph, const Example& example,
       CheckTensors(graph, graph.outputs(), example.outputs, whole, "output"));
 
   ASSIGN_OR_RETURN(const auto plan, MakePlan(graph));
-  if (plan->work_per_row > kMaxRowWork ||
-      PortValues(*plan) + plan->arena_size > kMaxRowValues) {
+  if (IsTooLargeToReplay(*plan)) {
     return Replay{
         .notice = "The example was not replayed: even one step is too large."};
   }
   ASSIGN_OR_RETURN(const auto backend, NewCpuBackend());
   ASSIGN_OR_RETURN(const auto executable, backend->Compile(plan, {}));
-  const int64_t affordable = AffordableRows(*plan);
-  const int64_t steps = std::min(whole[0], affordable);
-  const int64_t rows = std::min(whole[1], affordable / steps);
-  Replay replay;
-  if (steps < whole[0] || rows < whole[1]) {
-    replay.notice = absl::StrFormat(
-        "The example is long, so only its first %d of %d steps and %d of %d "
-        "rows were replayed.",
-        steps, whole[0], rows, whole[1]);
-  }
+  return RunExample(*executable, example,
+                    precision == ExamplePrecision::kBfloat16
+                        ? kBfloat16Tolerances
+                        : kFloat32Tolerances,
+                    std::vector<bool>(graph.outputs().size()));
+}
 
-  std::vector<Tensor> inputs;
-  for (const Tensor& input : example.inputs) {
-    inputs.push_back(Prefix(input, steps, rows));
-  }
-  const auto actual = RunSequences(*executable, inputs);
-  if (absl::IsOutOfRange(actual.status())) {
-    replay.misfit = std::numeric_limits<double>::infinity();
-    replay.worst = std::string(actual.status().message());
-    return replay;
-  }
-  RETURN_IF_ERROR(actual.status());
-  replay.computed = {inputs, *actual};
-  const Tolerances& allowed = precision == ExamplePrecision::kBfloat16
-                                  ? kBfloat16Tolerances
-                                  : kFloat32Tolerances;
-  Random random(0);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (plan->inputs[i].whole) continue;
-    for (float& x : inputs[i].values)
-      x *= 1 + (random.Below(2) ? allowed.nudge : -allowed.nudge);
-  }
-  const auto nudged = RunSequences(*executable, inputs);
-  for (size_t i = 0; i < actual->size(); ++i) {
-    Compare(graph.outputs()[i].name, Prefix(example.outputs[i], steps, rows),
-            (*actual)[i], (nudged.ok() ? *nudged : *actual)[i], allowed,
-            replay);
-  }
-  return replay;
+absl::StatusOr<Replay> ReplayExampleOn(Executable& executable,
+                                       const Example& example,
+                                       Precision precision,
+                                       const std::vector<bool>& jumps) {
+  if (IsTooLargeToReplay(executable.plan())) return Replay{};
+  return RunExample(executable, example, ServingTolerances(precision), jumps);
 }
 
 }  // namespace reflexd

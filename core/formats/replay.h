@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/formats/checkpoint.h"
+#include "core/plan/backend.h"
 
 namespace reflexd {
 
@@ -27,5 +28,14 @@ struct Replay {
 absl::StatusOr<Replay> ReplayExample(
     const Graph& graph, const Example& example,
     ExamplePrecision precision = ExamplePrecision::kFloat32);
+
+// Replays an example that ReplayExample has accepted on the executable that
+// will serve it, within what rounding in `precision` can explain. `jumps` says
+// for each output whether rounding may move it by a whole step, as it may an
+// argmax. A quarter of such an output's values may be off.
+absl::StatusOr<Replay> ReplayExampleOn(Executable& executable,
+                                       const Example& example,
+                                       Precision precision,
+                                       const std::vector<bool>& jumps);
 
 }  // namespace reflexd

@@ -6,6 +6,7 @@ reflexd_folder(onnx
           trace/ops_image.cc trace/ops_index.cc trace/ops_loop.cc
           trace/ops_product.cc trace/ops_quantized.cc trace/ops_recurrent.cc
           trace/ops_reduction.cc trace/ops_shape.cc trace/trace.cc
+          decide/annotations.cc
           decide/buffers.cc decide/cells.cc decide/lost_memory.cc
           decide/outputs.cc decide/port_names.cc decide/ports.cc decide/rows.cc
           decide/states.cc

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <functional>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/base/text.h"
+#include "core/graph/metadata.h"
 #include "core/onnx/check/whole_numbers.h"
+#include "core/onnx/decide/annotations.h"
 #include "core/onnx/decide/lost_memory.h"
 #include "core/onnx/decide/outputs.h"
 #include "core/onnx/decide/ports.h"
@@ -23,6 +26,8 @@ namespace {
 // GetModel has to fit a client's default limit of 4 MiB.
 constexpr size_t kMaxMetadataBytes = size_t{2} << 20;
 constexpr size_t kMaxMetadataEntries = 4096;
+// GetModel leaves attachments out, but a native file's header has to hold them.
+constexpr size_t kMaxAttachmentBytes = size_t{64} << 20;
 
 // The type that the file declares for a port, if its value is of that kind.
 ElementType PortType(const std::vector<DeclaredPort>& ports,
@@ -48,6 +53,13 @@ ElementType PortType(const std::vector<DeclaredPort>& ports,
   }
 }
 
+// Other text may grow sixfold when it is stored as JSON.
+bool IsBase64(absl::string_view text) {
+  return std::ranges::all_of(text, [](char c) {
+    return absl::ascii_isalnum(c) || c == '+' || c == '/' || c == '=';
+  });
+}
+
 void SetTerms(std::vector<NamedTerm>& ports, const Refs& terms) {
   for (size_t i = 0; i < ports.size(); ++i) ports[i].term = terms[i];
 }
@@ -56,7 +68,8 @@ class Conversion {
  public:
   Conversion(const Model& model, OnnxOptions options, Budget& budget)
       : model_(model),
-        options_(std::move(options)),
+        annotations_(model),
+        options_(annotations_.Complete(std::move(options))),
         budget_(budget),
         p_(budget, model.has_doubles),
         layer_builder_(p_),
@@ -81,6 +94,9 @@ class Conversion {
   OnnxImport Run() && {
     TraceOneRow();
     states_ = PairStates(inputs_, outputs_, options_);
+    for (StatePair& pair : states_.pairs) {
+      pair.served &= !annotations_.DeclaresState(inputs_[pair.input].name);
+    }
     CheckGuessedAxes();
     CheckStateIsCarried();
     notices_.insert(notices_.end(), states_.notices.begin(),
@@ -94,8 +110,7 @@ class Conversion {
     if (model_.other_float_widths) {
       Note("The file has floats of another width. All is computed in float32.");
     }
-    return {OrRefuse(std::move(layer_builder_.builder()).Build()),
-            std::move(notices_)};
+    return Annotated(OrRefuse(std::move(layer_builder_.builder()).Build()));
   }
 
  private:
@@ -370,6 +385,9 @@ class Conversion {
     const NamedTerm& state = inputs_[input];
     const Shape shape = Squeezed(state.term->shape);
     CheckedSize(shape, kMaxStateSize);
+    if (auto declared = annotations_.FirstValue(state.name, shape)) {
+      return *std::move(declared);
+    }
     const auto found = first_values_.find(state.name);
     if (found == first_values_.end()) return Tensor::Filled(shape, 0);
     Ref first = found->second;
@@ -383,6 +401,7 @@ class Conversion {
   void NoteState(const StatePair& pair) {
     const NamedTerm& input = inputs_[pair.input];
     const NamedTerm& output = outputs_[pair.output];
+    if (annotations_.DeclaresState(input.name)) return;
     if (output.listed > 0) {
       Note("Input %s and output %s are session state. They are paired %s.%s",
            Quote(input.name), Quote(output.name), pair.reason,
@@ -448,16 +467,20 @@ class Conversion {
   }
 
   void AddMetadata() {
-    metadata_.insert(metadata_.end(), model_.metadata.begin(),
-                     model_.metadata.end());
-    size_t bytes = 0;
+    for (const auto& entry : model_.metadata) {
+      if (!Annotations::Consumes(entry.first)) metadata_.push_back(entry);
+    }
+    size_t text_room = kMaxMetadataBytes;
+    size_t attachment_room = kMaxAttachmentBytes;
     size_t kept = 0;
     for (const auto& [key, value] : metadata_) {
       const size_t size =
           key.size() + (IsUtf8(value) ? value.size() : Printable(value).size());
-      if (bytes + size <= kMaxMetadataBytes && kept < kMaxMetadataEntries &&
+      size_t& room =
+          IsAttachmentKey(key) && IsBase64(value) ? attachment_room : text_room;
+      if (size <= room && kept < kMaxMetadataEntries &&
           layer_builder_.builder().SetMetadata(key, value).ok()) {
-        bytes += size;
+        room -= size;
         ++kept;
       }
     }
@@ -469,7 +492,22 @@ class Conversion {
         kMaxMetadataEntries);
   }
 
+  OnnxImport Annotated(Graph plain) {
+    OnnxImport result{.graph = annotations_.WithCounts(std::move(plain)),
+                      .notices = annotations_.Notices()};
+    result.notices.insert(result.notices.end(), notices_.begin(),
+                          notices_.end());
+    if (!annotations_.has_example()) return result;
+    const Graph& graph = result.graph;
+    result.example_inputs =
+        annotations_.ExampleOf(graph, graph.inputs(), "input");
+    result.example_outputs =
+        annotations_.ExampleOf(graph, graph.outputs(), "output");
+    return result;
+  }
+
   const Model& model_;
+  const Annotations annotations_;
   OnnxOptions options_;
   Budget& budget_;
   Program p_;

@@ -20,6 +20,9 @@ struct OnnxImport {
   Graph graph;
   // What the import decided or left out, in sentences for the user.
   std::vector<std::string> notices;
+  // The file's example, if it has one: a tensor [T, B, ...] for each port.
+  std::vector<Tensor> example_inputs;
+  std::vector<Tensor> example_outputs;
 };
 
 // Whether a file that starts with `head` is a bare ONNX model.

@@ -6,8 +6,11 @@
 #include "absl/strings/ascii.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/devices/jumps.h"
 #include "core/formats/isolated.h"
 #include "core/formats/native.h"
+#include "core/formats/replay.h"
+#include "core/graph/metadata.h"
 #include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/versions.h"
@@ -60,6 +63,7 @@ int64_t WeightBytes(const Graph& graph) {
 }
 
 // A loaded version holds its weights twice: as the graph has them, and packed.
+// Its plan and its revision each have a copy of the metadata.
 // It also holds a row's working memory for each batch of steps that can run at
 // once, and for one Evaluate, which a small file can make large.
 absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
@@ -68,14 +72,16 @@ absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
   for (const auto& state : catalog.List()) {
     for (const auto& [number, kept] : state->versions) {
       used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
+              2 * MetadataBytes(kept->loaded->graph()) +
               kept->loaded->sample().bytes() +
               kept->loaded->executable().bytes() -
               kept->loaded->executable().slab().bytes();
     }
   }
   const int64_t lanes = devices.cpu_concurrency() + 1;
-  const int64_t needed = 2 * WeightBytes(*plan.graph) +
-                         lanes * plan.arena_size * int64_t{sizeof(float)};
+  const int64_t needed =
+      2 * (WeightBytes(*plan.graph) + MetadataBytes(*plan.graph)) +
+      lanes * plan.arena_size * int64_t{sizeof(float)};
   const int64_t limit = catalog.options().max_model_bytes;
   if (used + needed <= limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -92,6 +98,26 @@ absl::StatusOr<PlacementOptions> PlacementFor(
   }
   RETURN_IF_ERROR(MergeSettings(header.settings(), settings));
   return PlacementOf(settings);
+}
+
+// The import has replayed the example on the CPU in fp32, which says nothing of
+// another device or precision.
+absl::Status CheckExampleAsServed(const Version& version,
+                                  const Example& example) {
+  const Placement& placement = version.placement();
+  const bool is_fp32 = placement.precision == Precision::kFp32;
+  if (placement.device == DeviceChoice::kCpu && is_fp32)
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      const Replay replay,
+      ReplayExampleOn(version.executable(), example, placement.precision,
+                      OutputsThatJump(version.plan().program)));
+  if (replay.misfit <= 1) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "on the device '%s' in %s, the model does not reproduce its own example: "
+      "%s; upload it with the setting %s",
+      DeviceChoiceName(placement.device), PrecisionName(placement.precision),
+      replay.worst, is_fp32 ? "device=cpu" : "precision=fp32"));
 }
 
 }  // namespace
@@ -164,6 +190,9 @@ absl::StatusOr<NewVersion> PrepareVersion(
 
   KeptVersion version;
   ASSIGN_OR_RETURN(version.loaded, Version::Load(plan, devices, placement));
+  if (checkpoint.example) {
+    RETURN_IF_ERROR(CheckExampleAsServed(*version.loaded, *checkpoint.example));
+  }
   version.revision = version.loaded->revision();
   version.record.set_format(std::string(FormatName(checkpoint.format)));
   for (const std::string& notice : checkpoint.notices) {
