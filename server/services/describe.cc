@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/graph/metadata.h"
 #include "core/graph/sources.h"
 #include "core/layers/standardize.h"
 #include "server/lifecycle/saved_sessions.h"
@@ -84,6 +85,7 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
     AddPort(port.name, graph.shape(port.value), *info.mutable_outputs(),
             port.type);
   }
+  info.mutable_outputs(0)->set_is_action(FirstOutputIsAction(graph));
   for (const State& carried : graph.states()) {
     const Value& value = graph.values()[carried.current];
     AddPort(value.name, value.shape, *info.mutable_states());
@@ -96,8 +98,8 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
 }
 
 void WriteDetails(const Graph& graph, api::ModelInfo& info) {
-  info.mutable_metadata()->insert(graph.metadata().begin(),
-                                  graph.metadata().end());
+  const auto metadata = ShownMetadata(graph);
+  info.mutable_metadata()->insert(metadata.begin(), metadata.end());
   for (const Node& node : graph.nodes()) {
     api::LayerInfo& layer = *info.add_layers();
     layer.set_name(node.name);
