@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "core/base/status.h"
+#include "core/graph/metadata.h"
 #include "reflex/v1/inference.pb.h"
 #include "server/models/evaluation.h"
 #include "server/services/convert.h"
@@ -19,6 +20,11 @@ void WriteRefusal(const Refusal& refusal, api::StepError& error) {
   if (refusal.expected_step) error.set_expected_step(*refusal.expected_step);
 }
 
+// An only output needs no mark, which spares most steps the look-up.
+bool MustNameAction(const Graph& graph) {
+  return graph.outputs().size() > 1 && FirstOutputIsAction(graph);
+}
+
 void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {
   const Graph& graph = result.versions.front()->graph();
   for (size_t port = 0; port < result.outputs.size(); ++port) {
@@ -27,6 +33,7 @@ void WriteResult(StepResult& result, api::EvaluateStepResponse& response) {
         AddOutput(graph, graph.outputs()[port], {std::ssize(result.rows)},
                   *response.mutable_outputs()));
   }
+  response.set_action_is_first(MustNameAction(graph));
   const auto column = [rows =
                            static_cast<int>(result.rows.size())](auto* field) {
     field->Reserve(rows);
@@ -147,6 +154,7 @@ class EvaluateHandler final : public Handler {
     const Graph& graph = evaluation_.version().graph();
     response_.set_version(evaluation_.version().number());
     response_.set_revision(evaluation_.revision());
+    response_.set_action_is_first(MustNameAction(graph));
     std::vector<float*> outputs;
     for (const Port& port : graph.outputs()) {
       outputs.push_back(AddOutput(graph, port, evaluation_.leading_axes(),

@@ -22,7 +22,7 @@ def evaluate(
     `output` names the one to return, if the model has several.
     """
     reply = yield from _evaluate(model, inputs, version)
-    return to_array(choose_output(reply.outputs, output))
+    return to_array(choose_output(reply, output))
 
 
 def evaluate_all(

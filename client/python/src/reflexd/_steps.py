@@ -299,7 +299,7 @@ class Stepper(Generic[StreamT]):
             self._drop_stream()
             raise error_for(StatusCode.INTERNAL, f"the reply is not for step {number}")
         skipped_axes = len(self._added_axes)
-        action = to_array(choose_output(reply.outputs, self._output), skipped_axes)
+        action = to_array(choose_output(reply, self._output), skipped_axes)
         tokens: Sequence[bytes] = reply.states
         has_marks = len(reply.marks) == self._rows
         marks: Sequence[int] = reply.marks if has_marks else self._marks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -80,8 +80,13 @@ def to_array(tensor: v1.Tensor, skipped_axes: int = 0) -> NDArray[Any]:
     return elements(tensor).reshape(tensor.shape[skipped_axes:])
 
 
-def choose_output(outputs: Iterable[v1.Tensor], name: str | None) -> v1.Tensor:
-    """Never guesses: a model's first output need not be its action."""
+def choose_output(
+    reply: v1.EvaluateResponse | v1.EvaluateStepResponse, name: str | None
+) -> v1.Tensor:
+    """Never guesses: unless it is marked, the first output need not be the action."""
+    outputs = reply.outputs
+    if name is None and reply.action_is_first:
+        return outputs[0]
     chosen = [tensor for tensor in outputs if name in (None, tensor.name)]
     if len(chosen) == 1:
         return chosen[0]
