@@ -1,4 +1,7 @@
-"""Finds what an upload of a path sends: an ONNX model may have external data."""
+"""Finds what an upload of a path sends.
+
+An ONNX model may have external data, and a file of PyTorch's is converted first.
+"""
 
 import os
 import tarfile
@@ -11,6 +14,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc import StatusCode
 
 from reflexd._errors import error_for
+from reflexd.convert import convert
+from reflexd.convert._kinds import kind_of
 
 # The fields of onnx.proto that lead from a model to its tensors, by number.
 _CHILDREN = {
@@ -83,8 +88,15 @@ def _external_files(path: Path) -> dict[str, Path]:
     return files
 
 
+def converted(path: Path) -> bytes | None:
+    """The ONNX form of a file that the server cannot read and the converter can."""
+    return None if kind_of(path) is None else convert(path)
+
+
 def upload_parts(path: Path) -> list[bytes | Path]:
-    """What to send: the file, or the pieces of a tar of it and its external data."""
+    """The file, its conversion, or the pieces of a tar of it and its external data."""
+    if data := converted(path):
+        return [data]
     members = _external_files(path)
     if not members:
         return [path]

@@ -1,5 +1,6 @@
 """Plans for the service Models. In all of them, version 0 is the active one."""
 
+import functools
 import hashlib
 import io
 import shutil
@@ -69,7 +70,8 @@ def upload(
 ) -> Plan[v1.UploadCheckpointResponse]:
     """Adds a version from a path or from a file's bytes. Unless held, it is active.
 
-    A path to an ONNX model also sends the external data that lies beside it.
+    A path to an ONNX model also sends the external data that lies beside it. One
+    to a PyTorch policy or checkpoint is converted first, as by `reflexd.convert`.
     """
     first = v1.UploadCheckpointRequest(
         model=model,
@@ -86,9 +88,13 @@ def upload(
         # A pipe can be read only once, and a wrong path raises here.
         source = source.read_bytes()
 
+    @functools.cache  # A retry does not convert again.
+    def find_parts() -> list[bytes | Path]:
+        return [source] if isinstance(source, bytes) else upload_parts(source)
+
     def requests() -> Iterator[v1.UploadCheckpointRequest]:
         # Files are read here, since this does not run on asyncio's loop.
-        parts = [source] if isinstance(source, bytes) else upload_parts(source)
+        parts = find_parts()
         first.size = sum(map(size_of, parts))
         yield first
         digest = hashlib.sha256()

@@ -20,6 +20,7 @@ from typing import IO
 from reflexd._blocking import Client
 from reflexd._endpoint import FilePath
 from reflexd._errors import ServerError
+from reflexd._model_files import converted
 
 _LOGGER = logging.getLogger("reflexd.server")
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "error": logging.ERROR}
@@ -144,9 +145,23 @@ class _Server:
         )
 
 
+def _model_flags(models: Mapping[str, FilePath | bytes], folder: str) -> list[str]:
+    """Writes the models that are not yet files that the server reads into `folder`."""
+    flags = []
+    for number, (name, model) in enumerate(models.items()):
+        if "=" in name:
+            raise ValueError(f"the model name {name!r} may not contain '='")
+        file = model if isinstance(model, bytes) else converted(Path(model)) or model
+        if isinstance(file, bytes):
+            data, file = file, Path(folder, str(number))
+            file.write_bytes(data)
+        flags.append(f"--model={name}={os.fspath(file)}")
+    return flags
+
+
 @contextlib.contextmanager
 def serve(
-    models: Mapping[str, FilePath] | None = None,
+    models: Mapping[str, FilePath | bytes] | None = None,
     *,
     data_dir: FilePath | None = None,
     flags: Sequence[str] = (),
@@ -158,32 +173,37 @@ def serve(
     Its log goes to the logger "reflexd.server".
 
     Args:
-        models: The file to serve under each name.
+        models: The file to serve under each name, or its bytes. A PyTorch policy or
+            checkpoint is converted first, as by `reflexd.convert`.
         data_dir: Where models and sessions outlive the server. Default: nowhere.
         flags: More of reflexd's flags, such as ["--device=cpu"].
         program: The reflexd to run. Default: that of the wheel reflexd-server.
 
     Raises:
+        ConversionError: A file could not be converted.
         ServerError: The server could not start, or could not stop cleanly.
     """
     if isinstance(flags, str):
         raise TypeError(f"flags must be a list of words, such as {flags.split()}")
-    for name in models or {}:
-        if "=" in name:
-            raise ValueError(f"the model name {name!r} may not contain '='")
     command = [
         os.fspath(program or _installed_server()),
         "--listen=off",
         "--metrics-listen=off",
         f"--data-dir={'none' if data_dir is None else os.path.abspath(data_dir)}",
-        *(f"--model={name}={os.fspath(file)}" for name, file in (models or {}).items()),
-        *flags,
     ]
-    server = _Server(command)
+    # The server has read its files by the time that it is ready.
+    files = tempfile.TemporaryDirectory(prefix="reflexd-")
+    try:
+        server = _Server([*command, *_model_flags(models or {}, files.name), *flags])
+    except BaseException:
+        files.cleanup()
+        raise
     # Once the interpreter is shutting down, the log's thread could not be joined.
     atexit.register(server.stop)
     try:
-        if server.log.await_ready():
+        with files:
+            is_ready = server.log.await_ready()
+        if is_ready:
             with Client(f"unix:{server.socket}") as client:
                 yield client
         else:

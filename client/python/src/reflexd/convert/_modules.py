@@ -1,0 +1,327 @@
+"""Makes a policy of a module that brings its own computation."""
+
+import copy
+import dataclasses
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from reflexd.convert._capture import running
+from reflexd.convert._errors import ConversionError, brief
+from reflexd.convert._memory import Memory, held_by, leaves
+from reflexd.convert._normalizers import find_statistics
+from reflexd.convert._options import Options, Shapes
+from reflexd.convert._policy import Input, Policy
+
+_MAX_TRIED_WIDTH = 1024
+
+
+@dataclasses.dataclass
+class Call:
+    """Arguments that forward takes for one robot, by name."""
+
+    tensors: dict[str, torch.Tensor]
+    in_one_dictionary: bool = False
+
+    def __call__(self, module: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+        if self.in_one_dictionary:
+            return module(dict(tensors))
+        return module(*(tensors[name] for name in self.tensors))
+
+
+def _has_batch_axis(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 1 and len(tensor) == 1
+
+
+def _named_outputs(result: Any) -> dict[str, torch.Tensor]:
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    found = {p: x for p, x in leaves(result).items() if isinstance(x, torch.Tensor)}
+    if not found:
+        raise ConversionError(
+            f"forward returns a {type(result).__name__}; return the action as a tensor"
+        )
+    if not isinstance(result, dict):
+        names = ["action", *(f"output_{i}" for i in range(1, len(found)))]
+        return dict(zip(names, found.values(), strict=True))
+    actions = [name for name in found if name.lower() in ("action", "actions")]
+    if len(found) > 1 and len(actions) != 1:
+        raise ConversionError(
+            f"forward returns {', '.join(map(repr, found))}, and it is not known which "
+            "is the action; name that one 'action'"
+        )
+    return {name: found[name] for name in (*actions, *found)}
+
+
+class _OneRobot(torch.nn.Module):
+    """Gives every port a batch axis, and keeps a state that forward returns."""
+
+    def __init__(self, module: Any, call: Call, fed_by: Mapping[str, str]) -> None:
+        super().__init__()
+        self.policy = module
+        # Not attributes of their own, which would be searched for state.
+        self._call, self._fed_by = call, tuple(fed_by.items())
+        self.fed = {name: torch.zeros_like(call.tensors[name]) for name in fed_by}
+
+    def forward(self, *rows: torch.Tensor) -> list[torch.Tensor]:
+        like = {k: x for k, x in self._call.tensors.items() if k not in self.fed}
+        given = {
+            name: row if _has_batch_axis(like[name]) else row[0]
+            for name, row in zip(like, rows, strict=True)
+        }
+        outputs = _named_outputs(self._call(self.policy, given | self.fed))
+        action = next(iter(outputs))
+        for name, output in self._fed_by:
+            self.fed[name] = outputs[output].reshape(self.fed[name].shape).clone()
+        batched = any(map(_has_batch_axis, like.values()))
+        return [
+            x if batched and x.shape[:1] == (1,) else x[None]
+            for name, x in outputs.items()
+            if name == action or name not in dict(self._fed_by).values()
+        ]
+
+
+def _try(module: Any, memory: Memory, call: Call) -> Any:
+    """What forward returns, or else the exception that it raises."""
+    with memory.restoring():
+        try:
+            with running():
+                return call(module, {k: x.clone() for k, x in call.tensors.items()})
+        except Exception as error:
+            return error
+
+
+def _argument_names(module: Any) -> tuple[list[str], int]:
+    """The names of forward's arguments, and how many of them it requires."""
+    if isinstance(module, torch.jit.ScriptModule):
+        arguments = module.forward.schema.arguments[1:]
+        required = sum(not each.has_default_value() for each in arguments)
+        return [each.name for each in arguments], required
+    parameters = [
+        each
+        for each in inspect.signature(module.forward).parameters.values()
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    return [p.name for p in parameters], sum(p.default is p.empty for p in parameters)
+
+
+def _call_of(module: Any, given: Any) -> Call:
+    names, required = _argument_names(module)
+    if not isinstance(given, Mapping):
+        names += [f"input_{i}" for i in range(len(names), len(given))]
+        return Call(dict(zip(names, given, strict=False)))
+    if given.keys() == set(names[: len(given)]):
+        return Call({name: given[name] for name in names[: len(given)]})
+    if required > 1:
+        raise ConversionError(
+            f"forward takes {', '.join(names[:required])}, but got "
+            f"{', '.join(given)}; give each of its inputs by name"
+        )
+    return Call(dict(given), in_one_dictionary=True)
+
+
+def _float_type(module: torch.nn.Module) -> torch.dtype:
+    types = {each.dtype for each in module.parameters()}
+    return torch.float64 if types == {torch.float64} else torch.float32
+
+
+def _calls_with_shapes(
+    module: Any, shapes: Shapes, fed: Sequence[str]
+) -> Iterator[Call]:
+    """With a batch axis, and then without. A state's shape is given whole."""
+    for batch in ([1], []):
+        tensors = {
+            name: torch.full(
+                [*([] if name in fed else batch), *shape],
+                0.5,
+                dtype=_float_type(module),
+            )
+            for name, shape in shapes.items()
+        }
+        yield _call_of(module, [*tensors.values()] if [*shapes] == [""] else tensors)
+
+
+def _call_with_shapes(module: Any, shapes: Shapes, fed: Sequence[str]) -> Call:
+    memory, errors = Memory(module), []
+    for call in _calls_with_shapes(module, shapes, fed):
+        result = _try(module, memory, call)
+        if not isinstance(result, Exception):
+            return call
+        errors.append(result)
+    raise ConversionError(
+        f"forward does not take that input shape ({brief(errors[0])}); give the shape "
+        "of one robot's input"
+    )
+
+
+def _infer_call(module: Any) -> Call:
+    """Finds the one width that forward accepts, trying its tensors' lengths first."""
+    names, required = _argument_names(module)
+    if required > 1:
+        flags = " ".join(f"--input-shape {name}=SHAPE" for name in names[:required])
+        raise ConversionError(f"forward has several inputs; give {flags}")
+    memory, dtype = Memory(module), _float_type(module)
+    tensors = [x for x in memory.start.values() if isinstance(x, torch.Tensor)]
+    likely = list(dict.fromkeys(n for x in tensors for n in x.shape[::-1] if n > 1))
+    errors: list[Exception] = []
+
+    def call_at(batch: list[int], width: int) -> Call | None:
+        call = _call_of(module, [torch.full([*batch, width], 0.5, dtype=dtype)])
+        try:
+            with running():
+                call(module, call.tensors)
+        except Exception as error:
+            errors.append(error)
+            return None
+        memory.restore()
+        return call
+
+    # A width of 1 comes last, since it broadcasts against a normalizer of any width.
+    tries = [(batch, width) for batch in ([1], [], [1, 1]) for width in likely]
+    tries += [([1], width) for width in (*range(2, _MAX_TRIED_WIDTH + 1), 1)]
+    with memory.restoring():
+        for batch, width in tries:
+            if (call := call_at(batch, width)) is None:
+                continue
+            others = {*likely, width - 1, width + 1, 2 * width} - {width, 0, 1}
+            other = next((n for n in sorted(others) if call_at(batch, n)), None)
+            if other is None:
+                return call
+            raise ConversionError(
+                f"forward accepts inputs of several widths, such as {width} and "
+                f"{other}; give the one that it was trained on with --input-shape"
+            )
+    raise ConversionError(
+        f"the shape of its input could not be inferred ({brief(errors[0])}); give one "
+        "robot's with --input-shape, such as 48 or 3,64,64"
+    )
+
+
+def _start_episode(module: Any) -> list[str]:
+    """Runs the module's own reset, since it may have been saved in mid-episode."""
+    for name in ("reset", "reset_memory", "reset_state", "reset_hidden_state"):
+        if not callable(getattr(module, name, None)):
+            continue
+        memory = Memory(module)
+        try:
+            with running():
+                getattr(module, name)()
+        except Exception:  # It needs arguments, so it is some other reset.
+            memory.restore()
+            continue
+        for weights in module.parameters():
+            first = memory.first_value(weights)
+            if first is None or not torch.equal(weights, first):
+                memory.restore()  # It initializes the weights.
+                return []
+        return [f"An episode starts from what the module's {name}() leaves."]
+    return []
+
+
+def policy_of(
+    source: str,
+    module: Any,
+    call: Call,
+    options: Options,
+    samples: Mapping[str, torch.Tensor] | None = None,
+) -> Policy:
+    """`samples` has rows that the module is known to take, for each input."""
+    fed_by = options.state or {}
+    result = _try(module, Memory(module), call)
+    if isinstance(result, Exception):
+        raise ConversionError(
+            f"forward fails for one robot ({brief(result)}); save the policy for a "
+            "batch of one"
+        ) from result
+    outputs = _named_outputs(result)
+    for name, output in fed_by.items():
+        if name not in call.tensors or output not in outputs:
+            raise ConversionError(
+                f"--state {name}={output} must name one of the inputs "
+                f"({', '.join(call.tensors)}) and one of the outputs "
+                f"({', '.join(outputs)})"
+            )
+        if call.tensors[name].numel() != outputs[output].numel():
+            raise ConversionError(
+                f"--state {name}={output} pairs {call.tensors[name].numel()} values "
+                f"with {outputs[output].numel()}; name its next value"
+            )
+    ports = {name: x for name, x in call.tensors.items() if name not in fed_by}
+    if not ports:
+        raise ConversionError("the policy has no input; give it an observation")
+    action, *others = outputs
+    shape = outputs[action].shape
+    if any(map(_has_batch_axis, ports.values())) and len(shape) > 1 and shape[0] > 1:
+        raise ConversionError(
+            f"forward returns {list(shape)} for one robot, so its buffers are for "
+            f"{shape[0]}; save the policy for a batch of one"
+        )
+
+    statistics = find_statistics(module)
+    inputs = []
+    for name, like in ports.items():
+        row = like[0] if _has_batch_axis(like) else like
+        is_alone = len(ports) == 1 and not call.in_one_dictionary
+        port = Input("input" if is_alone else name, row.shape, row.dtype)
+        if samples is not None:
+            port.samples = samples[name].reshape(-1, *row.shape)
+        for each in statistics:
+            if port.usual is None and each.mean.numel() == math.prod(row.shape):
+                port.usual = each.mean, each.stddev
+        inputs.append(port)
+    names = [action, *(name for name in others if name not in fed_by.values())]
+    for port in inputs:
+        if port.name in names:
+            port.name += "_in"
+    return Policy(source, _OneRobot(module, call, fed_by), inputs, names, rebuilt=False)
+
+
+def _in_float32_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
+    """The module, or a copy if it has to change. The server computes in float32."""
+    tensors = [x for x in held_by(module).values() if isinstance(x, torch.Tensor)]
+    is_narrow = any(x.dtype in (torch.float16, torch.bfloat16) for x in tensors)
+    if not is_narrow and all(x.is_cpu for x in tensors):
+        return module
+    moved = copy.deepcopy(module).cpu()
+    return moved.float() if is_narrow else moved
+
+
+def _as_example(value: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(value).detach().cpu()
+    keeps_width = isinstance(value, torch.Tensor) and tensor.dtype == torch.float64
+    return tensor.float() if tensor.is_floating_point() and not keeps_width else tensor
+
+
+def read(source: str, module: Any, options: Options, traced: Any = None) -> Policy:
+    module = _in_float32_on_cpu(module).eval()
+    notices = _start_episode(module)
+    fed = list(options.state or {})
+    given = options.example_inputs
+    if given is None and options.input_shape is not None:
+        call, samples = _call_with_shapes(module, options.input_shape, fed), None
+    elif given is None and traced is None:
+        call, samples = _infer_call(module), None
+    else:
+        given = traced if given is None else given
+        if hasattr(given, "keys"):
+            call = _call_of(
+                module, {k: _as_example(given[k]) for k in list(given.keys())}
+            )
+        else:
+            several = isinstance(given, tuple | list) and hasattr(given[0], "shape")
+            call = _call_of(module, [*map(_as_example, given if several else [given])])
+        samples = dict(call.tensors)
+        for name, tensor in samples.items():
+            if name not in fed and tensor.dim() > 1:
+                call.tensors[name] = tensor[:1]
+    policy = policy_of(source, module, call, options, samples)
+    policy.notices += notices
+    return policy
+
+
+def read_module(module: torch.nn.Module, options: Options) -> Policy:
+    options.allow("a module", "example_inputs", "input_shape", "state")
+    return read("PyTorch module", module, options)

@@ -1,0 +1,127 @@
+"""Exports a program, and adds what ONNX has no place for as docs/onnx.md lists it."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+
+import onnx
+import torch
+
+from reflexd.convert._errors import ConversionError, brief
+from reflexd.convert._example import Example
+from reflexd.convert._normalizers import find_statistics
+from reflexd.convert._operators import SERVED_OPERATORS
+from reflexd.convert._policy import Policy
+from reflexd.convert._program import Program
+
+_OPSET = 17
+
+
+class UnsupportedOperatorError(ConversionError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"it uses the operator {name!r}, which is not supported; compute that part "
+            "with other operators, or outside the policy"
+        )
+        self.name = name
+
+
+def _floats(tensor: torch.Tensor) -> str:
+    values = tensor.detach().float().contiguous().numpy().astype("<f4")
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def state_names(policy: Policy, program: Program) -> list[str]:
+    """The last name in each state's path, numbered where that is taken."""
+    taken = {*(port.name for port in policy.inputs), *policy.outputs}
+    names = []
+    for state in program.states:
+        last = re.search(r"[^.]*[^.\d][^.]*(\.\d+)*$", state.current.name)
+        name = stem = re.sub(r"\W", "_", last[0] if last else "state", flags=re.ASCII)
+        number = 1
+        while taken & {name, f"next_{name}"}:
+            name, number = f"{stem}_{number}", number + 1
+        taken |= {name, f"next_{name}"}
+        names.append(name)
+    return names
+
+
+def _export(
+    program: Program,
+    arguments: Sequence[torch.Tensor],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+) -> onnx.ModelProto:
+    file = io.BytesIO()
+    try:
+        torch.onnx.export(
+            program,
+            tuple(arguments),
+            file,
+            input_names=inputs,
+            output_names=outputs,
+            opset_version=_OPSET,
+            # The newer exporter takes seconds to start, and would trace again.
+            dynamo=False,
+            # The server finds a normalizer's epsilon only if it is not folded.
+            do_constant_folding=False,
+        )
+    except Exception as error:
+        if named := re.search(r"operator '?\w+::(\w+)", str(error)):
+            raise UnsupportedOperatorError(named[1]) from error
+        raise ConversionError(
+            f"PyTorch cannot export it to ONNX ({brief(error)}); compute that part "
+            "with other operators"
+        ) from error
+    return onnx.load_from_string(file.getvalue())
+
+
+def _check_operators(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        if node.op_type not in SERVED_OPERATORS:
+            raise UnsupportedOperatorError(node.op_type)
+        for attribute in node.attribute:
+            _check_operators(attribute.g)
+
+
+def _port(name: str, like: torch.Tensor) -> onnx.ValueInfoProto:
+    code = onnx.helper.np_dtype_to_tensor_dtype(like.detach().numpy().dtype)
+    return onnx.helper.make_tensor_value_info(name, code, like.shape)
+
+
+def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelProto:
+    states = state_names(policy, program)
+    inputs = [*(port.name for port in policy.inputs), *states]
+    outputs = [*policy.outputs, *(f"next_{name}" for name in states)]
+    arguments = [*example.inputs_at(0, 0), *(x.initial.clone() for x in program.states)]
+    model = _export(program, arguments, inputs, outputs)
+    graph = model.graph
+    _check_operators(graph)
+    # The exporter drops an input that is not read, and leaves some shapes open.
+    del graph.input[:], graph.output[:]
+    graph.input.extend(map(_port, inputs, arguments))
+    graph.output.extend(map(_port, outputs, program(*arguments)))
+
+    entries = {}
+    for name, state in zip(states, program.states, strict=True):
+        entries[f"state.{name}"] = f"next_{name}"
+        if state.initial.any():
+            entries[f"initial.{name}"] = _floats(state.initial)
+    for number, each in enumerate(find_statistics(policy.module)):
+        if each.count > 0:
+            entries[f"normalizer.{number}"] = f"{each.count!r} {_floats(each.mean)}"
+    entries["example.steps"], entries["example.rows"] = map(
+        str, example.inputs[0].shape[:2]
+    )
+    for name, tensor in zip(inputs, example.inputs, strict=False):
+        entries[f"example.input.{name}"] = _floats(tensor)
+    for name, tensor in zip(outputs, example.outputs, strict=False):
+        entries[f"example.output.{name}"] = _floats(tensor)
+    annotate(model, entries)
+    return model
+
+
+def annotate(model: onnx.ModelProto, entries: dict[str, str]) -> None:
+    for key, value in entries.items():
+        model.metadata_props.add(key=f"reflexd.{key}", value=value)
