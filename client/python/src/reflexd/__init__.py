@@ -31,6 +31,7 @@ from reflexd._errors import (
 from reflexd._serve import serve
 from reflexd._steps import StepResult
 from reflexd._training import Recording
+from reflexd.convert import ConversionError, convert
 
 __all__ = [
     "AlreadyExistsError",
@@ -40,6 +41,7 @@ __all__ = [
     "AsyncTraining",
     "AsyncVectorSession",
     "Client",
+    "ConversionError",
     "DeadlineExceededError",
     "Error",
     "FailedPreconditionError",
@@ -58,6 +60,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "VectorSession",
+    "convert",
     "serve",
     "v1",
 ]
