@@ -26,6 +26,7 @@ nav:
       - concepts.md
   - Guides:
       - serving.md
+      - convert.md
       - python.md
       - cpp.md
       - triton.md
