@@ -135,39 +135,40 @@ def test_an_attachment_is_kept_but_not_sent_with_a_description(serve):
     }
 
 
-def needs_every_bit():
+def needs_every_bit(width):
     """A layer that subtracts two weights which 16 bits cannot tell apart.
 
     Only inputs like its example's reach those weights, so a check on made-up inputs
     passes, and nudging the inputs moves nothing.
     """
-    model = onnx.parser.parse_model("""
+    model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : 17]>
-        policy (float[1,1024] x) => (float[1,1024] y)
-        <float far = {1000}, float one = {1}> {
+        policy (float[1,{width}] x) => (float[1,{width}] y)
+        <float far = {{1000}}, float one = {{1}}> {{
             beyond = Sub(x, far)
             positive = Relu(beyond)
             gate = Min(positive, one)
             y = MatMul(gate, weights)
-        }
+        }}
     """)
-    weights = np.zeros((1024, 1024), np.float32)
+    weights = np.zeros((width, width), np.float32)
     weights[0], weights[1] = 4097, -4096
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
-    example = {"steps": "1", "rows": "1", "input.x": floats(np.full(1024, 2000))}
-    example["output.y"] = floats(np.ones(1024))
+    example = {"steps": "1", "rows": "1", "input.x": floats(np.full(width, 2000))}
+    example["output.y"] = floats(np.ones(width))
     return with_entries(model, {f"example.{k}": v for k, v in example.items()})
 
 
 def test_the_example_is_replayed_in_the_serving_precision(client):
+    # The CPU narrows the weights of large layers only.
     narrow = reflexd.v1.ModelSettings(precision="bf16")
     assert client.models.upload("tolerant", annotated(), settings=narrow).active
-    assert client.models.upload("exact", needs_every_bit()).active
+    assert client.models.upload("exact", needs_every_bit(1024)).active
     with pytest.raises(
         reflexd.FailedPreconditionError,
         match="'cpu' in bf16.*own example.*precision=fp32",
     ):
-        client.models.upload("exact", needs_every_bit(), settings=narrow)
+        client.models.upload("exact", needs_every_bit(1024), settings=narrow)
     assert len(client.models.get("exact").versions) == 1
 
 
@@ -183,4 +184,4 @@ def test_the_example_is_replayed_on_the_serving_device(serve):
         with pytest.raises(
             reflexd.FailedPreconditionError, match="'cuda' in bf16.*own example"
         ):
-            client.models.upload("exact", needs_every_bit(), settings=narrow)
+            client.models.upload("exact", needs_every_bit(32), settings=narrow)

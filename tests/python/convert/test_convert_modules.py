@@ -15,6 +15,8 @@ from convert_support import (
     observations,
 )
 from torch import Tensor, nn
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 import reflexd
 
@@ -51,6 +53,7 @@ class Views(nn.Module):
     def forward(self, x):
         flat = self.memory.view(1, 12)
         x[:, 1::2] *= 0.25
+        x[:, [0, 2]] = x[:, [2, 0]]
         self.memory.mul_(0.5)
         self.memory.t()[::2, 1] += x[0, :3]
         self.memory[0].add_(x[0].clamp(-2, 2))
@@ -183,9 +186,9 @@ def saved(module, form, folder, example=None, **export_options):
     example = torch.zeros(1, 6) if example is None else example
     path = folder / "policy"
     if form == "script":
-        torch.jit.script(module).save(path)
+        script(module).save(path)
     elif form == "trace":
-        torch.jit.trace(module.eval(), example, check_trace=False).save(path)
+        trace(module.eval(), example, check_trace=False).save(path)
     else:
         program = torch.export.export(module.eval(), (example,), **export_options)
         with path.open("wb") as file:
@@ -455,8 +458,19 @@ OUTSIDE = torch.zeros(1, 6)
         (halves, "loop that depends on the data"),
     ],
 )
-def test_what_cannot_be_served_is_refused(function, cause, tmp_path):
+def test_what_cannot_be_served_is_refused(function, cause, tmp_path, capfd):
     assert_refused(Function(function), cause, tmp_path, input_shape=6)
+    assert not capfd.readouterr().out
+
+
+def test_functions_that_the_exporter_lacks(client, upload):
+    def function(_, x):
+        x = x.tanh() * 0.9
+        return torch.cat([x.atanh(), x.cosh(), x.expm1(), x.sinh()], 1)
+
+    module, inputs = Function(function), observations(6)
+    name = upload(reflexd.convert(module, input_shape=6))
+    assert_serves(client, name, inputs, run(module, inputs))
 
 
 def test_a_sample_that_nothing_reads_does_no_harm(client, upload):

@@ -47,6 +47,13 @@ def state_names(policy: Policy, program: Program) -> list[str]:
     return names
 
 
+def _not_exported(error: Exception) -> ConversionError:
+    return ConversionError(
+        f"PyTorch cannot export it to ONNX ({brief(error)}); compute that part with "
+        "other operators"
+    )
+
+
 def _export(
     program: Program,
     arguments: Sequence[torch.Tensor],
@@ -54,6 +61,8 @@ def _export(
     outputs: Sequence[str],
 ) -> onnx.ModelProto:
     file = io.BytesIO()
+    # A failure would print whole graphs, whatever PyTorch's switch for that says.
+    log, torch._C._jit_onnx_log = torch._C._jit_onnx_log, lambda *words: None
     try:
         torch.onnx.export(
             program,
@@ -70,10 +79,9 @@ def _export(
     except Exception as error:
         if named := re.search(r"operator '?\w+::(\w+)", str(error)):
             raise UnsupportedOperatorError(named[1]) from error
-        raise ConversionError(
-            f"PyTorch cannot export it to ONNX ({brief(error)}); compute that part "
-            "with other operators"
-        ) from error
+        raise _not_exported(error) from error
+    finally:
+        torch._C._jit_onnx_log = log
     return onnx.load_from_string(file.getvalue())
 
 
@@ -102,6 +110,11 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
     del graph.input[:], graph.output[:]
     graph.input.extend(map(_port, inputs, arguments))
     graph.output.extend(map(_port, outputs, program(*arguments)))
+
+    try:
+        onnx.checker.check_model(model)
+    except onnx.checker.ValidationError as error:
+        raise _not_exported(error) from error
 
     entries = {}
     for name, state in zip(states, program.states, strict=True):

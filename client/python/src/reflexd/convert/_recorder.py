@@ -109,13 +109,20 @@ def _scattered(view: Any) -> Callable[..., torch.Tensor]:
     return scatter
 
 
-# What a functional graph has in place of writes. The exporter knows none of them.
-_AS_WRITES: dict[Any, Callable[..., Any]] = {
+# Operators that the exporter lacks: what a functional graph has in place of writes, and
+# some functions.
+_SPELLED: dict[Any, Callable[..., Any]] = {
     aten.copy.default: _scattered(lambda base, *flags, **more: base),
-    aten.fill.Tensor: _scattered(lambda base: base),
+    aten.fill.Scalar: lambda base, value: base.clone().fill_(value),
+    aten.fill.Tensor: lambda base, value: base.clone().fill_(value),
+    aten.index_put.default: lambda base, *rest: aten.index_put_(base.clone(), *rest),
     aten.lift_fresh_copy.default: torch.clone,
     aten.select_scatter.default: _scattered(aten.select.int),
     aten.slice_scatter.default: _scattered(aten.slice.Tensor),
+    aten.atanh.default: lambda x: (x.log1p() - (-x).log1p()) / 2,
+    aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,
+    aten.expm1.default: lambda x: (x / 2).tanh() * (x.exp() + 1),
+    aten.sinh.default: lambda x: x.tanh() * x.cosh(),
 }
 
 
@@ -149,7 +156,7 @@ class Recorder(OnCpu):
 
     def run(self, function: Any, arguments: Any, keywords: Any) -> Any:
         name = name_of(function)
-        if function in _AS_WRITES or name in self._decomposed:
+        if function in _SPELLED or name in self._decomposed:
             result = self._run_in_parts(function, arguments, keywords)
             if result is not NotImplemented:
                 return result
@@ -183,8 +190,8 @@ class Recorder(OnCpu):
 
     def _run_in_parts(self, function: Any, arguments: Any, keywords: Any) -> Any:
         with self:
-            if function in _AS_WRITES:
-                return _AS_WRITES[function](*arguments, **keywords)
+            if function in _SPELLED:
+                return _SPELLED[function](*arguments, **keywords)
             result = function.decompose(*arguments, **keywords)
             spelled = torch._decomp.decomposition_table.get(function)
             if result is NotImplemented and spelled is not None:
@@ -281,7 +288,13 @@ class Recorder(OnCpu):
         self, function: Any, arguments: Any, given: Any, named: Any
     ) -> None:
         target, name = arguments[0], name_of(function)
-        if name == "zero_" or (name == "fill_" and not isinstance(given[1], Value)):
+        if name == "index_put_" and self._sets_fixed_places(arguments, given, named):
+            # The exporter gets some of these wrong, such as x[:, [0, 2]] = y.
+            everywhere = torch.arange(target.numel()).view(target.shape)
+            written = aten.index.Tensor(everywhere, arguments[1])
+            new = self._call(aten.expand.default, given[2], list(written.shape))
+            value = self._merged(given[0], everywhere, new, written.flatten())
+        elif name == "zero_" or (name == "fill_" and not isinstance(given[1], Value)):
             value = Value(constant=target.detach().clone())
         elif name in ("copy_", "fill_"):
             value, source = given[1], torch.as_tensor(arguments[1])
@@ -296,6 +309,11 @@ class Recorder(OnCpu):
             if any(x.dtype != target.dtype for x in _tensors_in(arguments)):
                 value = self._call(aten.to.dtype, value, target.dtype)
         self._write(target, value)
+
+    @staticmethod
+    def _sets_fixed_places(arguments: Any, given: Any, named: Any) -> bool:
+        accumulates = named.get("accumulate") or any(arguments[3:])
+        return not accumulates and not any(x and x.varies for x in given[1])
 
     def _write(self, target: torch.Tensor, value: Value) -> None:
         if _address(target) not in self._own_addresses:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.jit._serialization import load  # PyTorch 2.16 has no torch.jit.load.
 
 from reflexd.convert import _modules
 from reflexd.convert._errors import ConversionError
@@ -46,8 +47,8 @@ def _with_code_for_cpu(archive: zipfile.ZipFile) -> bytes:
     return file.getvalue()
 
 
-def _load(data: bytes) -> Any:
-    module = torch.jit.load(io.BytesIO(data), map_location="cpu")
+def _on_cpu(data: bytes) -> Any:
+    module = load(io.BytesIO(data), map_location="cpu")
     for each in attributes(module):
         value = each.get()
         if isinstance(value, str | torch.device) and re.fullmatch(_GPU, str(value)):
@@ -58,7 +59,7 @@ def _load(data: bytes) -> Any:
 def _traced_inputs(data: bytes) -> list[torch.Tensor] | None:
     """Tensors like those that a trace was made with."""
     try:
-        module = torch.jit.load(io.BytesIO(data), "cpu", _restore_shapes=True)
+        module = load(io.BytesIO(data), "cpu", _restore_shapes=True)
         types = [value.type() for value in module.graph.inputs()][1:]
         return [torch.zeros(each.sizes(), dtype=each.dtype()) for each in types]
     except (RuntimeError, TypeError, AttributeError):
@@ -76,7 +77,7 @@ def read(path: Path, options: Options) -> Policy:
         _check_names(archive)
         is_trace = any(x.endswith("/traced_inputs.pkl") for x in archive.namelist())
         data = _with_code_for_cpu(archive)
-    module = _load(data)
+    module = _on_cpu(data)
     if not hasattr(getattr(module, "forward", None), "schema"):
         raise ConversionError(
             "it has no method forward; script the policy's step as that"
