@@ -15,6 +15,7 @@ from convert_support import (
     observations,
 )
 from torch import Tensor, nn
+from torch.jit._freeze import freeze
 from torch.jit._script import script
 from torch.jit._trace import trace
 
@@ -278,6 +279,7 @@ def test_a_module_saved_in_mid_episode_starts_afresh(client, upload, tmp_path):
     name = upload(saved(module, "script", tmp_path))
     assert_serves(client, name, inputs, expected)
     assert layer_types(client, name) == ["standardize", "gru"]
+    assert "reset() leaves" in client.models.get(name).notices[0]
     options = client.models.get(name).layers[0].options
     assert float(options["running_rows"]) == 50
     assert float(options["epsilon"]) == pytest.approx(0.01)
@@ -406,6 +408,23 @@ def test_a_width_that_is_open_is_asked_for(client, upload, tmp_path):
         inputs,
         run(module, inputs),
     )
+
+
+class Frames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(5, 2)
+
+    def forward(self, x):
+        return self.head(x.view(-1, 3, 5)).mean(1)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_width_that_no_weight_has_is_found(is_frozen, client, upload, tmp_path):
+    module, inputs = Frames().eval(), observations(15)
+    scripted = script(module)
+    (freeze(scripted) if is_frozen else scripted).save(tmp_path / "policy.pt")
+    assert_serves(client, upload(tmp_path / "policy.pt"), inputs, run(module, inputs))
 
 
 class Function(nn.Module):

@@ -103,6 +103,10 @@ class Memory:
         """What a tensor of the snapshot held then."""
         return self._values[id(tensor)][1] if id(tensor) in self._values else None
 
+    def is_unchanged(self, tensor: torch.Tensor) -> bool:
+        first = self.first_value(tensor)
+        return first is not None and torch.equal(tensor, first)
+
     def _rebound(self) -> Iterator[Attribute]:
         for each in list(attributes(self._module)):
             old, new = leaves(self._saved.get(each.path)), leaves(each.get())

@@ -16,7 +16,7 @@ from reflexd.convert._normalizers import find_statistics
 from reflexd.convert._options import Options, Shapes
 from reflexd.convert._policy import Input, Policy
 
-_MAX_TRIED_WIDTH = 1024
+_MAX_TRIED_WIDTH = 2048
 
 
 @dataclasses.dataclass
@@ -168,32 +168,39 @@ def _infer_call(module: Any) -> Call:
     likely = list(dict.fromkeys(n for x in tensors for n in x.shape[::-1] if n > 1))
     errors: list[Exception] = []
 
-    def call_at(batch: list[int], width: int) -> Call | None:
-        call = _call_of(module, [torch.full([*batch, width], 0.5, dtype=dtype)])
+    def call_at(batch: list[int], width: int) -> Call:
+        return _call_of(module, [torch.full([*batch, width], 0.5, dtype=dtype)])
+
+    def action_shape(batch: list[int], width: int) -> torch.Size | None:
+        call = call_at(batch, width)
         try:
             with running():
-                call(module, call.tensors)
+                result = call(module, call.tensors)
         except Exception as error:
             errors.append(error)
             return None
         memory.restore()
-        return call
+        return next(iter(_named_outputs(result).values())).shape
 
     # A width of 1 comes last, since it broadcasts against a normalizer of any width.
     tries = [(batch, width) for batch in ([1], [], [1, 1]) for width in likely]
     tries += [([1], width) for width in (*range(2, _MAX_TRIED_WIDTH + 1), 1)]
     with memory.restoring():
         for batch, width in tries:
-            if (call := call_at(batch, width)) is None:
+            if (shape := action_shape(batch, width)) is None:
                 continue
+            if batch and len(shape) > 1 and shape[0] > 1:
+                errors.insert(0, ValueError(f"it returns {list(shape)} for one robot"))
+                continue  # A view(-1, n) takes any multiple of n, as further robots.
             others = {*likely, width - 1, width + 1, 2 * width} - {width, 0, 1}
-            other = next((n for n in sorted(others) if call_at(batch, n)), None)
-            if other is None:
-                return call
-            raise ConversionError(
-                f"forward accepts inputs of several widths, such as {width} and "
-                f"{other}; give the one that it was trained on with --input-shape"
-            )
+            for other in sorted(others):
+                found = action_shape(batch, other)
+                if found is not None and found[:-1] == shape[:-1]:
+                    raise ConversionError(
+                        f"forward accepts inputs of several widths, such as {width} "
+                        f"and {other}; give the right one with --input-shape"
+                    )
+            return call_at(batch, width)
     raise ConversionError(
         f"the shape of its input could not be inferred ({brief(errors[0])}); give one "
         "robot's with --input-shape, such as 48 or 3,64,64"
@@ -212,11 +219,12 @@ def _start_episode(module: Any) -> list[str]:
         except Exception:  # It needs arguments, so it is some other reset.
             memory.restore()
             continue
-        for weights in module.parameters():
-            first = memory.first_value(weights)
-            if first is None or not torch.equal(weights, first):
-                memory.restore()  # It initializes the weights.
-                return []
+        if not all(map(memory.is_unchanged, module.parameters())):
+            memory.restore()  # It initializes the weights.
+            return []
+        held = [x for x in held_by(module).values() if isinstance(x, torch.Tensor)]
+        if all(map(memory.is_unchanged, held)):
+            return []
         return [f"An episode starts from what the module's {name}() leaves."]
     return []
 

@@ -61,8 +61,10 @@ def _export(
     outputs: Sequence[str],
 ) -> onnx.ModelProto:
     file = io.BytesIO()
-    # A failure would print whole graphs, whatever PyTorch's switch for that says.
-    log, torch._C._jit_onnx_log = torch._C._jit_onnx_log, lambda *words: None
+    # The exporter always turns on a log that prints whole graphs when it fails.
+    switch_log = torch._C._jit_set_onnx_log_enabled
+    switch_log(False)
+    torch._C._jit_set_onnx_log_enabled = lambda on: None
     try:
         torch.onnx.export(
             program,
@@ -81,7 +83,7 @@ def _export(
             raise UnsupportedOperatorError(named[1]) from error
         raise _not_exported(error) from error
     finally:
-        torch._C._jit_onnx_log = log
+        torch._C._jit_set_onnx_log_enabled = switch_log
     return onnx.load_from_string(file.getvalue())
 
 

@@ -110,6 +110,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "numpy.dtype": _Dtype,
     "torch.Size": tuple,
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
 }
 # What trainers store beside their numbers. Each becomes a Record.
