@@ -213,7 +213,7 @@ std::vector<Flag> FlagsOf(ServerOptions& o) {
        "Refuse steps and evaluations that would wait longer; 0 for no limit",
        [&](Text t) { return Assign(o.max_queue_time, ParseDuration(t)); }},
       {"spin", "DURATION", AvailableCores() > 1 ? "250us" : "0",
-       "How long to poll shared memory for a step before sleeping",
+       "How long to poll for a robot's next step before sleeping",
        [&](Text t) { return Assign(o.spin, ParseDuration(t)); }},
       {"drain", "DURATION", "2s", "How long steps go on after SIGTERM",
        [&](Text t) { return Assign(o.drain, ParseDuration(t)); }},

@@ -18,8 +18,9 @@ thread_local const EventLoop* current_loop = nullptr;
 
 }  // namespace
 
-EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue)
-    : queue_(std::move(queue)), thread_([this] { Run(); }) {}
+EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue,
+                     Duration spin)
+    : queue_(std::move(queue)), spin_(spin), thread_([this] { Run(); }) {}
 
 void EventLoop::Stop() {
   Post([this] { Release(); });
@@ -53,9 +54,34 @@ void EventLoop::Run() {
   bool ok = false;
   while (queue_->Next(&tag, &ok)) {
     static_cast<Event*>(tag)->Fire(ok);
-    if (!postponed_.empty()) RunPostponed();
-    while (!yielded_.empty()) RunYielded();
+    RunWaitingTasks();
+    if (poll_until_) PollForLoneStream();
   }
+}
+
+void EventLoop::RunWaitingTasks() {
+  if (!postponed_.empty()) RunPostponed();
+  while (!yielded_.empty()) RunYielded();
+}
+
+void EventLoop::PollForLoneStream() {
+  while (poll_until_) {
+    if (FireReadyEvent()) {
+      RunWaitingTasks();
+    } else if (Clock().Now() >= *poll_until_) {
+      // The client may be waiting for this very core.
+      requests_not_to_poll_for_ = 16;
+      poll_until_.reset();
+    }
+  }
+}
+
+void EventLoop::NoteLoneRequest() {
+  if (spin_ == Duration::zero()) return;
+  if (requests_not_to_poll_for_ > 0 && --requests_not_to_poll_for_ > 0) return;
+  const TimePoint now = Clock().Now();
+  if (now - std::exchange(last_lone_request_, now) < spin_ || poll_until_)
+    poll_until_ = now + spin_;
 }
 
 bool EventLoop::FireReadyEvent() {
@@ -83,7 +109,11 @@ void EventLoop::RunPostponed() {
 bool EventLoop::MustYield(const std::string& client, const void* call) {
   if (yielded_.clients() > kFewClients || yielded_.Has(client)) return true;
   // A lone stream has one request at a time, so it makes no queue.
-  if (std::exchange(last_call_, call) == call) return false;
+  if (std::exchange(last_call_, call) == call) {
+    NoteLoneRequest();
+    return false;
+  }
+  poll_until_.reset();
   if (client != last_client_) {
     last_client_ = client;
     client_run_ = 0;

@@ -5,11 +5,13 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "core/base/mutex.h"
+#include "server/observe/clock.h"
 #include "server/transport/turn_queue.h"
 
 namespace reflexd {
@@ -39,7 +41,10 @@ class MemberEvent final : public Event {
 // loop's thread starts its operations.
 class EventLoop {
  public:
-  explicit EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue);
+  // While one stream alone sends requests less than `spin` apart, the loop
+  // polls for the next one, since waking takes longer than most steps.
+  explicit EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue,
+                     Duration spin = {});
 
   // Waits for every hold to be released, and ends the thread. Call it once,
   // after shutting the gRPC server down.
@@ -80,16 +85,24 @@ class EventLoop {
   void Run();
   // Returns whether an event was ready.
   bool FireReadyEvent();
+  void RunWaitingTasks();
+  void PollForLoneStream();
+  void NoteLoneRequest();
   void RunPostponed();
   bool MustYield(const std::string& client, const void* call);
   void RunYielded();
   void RunPosted(bool ok);
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  const Duration spin_;
   int holds_ = 1;  // Stop releases the first.
 
   const void* last_asker_ = nullptr;
   std::vector<std::function<void()>> postponed_;
+
+  TimePoint last_lone_request_;
+  std::optional<TimePoint> poll_until_;
+  int requests_not_to_poll_for_ = 0;
 
   const void* last_call_ = nullptr;
   std::string last_client_;

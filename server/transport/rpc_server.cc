@@ -138,7 +138,8 @@ class GrpcServer final : public RpcServer {
         options.loops);
     for (auto& queue : queues) queue = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    for (auto& queue : queues) loops_.emplace_back(std::move(queue));
+    for (auto& queue : queues)
+      loops_.emplace_back(std::move(queue), options.spin);
     if (server_ == nullptr)
       return absl::InternalError("gRPC did not start; see the log above");
     for (EventLoop& loop : loops_) calls_.emplace_back(shared_, loop);

@@ -23,7 +23,7 @@ struct RpcOptions {
   int loops = 1;
   int background_threads = 1;  // For large messages.
   int max_request_bytes = 0;
-  Duration spin{};  // For shared memory, which the Unix socket also offers.
+  Duration spin{};  // How long to poll for a step.
   const Reloaded<Certificates>* certificates = nullptr;
   const Reloaded<Tokens>* tokens = nullptr;
 };
