@@ -43,7 +43,8 @@ def check_install(builder, source, site, server):
     env = {"PYTHONPATH": str(site), "REFLEXD_SERVER": server.address}
     printed = run(sys.executable, "-c", PROGRAM, env=env, cwd=site.parent).stdout
     assert printed == f"{site}/reflexd/__init__.py (1,)\n"
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"reflexd"}
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "reflexd"}
+    assert [path.name for path in (site / "bin").iterdir()] == ["reflexd-convert"]
 
 
 def test_a_wheel_built_from_the_sdist(builder, server, tmp_path):
