@@ -1,6 +1,7 @@
 """What an ONNX file may declare in its metadata, on files that are written by hand."""
 
 import base64
+import hashlib
 
 import numpy as np
 import onnx
@@ -54,6 +55,7 @@ def annotated(changes=None):
         "normalizer.0": f"300 {floats(MEAN)}",
         "example.steps": "5",
         "example.rows": "3",
+        "example.weights": hashlib.sha256(np.float32([0.5, *MEAN, *STD])).hexdigest(),
         "example.input.x": floats(INPUTS),
         "example.output.torque": floats(np.tanh(sums())),
         "example.output.gain": floats(np.abs(sums())),
@@ -91,6 +93,7 @@ def test_the_declared_state_and_count_are_used(client, server):
     "changes, cause",
     [
         ({"example.output.gain": floats(np.abs(sums()) + 0.01)}, "own example.*'gain'"),
+        ({"example.weights": "0" * 64}, "weights do not match its own example"),
         ({"initial.a": None}, "own example"),
         ({"example.output.gain": None}, "example.output.gain' is missing"),
         ({"example.input.x": floats(INPUTS[:4])}, r"floats of shape \[5, 3, 2\]"),

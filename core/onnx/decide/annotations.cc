@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "core/base/sha256.h"
 #include "core/base/text.h"
 #include "core/graph/builder.h"
 #include "core/layers/standardize.h"
@@ -49,6 +50,7 @@ Annotations::Annotations(const Model& model) : model_(model) {
   if (Under(kExampleKey).empty()) return;
   steps_ = Length(absl::StrCat(kExampleKey, "steps"));
   rows_ = Length(absl::StrCat(kExampleKey, "rows"));
+  CheckWeights();
 }
 
 bool Annotations::Consumes(absl::string_view key) {
@@ -165,6 +167,23 @@ int64_t Annotations::Length(const std::string& key) const {
     RefuseEntry(key, "must be a whole number of 1 or more");
   }
   return length;
+}
+
+// A replay misses a change to a unit that the example leaves dead or saturated.
+void Annotations::CheckWeights() const {
+  const auto found = entries_.find(absl::StrCat(kExampleKey, "weights"));
+  if (found == entries_.end()) return;
+  Sha256 hash;
+  for (const auto& [name, tensor] : model_.graph.initializers) {
+    if (tensor.type != Type::kFloat || tensor.values == nullptr) continue;
+    const std::vector<float>& values = tensor.values->floats;
+    hash.Update({reinterpret_cast<const char*>(values.data()),
+                 values.size() * sizeof(float)});
+  }
+  if (hash.FinishHex() == found->second) return;
+  Refuse(
+      "its weights do not match its own example, which was made with others; "
+      "the file is damaged or was changed, so convert the policy again");
 }
 
 Tensor Annotations::ReadTensor(const std::string& key,

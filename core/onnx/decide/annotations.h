@@ -50,6 +50,7 @@ class Annotations {
   // The entries whose keys start with `prefix`, by the rest of their keys.
   Entries Under(const std::string& prefix) const;
   int64_t Length(const std::string& key) const;
+  void CheckWeights() const;
   Tensor ReadTensor(const std::string& key, const Shape& shape) const;
 
   const Model& model_;

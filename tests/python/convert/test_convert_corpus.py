@@ -52,6 +52,8 @@ def test_a_case_matches_at_every_step(name, converted, client, upload):
 @pytest.mark.parametrize("name", CASES)
 def test_a_changed_weight_fails_the_example(name, converted, upload):
     model = onnx.load(converted / name)
+    (digest,) = (x for x in model.metadata_props if x.key == "reflexd.example.weights")
+    model.metadata_props.remove(digest)  # So that the replay has to notice.
     matrices = [x for x in model.graph.initializer if len(x.dims) == 2]
     assert matrices
     for matrix in matrices:
@@ -62,6 +64,13 @@ def test_a_changed_weight_fails_the_example(name, converted, upload):
         with pytest.raises(reflexd.InvalidArgumentError, match="own example"):
             upload(model.SerializeToString())
         matrix.raw_data = original.tobytes()
+
+    model.metadata_props.append(digest)
+    changed = original.copy()
+    changed[0, 0] += 1e-6
+    matrix.raw_data = changed.tobytes()
+    with pytest.raises(reflexd.InvalidArgumentError, match="weights.*own example"):
+        upload(model.SerializeToString())
 
 
 @pytest.mark.parametrize(

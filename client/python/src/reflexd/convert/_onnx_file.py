@@ -1,6 +1,7 @@
 """Exports a program, and adds what ONNX has no place for as docs/onnx.md lists it."""
 
 import base64
+import hashlib
 import io
 import re
 from collections.abc import Sequence
@@ -100,6 +101,15 @@ def _port(name: str, like: torch.Tensor) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, code, like.shape)
 
 
+def _weights_digest(graph: onnx.GraphProto) -> str:
+    digest = hashlib.sha256()
+    for tensor in sorted(graph.initializer, key=lambda each: each.name):
+        values = onnx.numpy_helper.to_array(tensor)
+        if values.dtype.kind == "f":
+            digest.update(values.astype("<f4").tobytes())
+    return digest.hexdigest()
+
+
 def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelProto:
     states = state_names(policy, program)
     inputs = [*(port.name for port in policy.inputs), *states]
@@ -118,7 +128,7 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
     except onnx.checker.ValidationError as error:
         raise _not_exported(error) from error
 
-    entries = {}
+    entries = {"example.weights": _weights_digest(graph)}
     for name, state in zip(states, program.states, strict=True):
         entries[f"state.{name}"] = f"next_{name}"
         if state.initial.any():
