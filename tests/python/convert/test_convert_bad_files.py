@@ -197,6 +197,15 @@ def test_a_checkpoint_of_another_network(part, name, value, cause, tmp_path):
     assert_refused(tmp_path / "model.pt", cause, tmp_path, **ELU)
 
 
+def test_a_checkpoint_without_noise_is_not_cut_in_half(tmp_path):
+    saved, path = torch.load(RSL), tmp_path / "model.pt"
+    del saved["model_state_dict"]["std"]
+    torch.save(saved, path)
+    assert_refused(path, "--distribution", tmp_path, **ELU)
+    whole = reflexd.convert(path, distribution="none", **ELU)
+    assert weights_in(whole) == weights_in(reflexd.convert(RSL, **ELU))
+
+
 def test_weights_alone(tmp_path):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
     assert_refused(

@@ -463,6 +463,7 @@ OUTSIDE = torch.zeros(1, 6)
             lambda _, x: torch.linalg.det(x[:, :4].view(1, 2, 2)),
             "operator '(Det|linalg_det)'",
         ),
+        (lambda _, x: torch.max_pool3d(x.view(1, 1, 1, 2, 3), 1), "three dimensions"),
         (lambda _, x: x + torch.randn_like(x), "sampled at random, by 'randn_like'"),
         (lambda _, x: x * x.max().item(), "plain number"),
         (lambda _, x: x[x > -99].sum().view(1, 1), "depends on the data"),

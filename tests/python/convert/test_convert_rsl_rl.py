@@ -297,6 +297,12 @@ def test_the_activation_is_never_guessed(client, upload, tmp_path):
     )
 
 
+def test_release_3_needs_no_configuration_for_its_noise(client, upload, tmp_path):
+    runner = train(3, configuration(3, state_dependent_std=True), tmp_path)
+    file = reflexd.convert(tmp_path / "model_1.pt", config="none", activation="elu")
+    assert_serves(client, upload(file), seen(), infer(3, runner, seen()))
+
+
 def test_isaac_labs_clip_is_kept(client, upload, tmp_path):
     runner = train(3, configuration(3) | {"clip_actions": 0.5}, tmp_path)
     expected = infer(3, runner, seen()).clip(-0.5, 0.5)

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[NAME=]SHAPE",
         type=_shape,
         action="append",
-        help="one robot's input, such as 48 or image=3,64,64, if it cannot be inferred",
+        help="one robot's input, such as 48 or image=3,64,64, if TorchScript's is open",
     )
     add(
         "--state",

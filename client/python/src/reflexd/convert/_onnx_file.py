@@ -93,6 +93,10 @@ def _check_operators(graph: onnx.GraphProto) -> None:
         if node.op_type not in SERVED_OPERATORS:
             raise UnsupportedOperatorError(node.op_type)
         for attribute in node.attribute:
+            if attribute.name == "kernel_shape" and len(attribute.ints) > 2:
+                raise UnsupportedOperatorError(f"{node.op_type} in three dimensions")
+            if attribute.name == "mode" and attribute.s == b"cubic":
+                raise UnsupportedOperatorError(f"cubic {node.op_type}")
             _check_operators(attribute.g)
 
 

@@ -185,12 +185,9 @@ def _distribution(
         "distribution_cfg" in actor or actor.get("stochastic") is False
     ):
         return "none"
-    if place.mlp == "actor" and not actor:  # Release 3 has no other way to lack noise.
-        policy.assumptions.append(
-            "It has no fixed noise, so it is taken to have state_dependent_std, with "
-            "the means in the first half of its last layer. If all of that layer is "
-            "the action, give --distribution none."
-        )
+    # Only release 3 has a normalizer here, and it has no other way to lack fixed noise.
+    if place.weights.has_under("actor_obs_normalizer") and not actor:
+        policy.notices.append("It has no fixed noise, so it has state_dependent_std.")
         return "gaussian"
     raise ConversionError(
         "it has no fixed noise, and does not say what its last layer describes; give "
