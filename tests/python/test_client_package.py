@@ -45,7 +45,8 @@ def check_install(builder, source, site, server, is_compiled=True):
     env = {"PYTHONPATH": str(site), "REFLEXD_SERVER": server.address}
     printed = run(sys.executable, "-c", PROGRAM, env=env, cwd=site.parent).stdout
     assert printed == f"{site}/reflexd/__init__.py (1,) {is_compiled}\n"
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"reflexd"}
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "reflexd"}
+    assert [path.name for path in (site / "bin").iterdir()] == ["reflexd-convert"]
 
 
 @pytest.mark.parametrize(

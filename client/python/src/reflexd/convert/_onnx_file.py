@@ -1,6 +1,7 @@
 """Exports a program, and adds what ONNX has no place for as docs/onnx.md lists it."""
 
 import base64
+import hashlib
 import io
 import re
 from collections.abc import Sequence
@@ -92,12 +93,25 @@ def _check_operators(graph: onnx.GraphProto) -> None:
         if node.op_type not in SERVED_OPERATORS:
             raise UnsupportedOperatorError(node.op_type)
         for attribute in node.attribute:
+            if attribute.name == "kernel_shape" and len(attribute.ints) > 2:
+                raise UnsupportedOperatorError(f"{node.op_type} in three dimensions")
+            if attribute.name == "mode" and attribute.s == b"cubic":
+                raise UnsupportedOperatorError(f"cubic {node.op_type}")
             _check_operators(attribute.g)
 
 
 def _port(name: str, like: torch.Tensor) -> onnx.ValueInfoProto:
     code = onnx.helper.np_dtype_to_tensor_dtype(like.detach().numpy().dtype)
     return onnx.helper.make_tensor_value_info(name, code, like.shape)
+
+
+def _weights_digest(graph: onnx.GraphProto) -> str:
+    digest = hashlib.sha256()
+    for tensor in sorted(graph.initializer, key=lambda each: each.name):
+        values = onnx.numpy_helper.to_array(tensor)
+        if values.dtype.kind == "f":
+            digest.update(values.astype("<f4").tobytes())
+    return digest.hexdigest()
 
 
 def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelProto:
@@ -118,7 +132,7 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
     except onnx.checker.ValidationError as error:
         raise _not_exported(error) from error
 
-    entries = {}
+    entries = {"example.weights": _weights_digest(graph)}
     for name, state in zip(states, program.states, strict=True):
         entries[f"state.{name}"] = f"next_{name}"
         if state.initial.any():
