@@ -11,11 +11,11 @@ reflexd_folder(cli
   PRIVATE reflexd::exports reflexd::standard_proto
           reflexd::arrays reflexd::load reflexd::saved absl::time
           nlohmann_json::nlohmann_json)
-# Commands spend their time in the libraries above, and this builds faster.
-target_compile_options(reflexd_cli PRIVATE -O0)
+# Commands spend their time in the libraries above, and this builds faster. With
+# -O0, the linker would give those libraries unoptimized copies of std::string.
+target_compile_options(reflexd_cli PRIVATE -O1)
 
 add_executable(reflexctl main.cc)
 target_link_libraries(reflexctl PRIVATE reflexd::cli CLI11::CLI11)
 target_compile_definitions(reflexctl PRIVATE REFLEXD_VERSION="${PROJECT_VERSION}")
-# Arguments are parsed once, and optimizing CLI11 doubles its compile time.
-target_compile_options(reflexctl PRIVATE -O0)
+target_compile_options(reflexctl PRIVATE -O1)

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/mutex.h"
 #include "client/cpp/transport.h"
 #include "client/load/worker.h"
 #include "reflex/v1/inference.grpc.pb.h"
@@ -162,6 +163,9 @@ LoadSchedule ScheduleFromNow(const LoadOptions& options) {
 absl::StatusOr<LoadReport> RunLoad(const LoadOptions& options) {
   if (absl::Status status = CheckOptions(options); !status.ok()) return status;
 
+  // Debian builds Abseil with this debugging aid on, and gRPC takes its mutexes
+  // several times for each message.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   client::ClientOptions target = options.target;
   target.connect_timeout = options.timeout;
   if (options.unary) target.shared_memory = target.resend = false;
