@@ -1,16 +1,18 @@
 """StreamSteps through shared memory, if the package was built with its extension."""
 
 import enum
-import importlib.util
 import os
 
 from reflexd._errors import UnavailableError
 from reflexd._paths import Declined, Event
 from reflexd._wire import Request
 
-IS_BUILT = importlib.util.find_spec("reflexd._mailbox") is not None
-if IS_BUILT:
+try:
     from reflexd import _mailbox
+except ImportError:  # It was built without a compiler, or for another C library.
+    IS_BUILT = False
+else:
+    IS_BUILT = True
 
 
 class _State(enum.IntEnum):
