@@ -199,7 +199,12 @@ absl::Status Queue::Multiply(const Instruction& op, Precision rounding,
                    workspace_.Reserve(ProductWorkspaceBytes(runtime().info())));
   for (int64_t left = call.batch; left > 0; left -= kMaxBatch) {
     call.batch = std::min(left, kMaxBatch);
-    const absl::Status status = runtime().Matmul(stream_.get(), call);
+    absl::Status status = runtime().Matmul(stream_.get(), call);
+    if (absl::IsUnimplemented(status) && (call.bf16 || call.tf32)) {
+      // A T4 has no tensor cores for these, and plain fp32 beats our kernel.
+      call.bf16 = call.tf32 = false;
+      status = runtime().Matmul(stream_.get(), call);
+    }
     if (absl::IsUnimplemented(status)) {
       // Our kernel starts over, which is safe: only a lone product accumulates.
       notices_.Add(Declined("product", op.depth, op.width, status));

@@ -171,6 +171,25 @@ TEST(EmulatedTraining, AReplayGivesTheBitsOfAPassThatCannotBeRecorded) {
   EXPECT_EQ(recording.device->counters().live_objects, 0);
 }
 
+TEST(EmulatedTraining, ProductsThatCannotBeRoundedStayInCublasLt) {
+  const Graph graph = Chain({5}, {DenseLayer(9), DenseLayer(2)});
+  const EmulatedGpu exact(CudaPath::kAuto, {.multiprocessors = 1});
+  const NamedTensors expected = Course(*exact.backend, graph, 1).Train();
+  const auto rounds = [](const cuda::MatmulCall& call) {
+    return call.bf16 || call.tf32;
+  };
+  for (const Precision precision : {Precision::kTf32, Precision::kBf16}) {
+    const EmulatedGpu gpu(CudaPath::kAuto,
+                          {.multiprocessors = 1, .lacks_algorithm = rounds});
+    ExpectAllNear(
+        Course(*gpu.backend, graph, 1, {.precision = precision}).Train(),
+        expected, 0);
+    EXPECT_GT(gpu.device->counters().products_run, 0);
+    EXPECT_EQ(gpu.device->counters().products_run,
+              exact.device->counters().products_run);
+  }
+}
+
 TEST(EmulatedTraining, AHangAtAnyWaitEndsTheJobWithoutAnEndlessCall) {
   for (int allowed = 0;; ++allowed) {
     std::optional<int> left;
