@@ -62,6 +62,12 @@ def test_a_failure_does_not_stop_the_later_stages(tmp_path):
     assert "figures of sweep" in bundle.read()
 
 
+def test_the_report_names_why_a_stage_failed(tmp_path):
+    bundle = Bundle(tmp_path, reflexd="echo this model needs cuBLASLt >&2; exit 1")
+    assert bundle.run("--only", "served").returncode == 1
+    assert "this model needs cuBLASLt" in bundle.read()
+
+
 def test_some_stages_alone_never_qualify_a_gpu(tmp_path):
     bundle = Bundle(tmp_path)
     assert bundle.run("--only", "tests").returncode == 3

@@ -36,8 +36,9 @@ absl::Status RunClientCase(const client::Client& server,
   };
   ASSIGN_OR_RETURN(const Times gpu, time(on_gpu));
   ASSIGN_OR_RETURN(const Times cpu, time(on_cpu));
-  absl::PrintF("| C++ | %s | %d | %.1f | %.1f | %.1f |\n", policy, rows,
-               gpu.median, gpu.p99, cpu.median);
+  absl::PrintF("| C++ | %s | %s | %d | %.1f | %.1f | %.1f |\n",
+               on_gpu.uses_shared_memory() ? "shared memory" : "gRPC", policy,
+               rows, gpu.median, gpu.p99, cpu.median);
   RETURN_IF_ERROR(on_gpu.Close());
   return on_cpu.Close();
 }
@@ -48,11 +49,9 @@ absl::Status BenchClient(const Bench& bench, const std::string& address) {
   ASSIGN_OR_RETURN(const client::Client server,
                    client::Client::Connect({.server = address}));
   absl::PrintF(
-      "One step's round trip to the server, with the clients' default "
-      "settings, "
-      "in µs.\n\n"
-      "| client | policy | rows | median | p99 | median on the CPU |\n"
-      "| --- | --- | --- | --- | --- | --- |\n");
+      "| client | transport | policy | rows | median | p99 | median on the CPU "
+      "|\n"
+      "| --- | --- | --- | --- | --- | --- | --- |\n");
   for (const char* policy : kPolicies) {
     ASSIGN_OR_RETURN(const Graph graph, bench.Policy(policy));
     const int64_t width = ElementCount(graph.shape(graph.inputs()[0].value));

@@ -39,11 +39,13 @@ def main() -> int:
                     step = functools.partial(robots.step, x)
                     peers.microseconds(step, peers.WARM_UP_SECONDS / 2)
                     times.append(peers.microseconds(step, peers.MEASURED_SECONDS / 2))
+                    transport = "shared memory" if robots.uses_shared_memory else "gRPC"
             if not numpy.abs(actions[0] - actions[1]).max() <= peers.TOLERANCE:
                 sys.exit(f"{path.stem} at {rows} rows: the GPU disagrees with the CPU")
             figures = [*numpy.percentile(times[0], [50, 99]), numpy.median(times[1])]
             cells = " | ".join(f"{figure:.1f}" for figure in figures)
-            print(f"| Python | {path.stem} | {rows} | {cells} |", flush=True)
+            case = f"Python | {transport} | {path.stem} | {rows}"
+            print(f"| {case} | {cells} |", flush=True)
     return 0
 
 
