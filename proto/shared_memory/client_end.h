@@ -3,7 +3,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+#include <sys/resource.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -37,9 +37,7 @@ class ClientEnd {
   ClientEnd(const char* address, const char* authorization, size_t capacity) {
     [[maybe_unused]] static const int kWatchesForks =
         pthread_atfork(nullptr, nullptr, [] { ++forks; });
-    // Each takes a descriptor, of which a program often has only 1,024.
-    constexpr int kMostInAProcess = 256;
-    if (++alive > kMostInAProcess || capacity > kMaxCapacity) return;
+    if (++alive > MostInThisProcess() || capacity > kMaxCapacity) return;
     capacity_ = (capacity + kMinCapacity - 1) / kMinCapacity * kMinCapacity;
     state_ = Connect(address, authorization);
   }
@@ -156,6 +154,15 @@ class ClientEnd {
     timespec now{};
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+  }
+
+  // Each takes a descriptor, of which the program and gRPC need some too.
+  static int MostInThisProcess() {
+    constexpr rlim_t kMost = 256;
+    rlimit files{};
+    getrlimit(RLIMIT_NOFILE, &files);
+    return static_cast<int>(files.rlim_cur / 4 < kMost ? files.rlim_cur / 4
+                                                       : kMost);
   }
 
   // As gRPC reads it, but for escapes, which are left to gRPC.

@@ -94,6 +94,7 @@ class Version {
 
   // The sessions whose last step ran here.
   std::atomic<int64_t>& sessions() { return sessions_; }
+  int64_t open_sessions() const { return sessions_; }
 
  private:
   explicit Version(Placement placement);

@@ -68,6 +68,11 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
         table.ForgetLoss(session, job.request.channel);
       }
       if (row.runs()) KeepStep(table, job, i);
+      if (claim.token_state) {
+        // After a retry, the robot may have either reply's token.
+        session.last.log_may_follow =
+            claim.log_may_follow && (row.runs() || session.last.log_may_follow);
+      }
       if (row.runs() && replaces) session.arrival.lineage = table.NewLineage();
       NoteArrival(job, i, session.arrival);
       session.last_used = now;

@@ -34,6 +34,8 @@ struct LastStep {
   uint32_t mark = 0;        // Names the state that it left; 0 if unknown.
   bool started = false;
   bool needs_mark = false;  // The robot may have had later steps elsewhere.
+  // Whether the robot's latest token has all that a replay from it needs.
+  bool log_may_follow = false;
 };
 
 // How a session's last step reached this server. It is never saved.

@@ -54,6 +54,7 @@ struct RowClaim {
   uint32_t earlier_mark = 0;       // Unless the request names the state itself.
   uint32_t statistics = 0;         // The StatisticsId that it runs with.
   bool finite = true;              // Whether all that it computed is.
+  bool log_may_follow = false;     // Its token, if it gets one.
   // If it gets a token: where its state starts in JobClaims::token_states.
   std::optional<size_t> token_state;
 };

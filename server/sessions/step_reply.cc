@@ -22,16 +22,16 @@ uint32_t MarkAfter(const StepJob& job, size_t index) {
 }
 
 // The revision that a token must carry, so that any server can replay the steps
-// that follow it. Null if none is needed.
-RevisionPtr RevisionToCarry(const StepJob& job, size_t index) {
+// that follow it. Null if none is needed, or if no log may follow.
+RevisionPtr RevisionToCarry(StepJob& job, size_t index) {
   const Version& version = *job.result.rows[index].version;
-  const uint32_t statistics = job.claims.rows[index].statistics;
-  if (!job.request.logs_steps || !version.recurrent() ||
-      statistics == version.uploaded_statistics_id())
-    return nullptr;
+  RowClaim& claim = job.claims.rows[index];
+  claim.log_may_follow = !version.recurrent() ||
+                         claim.statistics == version.uploaded_statistics_id();
+  if (claim.log_may_follow || job.claims.token_interval == 1) return nullptr;
   RevisionPtr revision = version.revision();
-  // If it has changed since, the next step gets a token anyway.
-  return revision->statistics_id == statistics ? revision : nullptr;
+  claim.log_may_follow = revision->statistics_id == claim.statistics;
+  return claim.log_may_follow ? revision : nullptr;
 }
 
 // A retry does not run, so no batch has brought its state along.

@@ -13,45 +13,62 @@ constexpr double kTokensShare = 0.2;
 constexpr double kLongestReplaySeconds = 8e-3;
 constexpr double kLongestLogOfRow = 16 << 10;
 
-double IntervalOn(Version& version, const StepRequest& request) {
+double BytesOf(int64_t floats) {
+  return static_cast<double>(floats * int64_t{sizeof(float)});
+}
+
+// What a token must carry if a log is to follow it.
+double StatisticsBytes(const Version& version) {
+  return version.recurrent() ? BytesOf(version.revised_values()) : 0;
+}
+
+double BareTokenBytes(const Version& version) {
+  return StateToken::kOverheadBytes + BytesOf(version.plan().state_size());
+}
+
+int64_t IntervalOn(const Version& version, const StepRequest& request) {
   // On a GPU, a row's bits may depend on the size of its batch.
-  if (version.placement().device != DeviceChoice::kCpu) return 1;
+  if (!request.logs_steps || version.placement().device != DeviceChoice::kCpu)
+    return 1;
   constexpr double kFramingBytes = 150;  // Of a message, down to its packet.
   constexpr double kRowNumbersBytes = 8;
   constexpr double kSecondsPerByte = 2e-9;  // To send, copy and check it.
   const Plan& plan = version.plan();
-  const auto rows = static_cast<int64_t>(request.sessions.size());
-  const auto bytes = [](int64_t floats) {
-    return static_cast<double>(floats * int64_t{sizeof(float)});
-  };
-  const double token = static_cast<double>(TokenBytes(version, request));
+  const int64_t rows = std::max<int64_t>(std::ssize(request.sessions), 1);
+  const double bare = BareTokenBytes(version);
+  const double statistics = StatisticsBytes(version);
   const double reply =
-      bytes(plan.output_size()) + kRowNumbersBytes + kFramingBytes / rows;
-  const double input = bytes(plan.input_size());
+      BytesOf(plan.output_size()) + kRowNumbersBytes + kFramingBytes / rows;
+  const double input = BytesOf(plan.input_size());
   const double seconds_per_row =
       version.EstimateSeconds(rows) / rows + input * kSecondsPerByte;
-  const int64_t robots = std::max<int64_t>(version.sessions(), rows);
-  return std::min({std::ceil(token / (kTokensShare * reply)),
-                   kLongestReplaySeconds / (robots * seconds_per_row),
-                   kLongestLogOfRow / input,
-                   request.max_log_bytes / (rows * input)});
+  const int64_t robots = std::max(version.open_sessions(), rows);
+  const double interval = std::floor(std::min(
+      {static_cast<double>(StateToken::kMaxLoggedSteps),
+       std::ceil((bare + statistics) / (kTokensShare * reply)),
+       kLongestReplaySeconds / (robots * seconds_per_row),
+       kLongestLogOfRow / input,
+       (static_cast<double>(request.max_log_bytes) / rows - statistics) /
+           input}));
+  // Large statistics can cost more than the log saves.
+  return interval * bare > bare + statistics ? static_cast<int64_t>(interval)
+                                             : 1;
 }
 
 }  // namespace
 
 int64_t TokenBytes(const Version& version, const StepRequest& request) {
-  const int64_t statistics =
-      request.logs_steps && version.recurrent() ? version.revised_values() : 0;
-  return StateToken::kOverheadBytes +
-         (version.plan().state_size() + statistics) * int64_t{sizeof(float)};
+  const double statistics = StatisticsBytes(version);
+  const bool carries = statistics > 0 && IntervalOn(version, request) > 1;
+  return static_cast<int64_t>(BareTokenBytes(version) +
+                              (carries ? statistics : 0));
 }
 
 int64_t TokenInterval(const StepJob& job) {
-  if (!job.request.logs_steps) return 1;
-  double interval = StateToken::kMaxLoggedSteps;
+  int64_t interval = StateToken::kMaxLoggedSteps;
   for (const VersionPtr& version : job.result.versions)
     interval = std::min(interval, IntervalOn(*version, job.request));
-  return std::max(static_cast<int64_t>(interval), int64_t{1});
+  return interval;
 }
 
 }  // namespace reflexd

@@ -22,9 +22,10 @@ inline bool WantsToken(const StepJob& job, size_t row, uint32_t statistics) {
   const StepRequest& request = job.request;
   if (!request.return_states) return false;
   const RowResult& result = job.result.rows[row];
+  const LastStep& last = job.claims.rows[row].session->last;
   return request.logged_steps + 1 >= job.claims.token_interval ||
          result.started || result.repeated || request.has_state(row) ||
-         job.claims.rows[row].session->last.statistics != statistics;
+         last.statistics != statistics || !last.log_may_follow;
 }
 
 }  // namespace reflexd

@@ -321,6 +321,11 @@ int64_t ConnectionTable::limit() const {
   return limit_;
 }
 
+bool ConnectionTable::is_half_full() const {
+  const MutexLock lock(mutex_);
+  return 2 * stages_[Connection::kAdmitted].size() >= limit_;
+}
+
 void ConnectionTable::Collect(MetricSink& sink) const {
   const MutexLock lock(mutex_);
   for (const auto& [stage, name] : {std::pair{Connection::kSilent, "silent"},

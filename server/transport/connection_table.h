@@ -114,6 +114,7 @@ class ConnectionTable {
   void ShutDownAll(const void* server);
 
   int64_t limit() const;
+  bool is_half_full() const;  // Of admitted connections.
   void Collect(MetricSink& sink) const;
 
  private:

@@ -101,6 +101,9 @@ absl::Status SharedCall::Open() {
       capacity_ % shared_memory::kMinCapacity != 0)
     return Invalid("a capacity of %d bytes is not offered", capacity_);
   RETURN_IF_ERROR(Authorize());
+  // The rest are left to gRPC, where any number of sessions can share one.
+  if (context_.connections.is_half_full())
+    return absl::ResourceExhaustedError("half of the connections are in use");
   std::string peer = absl::StrCat("fd:", socket_);
   ASSIGN_OR_RETURN(connection_, context_.connections.Admit(
                                     context_.server, peer, caller().name));

@@ -14,6 +14,7 @@ from reflexd import v1
 
 FLAGS = f"--model=m={QUADROTOR}", f"--model=cart={CARTPOLE}", "--drain=0s"
 X = observations(40, 22)
+GRU = {"type": "gru", "hidden": 8}
 STEPS = 'reflexd_steps_total{model="m"}'
 
 
@@ -125,6 +126,55 @@ def test_a_saved_state_needs_nothing_of_its_server_and_is_checked(serve, tmp_pat
             second.session("m", "r", state=b"RXL\x02" + state[4:]).step(rows[3])
         moved = second.session("m", "r", state=state, timeout=PATIENCE)
         assert_array_equal(moved.step(rows[3]), session.step(rows[3]))
+
+
+def description(inputs, *layers):
+    ports = [{"name": "x", "shape": [inputs]}]
+    return json.dumps({"inputs": ports, "seed": 1, "layers": layers}).encode()
+
+
+@pytest.mark.parametrize("layer", [{"type": "dense", "out": 2}, GRU])
+def test_a_log_outlasts_a_change_of_ports(serve, layer):
+    with reflexd.Client(serve().address) as client:
+        client.models.upload("m", description(3, layer))
+        robots = client.vector_session("m", 2, timeout=PATIENCE, partial=True)
+        play(robots, observations(2, 2, 3))
+        client.models.upload("m", description(5, layer), allow_port_change=True)
+        robots.reset([True, False])
+        x = observations(3, 2, 5)
+        actions = [robots.step(x[0]), robots.step(x[1])]
+        assert list(robots.last.errors) == ([1] if layer is GRU else [])
+        client.close_sessions("m", robots.ids)
+        actions.append(robots.step(x[2]))
+        assert_array_equal(np.array(actions)[:, 0], client.evaluate("m", x)[:, 0])
+
+
+def test_large_statistics_stay_out_of_tokens_that_no_log_follows(serve):
+    normalizer = {"type": "standardize"}
+    with reflexd.Client(serve().address) as client:
+        client.models.upload("m", description(5000, normalizer, GRU))
+        x = observations(3, 5000)
+        client.models.update_normalization("m", x, prior_count=1000)
+        session = client.session("m", timeout=PATIENCE)
+        play(session, x)
+        assert len(session.state) == 88 + 8 * 4
+
+
+def test_a_log_follows_only_a_token_that_has_its_statistics(serve):
+    server = serve(*FLAGS)
+    revise(server, 1)
+    request = v1.EvaluateStepRequest(
+        model="cart", sessions=["r"], inputs=[v1.Tensor(values=[0, 0])], marks=[0]
+    )
+    request.return_states = True
+    with server.inference() as stub:
+        sizes = []
+        for number in range(3):
+            request.steps[:] = [number]
+            reply = stub.EvaluateStep(request)
+            request.marks[:], request.logged_steps = reply.marks, 0
+            sizes.append(sum(map(len, [*reply.states, *reply.due_states.states])))
+    assert sizes[1:] == [sizes[0] + 4 * 4, 0]
 
 
 def test_a_log_fits_the_limit_on_requests(serve):

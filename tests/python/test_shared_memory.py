@@ -138,7 +138,7 @@ def test_many_robots_at_once_and_more_than_a_process_may_map(local):
 
     sessions, actions = zip(*asyncio.run(main()), strict=True)
     assert_array_equal(actions, [expected] * 270)
-    assert 200 < sum(session.uses_shared_memory for session in sessions) <= 256
+    assert 0 < sum(session.uses_shared_memory for session in sessions) <= 256
 
 
 def test_closing_ends_a_step_that_another_thread_waits_in(local):
@@ -175,11 +175,56 @@ def test_the_client_works_without_its_extension(local, tmp_path):
 @pytest.mark.parametrize("pace", [[], ["--rate=100"]])
 def test_reflexctl_bench_uses_it_unless_told_otherwise(local, flags, transport, pace):
     times = "--duration=200ms", "--warmup=0", "--streams=3"
-    report = json.loads(
-        local().ctl("--json", "bench", "m", *times, *flags, *pace).stdout
+    server = local()
+
+    def messages():
+        text = server.ctl("--json", "bench", "m", *times, *flags, *pace).stdout
+        report = json.loads(text)
+        assert (report["transport"], report["errors"]) == (transport, {})
+        return report["messages"]
+
+    wait_for("a run in which the machine does not stall", messages)
+
+
+@pytest.mark.parametrize("server_flag, files", [("16", 1024), ("0", 128)])
+def test_sessions_leave_connections_and_files_for_grpc(local, server_flag, files):
+    code = (
+        "import reflexd, resource; "
+        f"resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files})); "
+        "client = reflexd.Client(); "
+        "sessions = [client.session('m', timeout=60) for _ in range(130)]; "
+        "[session.step([0] * 22) for session in sessions]; client.models.list(); "
+        "print(sum(session.uses_shared_memory for session in sessions))"
     )
-    assert (report["transport"], report["errors"]) == (transport, {})
-    assert report["messages"] > 0
+    env = {"REFLEXD_SERVER": local(f"--max-connections={server_flag}").address}
+    assert 0 < int(run(sys.executable, "-c", code, env=env).stdout) <= 32
+
+
+def test_a_step_that_is_interrupted_at_the_last_moment_does_not_count(local):
+    class InterruptedOnRelease:
+        def __enter__(self):
+            pass
+
+        def __exit__(self, *exception):
+            raise KeyboardInterrupt
+
+    server = local()
+    with (
+        reflexd.Client(server.address) as client,
+        client.session("m", timeout=PATIENCE) as session,
+    ):
+        play(session, X[:3])
+        session.reset()
+        actions = []
+        for x in X[:8]:
+            with (
+                pytest.MonkeyPatch.context() as patch,
+                pytest.raises(KeyboardInterrupt),
+            ):
+                patch.setattr(session, "_turn", InterruptedOnRelease)
+                session.step(-x)
+            actions.append(session.step(x))
+    assert_array_equal(actions, episode_on(server, X[:8]))
 
 
 def test_an_idle_server_stops_polling(local):

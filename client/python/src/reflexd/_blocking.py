@@ -161,20 +161,25 @@ class _Session(BaseSession[_Stream]):
         `timeout` seconds, or the session's. A step that raises does not count: the
         next goes on from the last action that was returned.
         """
-        with self._turn():
-            waits = self._stepper.step(
-                observation, self._group.timeout if timeout is None else timeout
-            )
-            try:
-                stream, seconds = next(waits)
-                while True:
-                    if stream is None:
-                        time.sleep(seconds)
-                    event = stream.receive(seconds) if stream else None
-                    stream, seconds = waits.send(event)
-            except StopIteration as end:
-                action: Floats = end.value
-                return action
+        turn, memory = self._turn(), self._stepper.memory
+        try:
+            with turn:
+                waits = self._stepper.step(
+                    observation, self._group.timeout if timeout is None else timeout
+                )
+                try:
+                    stream, seconds = next(waits)
+                    while True:
+                        if stream is None:
+                            time.sleep(seconds)
+                        event = stream.receive(seconds) if stream else None
+                        stream, seconds = waits.send(event)
+                except StopIteration as end:
+                    action: Floats = end.value
+            return action
+        except BaseException:
+            self._stepper.take_back(memory)  # Ctrl-C can come at the last moment.
+            raise
 
     def wait_ready(self, timeout: float = 30.0) -> None:
         """Waits for the server, and checks that it has the model and allows steps."""

@@ -4,6 +4,7 @@ A step only links its bytes to those before it. They are sorted into a state for
 robot when somebody needs that. docs/api.md gives the format.
 """
 
+import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,13 +47,16 @@ class Memory:
         if len(steps) == 1:
             return states
 
-        logs = np.stack([step._floats(rows) for step in steps[1:]], axis=1)
+        # The steps differ in width if the model's ports have changed.
+        inputs = [step._floats(rows) for step in steps[1:]]
+        logs = np.concatenate(inputs, axis=1)
+        starts = [0, *itertools.accumulate(step.shape[1] for step in inputs)]
         for row, first in enumerate(token_steps):
             if count := len(steps) - 1 - first:
                 token, mark = states[row], slice(4 * row, 4 * row + 4)
                 sizes = struct.pack("<II", count, len(token))
                 marks = steps[first].marks[mark] + self.marks[mark]
-                log = logs[row, first:].tobytes()
+                log = logs[row, starts[first] :].tobytes()
                 states[row] = b"".join((_LOG_START, sizes, marks, token, log))
         return states
 

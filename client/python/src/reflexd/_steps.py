@@ -117,10 +117,12 @@ class Stepper(Generic[StreamT]):
         self._added_axes = () if has_row_axis else (1,)
         self._actions = _wire.ActionReader(output, len(self._added_axes))
 
-        self._memory = Memory(_random_marks(self._rows), states)
+        self.memory = Memory(_random_marks(self._rows), states)
         self._resets: deque[Sequence[int]] = deque()  # Until a step succeeds.
         self._next_number = 0
         self._last: tuple[bytes, int] | None = None
+        # What the latest step replaced and used up, for `take_back`.
+        self._before: tuple[tuple[bytes, int] | None, Sequence[Sequence[int]]]
         self._built: tuple[object, StepResult] | None = None
         self._server_is_current = False
         self._interrupted = False  # Then the streams' counts cannot be trusted.
@@ -141,8 +143,25 @@ class Stepper(Generic[StreamT]):
             built = self._built = last, StepResult(*last, len(self._added_axes))
         return built[1]
 
+    def take_back(self, memory: Memory) -> None:
+        """Undoes the step that followed `memory`, if that got as far as to count."""
+        if self.memory is not memory:
+            self._server_is_current = False
+            self._last, resets = self._before
+            self._resets.extend(resets)
+            self.memory = memory
+
+    def _merged_resets(self) -> Sequence[Sequence[int]]:
+        """Or else they would pile up while steps fail."""
+        waiting = list(self._resets)
+        if len(waiting) > 1:
+            self._resets[0] = list(set().union(*waiting))
+            for _ in waiting[1:]:
+                del self._resets[1]
+        return (self._resets[0],)
+
     def _states_after(self, resets: Sequence[Sequence[int]]) -> list[bytes]:
-        states = self._memory.states()
+        states = self.memory.states()
         for rows in resets:
             for row in rows:
                 states[row] = b""
@@ -166,9 +185,9 @@ class Stepper(Generic[StreamT]):
         bare, self._server_is_current = self._server_is_current, False
         if self._interrupted:
             self._paths.drop()
-        resets = list(self._resets) if self._resets else ()
+        resets = self._merged_resets() if self._resets else ()
         origin = self._origin(resets, bare) if resets or not bare else b""
-        logged = _wire.logged_steps(self._memory.logged_steps)
+        logged = _wire.logged_steps(self.memory.logged_steps)
         number = self._next_number
         jumps = 0
         outage: Error | None = None
@@ -176,7 +195,7 @@ class Stepper(Generic[StreamT]):
         while True:
             self._next_number = number + 1
             numbers = _wire.varint(number) * self._rows
-            numbering = _wire.numbering(numbers, self._memory.marks)
+            numbering = _wire.numbering(numbers, self.memory.marks)
             request = (self._template, *parts, numbering, origin, logged)
             self._interrupted = True
             try:
@@ -225,7 +244,8 @@ class Stepper(Generic[StreamT]):
             raise DeadlineExceededError(
                 f"step {number} missed its deadline: its reply was read too late"
             )
-        self._memory, self._last = memory, (data, number)
+        self._before = self._last, resets
+        self.memory, self._last = memory, (data, number)
         for _ in resets:
             self._resets.popleft()
         self._server_is_current = not refused and _wire.MARKS in spans
@@ -251,7 +271,7 @@ class Stepper(Generic[StreamT]):
             due = data[span[0] : span[1]]
             if _wire.count_due(data, span) == self._rows:
                 return Memory(marks, None, due)
-        earlier = self._memory
+        earlier = self.memory
         if not bare or earlier.logged_steps == MAX_LOGGED_STEPS:
             return None
         return Memory(marks, None, due, observation, earlier, earlier.logged_steps + 1)
@@ -267,7 +287,7 @@ class Stepper(Generic[StreamT]):
         reply = v1.EvaluateStepResponse.FromString(data)
         refused = {refusal.row for refusal in reply.row_errors}
         ran = [row for row in range(self._rows) if row not in refused]
-        earlier, due = self._memory, reply.due_states
+        earlier, due = self.memory, reply.due_states
         if reply.states:
             due = v1.DueStates(rows=range(len(reply.states)), states=reply.states)
         has_marks = len(reply.marks) == self._rows
