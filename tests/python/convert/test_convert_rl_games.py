@@ -249,6 +249,24 @@ def test_isaac_labs_wrapper_is_kept(client, upload, tmp_path):
     assert_serves(client, upload(path), inputs, expected, atol=1e-3)
 
 
+def test_the_clips_of_an_isaac_gym_task_are_kept(client, upload, tmp_path):
+    params = configuration(config={"clip_actions": False})
+    inputs, (_, path) = observations(WIDTH), train(params, tmp_path)
+    (tmp_path / "params/agent.yaml").unlink()
+    task = {"env": {"clipObservations": 3.0, "clipActions": 0.5}}
+    settings = {"task": task, "train": {"params": params}}
+    (tmp_path / "config.yaml").write_text(yaml.dump(settings))
+    expected = play(params, path, inputs.clip(-3, 3)).clip(-0.5, 0.5)
+    assert_serves(client, upload(path), inputs, expected)
+
+
+def test_a_normalizer_is_never_lost(tmp_path):
+    agent, path = train(configuration(), tmp_path)
+    weights = agent.model.state_dict()
+    torch.save({"model": {k: x for k, x in weights.items() if "a2c" in k}}, path)
+    assert_refused(path, "says that it was trained with one", tmp_path)
+
+
 def test_a_wiring_that_the_widths_leave_open_is_asked_for(tmp_path):
     _, path = train(configuration(mlp={"units": [WIDTH]}, **rnn(units=WIDTH)), tmp_path)
     assert_refused(

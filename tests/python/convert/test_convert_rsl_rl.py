@@ -303,6 +303,21 @@ def test_release_3_needs_no_configuration_for_its_noise(client, upload, tmp_path
     assert_serves(client, upload(file), seen(), infer(3, runner, seen()))
 
 
+@pytest.mark.parametrize("major", [2, 3, 6])
+def test_a_normalizer_is_never_lost(major, tmp_path):
+    train(major, configuration(major), tmp_path)
+    path, role = tmp_path / "model_1.pt", "model" if major < 4 else "actor"
+    weights = torch.load(path)[f"{role}_state_dict"]
+    bare = {f"{role}_state_dict": {k: x for k, x in weights.items() if "norm" not in k}}
+    torch.save(bare, path)
+    assert_refused(path, "agent.yaml' says that it was trained with one", tmp_path)
+    alone, statistics = {"config": "none", "activation": "elu"}, {"mean": torch.ones(7)}
+    torch.save(bare | {"obs_normalizer": statistics}, path)
+    assert_refused(path, "'obs_normalizer' seems to be a normalizer", tmp_path, **alone)
+    torch.save(bare | {"amp_normalizer": statistics}, path)
+    assert reflexd.convert(path, **alone)
+
+
 def test_isaac_labs_clip_is_kept(client, upload, tmp_path):
     runner = train(3, configuration(3) | {"clip_actions": 0.5}, tmp_path)
     expected = infer(3, runner, seen()).clip(-0.5, 0.5)

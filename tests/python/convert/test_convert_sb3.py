@@ -265,7 +265,7 @@ def test_the_layout_of_release_1(client, upload, tmp_path):
     )
 
 
-def test_a_normalizer_is_never_left_out_by_oversight(tmp_path):
+def test_a_normalizer_is_never_left_out_by_oversight(tmp_path, caplog):
     for run in ("own", "other"):
         (tmp_path / run).mkdir()
     train(tmp_path / "own", normalize={})
@@ -279,6 +279,9 @@ def test_a_normalizer_is_never_left_out_by_oversight(tmp_path):
     assert_refused(other, "it is a normalizer", tmp_path)
     other.rename(tmp_path / "other/statistics.pkl")
     assert_refused(tmp_path / "other/model.zip", "statistics.pkl", tmp_path)
+    (tmp_path / "other/statistics.pkl").unlink()
+    reflexd.convert(tmp_path / "other/model.zip")
+    assert "taken to need none" in caplog.text
     (tmp_path / "own/vecnormalize.pkl").unlink()
     assert_refused(path, "trained behind VecNormalize", tmp_path)
     assert reflexd.convert(path, normalizer="none")

@@ -203,6 +203,7 @@ def _find_config(
         return {
             "network": section(params, "network"),
             "model": section(params, "model").get("name"),
+            "normalizes": config.get("normalize_input", False),
             "clips": config.get("clip_actions", True),
             "central": section(config, "central_value_config", "network"),
             # Isaac Lab's wrapper, which stands between the player and the robot.
@@ -448,9 +449,24 @@ def read(saved: dict[str, Any], path: Path, options: Options) -> Policy:
     policy, config = (_read_ppo if "model" in saved else _read_sac)(
         saved, path, options
     )
-    if (limit := number(config.settings, "clip_observations")) and math.isfinite(limit):
-        policy.module = nn.Sequential(networks.clamp(-limit, limit), policy.module)
+    if policy.inputs[0].usual is None:
+        config.check_needs_no_normalizer(saved)
+    # Isaac Lab's wrapper and IsaacGymEnvs' task stand between the player and the robot.
+    task = config.outer("task", "env")
+    for settings, key in (
+        (config.settings, "clip_observations"),
+        (task, "clipObservations"),
+    ):
+        if (limit := number(settings, key)) and math.isfinite(limit):
+            policy.module = nn.Sequential(networks.clamp(-limit, limit), policy.module)
+            policy.notices.append(
+                f"Observations are clipped to ±{limit:g}, as env.{key} says."
+            )
+    limit = number(task, "clipActions")
+    has_bounds = options.action_min is not None
+    if limit and math.isfinite(limit) and len(policy.outputs) == 1 and not has_bounds:
+        policy.module = nn.Sequential(policy.module, networks.clamp(-limit, limit))
         policy.notices.append(
-            f"Observations are clipped to ±{limit:g}, as env.clip_observations says."
+            f"Actions are clipped to ±{limit:g}, as env.clipActions says."
         )
     return policy

@@ -142,7 +142,15 @@ def _find_config(path: Path, options: Options, role: str, place: _Place) -> RunC
         for key in (role, "policy") if place.mlp == "mlp" else ("policy",):
             actor = _model_settings(settings, key)
             if "activation" in actor or "network_cfg" in actor:
+                switches = (  # Of releases 4 and later, 3 and 2.
+                    actor.get("obs_normalization"),
+                    actor.get(f"{role}_obs_normalization"),
+                    settings.get("empirical_normalization"),
+                )
                 return {
+                    "normalizes": next(
+                        (x for x in switches if isinstance(x, bool)), False
+                    ),
                     "actor": actor,
                     "critic": _model_settings(
                         settings, "critic" if key == role else key
@@ -359,6 +367,8 @@ def read(saved: dict[str, Any], path: Path, options: Options) -> Policy:
     else:
         activation = config.activation(actor.get("activation"), options, notices)
     network = _network(place, activation)
+    if network.port.usual is None:
+        config.check_needs_no_normalizer(saved)
     module = nn.Sequential()
     policy = Policy(_SOURCE, module, [network.port], notices=notices)
     head = _action_head(network.head, place, actor, options, policy)

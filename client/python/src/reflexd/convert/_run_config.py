@@ -2,16 +2,17 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
 from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._kinds import check_is_no_stand_in
-from reflexd.convert._networks import activation_named, find_activation
+from reflexd.convert._networks import activation_named, find_activation, modified
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_pickle
 
@@ -21,6 +22,11 @@ _MAX_BYTES = 4 << 20
 _TEXT_SUFFIXES = (".yaml", ".yml", ".json")
 # Genesis' examples pickle their dictionaries.
 _PICKLED = "cfgs.pkl"
+# A checkpoint's keys for statistics, and for those that the actor does not read.
+_NORMALIZER = re.compile(r"norm|(\b|_)rms(\b|_)|mean_std|obs_mean", re.IGNORECASE)
+_OTHERS = re.compile(
+    r"critic|privileged|teacher|value|reward|return|amp|disc|rnd|grad", re.IGNORECASE
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -124,6 +130,25 @@ class RunConfig:
     settings: Settings = dataclasses.field(default_factory=dict)
     # Why files that might have been it were passed over.
     passed_over: list[str] = dataclasses.field(default_factory=list)
+    document: Any = None  # All of the file.
+
+    def outer(self, *keys: str) -> Settings:
+        """A mapping of the file that is not the trainer's, such as the task's."""
+        found = (section(each, *keys) for each in _mappings(self.document))
+        return next(filter(None, found), {})
+
+    def check_needs_no_normalizer(self, saved: Settings) -> None:
+        """Refuses a checkpoint whose normalizer was stripped, or is a fork's own."""
+        for key, value in saved.items():
+            is_held = isinstance(value, Tensor) or isinstance(value, dict) and value
+            if is_held and _NORMALIZER.search(str(key)) and not _OTHERS.search(key):
+                raise modified(f"its {key!r} seems to be a normalizer of its own kind")
+        if self.settings.get("normalizes") is True:
+            raise ConversionError(
+                f"it has no normalizer, but {str(self.path)!r} says that it was "
+                "trained with one; convert the checkpoint as the trainer wrote it, or "
+                "if that file is another run's, give --config none"
+            )
 
     def activation(
         self, saved: object, options: Options, notices: list[str]
@@ -178,7 +203,7 @@ def find_config(
             if why := misfit(settings):
                 passed_over.append(f"{str(path)!r} is another run's: {why}")
             else:
-                found.append(RunConfig(path, settings))
+                found.append(RunConfig(path, settings, document=document))
     if options.config and not found:
         none = f"{str(options.config)!r} has none of the trainer's network settings"
         raise ConversionError(f"{[*passed_over, none][0]}; name the run's own file")

@@ -348,6 +348,11 @@ def read(path: Path, options: Options) -> Policy:
         read_normalizers(path, data, observed, options, is_on_policy),
         actions,
     )
+    if not is_on_policy and options.normalizer is None:
+        policy.assumptions.append(
+            "An off-policy model does not show whether it was trained behind "
+            "VecNormalize, so it is taken to need none. Otherwise give --normalizer."
+        )
     policy.inputs = _ports(model)
     if is_on_policy:
         _read_on_policy(model, policy)
