@@ -352,6 +352,113 @@ def test_other_widths_of_float(dtype, client, upload, tmp_path):
     assert_serves(client, name, inputs, run(module.float(), inputs))
 
 
+class Halved(nn.Module):
+    """Casts its input itself, and keeps a state that is no buffer."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.head, self.dtype = nn.Linear(6, 3), dtype
+        self.last = torch.zeros(1, 3, dtype=dtype)
+
+    def forward(self, x):
+        self.last.mul_(0.5).add_(self.head(x.to(self.dtype)))
+        return self.last.float()
+
+
+@pytest.mark.parametrize("form", ["live", "script", "frozen"])
+def test_code_in_16_bits_runs_in_32(form, client, upload, tmp_path):
+    source, inputs = Halved(torch.float16).half().eval(), observations(6)
+    reference = Halved(torch.float32)
+    reference.load_state_dict(source.state_dict())
+    if form != "live":
+        scripted, source = script(source), tmp_path / "policy.pt"
+        (freeze(scripted) if form == "frozen" else scripted).save(source)
+    name = upload(reflexd.convert(source))
+    assert_serves(client, name, inputs, run(reference, inputs))
+
+
+class Window(nn.Module):
+    """Takes any number of frames, with or without a batch axis."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(6, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(x)[0][..., -1, :]
+
+
+@pytest.mark.parametrize("form", ["live", "trace", "pt2"])
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_history_is_not_taken_for_a_batch(is_fixed, form, client, upload, tmp_path):
+    module = nn.Sequential(nn.Flatten(0), nn.Linear(24, 3)) if is_fixed else Window()
+    example, inputs = torch.zeros(4, 6), observations(4, 6)
+    if form == "live":
+        file = reflexd.convert(module, example_inputs=example)
+    else:
+        file = saved(module, form, tmp_path, example)
+    assert_serves(client, upload(file), inputs, run(module, inputs, batch_axis=False))
+
+
+def test_a_number_of_frames_that_is_open_is_asked_for(tmp_path):
+    layer = nn.Linear(6, 2)
+    module = Function(lambda _, x: layer(x[:, :, :].mean(1)))
+    module.layer = layer
+    assert_refused(module, "any number of frames.*--input-shape 10,6", tmp_path)
+
+
+class Paired(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(6, 4)
+
+    def forward(self, obs: Tensor, memory: tuple[Tensor, Tensor]):
+        y, memory = self.lstm(obs[None], memory)
+        return y[0], memory
+
+
+@pytest.mark.parametrize("form", ["live", "script"])
+def test_a_state_that_is_passed_as_a_tuple(form, client, upload, tmp_path, caplog):
+    source = module = Paired()
+    options = {"example_inputs": (torch.zeros(1, 6), (torch.zeros(1, 1, 4),) * 2)}
+    if form == "live":
+        reflexd.convert(source, **options)
+        assert "--state memory_0=output_1 --state memory_1=output_2" in caplog.text
+    else:
+        source = saved(module, form, tmp_path)
+        assert_refused(source, "--input-shape memory_1=SHAPE", tmp_path)
+        shapes = {"obs": [6], "memory_0": [1, 1, 4], "memory_1": [1, 1, 4]}
+        options = {"input_shape": shapes}
+    state, inputs = {"memory_0": "output_1", "memory_1": "output_2"}, observations(6)
+    name = upload(reflexd.convert(source, state=state, **options))
+    assert_serves(client, name, inputs, module.lstm(torch.tensor(inputs))[0].detach())
+
+
+def test_a_state_that_tracing_left_behind_is_told_of(client, upload, tmp_path, caplog):
+    module, inputs = Clock(), observations(6)
+    reflexd.convert(saved(module, "script", tmp_path))
+    assert "not zero" not in caplog.text
+    name = upload(saved(module, "trace", tmp_path))  # It also steps the module.
+    assert "tick, which are not zero" in caplog.text
+    assert_serves(client, name, inputs, run(module, inputs))
+
+
+class Keyed(nn.Module):
+    def forward(self, seen: dict[str, Tensor]):
+        return seen["joints"] * 2
+
+
+def test_a_refusal_of_torchscript_names_its_cause(tmp_path):
+    path = saved(nn.Linear(6, 3), "script", tmp_path)
+    assert_refused(path, r"\(1x5 and 6x3\)", tmp_path, input_shape=5)
+    assert_refused(saved(Keyed(), "script", tmp_path), "KEY=SHAPE", tmp_path)
+    assert_refused(nn.Linear(6, 3), "is a str", tmp_path, example_inputs="obs")
+    rounds = Function(
+        lambda _, x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).dequantize()
+    )
+    assert_refused(rounds, "before quantizing", tmp_path, input_shape=6)
+
+
 @pytest.mark.parametrize("form", ["trace", "pt2"])
 def test_a_file_made_with_several_rows(form, client, upload, tmp_path):
     module, inputs = nn.Sequential(nn.Flatten(), nn.Linear(6, 3)), observations(2, 3)

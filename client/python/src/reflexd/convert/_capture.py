@@ -18,14 +18,20 @@ _MAX_PATHS = 64
 @contextlib.contextmanager
 def running(mode: OnCpu | None = None) -> Iterator[None]:
     """The setting in which a source runs."""
+    mode = mode or OnCpu()
     with (
         torch.inference_mode(),
         # Attention takes a fused path that cannot be exported unless this is on.
         torch.enable_grad(),
         torch.jit.optimized_execution(False),
-        mode or OnCpu(),
+        mode,
     ):
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if mode.last_error is None or mode.last_error is error:
+                raise
+            raise mode.last_error from error
 
 
 @dataclasses.dataclass

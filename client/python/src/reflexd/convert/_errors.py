@@ -1,5 +1,7 @@
 """The converter's refusals."""
 
+import re
+
 from reflexd._errors import InvalidArgumentError
 
 
@@ -15,4 +17,4 @@ def brief(error: BaseException) -> str:
     line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     if isinstance(error, KeyError):
         line = f"it lacks {line}"
-    return line.removeprefix("RuntimeError: ").rstrip(".:")[:300]
+    return re.sub(r"^(builtins\.)?RuntimeError: ", "", line).rstrip(".:")[:300]

@@ -32,15 +32,15 @@ def leaves(value: Any, path: str = "") -> dict[str, Any]:
     return found
 
 
-def _mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
+def mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
     """A copy of nested containers, with other leaves."""
     if isinstance(value, dict):
         copy = value.copy()
-        copy.update({k: _mapped(v, _join(path, k), change) for k, v in value.items()})
+        copy.update({k: mapped(v, _join(path, k), change) for k, v in value.items()})
         return copy
     if not isinstance(value, list | tuple | collections.deque):
         return change(path, value)
-    items = [_mapped(v, _join(path, i), change) for i, v in enumerate(value)]
+    items = [mapped(v, _join(path, i), change) for i, v in enumerate(value)]
     if isinstance(value, collections.deque):
         return collections.deque(items, value.maxlen)
     return getattr(value, "_make", type(value))(items)
@@ -78,6 +78,15 @@ def attributes(root: torch.nn.Module) -> Iterator[Attribute]:
             yield Attribute(_join(path, name), owner, name)
 
 
+def change_tensors(
+    module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """Unlike the module's own `to`, it also reaches tensors that are no buffers."""
+    for leaf in held_by(module).values():
+        if isinstance(leaf, torch.Tensor):
+            leaf.data = change(leaf.data)
+
+
 def held_by(module: torch.nn.Module) -> dict[str, Any]:
     """All that a module and its parts hold, by path."""
     return leaves({each.path: each.get() for each in attributes(module)})
@@ -89,7 +98,7 @@ class Memory:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._saved = {
-            each.path: _mapped(each.get(), "", lambda _, leaf: leaf)
+            each.path: mapped(each.get(), "", lambda _, leaf: leaf)
             for each in attributes(module)
         }
         self.start = leaves(self._saved)
@@ -118,7 +127,7 @@ class Memory:
     def restore(self) -> None:
         for each in self._rebound():
             if each.path in self._saved:
-                each.set(_mapped(self._saved[each.path], "", lambda _, leaf: leaf))
+                each.set(mapped(self._saved[each.path], "", lambda _, leaf: leaf))
             else:
                 delattr(each.owner, each.name)
         with torch.inference_mode():
@@ -165,7 +174,7 @@ class Memory:
                 value = value.expand(new.shape)
             return value.to(new.dtype).clone(memory_format=torch.contiguous_format)
 
-        starts = [(x, _mapped(x.get(), x.path, first)) for x in self._rebound()]
+        starts = [(x, mapped(x.get(), x.path, first)) for x in self._rebound()]
         self.restore()
         for each, value in starts:
             each.set(value)

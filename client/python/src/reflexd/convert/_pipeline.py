@@ -18,10 +18,16 @@ from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._example import check_program, make_example
 from reflexd.convert._kinds import Kind, checked_kind_of
 from reflexd.convert._memory import Memory
-from reflexd.convert._onnx_file import UnsupportedOperatorError, annotate, to_onnx
+from reflexd.convert._onnx_file import (
+    UnsupportedOperatorError,
+    annotate,
+    state_names,
+    to_onnx,
+)
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_checkpoint, load_pickle
 from reflexd.convert._policy import Policy
+from reflexd.convert._program import Program
 
 # PyTorch's exporter keeps its settings in globals.
 _ONE_AT_A_TIME = threading.Lock()
@@ -67,6 +73,17 @@ def _read_file(path: Path, options: Options) -> Policy:
         ) from error
 
 
+def _note_first_states(policy: Policy, program: Program) -> None:
+    """A state that is not zero may have been saved in mid-episode."""
+    pairs = zip(state_names(policy, program), program.states, strict=True)
+    if used := [name for name, state in pairs if state.initial.any()]:
+        policy.assumptions.append(
+            f"Episodes start from the module's values of {', '.join(used[:8])}, which "
+            "are not zero. If a run left them there, as tracing does, reset the module "
+            "and save it again."
+        )
+
+
 def _export(policy: Policy) -> onnx.ModelProto:
     try:
         example = make_example(policy)
@@ -97,6 +114,7 @@ def _export(policy: Policy) -> onnx.ModelProto:
                 f"its step cannot be recorded ({brief(error)}); compute with dense "
                 "tensors and PyTorch's own operators only"
             ) from error
+    _note_first_states(policy, program)
     policy.notices.append(
         f"The example comes from the converter's own rebuilding of the {policy.source} "
         "network. It shows that the upload is intact, not that the trainer agrees."

@@ -17,11 +17,12 @@ from typing import Any
 import torch
 
 from reflexd.convert._errors import ConversionError
-from reflexd.convert._modules import Call, policy_of
+from reflexd.convert._modules import Call, for_one_robot, policy_of
 from reflexd.convert._onnx_file import UnsupportedOperatorError
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_checkpoint
 from reflexd.convert._policy import Policy
+from reflexd.convert._recorder import served_type, widened
 
 Json = Any
 
@@ -63,10 +64,6 @@ def _only(union: Json) -> tuple[str, Json]:
     return tag, content
 
 
-def _served_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
 def _name(argument: Json) -> str:
     """Of a tensor, or of a number that the graph computes."""
     content = _only(argument)[1]
@@ -101,7 +98,7 @@ def _argument(argument: Json, known: Mapping[str, Any]) -> Any:
         case "int" | "ints" | "int_lists" | "bool" | "bools" | "string" | "strings":
             return content
         case "scalar_type":
-            return _served_type(_DTYPES[content])
+            return served_type(_DTYPES[content])
         case "layout":
             return torch.strided
         case "device":
@@ -228,7 +225,7 @@ def _tensors(read: Callable[[str], bytes], members: set[str]) -> dict[str, Any]:
                         "run code; export the policy with plain tensors"
                     )
                 tensors[name] = _raw_tensor(data, entry["tensor_meta"])
-    return {name: x.to(_served_type(x.dtype)) for name, x in tensors.items()}
+    return {name: widened(x) for name, x in tensors.items()}
 
 
 def _call(module: Json, options: Options) -> Call:
@@ -241,9 +238,7 @@ def _call(module: Json, options: Options) -> Call:
         shape = [*map(_length, meta["sizes"])]
         if name in (options.state or {}):
             shape = [size.get("as_int", 1) for size in meta["sizes"]]
-        elif len(shape) > 1:
-            shape[0] = 1
-        tensors[name] = torch.zeros(shape, dtype=_served_type(_DTYPES[meta["dtype"]]))
+        tensors[name] = torch.zeros(shape, dtype=served_type(_DTYPES[meta["dtype"]]))
     return Call(tensors)
 
 
@@ -263,4 +258,5 @@ def read(path: Path, options: Options) -> Policy:
         _check_operators(module["graph"])
         tensors = _tensors(lambda name: archive.read(top + name), members)
     program = _Exported(module, tensors)
-    return policy_of("exported program", program, _call(module, options), options)
+    call = for_one_robot(program, _call(module, options), list(options.state or {}))
+    return policy_of("exported program", program, call, options)

@@ -23,12 +23,26 @@ _READS_A_NUMBER = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclo
 _MAX_BRANCHES = 32
 
 
+def served_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if served_type(tensor.dtype) == tensor.dtype else tensor.float()
+
+
 def name_of(function: Any) -> str:
     return str(function.overloadpacket.__name__)
 
 
 class OnCpu(TorchDispatchMode):
-    """Keeps code that names a GPU, as a trace made on one does, on the CPU."""
+    """Keeps code that names a GPU or a 16-bit float on the CPU and in float32."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators_run = 0
+        # TorchScript replaces an operator's error with one that has no message.
+        self.last_error: Exception | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -37,10 +51,18 @@ class OnCpu(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        arguments, keywords = replaced(
-            (arguments, keywords or {}), torch.device, lambda _: torch.device("cpu")
-        )
-        return self.run(function, arguments, keywords)
+        given = arguments, keywords or {}
+        given = replaced(given, torch.device, lambda _: torch.device("cpu"))
+        given = replaced(given, torch.dtype, served_type)
+        given = replaced(given, torch.Tensor, widened)  # Such as a frozen weight.
+        try:
+            result = self.run(function, *given)
+        except Exception as error:
+            self.last_error = error
+            raise
+        self.operators_run += 1
+        self.last_error = None
+        return result
 
     def run(self, function: Any, arguments: Any, keywords: Any) -> Any:
         return function(*arguments, **keywords)
@@ -156,6 +178,11 @@ class Recorder(OnCpu):
 
     def run(self, function: Any, arguments: Any, keywords: Any) -> Any:
         name = name_of(function)
+        if function.namespace == "quantized" or name.startswith("quantize"):
+            self._refuse(
+                f"it is quantized (the operator {name!r}), which is not supported; "
+                "convert the policy as it was before quantizing"
+            )
         if function in _SPELLED or name in self._decomposed:
             result = self._run_in_parts(function, arguments, keywords)
             if result is not NotImplemented:

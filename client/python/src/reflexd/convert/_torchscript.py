@@ -82,5 +82,10 @@ def read(path: Path, options: Options) -> Policy:
         raise ConversionError(
             "it has no method forward; script the policy's step as that"
         )
+    # A trace saves a number as a float64 tensor. PyTorch's optimizer, which is off
+    # here, makes it a number again, and so keeps a counter times 0.02 in float32.
+    graph = module.graph
+    torch._C._jit_pass_inline(graph)
+    torch._C._jit_pass_canonicalize_graph_fuser_ops(graph)
     traced = _traced_inputs(data) if is_trace else None
     return _modules.read("TorchScript module", module, options, traced)
