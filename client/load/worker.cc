@@ -37,6 +37,7 @@ struct LoadWorker::Stream {
   Time due;         // When the latest message was to be sent.
   Time idle_since;  // When the latest reply came, or the hold that it asked
                     // ends.
+  bool has_sent = false;  // Flat out, even the shortest run sends one message.
   bool awaiting_reply = false;
   bool ended = false;
 };
@@ -171,7 +172,7 @@ void LoadWorker::Sweep(Time now) {
     if (stream->awaiting_reply) {
       const Time next = stream->steps.next_time();
       next <= now ? void(Advance(*stream, now)) : SweepAt(next);
-    } else if (!sending) {
+    } else if (!sending && (schedule_.paced() || stream->has_sent)) {
       End(*stream);
     } else if (!stream->ended && !schedule_.paced()) {
       stream->idle_since <= now ? Send(*stream, now, now)
@@ -196,7 +197,7 @@ void LoadWorker::Send(Stream& stream, Time due, Time now) {
 
 void LoadWorker::Start(Stream& stream, Time due, Time now) {
   stream.due = due;
-  stream.awaiting_reply = true;
+  stream.has_sent = stream.awaiting_reply = true;
   stream.episodes.Begin();
   Begin(stream, now);
 }

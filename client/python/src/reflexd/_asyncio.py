@@ -20,7 +20,7 @@ from reflexd._base import (
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
-from reflexd._paths import CONNECTIONS, Event, Openers
+from reflexd._paths import CONNECTIONS, Event
 from reflexd._shared import SharedStream
 from reflexd._tensors import Floats, Inputs
 from reflexd._wire import Request
@@ -205,7 +205,12 @@ SessionT = TypeVar("SessionT", bound="_Session")
 
 class _Session(BaseSession[_Stream]):
     def __init__(self, client: "AsyncClient", group: Group) -> None:
-        super().__init__(group, client._openers(group))
+        events = _Events()
+
+        def open_grpc(connection: int, metadata: Metadata) -> _Stream:
+            return _GrpcStream(client._channels[connection], metadata, events)
+
+        super().__init__(group, client._openers(group, open_grpc, _SharedStream))
         self._client = client
 
     async def step(
@@ -319,22 +324,6 @@ class AsyncClient(BaseClient):
             for _ in range(CONNECTIONS if self._resends else 1)
         ]
         self._channel = self._channels[0]
-
-    def _openers(self, group: Group) -> Openers[_Stream]:
-        events = _Events()
-
-        def open_grpc(connection: int) -> _Stream:
-            metadata = self._metadata(group.routing_key)
-            return _GrpcStream(self._channels[connection], metadata, events)
-
-        def open_shared() -> _Stream:
-            return self._open_shared(_SharedStream, group)
-
-        return Openers(
-            open_grpc,
-            open_shared if self._shares_memory else None,
-            self._connect if self._resends else None,
-        )
 
     def _connect(self, connection: int) -> None:
         if not self._closed:

@@ -4,9 +4,9 @@ import contextlib
 import secrets
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,11 +15,10 @@ from reflexd import _shared, v1
 from reflexd._calls import Plan, Retries, Rpc, new_id
 from reflexd._endpoint import Endpoint, FilePath, Metadata, tls_credentials
 from reflexd._errors import Error
-from reflexd._paths import Openers, Paths, StreamT
+from reflexd._paths import Openers, Paths, Stream, StreamT
 from reflexd._steps import Stepper, StepResult
 
 STREAM_STEPS = "/reflex.v1.Inference/StreamSteps"
-SharedT = TypeVar("SharedT", bound=_shared.SharedStream)
 
 # A session that cannot be closed this quickly is left to expire.
 _CLOSE_SECONDS = 1.0
@@ -73,18 +72,35 @@ class BaseClient:
         self._shares_memory = shared_memory and is_unix and _shared.IS_BUILT
         self._spin = spin
         self._resends = resend and not is_unix
-        self._shared_streams: weakref.WeakSet[_shared.SharedStream] = weakref.WeakSet()
+        self._shared_streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._closed = False
         self._open_channels()
 
     def _open_channels(self) -> None:
         raise NotImplementedError
 
-    def _open_shared(self, kind: type[SharedT], group: "Group") -> SharedT:
-        authorization = dict(self._metadata(None)).get("authorization", "")
-        stream = kind(self._endpoint.server, authorization, len(group.ids), self._spin)
-        self._shared_streams.add(stream)
-        return stream
+    def _connect(self, connection: int) -> None:
+        """Starts to connect a spare channel."""
+        raise NotImplementedError
+
+    def _openers(
+        self,
+        group: "Group",
+        grpc_stream: Callable[[int, Metadata], StreamT],
+        shared_stream: Callable[[str, str, int, float], StreamT],
+    ) -> Openers[StreamT]:
+        def open_shared() -> StreamT:
+            token = dict(self._metadata(None)).get("authorization", "")
+            server, rows = self._endpoint.server, len(group.ids)
+            stream = shared_stream(server, token, rows, self._spin)
+            self._shared_streams.add(stream)
+            return stream
+
+        return Openers(
+            lambda number: grpc_stream(number, self._metadata(group.routing_key)),
+            open_shared if self._shares_memory else None,
+            self._connect if self._resends else None,
+        )
 
     def _begin_closing(self) -> None:
         self._closed = True
