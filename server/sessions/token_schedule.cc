@@ -26,13 +26,15 @@ double BareTokenBytes(const Version& version) {
   return StateToken::kOverheadBytes + BytesOf(version.plan().state_size());
 }
 
-int64_t IntervalOn(const Version& version, const StepRequest& request) {
+int64_t IntervalOn(const Version& version, const StepRequest& request,
+                   bool is_local_and_alone) {
   // On a GPU, a row's bits may depend on the size of its batch.
   if (!request.logs_steps || version.placement().device != DeviceChoice::kCpu)
     return 1;
   constexpr double kFramingBytes = 150;  // Of a message, down to its packet.
   constexpr double kRowNumbersBytes = 8;
-  constexpr double kSecondsPerByte = 2e-9;  // To send, copy and check it.
+  // To send, copy and check a log, in memory that a new server has to fault in.
+  const double seconds_per_byte = is_local_and_alone ? 4e-9 : 10e-9;
   const Plan& plan = version.plan();
   const int64_t rows = std::max<int64_t>(std::ssize(request.sessions), 1);
   const double bare = BareTokenBytes(version);
@@ -41,7 +43,7 @@ int64_t IntervalOn(const Version& version, const StepRequest& request) {
       BytesOf(plan.output_size()) + kRowNumbersBytes + kFramingBytes / rows;
   const double input = BytesOf(plan.input_size());
   const double seconds_per_row =
-      version.EstimateSeconds(rows) / rows + input * kSecondsPerByte;
+      version.EstimateSeconds(rows) / rows + input * seconds_per_byte;
   const int64_t robots = std::max(version.open_sessions(), rows);
   const double interval = std::floor(std::min(
       {static_cast<double>(StateToken::kMaxLoggedSteps),
@@ -59,15 +61,17 @@ int64_t IntervalOn(const Version& version, const StepRequest& request) {
 
 int64_t TokenBytes(const Version& version, const StepRequest& request) {
   const double statistics = StatisticsBytes(version);
-  const bool carries = statistics > 0 && IntervalOn(version, request) > 1;
+  const bool carries = statistics > 0 && IntervalOn(version, request, true) > 1;
   return static_cast<int64_t>(BareTokenBytes(version) +
                               (carries ? statistics : 0));
 }
 
 int64_t TokenInterval(const StepJob& job) {
+  const bool alone =
+      job.receiver != nullptr && job.receiver->serves_one_client();
   int64_t interval = StateToken::kMaxLoggedSteps;
   for (const VersionPtr& version : job.result.versions)
-    interval = std::min(interval, IntervalOn(*version, job.request));
+    interval = std::min(interval, IntervalOn(*version, job.request, alone));
   return interval;
 }
 

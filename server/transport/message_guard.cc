@@ -15,8 +15,6 @@ using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using Wire = google::protobuf::internal::WireFormatLite;
 
-// Smaller messages are harmless, and are the ones whose latency matters.
-constexpr size_t kUncheckedBytes = 64 * 1024;
 constexpr int kMaxDepth = 16;
 
 bool IsFloatOrBytes(const FieldDescriptor& field) {
@@ -74,7 +72,8 @@ bool Count(const Descriptor& type, absl::string_view bytes, int depth,
 
 absl::Status CheckElementCount(const Descriptor& type,
                                absl::string_view bytes) {
-  if (bytes.size() <= kUncheckedBytes) return absl::OkStatus();
+  // An element takes at least a byte.
+  if (bytes.size() <= kMaxMessageElements) return absl::OkStatus();
   int64_t budget = kMaxMessageElements;
   if (!Count(type, bytes, 0, budget)) {
     return Invalid("the request is not a valid %s", type.full_name());

@@ -16,20 +16,22 @@ from compare import servers
 from compare.manual import number, table, target, times
 from harness import Server, background, program, wait_for
 
+# The policy, the robots in a message, and whether they use shared memory.
 FLEETS = [
-    ("quadrotor", 64),
-    ("quadrotor", 1024),
-    ("recurrent_legged", 1),
-    ("recurrent_legged", 64),
+    ("quadrotor", 64, False),
+    ("quadrotor", 1024, False),
+    ("quadrotor", 1024, True),
+    ("recurrent_legged", 1, False),
+    ("recurrent_legged", 64, False),
 ]
 # The loss in each direction, and the target for the share that is on time.
 LOSSES = [(0.02, 0.999), (0.05, 0.995)]
 ROBOTS_OF_A_KIND, LOSSY_SECONDS = 4, 50
 
 
-def growth_of_replies(policy, robots):
+def growth_of_replies(policy, robots, is_local):
     """Their mean size as the clients get them, over that without any token."""
-    with servers.reflexd(policy) as server:
+    with (servers.local_reflexd if is_local else servers.reflexd)(policy) as server:
         report = server.load(rows=robots, count_bytes=True)
         steps = [report["messages"] // 2] * robots  # A number's size counts too.
         rows = np.zeros((robots, servers.sizes_of(policy)[0]))
@@ -39,11 +41,12 @@ def growth_of_replies(policy, robots):
     return report["reply_bytes"] / report["messages"] / plain
 
 
-def recoveries(policy, robots):
+def recoveries(policy, robots, is_local):
     """The longest log, and the milliseconds of a first step after kill -9 with it."""
     rows = np.zeros((robots, servers.sizes_of(policy)[0]), np.float32)
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--model=m={servers.source_of(policy)}", "--data-dir=none"]
+        flags += ["--listen=off", f"--unix-socket={folder}/socket"] * is_local
         server = Server(Path(folder), [*flags, "--device=cpu"]).start()
         with reflexd.Client(server.address) as client:
             session, sizes, taken = client.vector_session("m", robots), [], []
@@ -66,14 +69,15 @@ def recoveries(policy, robots):
 
 def tokens():
     rows = []
-    for policy, robots in FLEETS:
-        growth = growth_of_replies(policy, robots)
-        longest, took = recoveries(policy, robots)
-        is_the_target = (policy, robots) == FLEETS[0]
+    for fleet in FLEETS:
+        policy, robots, is_local = fleet
+        growth = growth_of_replies(*fleet)
+        longest, took = recoveries(*fleet)
+        is_the_target = fleet == FLEETS[0]
         rows.append(
             [
                 servers.TITLES[policy],
-                f"{robots:,}",
+                f"{robots:,}" + ", shared memory" * is_local,
                 times(growth),
                 target("1.25×", growth <= 1.25) if is_the_target else "",
                 longest,
