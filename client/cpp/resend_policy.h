@@ -18,9 +18,12 @@ class ResendPolicy {
   Time NextTime(Time now, Time began, Time deadline) const {
     if (!knows_round_trips()) return Time::max();
     // However uneven the link, a short deadline leaves time for several tries.
-    const Nanoseconds margin =
-        std::min<Nanoseconds>(4 * deviation_, (deadline - began) / 4 - mean_);
-    const Time time = now + mean_ + std::max(margin, kLeastMargin);
+    const Nanoseconds timeout = deadline - began;
+    const Nanoseconds margin = std::min(4 * deviation_, timeout / 4 - mean_);
+    // A long one can wait out the stalls of a busy computer.
+    const Nanoseconds least =
+        std::clamp(timeout / 8, kLeastMargin, kUsualStall);
+    const Time time = now + mean_ + std::max(margin, least);
     return time + mean_ < deadline ? time : Time::max();
   }
 
@@ -58,6 +61,7 @@ class ResendPolicy {
  private:
   static constexpr int kFirstSamples = 8;
   static constexpr Nanoseconds kLeastMargin = std::chrono::microseconds(1500);
+  static constexpr Nanoseconds kUsualStall = std::chrono::milliseconds(5);
   static constexpr double kMostCredit = 16;
   static constexpr int kMostOfAStep = 4;
 

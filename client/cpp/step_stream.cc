@@ -21,6 +21,7 @@ constexpr int kMaxUnansweredWithResends = 6;
 constexpr std::chrono::milliseconds kFirstReopenPause(5);
 constexpr std::chrono::seconds kFirstStallLimit(1);
 constexpr std::chrono::microseconds kBetweenLooksAtLink(200);
+constexpr std::chrono::milliseconds kSilenceOfALoss(50);
 constexpr std::chrono::seconds kLongestHold(5);
 
 // Whether the status speaks of the request or the caller, not of the way there.
@@ -143,6 +144,7 @@ std::optional<absl::Status> StepStream::Listen(Path& path,
 std::optional<absl::Status> StepStream::OnReply(
     Path& path, const EvaluateStepResponse& reply, Deadline now) {
   path.stalled_at = Deadline::max();
+  path.silent_since = now;
   const reflex::v1::StepError& error = reply.error();
   const absl::Status refusal =
       reply.has_error()
@@ -173,11 +175,15 @@ std::optional<absl::Status> StepStream::OnReply(
   if (path.is_timed) policy_.NoteRoundTrip(now - path.sent_at);
   const bool helped = resends_ > 0 && (&path != first_ || path.attempts > 1);
   policy_.NoteAnswer(helped ? resends_ : 0);
-  // More connections help against lost packets, but not against a slow server.
   const auto is_spare = [&path](const Path& other) {
     return &other != &path && other.unanswered() == 0;
   };
-  if ((helped || (paths_in_use_ == 1 && policy_.knows_round_trips())) &&
+  // Only a lost packet keeps one connection silent while another answers.
+  const auto has_lost = [now](const Path& other) {
+    return now - other.silent_since > kSilenceOfALoss;
+  };
+  if ((paths_in_use_ == 1 ? policy_.knows_round_trips()
+                          : std::ranges::any_of(used(), has_lost)) &&
       paths_in_use_ < paths_.size() && std::ranges::none_of(used(), is_spare))
     transport_->SettledLink(paths_in_use_++);  // Connects ahead of the need.
   return refusal;
@@ -273,6 +279,7 @@ void StepStream::Send(Path& path, Deadline now) {
     request_->mutable_timeout()->set_nanos(nanos % std::nano::den);
   }
   path.is_timed = path.unanswered() == 0;
+  if (path.is_timed) path.silent_since = now;
   path.sent_at = now;
   ++path.attempts;
   path.pipe->Send(*request_);

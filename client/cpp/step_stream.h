@@ -62,6 +62,7 @@ class StepStream {
     bool has_answered = false;  // Whether this call has ever brought a reply.
     int attempts = 0;           // Of this exchange's request.
     Deadline sent_at;
+    Deadline silent_since;  // While it owes a reply.
     bool is_timed = false;  // Its last attempt has the call to itself.
     // When a call that owes replies to earlier exchanges is given up.
     Deadline stalled_at = Deadline::max();

@@ -28,14 +28,15 @@ TEST(ResendPolicy, TheDelayFollowsRoundTripsAndDeadlinesButNotLostPackets) {
   ResendPolicy policy;
   EXPECT_EQ(Delay(policy, kLong), -1);
   for (int i = 0; i < 50; ++i) policy.NoteRoundTrip(milliseconds(2));
-  EXPECT_EQ(Delay(policy, kLong), 3.5);
+  EXPECT_EQ(Delay(policy, kLong), 7);
+  EXPECT_EQ(Delay(policy, milliseconds(10)), 3.5);
   EXPECT_EQ(Delay(policy, milliseconds(5)), -1);
   policy.NoteRoundTrip(milliseconds(200));
-  EXPECT_LT(Delay(policy, kLong), 4);
+  EXPECT_LT(Delay(policy, milliseconds(10)), 4);
   for (int i = 0; i < 50; ++i)
     policy.NoteRoundTrip(milliseconds(1 + i % 2 * 4));
-  EXPECT_GT(Delay(policy, kLong), 8);
-  EXPECT_EQ(Delay(policy, milliseconds(20)), 5);
+  EXPECT_GT(Delay(policy, kLong), 9);
+  EXPECT_LT(Delay(policy, milliseconds(20)), 6);
   for (int i = 0; i < 50; ++i) policy.NoteRoundTrip(milliseconds(40));
   EXPECT_GT(Delay(policy, kLong), 40);
 }

@@ -92,11 +92,12 @@ def test_the_delay_follows_round_trips_and_deadlines_but_not_lost_packets():
         return policy.next_time(0, 0, timeout)
 
     assert delay_after([]) == np.inf
-    assert delay_after([0.002] * 50) == pytest.approx(0.0035)
+    assert delay_after([0.002] * 50) == pytest.approx(0.007)
+    assert delay_after([], timeout=0.01) == pytest.approx(0.0035)
     assert delay_after([], timeout=0.005) == np.inf
-    assert delay_after([0.2]) < 0.004
-    assert delay_after([0.001, 0.005] * 25) > 0.008
-    assert delay_after([], timeout=0.02) == pytest.approx(0.005)
+    assert delay_after([0.2], timeout=0.01) < 0.004
+    assert delay_after([0.001, 0.005] * 25) > 0.009
+    assert delay_after([], timeout=0.02) < 0.006
     assert delay_after([0.04] * 50) > 0.04
 
 

@@ -148,13 +148,13 @@ TEST(MessageGuard, CountsIntegersButNotFloats) {
 
 TEST(MessageGuard, PassesNothingCutShort) {
   reflex::v1::EvaluateStepRequest request;
-  request.add_inputs()->mutable_values()->Resize(30'000, 1);
+  request.add_inputs()->mutable_values()->Resize(600'000, 1);
   const std::string bytes = request.SerializeAsString();
   EXPECT_TRUE(IsInvalid(
-      CheckElementCount(*request.GetDescriptor(), bytes.substr(0, 100'000)),
+      CheckElementCount(*request.GetDescriptor(), bytes.substr(0, 2'000'000)),
       {"not a valid"}));
   EXPECT_TRUE(IsInvalid(
-      CheckElementCount(*request.GetDescriptor(), std::string(100'000, '\0')),
+      CheckElementCount(*request.GetDescriptor(), std::string(2'000'000, '\0')),
       {"not a valid"}));
 }
 

@@ -22,6 +22,7 @@ CONNECTIONS = 6  # A client's first, and its spares.
 
 # A stream that owes replies and has been silent for this long is replaced.
 _STALLED_SECONDS = 1.0
+_LOST_SECONDS = 0.05
 # Further steps wait here, so that a server that recovers has no backlog to run.
 _MAX_UNANSWERED = 2
 # A further packet makes TCP notice the loss of an earlier one at once.
@@ -269,9 +270,10 @@ class Paths(Generic[StreamT]):
             self._policy.note_round_trip(now - path.sent_at)
         self._policy.note_answer(useful_resends)
         others = [other for other in self._paths if other is not path]
+        # Only a lost packet keeps one connection silent while another answers.
+        has_lost = any(now - other.silent_since > _LOST_SECONDS for other in others)
+        wants_spare = has_lost if others else self._policy.knows_round_trips
         has_spare = any(not other.unanswered for other in others)
-        # More connections help against lost packets, but not against a slow server.
-        wants_spare = useful_resends or not others and self._policy.knows_round_trips
         if wants_spare and not has_spare and len(self._paths) < CONNECTIONS:
             assert self._openers.connect is not None
             self._openers.connect(len(self._paths))

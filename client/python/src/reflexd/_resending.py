@@ -7,6 +7,7 @@ import math
 
 _FIRST_SAMPLES = 8
 _LEAST_MARGIN = 0.0015
+_USUAL_STALL = 0.005
 _MOST_CREDIT = 16.0
 _MOST_OF_A_STEP = 4
 
@@ -27,8 +28,11 @@ class ResendPolicy:
         if self._samples < _FIRST_SAMPLES:
             return math.inf
         # However uneven the link, a short deadline leaves time for several tries.
-        margin = min(4 * self._deviation, (deadline - began) / 4 - self._mean)
-        time = now + self._mean + max(margin, _LEAST_MARGIN)
+        timeout = deadline - began
+        margin = min(4 * self._deviation, timeout / 4 - self._mean)
+        # A long one can wait out the stalls of a busy computer.
+        least = min(max(timeout / 8, _LEAST_MARGIN), _USUAL_STALL)
+        time = now + self._mean + max(margin, least)
         return time if time + self._mean < deadline else math.inf
 
     def note_round_trip(self, seconds: float) -> None:
