@@ -1,5 +1,5 @@
 # pip builds the Python client's extension. This is for the warnings and the lint.
-find_package(Python3 3.10 COMPONENTS Development.Module QUIET)
+find_package(Python3 3.10 COMPONENTS Interpreter Development.Module QUIET)
 if(Python3_FOUND)
   add_library(python_extension OBJECT
               "${PROJECT_SOURCE_DIR}/client/python/extension/mailbox.cc")
