@@ -1,10 +1,7 @@
 #include "client/cli/job_view.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <csignal>
 #include <thread>
 #include <vector>
@@ -12,7 +9,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/cli/live_picture.h"
 #include "client/cli/output.h"
+#include "client/cli/text_plot.h"
 #include "core/base/text.h"
 
 namespace reflexd::cli {
@@ -21,8 +20,6 @@ namespace {
 namespace api = ::reflex::v1;
 using SteadyClock = std::chrono::steady_clock;
 
-constexpr int kCurveWidth = 60;
-constexpr int kCurveHeight = 8;
 constexpr std::chrono::seconds kPlainLinePeriod(2);
 constexpr std::chrono::seconds kRestartPatience(120);
 
@@ -31,46 +28,22 @@ std::atomic<bool> interrupted = false;
 // The training loss as '*' and the validation loss as 'o', on a logarithmic
 // scale unless a loss is not above 0.
 std::vector<std::string> LossCurve(const api::Job& job) {
-  struct Point {
-    uint64_t step;
-    double loss;
-    char mark;
-  };
-  std::vector<Point> points;
-  for (const api::Progress& past : job.history()) {
-    if (past.has_validation_loss())
-      points.push_back({past.step(), past.validation_loss(), 'o'});
-  }
-  for (const api::Progress& past : job.history())
-    points.push_back({past.step(), past.loss(), '*'});
   if (job.history_size() < 2) return {};
-  const double lowest = std::ranges::min(points, {}, &Point::loss).loss;
-  const double highest = std::ranges::max(points, {}, &Point::loss).loss;
-  const auto scaled = [&](double loss) {
-    return lowest > 0 ? std::log(loss) : loss;
+  const auto steps =
+      static_cast<double>(std::max({job.total_steps(), job.progress().step(),
+                                    job.history().rbegin()->step()}));
+  TextPlot plot{
+      .logarithmic = true,
+      .legend = job.progress().has_validation_loss() ? "o: valid." : "loss"};
+  const auto add = [&](const api::Progress& past, double loss, char mark) {
+    plot.points.push_back(
+        {static_cast<double>(past.step()) / steps, loss, mark});
   };
-  const double span = std::max(scaled(highest) - scaled(lowest), 1e-12);
-  const uint64_t steps =
-      std::max({job.total_steps(), job.progress().step(), points.back().step});
-
-  std::vector<std::string> lines(kCurveHeight, std::string(kCurveWidth, ' '));
-  for (const Point& point : points) {
-    const int64_t line = std::lround((scaled(highest) - scaled(point.loss)) /
-                                     span * (kCurveHeight - 1));
-    lines[std::clamp<int64_t>(line, 0, kCurveHeight - 1)]
-         [point.step * (kCurveWidth - 1) / steps] = point.mark;
+  for (const api::Progress& past : job.history()) {
+    if (past.has_validation_loss()) add(past, past.validation_loss(), 'o');
   }
-  for (int i = 0; i < kCurveHeight; ++i) {
-    const bool edge = i == 0 || i == kCurveHeight - 1;
-    lines[i] = absl::StrFormat(
-        "%10s |%s",
-        edge ? absl::StrFormat("%.3g", i == 0 ? highest : lowest) : "",
-        absl::StripTrailingAsciiWhitespace(lines[i]));
-  }
-  lines.push_back(absl::StrFormat(
-      "%10s +%s", job.progress().has_validation_loss() ? "o: valid." : "loss",
-      std::string(kCurveWidth, '-')));
-  return lines;
+  for (const api::Progress& past : job.history()) add(past, past.loss(), '*');
+  return plot.Lines();
 }
 
 std::string LossText(const api::Progress& progress) {
@@ -96,12 +69,12 @@ std::string RateText(const api::Progress& progress) {
 // prints a line now and then.
 class JobDisplay {
  public:
-  ~JobDisplay() { Draw({}); }
+  ~JobDisplay() { picture_.Draw({}); }
 
   void Show(const api::Job& job) {
     const api::Progress& progress = job.progress();
     if (progress.step() == 0) return;
-    if (!terminal_) {
+    if (!picture_.on_terminal()) {
       if (SteadyClock::now() < next_line_) return;
       next_line_ = SteadyClock::now() + kPlainLinePeriod;
       absl::FPrintF(stderr, "%s: %s, %s\n", StepText(job), LossText(progress),
@@ -116,23 +89,11 @@ class JobDisplay {
                                     std::string(std::min(filled, kBar), '#'),
                                     StepText(job)));
     lines.push_back(LossText(progress) + ", " + RateText(progress));
-    Draw(lines);
+    picture_.Draw(lines);
   }
 
  private:
-  void Draw(const std::vector<std::string>& lines) {
-    if (!terminal_) return;
-    // Long lines are cut instead of wrapped, so that their number is known.
-    std::string text = drawn_ > 0
-                           ? absl::StrFormat("\r\x1b[%dA\x1b[J\x1b[?7l", drawn_)
-                           : "\x1b[?7l";
-    for (const std::string& line : lines) absl::StrAppend(&text, line, "\n");
-    absl::FPrintF(stderr, "%s\x1b[?7h", text);
-    drawn_ = lines.size();
-  }
-
-  const bool terminal_ = isatty(STDERR_FILENO) != 0;
-  size_t drawn_ = 0;
+  LivePicture picture_{stderr};
   SteadyClock::time_point next_line_ = SteadyClock::now() + kPlainLinePeriod;
 };
 

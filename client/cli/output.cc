@@ -43,7 +43,7 @@ std::string JsonText(const google::protobuf::Message& message) {
 
 }  // namespace
 
-void PrintTable(const Table& table, absl::string_view indent) {
+std::vector<std::string> TableLines(const Table& table) {
   std::vector<size_t> widths;
   for (const auto& row : table) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -52,16 +52,23 @@ void PrintTable(const Table& table, absl::string_view indent) {
       widths[i] = std::max(widths[i], std::min(width, kMaxColumnWidth));
     }
   }
+  std::vector<std::string> lines;
   for (const auto& row : table) {
-    std::string line(indent);
+    std::string& line = lines.emplace_back();
     for (size_t i = 0; i < row.size(); ++i) {
       const std::string cell = Printable(row[i]);
       line += cell;
       line.append(widths[i] - std::min(widths[i], CharacterCount(cell)) + 2,
                   ' ');
     }
-    absl::PrintF("%s\n", absl::StripTrailingAsciiWhitespace(line));
+    absl::StripTrailingAsciiWhitespace(&line);
   }
+  return lines;
+}
+
+void PrintTable(const Table& table, absl::string_view indent) {
+  for (const std::string& line : TableLines(table))
+    absl::PrintF("%s%s\n", line.empty() ? "" : indent, line);
 }
 
 Json ToJson(const google::protobuf::Message& message) {

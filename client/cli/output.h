@@ -18,7 +18,8 @@ namespace reflexd::cli {
 using Json = nlohmann::ordered_json;
 using Table = std::vector<std::vector<std::string>>;
 
-// Prints aligned columns. Every cell is made printable.
+// Aligned columns. Every cell is made printable.
+std::vector<std::string> TableLines(const Table& table);
 void PrintTable(const Table& table, absl::string_view indent = "");
 
 // Protobuf's JSON mapping, with the field names of the proto files and with
