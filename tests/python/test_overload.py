@@ -116,13 +116,14 @@ def test_a_client_that_never_reads_is_no_longer_read_from(serve):
 
 
 def test_a_client_with_many_streams_does_not_keep_the_event_loop(serve):
-    server = serve(CART)
+    server = serve(CART, "--max-queue-time=0")
     count = 200
 
     def step(number):
         inputs = [v1.Tensor(values=[0, 0.05])]
+        steps = None if number is None else [number]
         return v1.EvaluateStepRequest(
-            model="cart", sessions=["s"], steps=[number], inputs=inputs
+            model="cart", sessions=["s"], steps=steps, inputs=inputs
         )
 
     def open_stream(channel):
@@ -154,13 +155,13 @@ def test_a_client_with_many_streams_does_not_keep_the_event_loop(serve):
         flood = [open_stream(crowded) for _ in range(count)]
         server.process.send_signal(signal.SIGSTOP)
         os.waitpid(server.process.pid, os.WUNTRACED)
-        for number, (_, send) in enumerate(flood, 1):
-            send(number)
+        for _, send in flood:
+            send(None)  # Streams are served in any order, and each takes a number.
         send_other(2 * count)
         server.process.send_signal(signal.SIGCONT)
         # The refusal tells how many of the flood's steps ran before it.
         assert next(other).error.expected_step < count * 3 / 4
-        assert [next(replies).steps[0] for replies, _ in flood] == [
+        assert sorted(next(replies).steps[0] for replies, _ in flood) == [
             *range(1, count + 1)
         ]
 
