@@ -4,12 +4,14 @@
 #include <variant>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "core/base/text.h"
 #include "core/formats/digest.h"
+#include "core/formats/interface.h"
 #include "core/graph/metadata.h"
 #include "core/graph/sources.h"
 #include "core/layers/standardize.h"
@@ -50,6 +52,13 @@ void SetPort(const std::string& name, const Shape& shape,
       &dtype);
   port.set_dtype(dtype);
   port.mutable_shape()->Add(shape.begin(), shape.end());
+}
+
+void SetElementNames(
+    const std::vector<ElementNames>& names,
+    google::protobuf::RepeatedPtrField<reflex::v1::PortInfo>& ports) {
+  for (int i = 0; i < ports.size(); ++i)
+    ports[i].mutable_element_names()->Add(names[i].begin(), names[i].end());
 }
 
 void SetLayer(const Graph& graph, const Node& node,
@@ -103,6 +112,11 @@ ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
             port.type);
   }
   model.mutable_outputs(0)->set_is_action(FirstOutputIsAction(graph));
+  // The import has checked it.
+  const Interface interface = *Interface::Of(graph);
+  SetElementNames(interface.inputs, *model.mutable_inputs());
+  SetElementNames(interface.outputs, *model.mutable_outputs());
+  model.set_control_period(interface.control_period);
   for (const State& state : graph.states()) {
     const Value& value = graph.values()[state.current];
     SetPort(value.name, value.shape, *model.add_states());
@@ -153,9 +167,21 @@ void PrintModel(Table facts, const ModelInfo& model) {
   facts.push_back({"Inputs", PortsText(model.inputs())});
   facts.push_back({"Outputs", PortsText(model.outputs())});
   facts.push_back({"State", PortsText(model.states())});
+  if (model.control_period() > 0)
+    facts.push_back({"Period", absl::StrCat(model.control_period(), " s")});
   facts.push_back({"Parameters", absl::StrCat(model.parameter_count())});
   facts.push_back({"Digest", model.weights_digest()});
   PrintTable(facts);
+
+  Table elements;
+  for (const auto* ports : {&model.inputs(), &model.outputs()}) {
+    for (const reflex::v1::PortInfo& port : *ports) {
+      if (port.element_names().empty()) continue;
+      elements.push_back(
+          {port.name(), absl::StrJoin(port.element_names(), ", ")});
+    }
+  }
+  PrintSection("Elements", elements);
 
   Table layers = {{"NAME", "TYPE", "OUTPUT", "PARAMETERS", "OPTIONS"}};
   for (const reflex::v1::LayerInfo& layer : model.layers()) {
@@ -169,6 +195,7 @@ void PrintModel(Table facts, const ModelInfo& model) {
 
   Table metadata;
   for (const auto& [key, value] : Sorted(model.metadata())) {
+    if (absl::StartsWith(key, Interface::kElementsKey)) continue;
     metadata.push_back({Shortened(key), Shortened(value)});
   }
   PrintSection("Metadata", metadata);

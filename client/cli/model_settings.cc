@@ -38,8 +38,9 @@ absl::Status SetParsed(const Field& field, const std::string& text,
   double real = 0;
   switch (field.cpp_type()) {
     case Field::CPPTYPE_BOOL:
-      if (!absl::SimpleAtob(text, &flag)) {
-        return Invalid("%s is not true or false", Quote(text));
+      flag = text == "on";
+      if (!flag && text != "off" && !absl::SimpleAtob(text, &flag)) {
+        return Invalid("%s is not true or false, or on or off", Quote(text));
       }
       reflection.SetBool(&settings, &field, flag);
       return absl::OkStatus();

@@ -131,8 +131,10 @@ class ShowNormalizationCommand : public Command {
     }
     for (int i = 0;
          i < std::min(statistics.mean_size(), statistics.stddev_size()); ++i) {
-      table.push_back({absl::StrCat(i), FloatText(statistics.mean(i)),
-                       FloatText(statistics.stddev(i))});
+      table.push_back(
+          {i < statistics.feature_names_size() ? statistics.feature_names(i)
+                                               : absl::StrCat(i),
+           FloatText(statistics.mean(i)), FloatText(statistics.stddev(i))});
       if (i < statistics.drift_size())
         table.back().push_back(absl::StrFormat("%+.2f", statistics.drift(i)));
       if (i < statistics.outliers_size())

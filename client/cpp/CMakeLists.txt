@@ -1,7 +1,7 @@
 reflexd_folder(client
   SOURCES call_queue.cc client.cc credentials.cc episodes.cc grpc_pipe.cc
-          models.cc onnx_bundle.cc session.cc shared_pipe.cc step_stream.cc
-          tensors.cc transport.cc wire.cc
+          models.cc onnx_bundle.cc reports.cc session.cc shared_pipe.cc
+          step_stream.cc tensors.cc transport.cc wire.cc
   PUBLIC reflexd::proto absl::span absl::status absl::statusor
   PRIVATE absl::cleanup absl::strings absl::str_format Threads::Threads
           $<BUILD_INTERFACE:reflexd::shared_memory>)

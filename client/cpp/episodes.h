@@ -23,6 +23,9 @@ class Episodes {
   void Reset(size_t row) { rows_.at(row).wants_reset = true; }
   void Reset();
 
+  // Of the last step whose action the robot got.
+  uint32_t mark(size_t row) const { return rows_[row].mark; }
+
   // Each step begins with this, and ends with Commit or Abandon.
   void Begin();
   // Sets the numbers, resets, marks and states, and asks for tokens.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/cpp/episodes.h"
+#include "client/cpp/reports.h"
 #include "client/cpp/step_stream.h"
 #include "client/cpp/tensors.h"
 
@@ -30,11 +31,15 @@ class VectorSession::Impl {
         rows(ids.size()),
         client_(client),
         options_(options),
+        reports_(rows.size()),
         stream_(client.transport_, queue_,
                 {.routing_key = routing_key, .rows = rows.size()}) {
     request_.set_model(std::move(model));
     request_.set_version(options.version);
     for (std::string& id : ids) request_.add_sessions(std::move(id));
+    request_.mutable_joints()->Add(options.joints.begin(),
+                                   options.joints.end());
+    reply_.mutable_clamped()->Reserve(request_.sessions_size());
     // So that one reply tells what is wrong with every row. Rows that ran in a
     // step that then fails are taken back by their tokens.
     request_.set_partial(true);
@@ -77,6 +82,22 @@ class VectorSession::Impl {
 
   bool uses_shared_memory() const { return stream_.uses_shared_memory(); }
 
+  absl::Status Report(const Outcomes& outcomes) {
+    if (is_stepping_) {
+      return absl::FailedPreconditionError(
+          "a step is under way; report before Send, or after Poll has its "
+          "result");
+    }
+    absl::Status status = reports_.Add(
+        outcomes, rows,
+        outputs.empty() ? absl::Span<const float>() : outputs.front().values,
+        request_);
+    for (size_t row = 0; row < rows.size() && status.ok(); ++row) {
+      if (EndsEpisode(outcomes, row)) episodes.Reset(row);
+    }
+    return status;
+  }
+
   absl::Status Close() {
     GiveUp();
     stream_.Drop();
@@ -85,12 +106,19 @@ class VectorSession::Impl {
     reflex::v1::CloseSessionsRequest request;
     request.set_model(request_.model());
     *request.mutable_sessions() = request_.sessions();
+    for (size_t row = 0; row < rows.size(); ++row)
+      request.add_marks(episodes.mark(row));
+    reports_.OnClose();
+    *request.mutable_joints() = request_.joints();
+    *request.mutable_reports() = request_.reports();
     constexpr std::chrono::nanoseconds kLeastWait = std::chrono::seconds(5);
-    return client_
-        .Unary<reflex::v1::CloseSessionsResponse>(
-            request, {.timeout = std::max(options_.timeout, kLeastWait),
-                      .routing_key = routing_key})
-        .status();
+    const auto reply = client_.Unary<reflex::v1::CloseSessionsResponse>(
+        request, {.timeout = std::max(options_.timeout, kLeastWait),
+                  .resend = !request.reports().empty(),
+                  .routing_key = routing_key});
+    if (!reply.ok()) return reply.status();
+    request_.clear_reports();
+    return RowStatus(reply->report_error());
   }
 
   const std::string routing_key;
@@ -140,6 +168,10 @@ class VectorSession::Impl {
       return absl::InternalError(
           "the reply does not fit the step; check that the server is reflexd");
     }
+    if (!request_.joints().empty() && !reply_.in_joint_order()) {
+      return absl::UnimplementedError(
+          "the server cannot reorder joints; upgrade it");
+    }
     bool again = false;
     for (const reflex::v1::StepError& error : reply_.row_errors()) {
       if (round_ < kMaxRounds && episodes.OnRefusal(error)) {
@@ -169,10 +201,12 @@ class VectorSession::Impl {
       row.version = reply_.versions(i);
       row.revision = reply_.revisions(i);
       row.started = reply_.started(i);
+      row.clamped = i < reply_.clamped_size() ? reply_.clamped(i) : 0;
     }
     for (const reflex::v1::StepError& error : reply_.row_errors())
       rows[error.row()].status = RowStatus(error);
     episodes.Commit(request_, reply_);
+    reports_.OnStep(rows, request_);
     if (is_first && uses_shared_memory()) episodes.ReserveIn(request_);
     return absl::MakeConstSpan(outputs.front().values);
   }
@@ -181,6 +215,7 @@ class VectorSession::Impl {
   const SessionOptions options_;
   const absl::Status read_too_late_ = absl::DeadlineExceededError(
       "the step missed its deadline: its reply was read too late");
+  Reports reports_;
   CallQueue queue_;
   StepStream stream_;
   reflex::v1::EvaluateStepRequest request_;
@@ -228,6 +263,10 @@ std::optional<absl::StatusOr<absl::Span<const float>>> VectorSession::Poll() {
   return impl_->Poll();
 }
 
+absl::Status VectorSession::Report(const Outcomes& outcomes) {
+  return impl_->Report(outcomes);
+}
+
 void VectorSession::Reset() { impl_->episodes.Reset(); }
 
 void VectorSession::Reset(size_t row) { impl_->episodes.Reset(row); }
@@ -255,6 +294,18 @@ const std::string& VectorSession::routing_key() const {
 Session::Session(const Client& client, std::string model, std::string id,
                  const SessionOptions& options)
     : rows_(client, std::move(model), {std::move(id)},
-            {.timeout = options.timeout, .version = options.version}) {}
+            {.timeout = options.timeout,
+             .version = options.version,
+             .joints = options.joints}) {}
+
+absl::Status Session::Report(const Outcome& outcome) {
+  const uint8_t terminated = outcome.terminated ? 1 : 0;
+  const uint8_t truncated = outcome.truncated ? 1 : 0;
+  return rows_.Report({{&outcome.reward, 1},
+                       {&terminated, 1},
+                       {&truncated, 1},
+                       outcome.final_observation,
+                       outcome.executed});
+}
 
 }  // namespace reflexd::client

@@ -14,6 +14,7 @@
 #include "core/exports/example.h"
 #include "core/exports/writers.h"
 #include "core/formats/digest.h"
+#include "core/formats/interface.h"
 
 namespace reflexd::exports {
 namespace {
@@ -58,8 +59,10 @@ struct Port {
   const char* name;
   Index offset;
   Index size;
+  // Null, or the names of its elements or of its last axis, and then a null.
+  const char* const* element_names;
 };
-inline constexpr Port kInputs[] = {
+@ELEMENT_NAMES@inline constexpr Port kInputs[] = {
 @INPUTS@};
 inline constexpr Port kOutputs[] = {
 @OUTPUTS@};
@@ -130,14 +133,27 @@ inline bool check_example(State& state) {
 #endif
 )";
 
-std::string PortTable(const Graph& graph, const std::vector<Port>& ports) {
+// Appends the arrays that the table points to, if any, to `arrays`.
+std::string PortTable(const Graph& graph, const std::vector<Port>& ports,
+                      const std::vector<ElementNames>& names,
+                      absl::string_view side, std::string& arrays) {
   std::string table;
   int64_t offset = 0;
-  for (const Port& port : ports) {
-    absl::StrAppendFormat(&table, "    {%s, %d, %d},  // %s %s\n",
-                          StringLiteral(port.name), offset,
-                          graph.size(port.value), ElementTypeName(port.type),
-                          ShapeText(graph.shape(port.value)));
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Port& port = ports[i];
+    std::string array = "nullptr";
+    if (!names[i].empty()) {
+      array = absl::StrCat("k", side, i, "Names");
+      absl::StrAppend(&arrays, "inline constexpr const char* ", array,
+                      "[] = {\n");
+      for (const std::string& name : names[i])
+        absl::StrAppend(&arrays, "    ", StringLiteral(name), ",\n");
+      arrays += "    nullptr};\n";
+    }
+    absl::StrAppendFormat(
+        &table, "    {%s, %d, %d, %s},  // %s %s\n", StringLiteral(port.name),
+        offset, graph.size(port.value), array, ElementTypeName(port.type),
+        ShapeText(graph.shape(port.value)));
     offset += graph.size(port.value);
   }
   return table;
@@ -228,13 +244,18 @@ absl::StatusOr<Exported> WriteCppHeader(const Graph& graph,
   const std::vector<int64_t> rows =
       ExampleRows(*plan, example.inputs[0].shape, steps);
 
+  ASSIGN_OR_RETURN(const Interface interface, Interface::Of(graph));
+  std::string names;
   // One pass, so text that looks like a placeholder stays as it is.
   std::map<std::string, std::string> fields = {
       {"@NAME@", StringLiteral(options.name)},
       {"@NAMESPACE@", space},
       {"@DIGEST@", WeightsDigest(graph)},
-      {"@INPUTS@", PortTable(graph, graph.inputs())},
-      {"@OUTPUTS@", PortTable(graph, graph.outputs())},
+      {"@INPUTS@",
+       PortTable(graph, graph.inputs(), interface.inputs, "Input", names)},
+      {"@OUTPUTS@",
+       PortTable(graph, graph.outputs(), interface.outputs, "Output", names)},
+      {"@ELEMENT_NAMES@", names},
       {"@INPUT_SIZE@", absl::StrCat(plan->input_size())},
       {"@OUTPUT_SIZE@", absl::StrCat(plan->output_size())},
       {"@CARRIED_SIZE@",

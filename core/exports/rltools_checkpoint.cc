@@ -13,6 +13,7 @@
 #include "core/exports/hdf5_file.h"
 #include "core/exports/rltools_modules.h"
 #include "core/exports/writers.h"
+#include "core/formats/interface.h"
 #include "core/formats/rltools.h"
 #include "core/layers/standardize.h"
 
@@ -206,6 +207,12 @@ void AddActor(const Graph& graph, const Modules& modules, Contents& contents) {
     if (key == "checkpoint_name" || key == "meta") {
       contents.AddGroup("/actor")[key] = text;
     }
+    // RLtools' ports have no names of their own.
+    if (graph.inputs().size() == 1 &&
+        key == Interface::kElementsKey + graph.inputs()[0].name)
+      contents.AddGroup("/actor")[kInputNamesKey] = text;
+    if (key == Interface::kElementsKey + graph.outputs()[0].name)
+      contents.AddGroup("/actor")[kOutputNamesKey] = text;
     if (key != kLogStdKey) continue;
     bool numbers = true;
     for (const absl::string_view word : absl::StrSplit(text, ',')) {

@@ -6,6 +6,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/detect.h"
+#include "core/formats/interface.h"
 #include "core/formats/json.h"
 #include "core/formats/native.h"
 #include "core/formats/replay.h"
@@ -57,6 +58,7 @@ absl::StatusOr<Checkpoint> Parse(absl::string_view bytes,
     format = Format::kOnnx;
   }
   ASSIGN_OR_RETURN(Checkpoint checkpoint, Read(bytes, format, options));
+  RETURN_IF_ERROR(Interface::Of(checkpoint.graph).status());
   if (options.gru_fast_tanh && format != Format::kRltoolsHdf5 &&
       format != Format::kRltoolsTar) {
     checkpoint.notices.emplace_back(

@@ -105,7 +105,8 @@ absl::StatusOr<Actor> ReadActor(Tree& tree, Format format) {
   Actor actor;
   ASSIGN_OR_RETURN(actor.chain, ReadRltoolsChain(tree));
   ASSIGN_OR_RETURN(Group group, tree.ReadGroup("/actor"));
-  for (const char* key : {"checkpoint_name", "meta"}) {
+  for (const char* key :
+       {"checkpoint_name", "meta", kInputNamesKey, kOutputNamesKey}) {
     auto attribute = group.attributes.extract(key);
     if (!attribute) continue;
     if (attribute.mapped().size() <= kMaxMetadataBytes) {

@@ -1,5 +1,5 @@
 reflexd_folder(lifecycle
-  SOURCES analysis.cc catalog.cc directory_stamp.cc download.cc
+  SOURCES analysis.cc catalog.cc directory_stamp.cc download.cc guard_fit.cc
           stored_session_source.cc
           layer_reports.cc normalization.cc saved_sessions.cc settings.cc
           receipts.cc

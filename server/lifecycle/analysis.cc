@@ -47,10 +47,10 @@ absl::StatusOr<AnalysisBatch> BatchOfInputs(
   }
   for (const InputTensor& input : inputs) {
     if (const auto index = FindNonFinite(input.values)) {
-      return NonFiniteInput(input, *index);
+      return NonFiniteInput(version, input, *index);
     }
   }
-  RETURN_IF_ERROR(bound.CheckWholeNumbers(version, 0, rows));
+  RETURN_IF_ERROR(bound.CheckValues(version, 0, rows));
   AnalysisBatch batch{.leading = bound.leading};
   const Graph& graph = version.graph();
   for (const Port& port : graph.inputs()) {

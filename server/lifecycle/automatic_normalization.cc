@@ -160,7 +160,8 @@ absl::Status ApplyToLayer(Catalog& catalog, const std::string& model,
   std::string reason(status.message());
   const std::vector<bool>& unreliable = taken->robust->unreliable;
   if (status.ok() && std::ranges::count(unreliable, true) > 0) {
-    reason = absl::StrCat("only for ", FeaturesText(unreliable),
+    reason = absl::StrCat("only for ",
+                          FeaturesText(unreliable, version.FeatureNames(node)),
                           ", with many outliers; check the sensors");
   }
   if (gatherer.SetHoldReason(node, reason) && !reason.empty()) {

@@ -7,6 +7,8 @@
 
 #include "absl/strings/ascii.h"
 #include "core/base/status.h"
+#include "server/lifecycle/guard_fit.h"
+#include "server/lifecycle/settings.h"
 #include "server/lifecycle/stored_models.h"
 #include "server/observe/audit.h"
 #include "server/store/shared_store.h"
@@ -22,7 +24,9 @@ ModelSnapshot ModelSnapshotOf(const ModelState& state, bool require_steps) {
       .require_steps = require_steps || record.settings().require_steps(),
       .record_rows = record.settings().record_rows(),
       .reset_every = record.settings().reset_every(),
-      .deleted_through = record.deleted_through()};
+      .deleted_through = record.deleted_through(),
+      // They were checked when they were set or loaded.
+      .guard_settings = *GuardSettingsOf(record.settings())};
   for (const auto& [number, kept] : state.versions) {
     snapshot.versions[number] = kept->loaded;
     if (kept->record.revoked()) snapshot.revoked.insert(number);
@@ -226,6 +230,7 @@ absl::StatusOr<std::optional<StoreChange>> Catalog::Decide(
                      shared->ReadUse(name, options_.recent));
   }
   RETURN_IF_ERROR(editor(edit));
+  RETURN_IF_ERROR(CheckGuardsStillFit(*before, edit.state));
   if (edit.state.record.operator_changes() ==
       before->record.operator_changes()) {
     if (const auto what = ChangeToWhatIsServed(*before, edit.state))

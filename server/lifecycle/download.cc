@@ -5,6 +5,7 @@
 #include "core/base/text.h"
 #include "core/exports/export.h"
 #include "core/formats/native.h"
+#include "server/lifecycle/settings.h"
 
 namespace reflexd {
 namespace {
@@ -81,6 +82,11 @@ absl::Status Download::Start(const api::DownloadCheckpointRequest& request,
   if (!written_.empty()) {
     size_ = std::ssize(written_);
     first.set_sha256(Sha256Hex(written_));
+  }
+  if (!GuardSettingsOf(state->record.settings())->empty()) {
+    first.add_notices(
+        "The model's guards are settings of this server, and the file has none "
+        "of them.");
   }
   first.set_size(size_);
   first.set_version(version_);

@@ -138,7 +138,7 @@ class Update {
     response.add_notices(absl::StrFormat(
         "Outliers have been gathered for %s, and this update does not leave "
         "them out.",
-        FeaturesText(outlying_)));
+        FeaturesText(outlying_, kept.loaded->FeatureNames(layer_.node))));
   }
 
   // False for a request that was answered from its receipt.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
+#include "core/base/text.h"
 #include "core/cpu/cpu_backend.h"
 #include "core/train/probe.h"
 #include "server/lifecycle/revisions.h"
@@ -86,6 +87,8 @@ void DescribeStatistics(const KeptVersion& kept, const Graph& graph,
   message.set_version(kept.loaded->number());
   message.set_layer(graph.nodes()[layer.node].name);
   if (layer.port) message.set_input(graph.inputs()[*layer.port].name);
+  const ElementNames& names = kept.loaded->FeatureNames(layer.node);
+  message.mutable_feature_names()->Assign(names.begin(), names.end());
   message.set_count(statistics.running.rows);
   message.set_batches(statistics.running.batches);
   message.set_epsilon(statistics.epsilon.of_stddev);
@@ -115,7 +118,7 @@ void DescribeStatistics(const KeptVersion& kept, const Graph& graph,
   message.add_notices(absl::StrFormat(
       "The stddev of %s stays at the layer's min_divisor, which stands for its "
       "trainer's epsilon.",
-      FeaturesText(floored)));
+      FeaturesText(floored, names)));
 }
 
 void DescribeObservations(const KeptVersion& kept, const Graph& graph,
@@ -133,12 +136,14 @@ void DescribeObservations(const KeptVersion& kept, const Graph& graph,
   }
 }
 
-std::string FeaturesText(const std::vector<bool>& named) {
+std::string FeaturesText(const std::vector<bool>& named,
+                         const ElementNames& names) {
   constexpr size_t kMostNamed = 16;
   const size_t count = std::ranges::count(named, true);
-  std::vector<size_t> first;
+  std::vector<std::string> first;
   for (size_t i = 0; i < named.size() && first.size() < kMostNamed; ++i) {
-    if (named[i]) first.push_back(i);
+    if (named[i])
+      first.push_back(names.empty() ? absl::StrCat(i) : Quote(names[i]));
   }
   return absl::StrCat(
       count == 1 ? "feature " : "features ", absl::StrJoin(first, ", "),

@@ -18,6 +18,7 @@ void DescribeObservations(const KeptVersion& kept, const Graph& graph,
                           api::Normalization& message);
 
 // "feature 3", or "features 3, 7 and 2 more": those whose entry is set.
-std::string FeaturesText(const std::vector<bool>& named);
+std::string FeaturesText(const std::vector<bool>& named,
+                         const ElementNames& names);
 
 }  // namespace reflexd

@@ -29,6 +29,8 @@ void Write(const SessionImage& image, api::SavedSession& message) {
   message.set_episode_steps(image.last.episode_steps);
   message.set_mark(image.last.mark);
   message.set_needs_mark(image.last.needs_mark);
+  message.set_reported_step(image.reported.step);
+  message.set_report(image.reported.fingerprint);
   message.mutable_state()->Assign(image.state.begin(), image.state.end());
   WriteDuration(image.idle, *message.mutable_idle());
   if (image.last.outputs.empty()) return;
@@ -38,6 +40,7 @@ void Write(const SessionImage& image, api::SavedSession& message) {
                                   image.last.outputs.end());
   reply.set_started(image.last.started);
   reply.set_revision(image.last.revision);
+  reply.set_clamped(image.last.clamped);
 }
 
 absl::StatusOr<VersionPtr> VersionFor(const ModelSnapshot& snapshot,
@@ -79,7 +82,8 @@ absl::StatusOr<SessionImage> Read(const ModelSnapshot& snapshot,
                               .episode_steps = message.episode_steps(),
                               .statistics = message.statistics(),
                               .mark = message.mark(),
-                              .needs_mark = message.needs_mark()}};
+                              .needs_mark = message.needs_mark()},
+                     .reported = {message.reported_step(), message.report()}};
   if (image.last.episode_steps == 0)
     image.last.episode_steps = message.step() + 1;
   ASSIGN_OR_RETURN(image.version, VersionFor(snapshot, message));
@@ -101,6 +105,7 @@ absl::StatusOr<SessionImage> Read(const ModelSnapshot& snapshot,
   image.last.outputs.assign(reply.outputs().begin(), reply.outputs().end());
   image.last.started = reply.started();
   image.last.revision = reply.revision();
+  image.last.clamped = static_cast<GuardSet>(reply.clamped());
   return image;
 }
 

@@ -11,6 +11,11 @@
 namespace reflexd {
 namespace {
 
+bool ParseSwitch(absl::string_view text, bool* on) {
+  *on = text == "on";
+  return *on || text == "off" || absl::SimpleAtob(text, on);
+}
+
 // Protobuf's text parser would also log what it refuses.
 bool ParseField(const google::protobuf::FieldDescriptor& field,
                 absl::string_view text, google::protobuf::Message& settings) {
@@ -26,7 +31,7 @@ bool ParseField(const google::protobuf::FieldDescriptor& field,
   };
   switch (field.cpp_type()) {
     case Field::CPPTYPE_BOOL:
-      return assign(absl::SimpleAtob, &Reflection::SetBool);
+      return assign(ParseSwitch, &Reflection::SetBool);
     case Field::CPPTYPE_UINT32:
       return assign(absl::SimpleAtoi<uint32_t>, &Reflection::SetUInt32);
     case Field::CPPTYPE_UINT64:
@@ -48,6 +53,7 @@ using reflex::v1::ModelSettings;
 absl::Status MergeSettings(const ModelSettings& changes,
                            ModelSettings& settings) {
   RETURN_IF_ERROR(PlacementOf(changes).status());
+  RETURN_IF_ERROR(GuardSettingsOf(changes).status());
   const double prior = changes.gather_prior_count();
   if (!(prior >= 0 && prior <= 1e18)) {
     return Invalid("gather_prior_count must be from 0 to 1e18, not %g", prior);
@@ -73,6 +79,13 @@ absl::StatusOr<PlacementOptions> PlacementOf(const ModelSettings& settings) {
   }
   options.expected_batch = std::max(settings.expected_batch(), 1U);
   return options;
+}
+
+absl::StatusOr<GuardSettings> GuardSettingsOf(const ModelSettings& settings) {
+  return GuardSettings::Parse(
+      {settings.action_min(), settings.action_max(),
+       settings.max_action_change(), settings.max_input_deviation()},
+      settings.on_violation(), settings.action_output());
 }
 
 absl::Status SetSetting(absl::string_view key, absl::string_view value,

@@ -2,6 +2,7 @@
 
 #include "core/devices/devices.h"
 #include "reflex/v1/models.pb.h"
+#include "server/models/guard_settings.h"
 
 namespace reflexd {
 
@@ -10,6 +11,9 @@ absl::Status MergeSettings(const reflex::v1::ModelSettings& changes,
                            reflex::v1::ModelSettings& settings);
 
 absl::StatusOr<PlacementOptions> PlacementOf(
+    const reflex::v1::ModelSettings& settings);
+
+absl::StatusOr<GuardSettings> GuardSettingsOf(
     const reflex::v1::ModelSettings& settings);
 
 // Sets a field from text, such as "keep-versions" and "3".

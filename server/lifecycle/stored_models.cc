@@ -63,6 +63,7 @@ absl::StatusOr<ModelState> LoadModel(Store& store, Devices& devices,
   ModelState state{.name = known.name};
   RETURN_IF_ERROR(ParseRecord(stored.record, state.record));
   api::ModelSettings settings = state.record.settings();
+  RETURN_IF_ERROR(GuardSettingsOf(settings).status());
   RETURN_IF_ERROR(MergeSettings(flagged, settings));
   ASSIGN_OR_RETURN(const PlacementOptions placement, PlacementOf(settings));
   for (const auto& [number, record] : stored.versions) {

@@ -12,6 +12,7 @@
 #include "core/formats/replay.h"
 #include "core/graph/metadata.h"
 #include "server/lifecycle/automatic_normalization.h"
+#include "server/lifecycle/guard_fit.h"
 #include "server/lifecycle/settings.h"
 #include "server/lifecycle/versions.h"
 #include "server/observe/audit.h"
@@ -230,11 +231,14 @@ absl::Status EnlistVersion(const CatalogOptions& options,
   }
 
   bool activate = !state.exists() || !header.hold();
-  if (state.exists() && activate && !header.allow_port_change()) {
-    const absl::Status ports = CheckSamePorts(state, *kept->loaded);
-    activate = ports.ok();
+  if (state.exists() && activate) {
+    absl::Status fit = header.allow_port_change()
+                           ? absl::OkStatus()
+                           : CheckSamePorts(state, *kept->loaded);
+    fit.Update(CheckGuardsFit(state, *kept->loaded));
+    activate = fit.ok();
     if (!activate)
-      response.add_notices("Held: " + std::string(ports.message()) + ".");
+      response.add_notices("Held: " + std::string(fit.message()) + ".");
   }
   if (activate) MakeActive(number, state);
   response.set_active(activate);

@@ -13,6 +13,34 @@ std::string DescribePorts(const Graph& graph) {
          PortsText(graph, graph.outputs());
 }
 
+// The first element of ports of the same shapes that has another name.
+std::string DescribeElements(const Version& version, const Version& other) {
+  const auto name = [](const ElementNames& names, size_t i) {
+    return i < names.size() ? Quote(names[i]) : "unnamed";
+  };
+  const Graph& graph = version.graph();
+  for (const auto& [ports, side] :
+       {std::pair{&graph.inputs(), &Interface::inputs},
+        {&graph.outputs(), &Interface::outputs}}) {
+    for (size_t port = 0; port < ports->size(); ++port) {
+      const ElementNames& ours = (version.interface().*side)[port];
+      const ElementNames& theirs = (other.interface().*side)[port];
+      if (ours == theirs) continue;
+      const size_t at = std::ranges::mismatch(ours, theirs).in1 - ours.begin();
+      return absl::StrFormat("element %d of %s is %s", at,
+                             Quote((*ports)[port].name), name(ours, at));
+    }
+  }
+  return "";
+}
+
+std::string DescribeDifference(const Version& version, const Version& other) {
+  const std::string ports = DescribePorts(version.graph());
+  return ports == DescribePorts(other.graph())
+             ? DescribeElements(version, other)
+             : ports;
+}
+
 // For a request that names a version to serve.
 absl::StatusOr<const Version*> FindServable(const ModelState& state,
                                             uint64_t version) {
@@ -171,8 +199,9 @@ absl::Status CheckSamePorts(const ModelState& state, const Version& candidate) {
   return absl::FailedPreconditionError(absl::StrFormat(
       "version %d has other ports (%s) than the active version %d (%s); once "
       "the robots are ready, activate it with allow_port_change",
-      candidate.number(), DescribePorts(candidate.graph()),
-      active->loaded->number(), DescribePorts(active->loaded->graph())));
+      candidate.number(), DescribeDifference(candidate, *active->loaded),
+      active->loaded->number(),
+      DescribeDifference(*active->loaded, candidate)));
 }
 
 void MakeActive(uint64_t version, ModelState& state) {

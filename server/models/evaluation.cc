@@ -17,13 +17,15 @@ absl::StatusOr<Evaluation> Evaluation::Prepare(
       evaluation.inputs_.Bind(snapshot, *evaluation.version_, inputs));
   for (const InputTensor& input : inputs) {
     if (const auto index = FindNonFinite(input.values)) {
-      return NonFiniteInput(input, *index);
+      return NonFiniteInput(*evaluation.version_, input, *index);
     }
   }
-  RETURN_IF_ERROR(evaluation.inputs_.CheckWholeNumbers(
+  RETURN_IF_ERROR(evaluation.inputs_.CheckValues(
       *evaluation.version_, 0, ElementCount(evaluation.leading_axes())));
   RETURN_IF_ERROR(CheckReplySize(ElementCount(evaluation.leading_axes()),
                                  evaluation.version_->plan().output_size()));
+  ASSIGN_OR_RETURN(evaluation.guards_, snapshot.GuardsOf(*evaluation.version_));
+  evaluation.violations_ = snapshot.violations;
   evaluation.reset_every_ = snapshot.reset_every;
   evaluation.revision_ = evaluation.version_->revision();
   evaluation.version_->MarkUsed(Clock().Now());
@@ -41,8 +43,63 @@ int64_t Evaluation::bytes() const {
          (version_->plan().input_size() + version_->plan().output_size());
 }
 
-absl::Status Evaluation::Run(
-    absl::Span<float* const> outputs,
+absl::Status Evaluation::Run(absl::Span<float* const> outputs,
+                             const std::function<absl::Status()>& keep_going) {
+  if (guards_ == nullptr) return RunModel(inputs_.ports, outputs, keep_going);
+  ClampedInputs clamped;
+  if (guards_->bounds_inputs()) RETURN_IF_ERROR(GuardInputs(clamped));
+  RETURN_IF_ERROR(RunModel(clamped.Or(inputs_.ports), outputs, keep_going));
+  if (guards_->bounds_action())
+    RETURN_IF_ERROR(GuardActions(outputs[guards_->action_port()]));
+  for (const GuardSet guards : clamped_)
+    violations_->Add(guards, /*were_refused=*/false);
+  return absl::OkStatus();
+}
+
+absl::Status Evaluation::GuardInputs(ClampedInputs& inputs) {
+  const int64_t rows = ElementCount(leading_axes());
+  for (int64_t row = 0; row < rows; ++row) {
+    const GuardVerdict verdict =
+        guards_->CheckInputs(*revision_, inputs_.ports, row);
+    if (verdict.broken == 0) continue;
+    RETURN_IF_ERROR(Note(row, verdict));
+    guards_->ClampInputs(
+        *revision_, inputs.Edit(version_->plan(), inputs_.ports, rows), row);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Evaluation::GuardActions(float* actions) {
+  const int64_t sequences = leading_axes().back();
+  const size_t size = guards_->action_size();
+  std::vector<float> pose;
+  for (int64_t row = 0; row < ElementCount(leading_axes()); ++row) {
+    absl::Span<const float> before;
+    if (guards_->bounds_change() && row >= sequences) {
+      before = {actions + (row - sequences) * size, size};
+    } else {
+      guards_->ReadPose(inputs_.ports, row, pose);
+      before = pose;
+    }
+    RETURN_IF_ERROR(
+        Note(row, guards_->ClampAction(before, actions + row * size)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Evaluation::Note(int64_t row, const GuardVerdict& verdict) {
+  if (verdict.broken == 0) return absl::OkStatus();
+  if (!verdict.refusal.ok()) {
+    violations_->Add(verdict.broken, /*were_refused=*/true);
+    return Within(absl::StrFormat("row %d", row), verdict.refusal);
+  }
+  clamped_.resize(ElementCount(leading_axes()));
+  clamped_[row] |= verdict.broken;
+  return absl::OkStatus();
+}
+
+absl::Status Evaluation::RunModel(
+    absl::Span<const float* const> inputs, absl::Span<float* const> outputs,
     const std::function<absl::Status()>& keep_going) const {
   ASSIGN_OR_RETURN(const LanePool::Lease lane,
                    version_->evaluation_lanes().Acquire());
@@ -51,8 +108,7 @@ absl::Status Evaluation::Run(
   const auto period = static_cast<int64_t>(
       reset_every_ == 0 ? steps : std::min<uint64_t>(reset_every_, steps));
   const Plan& plan = version_->plan();
-  absl::InlinedVector<const float*, 8> from(inputs_.ports.begin(),
-                                            inputs_.ports.end());
+  absl::InlinedVector<const float*, 8> from(inputs.begin(), inputs.end());
   absl::InlinedVector<float*, 8> to(outputs.begin(), outputs.end());
   for (int64_t first = 0; first < steps; first += period) {
     const int64_t count = std::min(period, steps - first);

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/models/joint_order.h"
 
 namespace reflexd {
 namespace {
@@ -61,6 +62,13 @@ InputTensor WithoutColumnAxis(InputTensor input, const Shape& row_shape,
   return input;
 }
 
+// A lone input needs no name.
+auto FindInput(const std::vector<Port>& ports, absl::string_view name) {
+  return name.empty() && ports.size() == 1
+             ? ports.begin()
+             : std::ranges::find(ports, name, &Port::name);
+}
+
 absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
                        BoundInputs& bound) {
   const std::vector<Port>& ports = graph.inputs();
@@ -72,9 +80,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
   Leading agreed;
   bool agreed_by_shape = false;
   for (const InputTensor& input : inputs) {
-    const auto port = input.name.empty() && ports.size() == 1
-                          ? ports.begin()
-                          : std::ranges::find(ports, input.name, &Port::name);
+    const auto port = FindInput(ports, input.name);
     if (port == ports.end()) {
       return Invalid("no input is named %s; send %s", Quote(input.name),
                      PortsText(graph, ports));
@@ -106,6 +112,22 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
   return absl::OkStatus();
 }
 
+absl::Status CheckQuaternions(const std::string& port,
+                              absl::Span<const float> values) {
+  // Far above the rounding of any sensor, and far below what a wrong one sends.
+  constexpr double kTolerance = 0.1;
+  for (size_t at = 0; at < values.size(); at += 4) {
+    double squares = 0;
+    for (const double x : values.subspan(at, 4)) squares += x * x;
+    if (std::abs(std::sqrt(squares) - 1) <= kTolerance) continue;
+    return Invalid(
+        "input %s has the length %g, but a quaternion has the length 1; send "
+        "w, x, y and z, and check that the sensor has an orientation",
+        Quote(port), std::sqrt(squares));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
@@ -118,9 +140,13 @@ absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
       status);
 }
 
-absl::Status BoundInputs::CheckWholeNumbers(const Version& version,
-                                            int64_t first_row,
-                                            int64_t rows) const {
+absl::Status BoundInputs::CheckValues(const Version& version, int64_t first_row,
+                                      int64_t rows) const {
+  if (const std::optional<size_t> port = version.interface().quaternion) {
+    RETURN_IF_ERROR(CheckQuaternions(
+        version.graph().inputs()[*port].name,
+        absl::MakeConstSpan(ports[*port] + 4 * first_row, 4 * rows)));
+  }
   for (size_t i = 0; i < ports.size(); ++i) {
     const PlannedPort& port = version.plan().inputs[i];
     if (!port.whole) continue;
@@ -129,20 +155,27 @@ absl::Status BoundInputs::CheckWholeNumbers(const Version& version,
       const float x = values[at];
       if (std::abs(x) == kLargestWhole && !integers[i]) {
         return Invalid(
-            "value %d of input %s is the float %.0f, which may be a larger "
+            "%s of input %s is the float %.0f, which may be a larger "
             "number that was rounded; send a smaller one, or send integers",
-            at, Quote(version.graph().inputs()[i].name), x);
+            ElementText(version.interface().inputs[i], at),
+            Quote(version.graph().inputs()[i].name), x);
       }
       if (x >= port.lowest && x <= port.highest &&
           static_cast<float>(static_cast<int32_t>(x)) == x)
         continue;
       return Invalid(
-          "value %d of input %s is %g; send whole numbers from %.0f to %.0f",
-          at, Quote(version.graph().inputs()[i].name), x, port.lowest,
+          "%s of input %s is %g; send whole numbers from %.0f to %.0f",
+          ElementText(version.interface().inputs[i], at),
+          Quote(version.graph().inputs()[i].name), x, port.lowest,
           port.highest);
     }
   }
   return absl::OkStatus();
+}
+
+bool RestrictsValues(const Version& version) {
+  return version.interface().quaternion ||
+         std::ranges::any_of(version.plan().inputs, &PlannedPort::whole);
 }
 
 std::string PortsText(const Graph& graph, const std::vector<Port>& ports) {
@@ -163,9 +196,16 @@ absl::Status CheckOutputNames(const Version& version,
   return absl::OkStatus();
 }
 
-absl::Status NonFiniteInput(const InputTensor& input, int64_t index) {
+absl::Status NonFiniteInput(const Version& version, const InputTensor& input,
+                            int64_t index,
+                            absl::Span<const absl::string_view> joints) {
+  const std::vector<Port>& ports = version.graph().inputs();
+  const auto port = FindInput(ports, input.name);
+  ElementNames names;
+  if (port != ports.end())
+    names = InOrderOf(joints, version.interface().inputs[port - ports.begin()]);
   return Invalid(
-      "value %d of %s is %g; send finite numbers", index,
+      "%s of %s is %g; send finite numbers", ElementText(names, index),
       input.name.empty() ? "the input" : "input " + Quote(input.name),
       input.values[index]);
 }

@@ -33,10 +33,14 @@ struct BoundInputs {
   absl::Status Bind(const ModelSnapshot& snapshot, const Version& version,
                     absl::Span<const InputTensor> inputs);
 
-  // Checks some bound rows at the ports that take only whole numbers.
-  absl::Status CheckWholeNumbers(const Version& version, int64_t first_row,
-                                 int64_t rows) const;
+  // Checks some bound rows at the ports that take only whole numbers, or only a
+  // unit quaternion.
+  absl::Status CheckValues(const Version& version, int64_t first_row,
+                           int64_t rows) const;
 };
+
+// Whether BoundInputs::CheckValues can refuse anything.
+bool RestrictsValues(const Version& version);
 
 // "'image' [2, 3], 'command' [1]".
 std::string PortsText(const Graph& graph, const std::vector<Port>& ports);
@@ -44,8 +48,11 @@ std::string PortsText(const Graph& graph, const std::vector<Port>& ports);
 absl::Status CheckOutputNames(const Version& version,
                               absl::Span<const absl::string_view> names);
 
-// The error for a NaN or an infinity at `index` of `input`.
-absl::Status NonFiniteInput(const InputTensor& input, int64_t index);
+// The error for a NaN or an infinity at `index` of `input`, which is meant for
+// `version` and has the order of `joints`, if there are any.
+absl::Status NonFiniteInput(const Version& version, const InputTensor& input,
+                            int64_t index,
+                            absl::Span<const absl::string_view> joints = {});
 
 // Refuses a reply of `rows` rows of `floats` each that would be too large.
 absl::Status CheckReplySize(int64_t rows, int64_t floats);

@@ -20,6 +20,19 @@ absl::StatusOr<VersionPtr> ModelSnapshot::Find(uint64_t number) const {
       number));
 }
 
+absl::StatusOr<std::shared_ptr<const Guards>> ModelSnapshot::GuardsOf(
+    const Version& version) const {
+  if (guard_settings.empty()) return nullptr;
+  const auto found = guards.find(version.number());
+  // A session may outlast its version's place in the model.
+  const auto fitted = found != guards.end()
+                          ? found->second
+                          : Guards::Fit(guard_settings, version);
+  if (fitted.ok()) return fitted;
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s, or go on with the active version", fitted.status().message()));
+}
+
 absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
                            uint64_t active) {
   return absl::NotFoundError(
@@ -28,8 +41,18 @@ absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
 }
 
 Model::Model(ModelSnapshot snapshot)
-    : name_(snapshot.name),
-      snapshot_(std::make_shared<const ModelSnapshot>(std::move(snapshot))) {}
+    : name_(snapshot.name), snapshot_(Complete(std::move(snapshot))) {}
+
+std::shared_ptr<const ModelSnapshot> Model::Complete(
+    ModelSnapshot snapshot) const {
+  snapshot.violations = violations_;
+  snapshot.guards.clear();
+  if (!snapshot.guard_settings.empty()) {
+    for (const auto& [number, version] : snapshot.versions)
+      snapshot.guards[number] = Guards::Fit(snapshot.guard_settings, *version);
+  }
+  return std::make_shared<const ModelSnapshot>(std::move(snapshot));
+}
 
 std::shared_ptr<const ModelSnapshot> Model::snapshot() const {
   const MutexLock lock(mutex_);
@@ -38,7 +61,7 @@ std::shared_ptr<const ModelSnapshot> Model::snapshot() const {
 
 void Model::Publish(ModelSnapshot snapshot) {
   // The old one is released after the lock, as that may free a version.
-  auto replacement = std::make_shared<const ModelSnapshot>(std::move(snapshot));
+  auto replacement = Complete(std::move(snapshot));
   const MutexLock lock(mutex_);
   snapshot_.swap(replacement);
 }

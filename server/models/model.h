@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/base/mutex.h"
+#include "server/models/guards.h"
 #include "server/models/version.h"
 
 namespace reflexd {
@@ -19,14 +20,30 @@ struct ModelSnapshot {
   VersionPtr active;
   VersionPtr canary;  // May be null.
   double canary_share = 0;
+  std::set<std::string, std::less<>> canary_sessions;  // Besides its share.
   std::set<uint64_t> revoked;
+  // Versions whose sessions leave them at their next step, for a new episode.
+  std::set<uint64_t> vacated;
   bool require_steps = false;
   uint64_t record_rows = 0;
   uint64_t reset_every = 0;      // Steps. 0 for never.
   uint64_t deleted_through = 0;  // The last version before its last deletion.
+  GuardSettings guard_settings;
+
+  // The Model fills these two in. Without guards, the first is empty.
+  std::map<uint64_t, absl::StatusOr<std::shared_ptr<const Guards>>> guards;
+  std::shared_ptr<GuardCounts> violations;
+
+  // Then every session has state: the last action that its robot was given.
+  bool bounds_change() const {
+    return !guard_settings.bounds[kMaxActionChange].empty();
+  }
 
   // A version that may run. 0 means the active one.
   absl::StatusOr<VersionPtr> Find(uint64_t number) const;
+  // Null if the model has no guards. A version that they do not fit cannot run.
+  absl::StatusOr<std::shared_ptr<const Guards>> GuardsOf(
+      const Version& version) const;
 };
 
 // A name that robots call, and what it stands for now. Thread-safe.
@@ -39,7 +56,11 @@ class Model {
   void Publish(ModelSnapshot snapshot);
 
  private:
+  std::shared_ptr<const ModelSnapshot> Complete(ModelSnapshot snapshot) const;
+
   const std::string name_;
+  const std::shared_ptr<GuardCounts> violations_ =
+      std::make_shared<GuardCounts>();
   mutable Mutex mutex_;
   std::shared_ptr<const ModelSnapshot> snapshot_ ABSL_GUARDED_BY(mutex_);
 };

@@ -3,12 +3,34 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/formats/digest.h"
 #include "core/plan/sequence.h"
 #include "server/models/state_origin.h"
 
 namespace reflexd {
+namespace {
+
+uint64_t PortsId(const Graph& graph, const Interface& interface) {
+  std::string text;  // No name has a control character.
+  for (const auto& [ports, names] :
+       {std::pair{&graph.inputs(), &interface.inputs},
+        {&graph.outputs(), &interface.outputs}}) {
+    for (size_t i = 0; i < ports->size(); ++i) {
+      const Port& port = (*ports)[i];
+      absl::StrAppend(&text, port.name, "\t",
+                      absl::StrJoin(graph.shape(port.value), " "), "\t",
+                      absl::StrJoin((*names)[i], "\t"), "\n");
+    }
+    text += '\n';
+  }
+  return std::stoull(Sha256Hex(text).substr(0, 16), nullptr, 16);
+}
+
+}  // namespace
 
 Revision::Revision(uint64_t number, Graph graph)
     : number(number),
@@ -25,16 +47,19 @@ absl::StatusOr<VersionPtr> Version::Load(Graph graph, Devices& devices,
 absl::StatusOr<VersionPtr> Version::Load(std::shared_ptr<const Plan> plan,
                                          Devices& devices,
                                          const PlacementOptions& options) {
+  ASSIGN_OR_RETURN(Interface interface, Interface::Of(*plan->graph));
   ASSIGN_OR_RETURN(Placement placement,
                    devices.Place(std::move(plan), options));
-  VersionPtr version(new Version(std::move(placement)));
+  VersionPtr version(new Version(std::move(placement), std::move(interface)));
   RETURN_IF_ERROR(version->Warm());
   return version;
 }
 
-Version::Version(Placement placement)
+Version::Version(Placement placement, Interface interface)
     : placement_(std::move(placement)),
       plan_(executable().plan()),
+      interface_(std::move(interface)),
+      ports_id_(PortsId(graph(), interface_)),
       digest_(WeightsDigest(graph())),
       uploaded_statistics_id_(StatisticsId(graph())),
       step_lanes_(executable()),
@@ -64,14 +89,23 @@ void Version::set_gathering(bool on) {
   sample_.set_eager(on);
 }
 
-bool Version::HasSamePorts(const Version& other) const {
-  const auto same = [&](const Port& ours, const Port& theirs) {
-    return ours.name == theirs.name &&
-           graph().shape(ours.value) == other.graph().shape(theirs.value);
-  };
-  return this == &other ||
-         (std::ranges::equal(graph().inputs(), other.graph().inputs(), same) &&
-          std::ranges::equal(graph().outputs(), other.graph().outputs(), same));
+const absl::StatusOr<std::vector<InputFeature>>& Version::input_features()
+    const {
+  std::call_once(input_features_found_, [this] {
+    input_features_ = FindInputFeatures(plan_, standardizers_);
+  });
+  return input_features_;
+}
+
+const ElementNames& Version::FeatureNames(size_t node) const {
+  static const ElementNames* const none = new ElementNames();
+  const std::optional<size_t> port =
+      std::ranges::find(standardizers_, node, &Standardizer::node)->port;
+  const ElementNames& names =
+      port ? interface_.inputs[*port] : interface_.features;
+  const size_t features =
+      graph().nodes()[node].parameter(Standardize::kMean).size();
+  return names.size() == features ? names : *none;
 }
 
 absl::Status Version::Warm() {

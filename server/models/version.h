@@ -3,11 +3,14 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "core/devices/devices.h"
+#include "core/formats/interface.h"
 #include "core/plan/lane_pool.h"
 #include "server/models/gatherer.h"
+#include "server/models/input_features.h"
 #include "server/models/observation_sample.h"
 #include "server/observe/clock.h"
 
@@ -48,6 +51,7 @@ class Version {
   const Plan& plan() const { return plan_; }
   const Graph& graph() const { return *plan_.graph; }
   bool recurrent() const { return recurrent_; }
+  const Interface& interface() const { return interface_; }
 
   // Steps have lanes of their own, made at load, so none waits for an Evaluate
   // or allocates.
@@ -59,8 +63,13 @@ class Version {
            placement_.seconds_per_row * static_cast<double>(rows);
   }
 
+  // Equal for versions whose ports have the same names, shapes and elements. It
+  // is the same in every release, since state tokens hold it.
+  uint64_t ports_id() const { return ports_id_; }
   // Whether one request's tensors suit both versions.
-  bool HasSamePorts(const Version& other) const;
+  bool HasSamePorts(const Version& other) const {
+    return ports_id_ == other.ports_id_;
+  }
 
   // The one in force. A batch takes it once, so none sees half a change.
   RevisionPtr revision() const;
@@ -70,6 +79,10 @@ class Version {
   const std::vector<Standardizer>& standardizers() const {
     return standardizers_;
   }
+  // Slow at its first call.
+  const absl::StatusOr<std::vector<InputFeature>>& input_features() const;
+  // Empty unless its file names the features of that standardizer.
+  const ElementNames& FeatureNames(size_t node) const;
 
   // Call it for each row that ran and was committed, in the order of its
   // session's steps and from any thread. Its inputs are row `row` of each
@@ -94,16 +107,18 @@ class Version {
 
   // The sessions whose last step ran here.
   std::atomic<int64_t>& sessions() { return sessions_; }
-  int64_t open_sessions() const { return sessions_; }
+  const std::atomic<int64_t>& sessions() const { return sessions_; }
 
  private:
-  explicit Version(Placement placement);
+  Version(Placement placement, Interface interface);
   absl::Status Warm();
 
   uint64_t number_ = 0;
   const Placement placement_;
   const Plan& plan_;
   const bool recurrent_ = plan_.state_size() > 0;  // Each row asks, often.
+  const Interface interface_;
+  const uint64_t ports_id_;
   const std::string digest_;
   const uint32_t uploaded_statistics_id_;
   LanePool step_lanes_;
@@ -112,6 +127,8 @@ class Version {
   std::atomic<int64_t> revised_values_ = 0;
   std::atomic<TimePoint> last_used_ = TimePoint::min();
   const std::vector<Standardizer> standardizers_;
+  mutable std::once_flag input_features_found_;
+  mutable absl::StatusOr<std::vector<InputFeature>> input_features_;
   Gatherer gatherer_;
   ObservationSample sample_;
   mutable Mutex mutex_;

@@ -13,6 +13,8 @@
 namespace reflexd::open_inference {
 namespace {
 
+constexpr char kClamped[] = "clamped";  // A response's parameter.
+
 // A client that left the batch axis out gets none back.
 absl::Span<const int64_t> LeadingAxesFor(const InputTensor& input,
                                          const Graph& graph,
@@ -72,11 +74,12 @@ class InferHandler final : public Handler {
   }
 
   absl::Status SubmitEvaluation(RpcCall& call, const ModelSnapshot& snapshot) {
-    if (asked_->recurrent()) {
+    if (asked_->recurrent() || snapshot.bounds_change()) {
       return Invalid(
-          "model '%s' has state, so a request must give a sequence_id that is "
+          "model '%s' has %s, so a request must give a sequence_id that is "
           "not 0 or empty",
-          snapshot.name);
+          snapshot.name,
+          asked_->recurrent() ? "state" : "the guard max-action-change");
     }
     const StepRequest& request = buffers_->job.request;
     RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
@@ -86,8 +89,11 @@ class InferHandler final : public Handler {
     return endpoint_.Evaluate(
         call.caller(), evaluation_, request.deadline, call, [this, &call] {
           const absl::Status status = Evaluate(call);
-          status.ok() ? Answer(call, asked_, evaluation_.leading_axes())
-                      : Refuse(call, status);
+          GuardSet clamped = 0;
+          for (const GuardSet row : evaluation_.clamped()) clamped |= row;
+          status.ok()
+              ? Answer(call, asked_, evaluation_.leading_axes(), clamped)
+              : Refuse(call, status);
           return status.ok();
         });
   }
@@ -156,17 +162,22 @@ class InferHandler final : public Handler {
     passage_.began = result.admitted;
     passage_.rows = result.rows[0].runs() ? 1 : 0;
     passage_.batch_rows = result.rows[0].batch_rows;
-    Answer(call, result.versions.front(), job.claims.inputs.leading);
+    Answer(call, result.versions.front(), job.claims.inputs.leading,
+           result.rows[0].clamped);
   }
 
   void Answer(RpcCall& call, const VersionPtr& version,
-              const Shape& leading_axes) {
+              const Shape& leading_axes, GuardSet clamped) {
     passage_.computed = Clock().Now();
     const StepJob& job = buffers_->job;
     const Graph& graph = version->graph();
     inference::ModelInferResponse& response = StartResponse();
     response.set_model_name(snapshot_->name);
     response.set_model_version(std::to_string(version->number()));
+    if (clamped != 0) {
+      (*response.mutable_parameters())[kClamped].set_string_param(
+          GuardNames(clamped));
+    }
     WriteOutputs(graph, job.request.outputs,
                  LeadingAxesFor(job.request.inputs[0], graph, leading_axes),
                  job.result.outputs, response);
@@ -182,11 +193,11 @@ class InferHandler final : public Handler {
     }
     // Or else the requests behind a failed start would run on the state of the
     // sequence that it was to replace.
-    endpoint_.Close(call.caller(),
-                    {buffers_->request.model_name(), {parameters.sequence}},
-                    [this, &call, status](const absl::StatusOr<int64_t>&) {
-                      SendRefusal(call, status);
-                    });
+    endpoint_.Close(
+        call.caller(), {buffers_->request.model_name(), {parameters.sequence}},
+        [this, &call, status](const absl::StatusOr<Stepper::Closed>&) {
+          SendRefusal(call, status);
+        });
   }
 
   void SendRefusal(RpcCall& call, const absl::Status& status) {
@@ -211,6 +222,8 @@ class InferHandler final : public Handler {
     response.clear_outputs();
     response.clear_raw_output_contents();
     response.set_id(buffers_->request.id());
+    if (!response.parameters().empty())
+      response.mutable_parameters()->erase(kClamped);
     if (streaming_ && response.parameters().empty()) {
       (*response.mutable_parameters())["triton_final_response"].set_bool_param(
           true);

@@ -71,21 +71,8 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
   info.set_format(kept.record.format());
   info.set_weights_digest(version.digest());
   const Graph& graph = version.graph();
-  for (const Port& port : graph.inputs()) {
-    const PlannedPort& planned = version.plan().inputs[info.inputs_size()];
-    api::PortInfo& added = AddPort(port.name, graph.shape(port.value),
-                                   *info.mutable_inputs(), port.type);
-    if (!planned.whole) continue;
-    added.mutable_whole_numbers()->set_lowest(
-        static_cast<int64_t>(planned.lowest));
-    added.mutable_whole_numbers()->set_highest(
-        static_cast<int64_t>(planned.highest));
-  }
-  for (const Port& port : graph.outputs()) {
-    AddPort(port.name, graph.shape(port.value), *info.mutable_outputs(),
-            port.type);
-  }
-  info.mutable_outputs(0)->set_is_action(FirstOutputIsAction(graph));
+  WritePorts(version, *info.mutable_inputs(), *info.mutable_outputs());
+  info.set_control_period(version.interface().control_period);
   for (const State& carried : graph.states()) {
     const Value& value = graph.values()[carried.current];
     AddPort(value.name, value.shape, *info.mutable_states());
@@ -131,6 +118,31 @@ void WriteVersions(const ModelState& state, api::ModelInfo& info) {
 }
 
 }  // namespace
+
+void WritePorts(const Version& version, Repeated<api::PortInfo>& inputs,
+                Repeated<api::PortInfo>& outputs) {
+  const Graph& graph = version.graph();
+  const auto add = [&](const Port& port, const ElementNames& names,
+                       Repeated<api::PortInfo>& ports) -> api::PortInfo& {
+    api::PortInfo& added =
+        AddPort(port.name, graph.shape(port.value), ports, port.type);
+    added.mutable_element_names()->Add(names.begin(), names.end());
+    return added;
+  };
+  for (size_t i = 0; i < graph.inputs().size(); ++i) {
+    const PlannedPort& planned = version.plan().inputs[i];
+    api::PortInfo& added =
+        add(graph.inputs()[i], version.interface().inputs[i], inputs);
+    if (!planned.whole) continue;
+    added.mutable_whole_numbers()->set_lowest(
+        static_cast<int64_t>(planned.lowest));
+    added.mutable_whole_numbers()->set_highest(
+        static_cast<int64_t>(planned.highest));
+  }
+  for (size_t i = 0; i < graph.outputs().size(); ++i)
+    add(graph.outputs()[i], version.interface().outputs[i], outputs);
+  outputs[0].set_is_action(FirstOutputIsAction(graph));
+}
 
 absl::Status GetModel(Catalog& catalog, const api::GetModelRequest& request,
                       api::GetModelResponse& response) {

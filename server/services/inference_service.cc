@@ -8,6 +8,8 @@
 #include "reflex/v1/inference.pb.h"
 #include "server/models/evaluation.h"
 #include "server/services/convert.h"
+#include "server/services/describe.h"
+#include "server/services/report_reader.h"
 #include "server/services/services.h"
 #include "server/sessions/hold_back.h"
 #include "server/sessions/step_endpoint.h"
@@ -25,6 +27,13 @@ void WriteRefusal(const Refusal& refusal, api::StepError& error) {
     *error.mutable_retry_after() =
         google::protobuf::util::TimeUtil::NanosecondsToDuration(time.count());
   }
+}
+
+template <typename Response>
+void WriteReportError(const ReportReader& reader, const absl::Status& later,
+                      Response& response) {
+  const absl::Status& error = reader.error().ok() ? later : reader.error();
+  if (!error.ok()) WriteRefusal({error}, *response.mutable_report_error());
 }
 
 // An only output needs no mark, which spares most steps the look-up.
@@ -49,8 +58,8 @@ void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
   const StepResult& result = job.result;
   const Graph& graph = result.versions.front()->graph();
   for (size_t port = 0; port < result.outputs.size(); ++port) {
-    std::ranges::copy(
-        result.outputs[port],
+    job.claims.order.OutputToCaller(
+        port, result.outputs[port],
         AddOutput(graph, graph.outputs()[port], {std::ssize(result.rows)},
                   *response.mutable_outputs()));
   }
@@ -73,6 +82,11 @@ void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
     *started++ = !row.refused() && row.started;
     if (row.refused()) WriteRefusal(row.refusal, *response.add_row_errors());
   }
+  if (result.broke_guards) {
+    for (const RowResult& row : result.rows)
+      response.add_clamped(row.refused() ? 0 : row.clamped);
+  }
+  response.set_in_joint_order(!job.request.joints.empty());
   WriteStates(job, response);
 }
 
@@ -104,6 +118,7 @@ class StepHandler final : public Handler {
     api::EvaluateStepRequest request;
     api::EvaluateStepResponse response;
     TensorReader tensors;
+    ReportReader reports;
     StepJob job;
   };
 
@@ -116,6 +131,8 @@ class StepHandler final : public Handler {
     request.version = message.version();
     ViewStrings(message.sessions(), request.sessions);
     ViewStrings(message.states(), request.states);
+    ViewStrings(message.joints(), request.joints);
+    request.reports = buffers_->reports.Read(message.reports());
     request.steps = message.steps();
     request.resets = message.resets();
     request.marks = message.marks();
@@ -133,6 +150,8 @@ class StepHandler final : public Handler {
     response.Clear();
     result.refused() ? WriteRefusal(result.refusal, *response.mutable_error())
                      : WriteResult(buffers_->job, response);
+    if (!result.refused())
+      WriteReportError(buffers_->reports, result.report_error, response);
     result.versions.clear();  // An idle stream keeps no weights alive.
     if (streaming_ || !result.refused()) {
       call.Reply(response, result.refusal.status.code());
@@ -183,9 +202,12 @@ class EvaluateHandler final : public Handler {
       outputs.push_back(AddOutput(graph, port, evaluation_.leading_axes(),
                                   *response_.mutable_outputs()));
     }
-    return evaluation_.Run(outputs, [&call] {
+    RETURN_IF_ERROR(evaluation_.Run(outputs, [&call] {
       return call.cancelled() ? absl::CancelledError() : absl::OkStatus();
-    });
+    }));
+    response_.mutable_clamped()->Add(evaluation_.clamped().begin(),
+                                     evaluation_.clamped().end());
+    return absl::OkStatus();
   }
 
   const StepEndpoint endpoint_;
@@ -202,20 +224,57 @@ class CloseHandler final : public Handler {
   Message& request() override { return request_; }
 
   void OnRequest(RpcCall& call) override {
-    StepEndpoint::CloseRequest request{.model = request_.model()};
+    StepEndpoint::CloseRequest request{
+        .model = request_.model(),
+        .marks = request_.marks(),
+        .reports = reports_.Read(request_.reports())};
     ViewStrings(request_.sessions(), request.sessions);
+    ViewStrings(request_.joints(), request.joints);
     if (request_.has_owner()) request.owner = request_.owner();
-    endpoint_.Close(call.caller(), std::move(request),
-                    [this, &call](const absl::StatusOr<int64_t>& closed) {
-                      response_.set_closed(closed.value_or(0));
-                      call.ReplyOrFinish(closed.status(), response_);
-                    });
+    endpoint_.Close(
+        call.caller(), std::move(request),
+        [this, &call](const absl::StatusOr<Stepper::Closed>& closed) {
+          if (closed.ok()) {
+            response_.set_closed(closed->sessions);
+            WriteReportError(reports_, closed->report_error, response_);
+          }
+          call.ReplyOrFinish(closed.status(), response_);
+        });
   }
 
  private:
   const StepEndpoint endpoint_;
   api::CloseSessionsRequest request_;
   api::CloseSessionsResponse response_;
+  ReportReader reports_;
+};
+
+class DescribePortsHandler final : public Handler {
+ public:
+  explicit DescribePortsHandler(StepEndpoint endpoint) : endpoint_(endpoint) {}
+
+  Message& request() override { return request_; }
+
+  void OnRequest(RpcCall& call) override {
+    call.ReplyOrFinish(Describe(call.caller()), response_);
+  }
+
+ private:
+  absl::Status Describe(const Caller& caller) {
+    ASSIGN_OR_RETURN(const auto snapshot,
+                     endpoint_.Find(caller, request_.model()));
+    ASSIGN_OR_RETURN(const VersionPtr version,
+                     snapshot->Find(request_.version()));
+    response_.set_version(version->number());
+    response_.set_control_period(version->interface().control_period);
+    WritePorts(*version, *response_.mutable_inputs(),
+               *response_.mutable_outputs());
+    return absl::OkStatus();
+  }
+
+  const StepEndpoint endpoint_;
+  api::DescribePortsRequest request_;
+  api::DescribePortsResponse response_;
 };
 
 }  // namespace
@@ -233,6 +292,9 @@ void AddInferenceService(Router& router, Dispatcher& dispatcher) {
   });
   router.Add("reflex.v1.Inference.CloseSessions",
              [endpoint] { return std::make_unique<CloseHandler>(endpoint); });
+  router.Add("reflex.v1.Inference.DescribePorts", [endpoint] {
+    return std::make_unique<DescribePortsHandler>(endpoint);
+  });
 }
 
 }  // namespace reflexd

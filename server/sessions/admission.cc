@@ -32,6 +32,7 @@ absl::StatusOr<const VersionPtr*> VersionOfToken(const ModelSnapshot& snapshot,
 
 bool IsInCanary(const ModelSnapshot& snapshot, const std::string& session) {
   if (snapshot.canary == nullptr) return false;
+  if (snapshot.canary_sessions.contains(session)) return true;
   const uint64_t hash = Fingerprint::Of(session.data(), session.size()).low;
   return static_cast<double>(hash >> 11) * 0x1p-53 < snapshot.canary_share;
 }
@@ -92,12 +93,25 @@ class RowAdmission {
       if (status.ok()) {
         std::swap(version, result_.versions.front());
         if (result_.versions.size() > 1) RefuseOtherPorts();
-        RefuseBadWholeNumbers();
+        RefuseBadValues();
         return status;
       }
       first_error.Update(status);
     }
     return first_error;
+  }
+
+  void FindGuards() {
+    if (snapshot_.guard_settings.empty() || job_.refused()) return;
+    for (const VersionPtr& version : result_.versions) {
+      const auto guards = snapshot_.GuardsOf(*version);
+      job_.claims.guards.push_back(guards.value_or(nullptr));
+      for (size_t i = 0; i < job_.size(); ++i) {
+        if (result_.rows[i].version != version.get()) continue;
+        job_.claims.rows[i].guards = job_.claims.guards.back().get();
+        if (!guards.ok()) job_.RefuseRow(i, guards.status());
+      }
+    }
   }
 
   // For the rows that open a session or move it to another version.
@@ -119,6 +133,12 @@ class RowAdmission {
   }
 
  private:
+  // Where a row's state came from, if it has one.
+  struct Origin {
+    const VersionPtr* version = nullptr;
+    uint64_t steps = 0;  // Of its episode.
+  };
+
   StepFacts FactsOf(size_t index) const {
     const Session& session = *job_.claims.rows[index].session;
     const RequestScan::Row& scanned = job_.scan.rows[index];
@@ -127,9 +147,8 @@ class RowAdmission {
     if (scanned.token != nullptr) facts.token_step = scanned.token->step;
     if (session.version == nullptr) {
       // Without a number, a new robot and one whose state is gone look alike.
-      facts.may_open =
-          !request_.opens_only_at_reset &&
-          (facts.number || !NewEpisodeVersion(session)->recurrent());
+      facts.may_open = !request_.opens_only_at_reset &&
+                       (facts.number || !HasState(*NewEpisodeVersion(session)));
       return facts;
     }
     facts.last = session.last.number;
@@ -139,10 +158,14 @@ class RowAdmission {
     return facts;
   }
 
+  bool HasState(const Version& version) const {
+    return version.recurrent() || snapshot_.bounds_change();
+  }
+
   Doubt DoubtAbout(const Session& session, size_t index) const {
     if (const uint32_t mark = request_.mark(index); mark != 0)
       return mark == session.last.mark ? Doubt::kNone : Doubt::kOtherMark;
-    if (!session.version->recurrent()) return Doubt::kNone;
+    if (!HasState(*session.version)) return Doubt::kNone;
     if (session.last.needs_mark) return Doubt::kCopied;
     const bool restored = session.arrival.proof == Arrival::Proof::kRestored;
     if (!restored && session.arrival.channel == request_.channel)
@@ -180,44 +203,69 @@ class RowAdmission {
       row.revision = last.revision;
       row.mark = last.mark;
       row.started = last.started;
+      row.clamped = last.clamped;
       row.repeated = true;
+      result_.broke_guards |= last.clamped != 0;
       claim.episode_steps = last.episode_steps;
       claim.statistics = last.statistics;
       return absl::OkStatus();
     }
 
-    // The version that the row's state came from, if it has one.
-    const VersionPtr* origin = nullptr;
-    uint64_t earlier_steps = 0;
-    if (const StateToken* token = job_.scan.rows[index].token;
-        verdict == Verdict::kResume && !token->state.empty()) {
-      ASSIGN_OR_RETURN(origin,
-                       VersionOfToken(snapshot_, *token, request_.version));
-      earlier_steps = token->episode_steps;
-      // A step that was missed, but never ran, must not cost a replay.
-      if (token->log.steps > 0 && last.mark != 0 &&
-          token->log.last_mark == last.mark &&
-          request_.mark(index) == last.mark && session.version == *origin) {
-        job_.scan.logged_steps -= token->log.steps;
-        job_.scan.rows[index].token = nullptr;
-      }
-    } else if (verdict == Verdict::kContinue && session.version->recurrent()) {
-      origin = &session.version;
-      earlier_steps = last.episode_steps;
-      if (request_.mark(index) == 0) claim.earlier_mark = last.mark;
-    }
-    if (origin != nullptr) {
-      RETURN_IF_ERROR(CheckAsked(*origin));
-      RETURN_IF_ERROR(CheckNotRevoked(**origin));
-      row.version = Hold(*origin);
+    ASSIGN_OR_RETURN(const Origin origin, OriginOf(index, verdict));
+    const bool stays =
+        origin.version != nullptr && !MustLeave(**origin.version, session);
+    if (stays) {
+      RETURN_IF_ERROR(CheckAsked(*origin.version));
+      RETURN_IF_ERROR(CheckNotRevoked(**origin.version));
+      row.version = Hold(*origin.version);
       row.started = snapshot_.reset_every != 0 &&
-                    earlier_steps % snapshot_.reset_every == 0;
+                    origin.steps % snapshot_.reset_every == 0;
+      claim.episode_steps = origin.steps + 1;
     } else {
       row.version = Hold(NewEpisodeVersion(session));
-      row.started = verdict == Verdict::kRestart || row.version->recurrent();
+      row.started = verdict == Verdict::kRestart || row.version->recurrent() ||
+                    origin.version != nullptr;
+      claim.episode_steps = 1;
     }
-    claim.episode_steps = earlier_steps + 1;
+    claim.follows_action = verdict != Verdict::kRestart;
+    // A new episode needs no state, but may need the log's last action.
+    const StateToken* token = job_.scan.rows[index].token;
+    if (origin.version != nullptr && token != nullptr && token->log.steps > 0 &&
+        (!row.started || snapshot_.bounds_change()))
+      claim.replays_on = Hold(*origin.version);
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<Origin> OriginOf(size_t index, Verdict verdict) {
+    RowClaim& claim = job_.claims.rows[index];
+    const Session& session = *claim.session;
+    const LastStep& last = session.last;
+    if (verdict == Verdict::kContinue && session.version->recurrent()) {
+      if (request_.mark(index) == 0) claim.earlier_mark = last.mark;
+      return Origin{&session.version, last.episode_steps};
+    }
+    const StateToken* token = job_.scan.rows[index].token;
+    if (verdict != Verdict::kResume || token->state.empty()) return Origin();
+    const auto version = VersionOfToken(snapshot_, *token, request_.version);
+    if (!version.ok() && request_.version == 0 &&
+        snapshot_.vacated.contains(token->version))
+      return Origin();
+    RETURN_IF_ERROR(version.status());
+    // A step that was missed, but never ran, must not cost a replay.
+    if (token->log.steps > 0 && last.mark != 0 &&
+        token->log.last_mark == last.mark &&
+        request_.mark(index) == last.mark && session.version == **version) {
+      job_.scan.logged_steps -= token->log.steps;
+      job_.scan.rows[index].token = nullptr;
+    }
+    return Origin{*version, token->episode_steps};
+  }
+
+  // A robot that asks for its version keeps it.
+  bool MustLeave(const Version& version, const Session& session) const {
+    return !snapshot_.vacated.empty() && request_.version == 0 &&
+           snapshot_.vacated.contains(version.number()) &&
+           NewEpisodeVersion(session).get() != &version;
   }
 
   absl::Status CheckAsked(const VersionPtr& version) const {
@@ -255,7 +303,11 @@ class RowAdmission {
           "for each, or call Evaluate for a sequence",
           ShapeText(inputs.leading), rows, version.plan().inputs[0].size);
     }
-    const int64_t token_floats = TokenBytes(version, request_) / 4;
+    JointOrder& order = job_.claims.order;
+    RETURN_IF_ERROR(order.Prepare(version, request_.joints));
+    order.InputsToModel(version.plan(), rows, absl::MakeSpan(inputs.ports),
+                        job_.claims.ordered_inputs);
+    const int64_t token_floats = TokenBytes(snapshot_, version, request_) / 4;
     return CheckReplySize(rows,
                           version.plan().output_size() +
                               (request_.return_states ? token_floats : 0));
@@ -274,16 +326,16 @@ class RowAdmission {
     }
   }
 
-  void RefuseBadWholeNumbers() {
-    const auto takes_whole_numbers = [](const VersionPtr& version) {
-      return std::ranges::any_of(version->plan().inputs, &PlannedPort::whole);
+  void RefuseBadValues() {
+    const auto restricts = [](const VersionPtr& version) {
+      return RestrictsValues(*version);
     };
-    if (std::ranges::none_of(result_.versions, takes_whole_numbers)) return;
+    if (std::ranges::none_of(result_.versions, restricts)) return;
     for (int64_t i = 0; i < std::ssize(result_.rows); ++i) {
       const RowResult& row = result_.rows[i];
       if (row.refused()) continue;
       const absl::Status status =
-          job_.claims.inputs.CheckWholeNumbers(*row.version, i, 1);
+          job_.claims.inputs.CheckValues(*row.version, i, 1);
       if (!status.ok()) job_.RefuseRow(i, status);
     }
   }
@@ -375,6 +427,7 @@ bool Admit(SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
   }
   if (absl::Status status = rows.BindInputs(); !status.ok())
     job.result.refusal = {std::move(status)};
+  rows.FindGuards();
   rows.TakeQuota();
   job.claims.token_interval = TokenInterval(job);
   return true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "server/sessions/step_guards.h"
 #include "server/sessions/token_schedule.h"
 
 namespace reflexd {
@@ -54,6 +55,8 @@ bool BatchRunner::RunSlice(absl::Span<StepJob* const> jobs,
   const absl::Span<Group> groups(groups_.data(), used_);
   // All start before any is waited for, so that a GPU can overlap them.
   for (Group& group : groups) {
+    group.status = absl::OkStatus();
+    if (group.from.empty()) continue;  // Guards have refused its rows.
     batch_rows.Observe(std::ssize(group.from));
     group.status = Start(group);
   }
@@ -80,6 +83,10 @@ bool BatchRunner::Enlist(StepJob& job) {
       continue;
     }
     Group& group = GroupFor(row.version);
+    if (job.claims.rows[next_row_].guards != nullptr) {
+      GuardInputs(job, next_row_, *group.revision);
+      if (row.refused()) continue;
+    }
     std::vector<RowRange>& ranges = group.ranges;
     if (ranges.empty() || ranges.back().job != &job ||
         ranges.back().first + ranges.back().count != next_row_) {
@@ -137,7 +144,9 @@ absl::Status BatchRunner::Start(Group& group) {
     const int64_t size = plan.inputs[port].size;
     group.inputs.push_back(next);
     for (const auto& [job, first, count] : group.ranges) {
-      const float* values = job->claims.inputs.ports[port] + first * size;
+      const JobClaims& claims = job->claims;
+      const float* values =
+          claims.clamped_inputs.Or(claims.inputs.ports)[port] + first * size;
       if (group.ranges.size() == 1) {
         group.inputs.back() = values;
       } else {
@@ -176,7 +185,8 @@ absl::Status BatchRunner::Start(Group& group) {
 }
 
 void BatchRunner::Finish(Group& group) {
-  if (group.status.ok()) group.status = group.lane->Finish();
+  if (group.status.ok() && !group.from.empty())
+    group.status = group.lane->Finish();
   group.lane.reset();
   const Plan& plan = group.version->plan();
   int64_t at = 0;  // In the batch.

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "server/sessions/admission.h"
+#include "server/sessions/step_guards.h"
 
 namespace reflexd {
 namespace {
@@ -10,6 +11,8 @@ void KeepStep(SessionTable& table, StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   RowClaim& claim = job.claims.rows[index];
   Session& session = *claim.session;
+  if (claim.guards != nullptr || session.earlier != nullptr)
+    KeepEarlierAction(job, index);
   if (claim.new_slots) {
     table.Assign(
         session,
@@ -27,6 +30,7 @@ void KeepStep(SessionTable& table, StepJob& job, size_t index) {
   last.statistics = claim.statistics;
   last.mark = row.mark;
   last.started = row.started;
+  last.clamped = row.clamped;
   last.needs_mark = false;
   const Plan& plan = row.version->plan();
   last.outputs.resize(plan.output_size());
@@ -53,6 +57,10 @@ void NoteArrival(const StepJob& job, size_t index, Arrival& arrival) {
 }  // namespace
 
 void Commit(SessionTable& table, TimePoint now, StepJob& job) {
+  for (const Outcome& outcome : job.outcomes.fresh()) {
+    job.claims.rows[outcome.row].session->reported = {outcome.step,
+                                                      outcome.fingerprint};
+  }
   for (size_t i = 0; i < job.claims.rows.size(); ++i) {
     RowClaim& claim = job.claims.rows[i];
     if (claim.session == nullptr) continue;

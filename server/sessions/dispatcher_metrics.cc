@@ -55,6 +55,21 @@ void CollectVersion(const ModelSnapshot& snapshot, Version& version,
                 labels, 1);
 }
 
+void CollectViolations(const std::string& model, const GuardCounts& counts,
+                       MetricSink& sink) {
+  for (const Guard guard : kGuards) {
+    for (const auto& [verdict, rows] : {std::pair{"clamped", &counts.clamped},
+                                        {"refused", &counts.refused}}) {
+      sink.AddCounter("reflexd_guard_violations_total",
+                      "Rows that broke a guard.",
+                      {{"model", model},
+                       {"guard", std::string(GuardName(guard))},
+                       {"verdict", verdict}},
+                      (*rows)[guard].value());
+    }
+  }
+}
+
 }  // namespace
 
 void Dispatcher::Collect(MetricSink& sink) const {
@@ -68,6 +83,7 @@ void Dispatcher::Collect(MetricSink& sink) const {
     sink.AddCounter("reflexd_step_retries_total",
                     "Rows answered with their stored reply.", labels,
                     metrics.retries.value());
+    CollectViolations(snapshot->name, metrics.violations, sink);
     sink.AddGauge("reflexd_sessions_open", "Open sessions.", labels,
                   static_cast<double>(stepper->sessions().open()));
     sink.AddCounter("reflexd_sessions_expired_total",

@@ -18,7 +18,8 @@ constexpr size_t kRowsReplayedTogether = 64;
 absl::Status DamagedLog() {
   return Invalid(
       "the steps that are logged in its state do not lead to that state's "
-      "mark; send the state as the client gave it, or reset the session");
+      "mark; send the state as the client gave it, with the same order of "
+      "joints, or reset the session");
 }
 
 // Rows of one job whose logs ran on the same weights and statistics.
@@ -45,7 +46,7 @@ class ReplayGroup {
     const StateToken& first = token(rows_.front());
     return rows_.size() < kRowsReplayedTogether &&
            seconds_ < kReplaySliceSeconds &&
-           job_.result.rows[row].version == &version_ &&
+           job_.claims.rows[row].replays_on == &version_ &&
            token(row).statistics == first.statistics &&
            token(row).normalizers == first.normalizers;
   }
@@ -61,9 +62,10 @@ class ReplayGroup {
     // Then those that still have steps to run are always the first.
     std::ranges::stable_sort(rows_, std::greater(),
                              [&](size_t row) { return token(row).log.steps; });
+    const absl::Status ordered = order_.Prepare(version_, job_.request.joints);
     std::vector<size_t> good;
     for (const size_t row : rows_) {
-      const absl::Status status = CheckLog(token(row));
+      const absl::Status status = ordered.ok() ? CheckLog(token(row)) : ordered;
       status.ok() ? good.push_back(row) : job_.RefuseRow(row, status);
     }
     const absl::Status status = good.empty() ? absl::OkStatus() : Replay(good);
@@ -76,17 +78,19 @@ class ReplayGroup {
  private:
   StateToken& token(size_t row) const { return *job_.scan.rows[row].token; }
 
-  // Copies one port's values of a logged step.
-  void Read(const StateToken& token, int64_t step, size_t port,
-            float* values) const {
+  // Copies one port's values of a logged step. It leaves them in `as_sent_`
+  // too, in the robot's order of joints.
+  void Read(const StateToken& token, int64_t step, size_t port, float* values) {
     const int64_t at = step * plan_.input_size() + offsets_[port];
-    std::memcpy(values, token.log.inputs.data() + at * sizeof(float),
-                plan_.inputs[port].size * sizeof(float));
+    as_sent_.resize(plan_.inputs[port].size);
+    std::memcpy(as_sent_.data(), token.log.inputs.data() + at * sizeof(float),
+                as_sent_.size() * sizeof(float));
+    order_.InputToModel(port, as_sent_, values);
   }
 
   // The marks prove that these are the inputs that ran, in their order. Anyone
   // can compute marks, so the values are checked as a request's would be too.
-  absl::Status CheckLog(const StateToken& token) const {
+  absl::Status CheckLog(const StateToken& token) {
     const StateToken::Log& log = token.log;
     if (log.inputs.size() != log.steps * plan_.input_size() * sizeof(float))
       return DamagedLog();
@@ -99,14 +103,15 @@ class ReplayGroup {
     uint32_t mark = log.first_mark;
     for (int64_t step = 0; step < log.steps; ++step) {
       Fingerprint request = FingerprintOfMark(mark);
+      request += job_.scan.joints;
       for (size_t port = 0; port < ports.size(); ++port) {
         Read(token, step, port, values.data() + offsets_[port]);
-        request += Fingerprint::Of(bound.ports[port],
-                                   plan_.inputs[port].size * sizeof(float),
-                                   SeedOfInput(ports[port].name, ports.size()));
+        request +=
+            Fingerprint::Of(as_sent_.data(), as_sent_.size() * sizeof(float),
+                            SeedOfInput(ports[port].name, ports.size()));
       }
       if (FindNonFinite(values)) return DamagedLog();
-      RETURN_IF_ERROR(bound.CheckWholeNumbers(version_, 0, 1));
+      RETURN_IF_ERROR(bound.CheckValues(version_, 0, 1));
       mark =
           MarkOf({.version = version_,
                   .request = request,
@@ -179,6 +184,7 @@ class ReplayGroup {
       }
       while (running > 0 && token(rows[running - 1]).log.steps == step + 1) {
         --running;
+        KeepAction(rows[running], ports.data() + plan_.inputs.size(), running);
         RETURN_IF_ERROR(slab.Read(half(step + 1)[running],
                                   absl::MakeSpan(token(rows[running]).state)));
       }
@@ -186,19 +192,32 @@ class ReplayGroup {
     return absl::OkStatus();
   }
 
+  // No logged step was clamped, so its output is what the robot was given.
+  void KeepAction(size_t row, const float* const* outputs, size_t index) {
+    const Guards* guards = job_.claims.rows[row].guards;
+    if (guards == nullptr || !guards->bounds_change() ||
+        !version_.HasSamePorts(*job_.result.rows[row].version))
+      return;
+    const size_t size = guards->action_size();
+    const float* action = outputs[guards->action_port()] + index * size;
+    token(row).action.assign(action, action + size);
+    token(row).ports_id = version_.ports_id();
+    token(row).action_offset = guards->action_offset();
+  }
+
   StepJob& job_;
   Version& version_;
   const Plan& plan_;
   std::vector<int64_t> offsets_;  // Of each input port in a logged step.
+  JointOrder order_;
+  std::vector<float> as_sent_;
   std::vector<size_t> rows_;
   double seconds_ = 0;
 };
 
 bool NeedsReplay(const StepJob& job, size_t row) {
-  const RowResult& result = job.result.rows[row];
-  const StateToken* token = job.scan.rows[row].token;
-  return token != nullptr && token->log.steps > 0 && !token->state.empty() &&
-         result.runs() && !result.started;
+  return job.claims.rows[row].replays_on != nullptr &&
+         job.scan.rows[row].token->log.steps > 0 && job.result.rows[row].runs();
 }
 
 }  // namespace
@@ -213,7 +232,7 @@ bool ReplaySlice(absl::Span<StepJob* const> jobs) {
         continue;
       }
       if (seconds >= kReplaySliceSeconds) return false;
-      ReplayGroup group(*job, *job->result.rows[row].version);
+      ReplayGroup group(*job, *job->claims.rows[row].replays_on);
       for (; row < job->size(); ++row) {
         if (!NeedsReplay(*job, row)) continue;
         if (!group.Fits(row)) break;

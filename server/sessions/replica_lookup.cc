@@ -31,9 +31,11 @@ std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
   if (std::exchange(job.lookup.slow, false)) NoteSlowAnswer(job, now);
   if (job.lookup.asked) return std::nullopt;
 
-  const bool has_state = std::ranges::any_of(
-      snapshot.versions,
-      [](const auto& kept) { return kept.second->recurrent(); });
+  const bool has_state =
+      snapshot.bounds_change() ||
+      std::ranges::any_of(snapshot.versions, [](const auto& kept) {
+        return kept.second->recurrent();
+      });
   const auto find = [&](size_t row) -> const Session* {
     const Session* session = table.Find({request.owner, request.sessions[row]},
                                         job.claims.positions[row]);

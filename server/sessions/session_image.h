@@ -16,6 +16,7 @@ struct SessionImage {
   VersionPtr version;
   std::vector<float> state;  // Empty in a listing.
   LastStep last;
+  CountedReport reported;
   Duration idle{};
   bool sends_marks = false;  // Its robot did at the last step here.
 };

@@ -74,12 +74,15 @@ void SessionManager::Commit(absl::Span<StepJob* const> jobs,
 }
 
 absl::StatusOr<int64_t> SessionManager::Close(
-    absl::string_view owner, absl::Span<const absl::string_view> ids) {
+    absl::string_view owner, absl::Span<const absl::string_view> ids,
+    absl::Span<CountedReport> reported) {
   int64_t closed = 0;
   RETURN_IF_ERROR(ForEachIndex(
       ids.size(), [&](SessionTable& table, TimePoint now, size_t i) {
         Session* session = table.Find({owner, ids[i]});
-        if (session != nullptr && CloseIfOpen(table, now, *session)) ++closed;
+        if (session == nullptr) return;
+        if (!reported.empty()) reported[i] = session->reported;
+        if (CloseIfOpen(table, now, *session)) ++closed;
       }));
   return closed;
 }
@@ -137,6 +140,7 @@ absl::StatusOr<SessionPage> SessionManager::List(size_t start, size_t count,
       image.idle = now - session.last_used;
       if (!with_state) continue;
       image.last = session.last;
+      image.reported = session.reported;
       image.sends_marks = session.arrival.proof == Arrival::Proof::kMark;
       if (!session.version->recurrent()) continue;
       // A step in flight writes the other slot.
@@ -188,6 +192,7 @@ absl::StatusOr<int64_t> SessionManager::Restore(
         table.quota().TakeRegardless(image.owner, Growth(image, &session));
         table.Assign(session, image.version, std::exchange(slots[i], {}));
         session.last = image.last;
+        session.reported = image.reported;
         if (image.last.mark == 0) {
           session.last.mark =
               Fingerprint::Of(image.state.data(),

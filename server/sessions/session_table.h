@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
+#include "server/models/guard_settings.h"
 #include "server/models/version.h"
 #include "server/observe/clock.h"
 #include "server/sessions/fingerprint.h"
@@ -36,6 +38,21 @@ struct LastStep {
   bool needs_mark = false;  // The robot may have had later steps elsewhere.
   // Whether the robot's latest token has all that a replay from it needs.
   bool log_may_follow = false;
+  GuardSet clamped = 0;
+};
+
+// The latest report that has been counted for a session.
+struct CountedReport {
+  uint64_t step = 0;
+  uint32_t fingerprint = 0;  // 0 if there has been none.
+};
+
+// The action before the last, for a robot that misses the last one while its
+// token is still from a time without a bound on change.
+struct EarlierAction {
+  uint32_t mark = 0;
+  uint64_t ports_id = 0;
+  std::vector<float> values;
 };
 
 // How a session's last step reached this server. It is never saved.
@@ -69,6 +86,8 @@ struct Session {
 
   LastStep last;
   Arrival arrival;
+  CountedReport reported;
+  std::unique_ptr<EarlierAction> earlier;  // Null unless change is bounded.
 
   bool closing = false;  // Closed while claimed; it goes when the claim ends.
   uint32_t position = 0;

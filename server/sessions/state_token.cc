@@ -14,7 +14,8 @@
 namespace reflexd {
 namespace {
 
-constexpr uint8_t kFormatVersion = 2;
+constexpr uint8_t kFormatWithoutAction = 2;
+constexpr uint8_t kFormatVersion = 3;
 constexpr uint8_t kLogFormatVersion = 1;
 
 struct Header {
@@ -32,6 +33,13 @@ struct Header {
 };
 static_assert(sizeof(Header) + sizeof(Fingerprint) ==
               StateToken::kOverheadBytes);
+
+struct ActionHeader {
+  uint64_t ports_id = 0;
+  uint32_t offset = 0;
+  uint32_t size = 0;
+};
+static_assert(sizeof(ActionHeader) == StateToken::kActionOverheadBytes);
 
 struct LogHeader {
   std::array<char, 3> magic;
@@ -55,6 +63,27 @@ absl::Status CheckFormat(uint8_t format, uint8_t newest) {
       "its state token has format version %d, but this server reads up to %d; "
       "upgrade the server, or reset the session",
       format, newest);
+}
+
+// Takes the action from the front of `bytes`.
+absl::Status DecodeAction(absl::string_view& bytes, StateToken& token) {
+  ActionHeader header;
+  if (bytes.size() < sizeof(header)) return Damaged();
+  std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof(header));
+  bytes.remove_prefix(sizeof(header));
+  const size_t size = header.size * sizeof(float);
+  if (bytes.size() < size) return Damaged();
+  token.ports_id = header.ports_id;
+  token.action_offset = header.offset;
+  token.action.resize(header.size);
+  bytes.remove_prefix(
+      bytes.copy(reinterpret_cast<char*>(token.action.data()), size));
+  return FindNonFinite(token.action) ? Damaged() : absl::OkStatus();
+}
+
+void AppendFloats(absl::Span<const float> floats, std::string& bytes) {
+  bytes.append(reinterpret_cast<const char*>(floats.data()),
+               floats.size() * sizeof(float));
 }
 
 absl::StatusOr<StateToken> DecodeBareToken(absl::string_view bytes,
@@ -93,6 +122,8 @@ absl::StatusOr<StateToken> DecodeBareToken(absl::string_view bytes,
   bytes.copy(reinterpret_cast<char*>(token.state.data()),
              state_end - header_size, header_size);
   if (FindNonFinite(token.state)) return Damaged();
+  if (format > kFormatWithoutAction)
+    RETURN_IF_ERROR(DecodeAction(token.normalizers, token));
   return token;
 }
 
@@ -115,6 +146,7 @@ absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
   if (token.step + header.steps < token.step) return Damaged();
   token.step += header.steps;
   token.episode_steps += header.steps;
+  token.action.clear();
   token.log = {header.steps, header.first_mark, header.last_mark,
                bytes.substr(header.token_bytes)};
   return token;
@@ -122,9 +154,11 @@ absl::StatusOr<StateToken> StateToken::Decode(absl::string_view bytes,
 
 void EncodeStateToken(absl::string_view session, uint64_t step,
                       uint64_t episode_steps, const StateOrigin& origin,
-                      absl::Span<const float> state,
+                      absl::Span<const float> state, const GivenAction& action,
                       absl::Span<const float> normalizers, std::string& bytes) {
-  Header header{.state_size = static_cast<uint32_t>(state.size()),
+  Header header{.format_version = action.values.empty() ? kFormatWithoutAction
+                                                        : kFormatVersion,
+                .state_size = static_cast<uint32_t>(state.size()),
                 .step = step,
                 .version = origin.version,
                 .session = Fingerprint::Of(session.data(), session.size()),
@@ -138,10 +172,14 @@ void EncodeStateToken(absl::string_view session, uint64_t step,
         nibble(origin.digest[2 * i]) << 4 | nibble(origin.digest[2 * i + 1]);
   }
   bytes.assign(reinterpret_cast<const char*>(&header), sizeof(header));
-  for (const absl::Span<const float> floats : {state, normalizers}) {
-    bytes.append(reinterpret_cast<const char*>(floats.data()),
-                 floats.size() * sizeof(float));
+  AppendFloats(state, bytes);
+  if (!action.values.empty()) {
+    const ActionHeader before{action.ports_id, action.offset,
+                              static_cast<uint32_t>(action.values.size())};
+    bytes.append(reinterpret_cast<const char*>(&before), sizeof(before));
+    AppendFloats(action.values, bytes);
   }
+  AppendFloats(normalizers, bytes);
   const Fingerprint checksum = Fingerprint::Of(bytes.data(), bytes.size());
   bytes.append(reinterpret_cast<const char*>(&checksum), sizeof(checksum));
 }

@@ -8,6 +8,9 @@
 //   from format 2: ids of the uploaded and of the used statistics (4 each)
 //                  | steps of the episode (8)
 //   the state, as floats
+//   in format 3, which is written only under a bound on change: the version's
+//   ports_id (8) | the action's place among the outputs (4) | its size (4)
+//   | the action, as floats
 //   from format 2, if a log may follow and the used statistics are not the
 //   uploaded ones: their Normalizers::values
 //   fingerprint of all that comes before
@@ -29,8 +32,16 @@
 
 namespace reflexd {
 
+// The action that a robot was given, for the bound on the next one's change.
+struct GivenAction {
+  uint64_t ports_id = 0;
+  uint32_t offset = 0;  // Among all outputs of a row.
+  absl::Span<const float> values;
+};
+
 struct StateToken {
   static constexpr int64_t kOverheadBytes = 88;
+  static constexpr int64_t kActionOverheadBytes = 16;
   static constexpr int64_t kMaxLoggedSteps = 64;
 
   struct Log {
@@ -46,6 +57,10 @@ struct StateToken {
   std::vector<float> state;
   Log log;
   absl::string_view normalizers;
+  // As in GivenAction. It is empty if unknown, as it is until a log has run.
+  std::vector<float> action;
+  uint64_t ports_id = 0;
+  uint32_t action_offset = 0;
 
   // As in StateOrigin.
   std::string digest_prefix;
@@ -65,7 +80,7 @@ struct StateToken {
 
 void EncodeStateToken(absl::string_view session, uint64_t step,
                       uint64_t episode_steps, const StateOrigin& origin,
-                      absl::Span<const float> state,
+                      absl::Span<const float> state, const GivenAction& action,
                       absl::Span<const float> normalizers, std::string& bytes);
 
 }  // namespace reflexd

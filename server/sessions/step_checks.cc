@@ -1,5 +1,7 @@
 #include "server/sessions/step_checks.h"
 
+#include "server/sessions/step_guards.h"
+
 namespace reflexd {
 namespace {
 
@@ -34,6 +36,7 @@ void RefuseIfUnwanted(StepJob& job, const Clock& clock) {
 
 void CheckResult(StepJob& job, const Clock& clock) {
   RefuseNonFinite(job);
+  GuardActions(job);
   RefuseIfLate(job, clock);
 }
 

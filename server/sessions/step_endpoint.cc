@@ -11,12 +11,13 @@
 namespace reflexd {
 namespace {
 
-// At least the size of the reply, if every row is on `version`.
-size_t ReplyBytes(const Version& version, const StepRequest& request) {
+// At least the size of the reply, if every row is on the active version.
+size_t ReplyBytes(const ModelSnapshot& snapshot, const StepRequest& request) {
+  const Version& version = *snapshot.active;
   constexpr int64_t kNumbersBytes = 28;
   const Plan& plan = version.plan();
   int64_t row = kNumbersBytes + plan.output_size() * int64_t{sizeof(float)};
-  if (request.return_states) row += TokenBytes(version, request);
+  if (request.return_states) row += TokenBytes(snapshot, version, request);
   // A larger one is refused for its size.
   return std::min(row * std::ssize(request.sessions), kMaxReplyBytes);
 }
@@ -45,8 +46,7 @@ void StepEndpoint::Step(const Caller& caller, absl::string_view model,
     job.result.refusal = {stepper.status()};
     return job.done();
   }
-  const size_t bytes =
-      ReplyBytes(*(*stepper)->model().snapshot()->active, job.request);
+  const size_t bytes = ReplyBytes(*(*stepper)->model().snapshot(), job.request);
   job.result.refusal = {receiver.ReserveReply(bytes)};
   if (job.refused()) return job.done();
   // Even a cheap step writes its whole reply, so a large one leaves the loop.
@@ -81,19 +81,18 @@ void StepEndpoint::Close(const Caller& caller, CloseRequest request,
   if (all) return CloseAll(owner, {*stepper}, std::move(then));
 
   SessionSource* source = dispatcher_.source();
-  if (source == nullptr)
-    return then((*stepper)->sessions().Close(owner, request.sessions));
   // Or else a copy that a stopped replica saved would outlive the close.
   SessionSource::FetchRequest fetch{.stepper = *stepper, .owner = owner};
   for (const absl::string_view id : request.sessions) {
-    if (CheckSessionId(id).ok())
+    if (source != nullptr && CheckSessionId(id).ok())
       fetch.sessions.push_back({id, SessionSource::Need::kSaved});
   }
-  fetch.then = [stepper = *stepper, owner, ids = std::move(request.sessions),
+  fetch.then = [stepper = *stepper, owner, request = std::move(request),
                 then = std::move(then)](const SessionSource::Answer&) {
-    then(stepper->sessions().Close(owner, ids));
+    then(stepper->Close({owner, request.sessions, request.marks, request.joints,
+                         request.reports}));
   };
-  source->Fetch(std::move(fetch));
+  source == nullptr ? fetch.then({}) : source->Fetch(std::move(fetch));
 }
 
 void StepEndpoint::CloseAll(absl::string_view owner,
@@ -105,10 +104,10 @@ void StepEndpoint::CloseAll(absl::string_view owner,
         int64_t closed = 0;
         for (const auto& stepper : steppers) {
           const auto count = stepper->sessions().CloseAll(owner);
-          if (!count.ok()) return then(count);
+          if (!count.ok()) return then(count.status());
           closed += *count;
         }
-        then(closed);
+        then(Stepper::Closed{closed});
       });
 }
 

@@ -20,10 +20,13 @@ class StepEndpoint {
   struct CloseRequest {
     absl::string_view model;
     std::vector<absl::string_view> sessions;
-    // As in reflex.v1.CloseSessionsRequest.
+    // The rest is as in reflex.v1.CloseSessionsRequest.
     std::optional<absl::string_view> owner;
+    absl::Span<const uint32_t> marks;
+    std::vector<absl::string_view> joints;
+    absl::Span<const Report> reports;
   };
-  using Closed = std::function<void(absl::StatusOr<int64_t>)>;
+  using Closed = std::function<void(absl::StatusOr<Stepper::Closed>)>;
 
   explicit StepEndpoint(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
 

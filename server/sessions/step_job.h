@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "core/base/receiver.h"
+#include "server/models/joint_order.h"
 #include "server/sessions/fair_queue.h"
+#include "server/sessions/outcomes.h"
 #include "server/sessions/session_table.h"
 #include "server/sessions/share_ledger.h"
 #include "server/sessions/state_token.h"
@@ -23,6 +25,7 @@ struct RequestScan {
   };
   std::vector<Row> rows;
   std::vector<StateToken> tokens;
+  Fingerprint joints;        // Zero without any. It is a part of each row's.
   int64_t logged_steps = 0;  // Of all tokens, until they have been replayed.
 };
 
@@ -46,6 +49,9 @@ struct LookupOutcome {
 // What a row holds from its admission until its commit.
 struct RowClaim {
   Session* session = nullptr;
+  const Guards* guards = nullptr;  // One of JobClaims::guards.
+  // The version that its token's log runs on, if that has to be replayed.
+  Version* replays_on = nullptr;
   // Taken to put the session on the row's version.
   std::optional<SessionLoad> quota;
   std::optional<SlotPair> new_slots;
@@ -53,6 +59,7 @@ struct RowClaim {
   uint64_t episode_steps = 0;      // With this one.
   uint32_t earlier_mark = 0;       // Unless the request names the state itself.
   uint32_t statistics = 0;         // The StatisticsId that it runs with.
+  bool follows_action = false;     // The robot has had one since its reset.
   bool finite = true;              // Whether all that it computed is.
   bool log_may_follow = false;     // Its token, if it gets one.
   // If it gets a token: where its state starts in JobClaims::token_states.
@@ -61,7 +68,14 @@ struct RowClaim {
 
 struct JobClaims {
   std::vector<RowClaim> rows;
-  BoundInputs inputs;  // To the ports of the result's first version.
+  // To the ports of the result's first version, and in its order of joints.
+  BoundInputs inputs;
+  JointOrder order;
+  std::vector<float> ordered_inputs;
+  // For each of the result's versions, or empty if the model has none.
+  std::vector<std::shared_ptr<const Guards>> guards;
+  ClampedInputs clamped_inputs;  // What runs in place of `inputs`.
+  std::vector<float> pose;
   int64_t token_interval = 1;
   // Where each row's session was in the table last time, since a stream tends
   // to name the same ones.
@@ -85,6 +99,7 @@ struct StepJob {
   QueueCharge charge;       // step_queue.h
   LookupOutcome lookup;     // replica_lookup.h
   JobClaims claims;         // admission.h
+  Outcomes outcomes;        // outcomes.h
 
   size_t size() const { return request.sessions.size(); }
   bool refused() const { return result.refused(); }

@@ -12,6 +12,14 @@ void StepMetrics::Observe(const StepJob& job) {
   if (repeated > 0) retries.Add(repeated);
 }
 
+void StepMetrics::ObserveViolations(const StepJob& job) {
+  for (const RowResult& row : job.result.rows) {
+    violations.Add(row.refused_by, /*were_refused=*/true);
+    if (!job.refused() && row.runs())
+      violations.Add(row.clamped, /*were_refused=*/false);
+  }
+}
+
 void ObservationFeed::Observe(const StepJob& job) {
   for (int64_t i = 0; i < std::ssize(job.result.rows); ++i) {
     const RowResult& row = job.result.rows[i];

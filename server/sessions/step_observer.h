@@ -11,14 +11,26 @@ namespace reflexd {
 class StepObserver {
  public:
   virtual void Observe(const StepJob& job) = 0;
+  // Sees a job in which a row has `clamped` or `refused_by`, even a refused
+  // job.
+  virtual void ObserveViolations(const StepJob& /*job*/) {}
+  // Sees the reports that are new to this server, before the step or the close
+  // that brought them. After a crash or a move, another server may see one too.
+  virtual void ObserveOutcomes(absl::Span<const Outcome> /*outcomes*/) {}
+  // `mark` is of the last step that the robot used, or 0 if it does not say.
+  virtual void ObserveClose(const SessionKey& /*session*/, uint32_t /*mark*/) {}
 
  protected:
   ~StepObserver() = default;
 };
 
 struct StepMetrics final : StepObserver {
-  void Observe(const StepJob& job) override;
+  explicit StepMetrics(GuardCounts& violations) : violations(violations) {}
 
+  void Observe(const StepJob& job) override;
+  void ObserveViolations(const StepJob& job) override;
+
+  GuardCounts& violations;
   Counter steps;
   Counter retries;
   Histogram queue_time = Histogram::OfDurations();

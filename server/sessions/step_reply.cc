@@ -5,6 +5,7 @@
 
 #include "core/plan/slab_copies.h"
 #include "server/sessions/mark.h"
+#include "server/sessions/step_guards.h"
 #include "server/sessions/token_schedule.h"
 
 namespace reflexd {
@@ -16,9 +17,16 @@ constexpr size_t kMaxKeptStateFloats = size_t{1} << 20;
 uint32_t MarkAfter(const StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   const RowClaim& claim = job.claims.rows[index];
-  return MarkOf({*row.version, job.scan.rows[index].fingerprint,
-                 claim.episode_steps, row.started, claim.earlier_mark,
-                 claim.statistics});
+  Fingerprint request = job.scan.rows[index].fingerprint;
+  if (row.clamped !=
+      0) {  // The same request has other results under other guards.
+    for (const std::vector<float>& output : job.result.outputs) {
+      const size_t size = output.size() / job.size();
+      request += Fingerprint::Of(&output[index * size], size * sizeof(float));
+    }
+  }
+  return MarkOf({*row.version, request, claim.episode_steps, row.started,
+                 claim.earlier_mark, claim.statistics});
 }
 
 // The revision that a token must carry, so that any server can replay the steps
@@ -34,26 +42,27 @@ RevisionPtr RevisionToCarry(StepJob& job, size_t index) {
   return claim.log_may_follow ? revision : nullptr;
 }
 
-// A retry does not run, so no batch has brought its state along.
-void ReadStatesOfRetries(StepJob& job) {
-  std::vector<size_t> retries;
+// The batch has brought along only the states that were wanted before it ran.
+// A retry did not run, and a clamped action was not known of.
+void ReadFurtherStates(StepJob& job) {
+  absl::InlinedVector<size_t, 16> further;
   for (size_t i = 0; i < job.size(); ++i) {
     const RowResult& row = job.result.rows[i];
-    if (!row.repeated || row.refused() ||
-        !WantsToken(job, i, job.claims.rows[i].statistics)) {
+    const RowClaim& claim = job.claims.rows[i];
+    if (row.refused() || claim.token_state ||
+        (!row.repeated && row.clamped == 0))
       continue;
-    }
     job.ReserveTokenState(i);
-    if (row.version->recurrent()) retries.push_back(i);
+    if (row.version->recurrent()) further.push_back(i);
   }
-  if (retries.empty()) return;
+  if (further.empty()) return;
   SlabReads reads;
-  for (const size_t i : retries) {
+  for (const size_t i : further) {
     reads.Add(job.result.rows[i].version->executable().slab(), job.next_slot(i),
               job.token_state(i));
   }
   if (const absl::Status status = reads.Run(); !status.ok()) {
-    for (const size_t i : retries) job.RefuseRow(i, status);
+    for (const size_t i : further) job.RefuseRow(i, status);
   }
 }
 
@@ -75,6 +84,7 @@ void WriteToken(StepJob& job, size_t index) {
       {version.digest(), version.number(), version.uploaded_statistics_id(),
        claim.statistics},
       absl::MakeConstSpan(job.token_state(index), version.plan().state_size()),
+      ActionForToken(job, index),
       carried ? absl::MakeConstSpan(carried->normalizers.values)
               : absl::Span<const float>(),
       token);
@@ -108,13 +118,14 @@ void CompleteReply(StepJob& job) {
     all_ran &= row.runs();
     any_token |= job.claims.rows[i].token_state.has_value();
   }
-  job.result.state_rows.clear();
-  if (job.request.return_states && (any_token || !all_ran)) {
-    if (!all_ran) ReadStatesOfRetries(job);
-    for (size_t i = 0; i < job.size(); ++i) WriteToken(job, i);
-  }
-  for (size_t i = 0; !all_ran && i < job.size(); ++i) {
+  const bool is_usual = all_ran && !job.result.broke_guards;
+  if (job.request.return_states && !is_usual) ReadFurtherStates(job);
+  for (size_t i = 0; !is_usual && i < job.size(); ++i) {
     if (!job.result.rows[i].runs()) WriteOutputsWithoutRun(job, i);
+  }
+  job.result.state_rows.clear();
+  if (job.request.return_states && (any_token || !is_usual)) {
+    for (size_t i = 0; i < job.size(); ++i) WriteToken(job, i);
   }
   if (job.claims.token_states.size() > kMaxKeptStateFloats)
     job.claims.token_states = std::vector<float>();

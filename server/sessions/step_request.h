@@ -6,6 +6,7 @@
 
 #include "server/models/inputs.h"
 #include "server/observe/clock.h"
+#include "server/sessions/report.h"
 
 namespace reflexd {
 
@@ -22,6 +23,8 @@ struct StepRequest {
   absl::Span<const bool> resets;
   absl::Span<const uint32_t> marks;
   std::vector<absl::string_view> states;
+  std::vector<absl::string_view> joints;  // The order of its tensors, if any.
+  absl::Span<const Report> reports;
   bool return_states = false;
   // Whether the robots log their steps, so that tokens can be few, and then the
   // longest of their logs. See token_schedule.h.

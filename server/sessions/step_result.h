@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/models/guard_settings.h"
 #include "server/models/version.h"
 
 namespace reflexd {
@@ -24,8 +25,10 @@ struct RowResult {
   uint64_t revision = 0;
   int64_t batch_rows = 0;  // Of the batch that ran it.
   uint32_t mark = 0;
-  bool started = false;   // It ran from the initial state.
-  bool repeated = false;  // It was a retry, and got the stored reply.
+  bool started = false;     // It ran from the initial state.
+  bool repeated = false;    // It was a retry, and got the stored reply.
+  GuardSet clamped = 0;     // The guards that changed its input or its action.
+  GuardSet refused_by = 0;  // Valid also if it was refused.
 
   bool refused() const { return !refusal.status.ok(); }
   bool runs() const { return !refused() && !repeated; }
@@ -36,7 +39,10 @@ struct StepResult {
   std::vector<RowResult> rows;
   // Those that the rows use. The first has the ports of `outputs`.
   std::vector<VersionPtr> versions;
-  std::vector<std::vector<float>> outputs;  // For each port, [rows, size].
+  // For each port, [rows, size], in the versions' order of joints.
+  std::vector<std::vector<float>> outputs;
+  bool broke_guards = false;  // Whether any row has `clamped` or `refused_by`.
+  absl::Status report_error;
   // The rows that get a token, and as many tokens; any further strings are only
   // kept for their memory. Unless the request logs steps, a refused row gets an
   // empty one.

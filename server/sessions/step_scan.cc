@@ -9,6 +9,7 @@ namespace {
 // fingerprints staying the same.
 constexpr uint64_t kResetSeed = 1;
 constexpr uint64_t kStateSeed = 2;
+constexpr uint64_t kJointSeed = 16;  // And upward.
 
 absl::Status CheckCounts(const StepRequest& request) {
   const size_t rows = request.sessions.size();
@@ -39,7 +40,14 @@ absl::Status CheckCounts(const StepRequest& request) {
   return absl::OkStatus();
 }
 
-void ScanInput(const InputTensor& input, StepJob& job) {
+Fingerprint FingerprintOfJoints(absl::Span<const absl::string_view> joints) {
+  Fingerprint all;
+  for (size_t i = 0; i < joints.size(); ++i)
+    all += Fingerprint::Of(joints[i].data(), joints[i].size(), kJointSeed + i);
+  return all;
+}
+
+void ScanInput(const Version& active, const InputTensor& input, StepJob& job) {
   const size_t size = input.values.size() / job.size();
   // A wrong size is reported later, against the version's ports.
   if (size == 0 || input.values.size() % job.size() != 0) return;
@@ -50,7 +58,8 @@ void ScanInput(const InputTensor& input, StepJob& job) {
     job.scan.rows[row].fingerprint +=
         Fingerprint::Of(values.data(), size * sizeof(float), seed);
     if (const auto index = clean ? std::nullopt : FindNonFinite(values)) {
-      job.RefuseRow(row, NonFiniteInput({input.name, {}, values}, *index));
+      job.RefuseRow(row, NonFiniteInput(active, {input.name, {}, values},
+                                        *index, job.request.joints));
     }
   }
 }
@@ -63,6 +72,7 @@ absl::Status ScanRow(size_t index, StepJob& job) {
   const bool reset = request.reset(index);
   if (reset) row.fingerprint += Fingerprint::Of("", 0, kResetSeed);
   row.fingerprint += FingerprintOfMark(request.mark(index));
+  row.fingerprint += job.scan.joints;
   if (!request.has_state(index)) return absl::OkStatus();
   if (reset) return Invalid("it has both a reset and a state; send only one");
   const absl::string_view state = request.states[index];
@@ -85,7 +95,7 @@ absl::Status CheckSessionId(absl::string_view id) {
                  id.size());
 }
 
-void ScanRequest(StepJob& job) {
+void ScanRequest(const Version& active, StepJob& job) {
   job.result.refusal = {CheckCounts(job.request)};
   if (job.refused()) return;
   job.result.rows.clear();
@@ -93,12 +103,14 @@ void ScanRequest(StepJob& job) {
   job.scan.rows.clear();
   job.scan.rows.resize(job.size());
   job.scan.tokens.clear();
+  job.scan.joints = FingerprintOfJoints(job.request.joints);
   for (size_t row = 0; row < job.size() && !job.refused(); ++row) {
     if (absl::Status status = ScanRow(row, job); !status.ok()) {
       job.RefuseRow(row, status);
     }
   }
-  for (const InputTensor& input : job.request.inputs) ScanInput(input, job);
+  for (const InputTensor& input : job.request.inputs)
+    ScanInput(active, input, job);
 }
 
 }  // namespace reflexd

@@ -7,11 +7,11 @@ namespace reflexd {
 absl::Status CheckSessionId(absl::string_view id);
 
 // Checks all that needs no session or version, and fills in the job's `scan`.
-// It takes no lock.
-void ScanRequest(StepJob& job);
+// It takes no lock. `active` only lends its elements' names to errors.
+void ScanRequest(const Version& active, StepJob& job);
 
-// A row's fingerprint is the sum of its mark's and its inputs', if it has no
-// reset and no token.
+// A row's fingerprint is the sum of its mark's, its inputs' and the joints', if
+// it has no reset and no token.
 inline Fingerprint FingerprintOfMark(uint32_t mark) {
   return {.high = mark * uint64_t{0x9e3779b97f4a7c15}};
 }

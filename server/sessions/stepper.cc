@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/base/status.h"
 #include "server/sessions/replay.h"
 #include "server/sessions/step_checks.h"
 #include "server/sessions/step_reply.h"
@@ -29,6 +30,25 @@ void Clear(StepJob& job, TimePoint now) {
   job.scan.logged_steps = 0;
   job.lookup = {};
   job.claims.rows.clear();
+  job.claims.guards.clear();
+  job.claims.clamped_inputs.Clear();
+  job.result.broke_guards = false;
+  job.result.report_error = absl::OkStatus();
+  job.outcomes.Clear();
+}
+
+// A report is about the last step that the robot used, which the row's state
+// tells. After a reset, that can be any earlier step.
+Outcomes::Standing StandingOfRow(const StepJob& job, size_t index) {
+  const RowResult& row = job.result.rows[index];
+  if (row.refused()) return {.is_accepted = false};
+  const Session& session = *job.claims.rows[index].session;
+  Outcomes::Standing standing{.counted = session.reported, .end = row.step};
+  if (row.repeated || job.request.reset(index)) return standing;
+  const StateToken* token = job.scan.rows[index].token;
+  standing.first = token != nullptr ? token->step : session.last.number;
+  standing.end = std::min(standing.end, standing.first + 1);
+  return standing;
 }
 
 }  // namespace
@@ -49,7 +69,7 @@ void Stepper::Submit(StepJob& job, Receiver* receiver) {
   // Scanning a job is a sixth of what refusing it would cost.
   if (queue_.overloaded())
     job.result.refusal = {queue_.CheckRoom(*snapshot, job)};
-  if (!job.refused()) ScanRequest(job);
+  if (!job.refused()) ScanRequest(*snapshot->active, job);
   if (job.refused()) return job.done();
 
   // A few rows cost little more than one, which reads all the weights anyway.
@@ -135,12 +155,12 @@ void Stepper::Run(BatchSlot& slot) {
 void Stepper::Finish(BatchSlot& slot) {
   for (StepJob* job : slot.jobs) {
     slot.charges.push_back(job->charge);
-    if (job->refused()) continue;
-    slot.cost += job->link.cost;
-    CheckResult(*job, context_.clock);
+    if (!job->refused()) {
+      slot.cost += job->link.cost;
+      CheckResult(*job, context_.clock);
+    }
     if (!job->refused()) CompleteReply(*job);
-    if (job->refused()) continue;
-    for (StepObserver* observer : observers_) observer->Observe(*job);
+    Observe(*job);
   }
   if (!slot.jobs.empty()) {
     sessions_.Commit(slot.jobs, slot.unblocked);
@@ -154,6 +174,50 @@ void Stepper::Finish(BatchSlot& slot) {
   slot.jobs.clear();
   if (!slot.unblocked.empty()) PutBack(std::exchange(slot.unblocked, {}));
   if (!queue_.Release(slot)) Post(slot);
+}
+
+void Stepper::Observe(StepJob& job) {
+  if (job.result.broke_guards) {
+    for (StepObserver* observer : observers_) observer->ObserveViolations(job);
+  }
+  if (job.refused()) return;
+  if (const StepRequest& request = job.request; !request.reports.empty()) {
+    job.result.report_error = job.outcomes.Read(
+        *model_.snapshot(),
+        {request.owner, request.sessions, request.marks, request.joints,
+         request.reports},
+        [&job](size_t row) { return StandingOfRow(job, row); });
+    for (StepObserver* observer : observers_)
+      observer->ObserveOutcomes(job.outcomes.fresh());
+  }
+  for (StepObserver* observer : observers_) observer->Observe(job);
+}
+
+absl::StatusOr<Stepper::Closed> Stepper::Close(const ReportedRows& rows) {
+  const size_t size = rows.sessions.size();
+  if (!rows.marks.empty() && rows.marks.size() != size) {
+    return Invalid(
+        "'marks' has %d entries for %d sessions; give one each or none",
+        rows.marks.size(), size);
+  }
+  Closed closed;
+  std::vector<CountedReport> counted(size);
+  ASSIGN_OR_RETURN(closed.sessions, sessions_.Close(rows.owner, rows.sessions,
+                                                    absl::MakeSpan(counted)));
+  Outcomes outcomes;
+  closed.report_error =
+      outcomes.Read(*model_.snapshot(), rows, [&](size_t row) {
+        return Outcomes::Standing{CheckSessionId(rows.sessions[row]).ok(),
+                                  counted[row]};
+      });
+  for (StepObserver* observer : observers_) {
+    observer->ObserveOutcomes(outcomes.fresh());
+    for (size_t i = 0; i < size; ++i) {
+      observer->ObserveClose({rows.owner, rows.sessions[i]},
+                             rows.marks.empty() ? 0 : rows.marks[i]);
+    }
+  }
+  return closed;
 }
 
 void Stepper::PutBack(absl::Span<StepJob* const> jobs) {

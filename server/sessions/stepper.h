@@ -40,6 +40,13 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   // that have already arrived there may share its batch.
   void Submit(StepJob& job, Receiver* receiver = nullptr);
 
+  struct Closed {
+    int64_t sessions = 0;  // That were open.
+    absl::Status report_error;
+  };
+  // Closes the rows' sessions, and counts their last reports.
+  absl::StatusOr<Closed> Close(const ReportedRows& rows);
+
  private:
   // These three run a batch from its start: on a worker, or on this thread if
   // it should take under `limit` seconds.
@@ -50,6 +57,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   void Admit(BatchSlot& slot, const ModelSnapshot& snapshot);
   void Run(BatchSlot& slot);
   void Finish(BatchSlot& slot);
+  void Observe(StepJob& job);
   void PutBack(absl::Span<StepJob* const> jobs);
 
   const StepperContext context_;
@@ -57,7 +65,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   StepQueue queue_;
   SessionManager sessions_;
 
-  StepMetrics metrics_;
+  StepMetrics metrics_{*model_.snapshot()->violations};
   Recorder recorder_;
   ObservationFeed feed_;
   const std::array<StepObserver*, 3> observers_{&metrics_, &recorder_, &feed_};

@@ -44,7 +44,7 @@ int64_t IntervalOn(const Version& version, const StepRequest& request,
   const double input = BytesOf(plan.input_size());
   const double seconds_per_row =
       version.EstimateSeconds(rows) / rows + input * seconds_per_byte;
-  const int64_t robots = std::max(version.open_sessions(), rows);
+  const int64_t robots = std::max(version.sessions().load(), rows);
   const double interval = std::floor(std::min(
       {static_cast<double>(StateToken::kMaxLoggedSteps),
        std::ceil((bare + statistics) / (kTokensShare * reply)),
@@ -59,19 +59,29 @@ int64_t IntervalOn(const Version& version, const StepRequest& request,
 
 }  // namespace
 
-int64_t TokenBytes(const Version& version, const StepRequest& request) {
+int64_t TokenBytes(const ModelSnapshot& snapshot, const Version& version,
+                   const StepRequest& request) {
   const double statistics = StatisticsBytes(version);
   const bool carries = statistics > 0 && IntervalOn(version, request, true) > 1;
+  const double action =
+      StateToken::kActionOverheadBytes + BytesOf(version.plan().output_size());
   return static_cast<int64_t>(BareTokenBytes(version) +
-                              (carries ? statistics : 0));
+                              (carries ? statistics : 0) +
+                              (snapshot.bounds_change() ? action : 0));
 }
 
 int64_t TokenInterval(const StepJob& job) {
   const bool alone =
       job.receiver != nullptr && job.receiver->serves_one_client();
   int64_t interval = StateToken::kMaxLoggedSteps;
-  for (const VersionPtr& version : job.result.versions)
+  const auto& guards = job.claims.guards;
+  const bool needs_action = std::ranges::any_of(
+      guards, [](const auto& each) { return each && each->bounds_change(); });
+  for (const VersionPtr& version : job.result.versions) {
+    // The steps of a stateless session need not have run on one version.
+    if (needs_action && !version->recurrent()) return 1;
     interval = std::min(interval, IntervalOn(*version, job.request, alone));
+  }
   return interval;
 }
 

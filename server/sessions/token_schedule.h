@@ -11,7 +11,9 @@
 
 namespace reflexd {
 
-int64_t TokenBytes(const Version& version, const StepRequest& request);
+// At least the size of each of the request's tokens.
+int64_t TokenBytes(const ModelSnapshot& snapshot, const Version& version,
+                   const StepRequest& request);
 
 // How many steps share one token, for a job that has been admitted. It is 1 if
 // the job's steps cannot be replayed.
@@ -23,8 +25,9 @@ inline bool WantsToken(const StepJob& job, size_t row, uint32_t statistics) {
   if (!request.return_states) return false;
   const RowResult& result = job.result.rows[row];
   const LastStep& last = job.claims.rows[row].session->last;
+  // A replay knows nothing of guards, so no clamped step may be in a log.
   return request.logged_steps + 1 >= job.claims.token_interval ||
-         result.started || result.repeated || request.has_state(row) ||
+         result.clamped != 0 || result.started || request.has_state(row) ||
          last.statistics != statistics || !last.log_may_follow;
 }
 

@@ -1,9 +1,15 @@
 // One robot on the C++ client, for the tests in tests/python. Each line of its
-// input is "reset", "shared", or "step", a timeout in milliseconds and the
-// observation. For a step it prints the action, or the code of the error, and
-// for "shared" whether it uses shared memory.
+// input is a command:
 //
-//   scripted_robot MODEL ID
+//   step TIMEOUT_MS OBSERVATION...    prints the action, or the error's code
+//   report REWARD FLAGS EXECUTED...   prints its code. FLAGS is the sum of 1
+//   for
+//                                     terminated and 2 for truncated.
+//   close                             prints its code
+//   shared, clamped                   print that fact of the last step
+//   reset
+//
+// Usage: scripted_robot MODEL ID [JOINT...]
 
 #include <chrono>
 #include <cstdio>
@@ -15,35 +21,58 @@
 
 #include "reflexd/session.h"
 
+namespace {
+
+using reflexd::client::Session;
+
+void PrintCode(const absl::Status& status) {
+  std::printf("%s\n", absl::StatusCodeToString(status.code()).c_str());
+}
+
+std::vector<float> Rest(std::istream& words) {
+  return {std::istream_iterator<float>(words), {}};
+}
+
+void Step(Session& session, std::istream& words) {
+  int timeout_ms = 0;
+  words >> timeout_ms;
+  const auto action =
+      session.Step(Rest(words), std::chrono::steady_clock::now() +
+                                    std::chrono::milliseconds(timeout_ms));
+  if (!action.ok()) return PrintCode(action.status());
+  for (const float value : *action) std::printf("%.9g ", value);
+  std::printf("\n");
+}
+
+void Report(Session& session, std::istream& words) {
+  std::string reward;  // A stream would not read "nan".
+  int flags = 0;
+  words >> reward >> flags;
+  const std::vector<float> executed = Rest(words);
+  PrintCode(session.Report({.reward = std::stof(reward),
+                            .terminated = (flags & 1) != 0,
+                            .truncated = (flags & 2) != 0,
+                            .executed = executed}));
+}
+
+}  // namespace
+
 int main(int argc, char** argv) {
   const auto client = reflexd::client::Client::Connect({});
-  if (argc != 3 || !client.ok()) return 2;
-  reflexd::client::Session session(*client, argv[1], argv[2]);
+  if (argc < 3 || !client.ok()) return 2;
+  Session session(*client, argv[1], argv[2],
+                  {.joints = {argv + 3, argv + argc}});
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     std::string command;
-    int timeout_ms = 0;
-    words >> command >> timeout_ms;
-    if (command == "reset") {
-      session.Reset();
-      continue;
-    }
-    if (command == "shared") {
+    words >> command;
+    if (command == "step") Step(session, words);
+    if (command == "report") Report(session, words);
+    if (command == "close") PrintCode(session.Close());
+    if (command == "reset") session.Reset();
+    if (command == "shared")
       std::printf("%d\n", session.uses_shared_memory() ? 1 : 0);
-      continue;
-    }
-    const std::vector<float> observation(std::istream_iterator<float>(words),
-                                         {});
-    const auto action =
-        session.Step(observation, std::chrono::steady_clock::now() +
-                                      std::chrono::milliseconds(timeout_ms));
-    if (action.ok()) {
-      for (const float value : *action) std::printf("%.9g ", value);
-      std::printf("\n");
-    } else {
-      std::printf("%s\n",
-                  absl::StatusCodeToString(action.status().code()).c_str());
-    }
+    if (command == "clamped") std::printf("%u\n", session.info().clamped);
   }
 }

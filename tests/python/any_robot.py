@@ -9,6 +9,7 @@ import numpy as np
 import reflexd
 from client_support import clients
 from harness import PATIENCE, program
+from reflexd import v1
 
 KINDS = ["blocking", "asyncio", "cpp"]
 
@@ -27,6 +28,27 @@ class PythonRobot:
     @property
     def uses_shared_memory(self):
         return self._session.uses_shared_memory
+
+    @property
+    def clamped(self):
+        """The sum of the guards' bits."""
+        names = self._session.last.clamped[0]
+        return sum(
+            v1.Guard.Value("GUARD_" + n.upper().replace("-", "_")) for n in names
+        )
+
+    def report(self, reward, terminated=False, truncated=False, executed=None):
+        """Gives whether the client took it."""
+        try:
+            self._session.report(
+                reward, terminated=terminated, truncated=truncated, executed=executed
+            )
+        except ValueError:
+            return False
+        return True
+
+    def close(self):
+        self._session.close()
 
 
 class CppRobot:
@@ -55,15 +77,31 @@ class CppRobot:
         self._say("shared")
         return bool(self.receive()[0])
 
+    @property
+    def clamped(self):
+        self._say("clamped")
+        return int(self.receive()[0])
+
+    def report(self, reward, terminated=False, truncated=False, executed=None):
+        values = [] if executed is None else np.float32(executed).tolist()
+        self._say("report", reward, terminated + 2 * truncated, *values)
+        return self.receive() == "OK"
+
+    def close(self):
+        self._say("close")
+        assert self.receive() == "OK"
+
 
 @contextlib.contextmanager
-def robot_on(kind, address, model="m", id="r", token=None):
+def robot_on(kind, address, model="m", id="r", token=None, joints=None):
     if kind != "cpp":
         with clients(kind) as connect:
-            yield PythonRobot(connect(address, token=token).session(model, id))
+            yield PythonRobot(
+                connect(address, token=token).session(model, id, joints=joints)
+            )
         return
     with subprocess.Popen(
-        [program("scripted_robot"), model, id],
+        [program("scripted_robot"), model, id, *(joints or ())],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -81,6 +81,14 @@ def corpus(relative=""):
     return CORPUS / relative
 
 
+def emulated_gpu():
+    """The environment in which --device=cuda finds it. Skips without it."""
+    module = next(BIN.parent.rglob("*reflexd_cuda_emulated.so"), None)
+    if module is None:
+        pytest.skip("the emulated GPU is not built")
+    return {"REFLEXD_CUDA_MODULE": str(module)}
+
+
 def run(*command, check=True, env=None, timeout=PATIENCE * 3, **options):
     """Runs a command to its end, and keeps its output as text. `env` is added."""
     result = subprocess.run(

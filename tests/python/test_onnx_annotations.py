@@ -9,7 +9,7 @@ import onnx.parser
 import pytest
 
 import reflexd
-from harness import BIN
+from harness import emulated_gpu
 
 # A leaky sum of standardized inputs, with the state under names that suggest none.
 GRAPH = """
@@ -176,10 +176,7 @@ def test_the_example_is_replayed_in_the_serving_precision(client):
 
 
 def test_the_example_is_replayed_on_the_serving_device(serve):
-    module = next(BIN.parent.rglob("*reflexd_cuda_emulated.so"), None)
-    if module is None:
-        pytest.skip("the emulated GPU is not built")
-    server = serve("--device=cuda", env={"REFLEXD_CUDA_MODULE": str(module)})
+    server = serve("--device=cuda", env=emulated_gpu())
     with reflexd.Client(server.address) as client:
         client.models.upload("tolerant", annotated())
         assert client.models.get("tolerant").placement.device == "cuda"

@@ -24,6 +24,29 @@ struct SessionOptions {
   // For a VectorSession: a refused row leaves the others to go on. Its outputs
   // are NaN, and its RowInfo says why.
   bool partial = false;
+  // The robot's own order of joints. Each port whose elements have these names
+  // takes or returns them in this order.
+  std::vector<std::string> joints;
+};
+
+// What came of a robot's last step.
+struct Outcome {
+  float reward = 0;
+  // The task ended, or a limit of time did. The next step starts an episode.
+  bool terminated = false;
+  bool truncated = false;
+  std::vector<Input> final_observation;  // Optional, if the episode ends.
+  absl::Span<const float> executed;  // The action, if another was carried out.
+};
+
+// The same with an entry or a row for each robot. All but `rewards` may be
+// empty.
+struct Outcomes {
+  absl::Span<const float> rewards;
+  absl::Span<const uint8_t> terminated;
+  absl::Span<const uint8_t> truncated;
+  std::vector<Input> final_observations;  // Only rows that end are read.
+  absl::Span<const float> executed;
 };
 
 // One robot's part in the last step that succeeded.
@@ -33,6 +56,9 @@ struct RowInfo {
   uint64_t version = 0;
   uint64_t revision = 0;
   bool started = false;  // It ran from the initial state.
+  // 0, or the sum of the reflex::v1::Guard values of the guards that changed
+  // its input or its action.
+  uint32_t clamped = 0;
 };
 
 // Several robots that are stepped in one message, each with a session of its
@@ -76,6 +102,10 @@ class VectorSession {
   // Nothing while the step is under way, and then once what Step would return.
   // Connecting and resending happen in here, so call it often.
   std::optional<absl::StatusOr<absl::Span<const float>>> Poll();
+
+  // Describes the last step that succeeded, once. It does not wait: the report
+  // goes with the next step, or with Close. A refused one changes nothing.
+  absl::Status Report(const Outcomes& outcomes);
 
   // The next step that succeeds starts a new episode. These do not wait.
   void Reset();
@@ -126,6 +156,7 @@ class Session {
   std::optional<absl::StatusOr<absl::Span<const float>>> Poll() {
     return rows_.Poll();
   }
+  absl::Status Report(const Outcome& outcome);
   void Reset() { rows_.Reset(); }
   absl::Status Close() { return rows_.Close(); }
 

@@ -16,6 +16,7 @@ from reflexd._base import (
     Group,
     ManyRobots,
     OneRobot,
+    StepOptions,
 )
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._endpoint import Metadata
@@ -219,7 +220,7 @@ class _Session(BaseSession[_Stream]):
         """See `Session.step`. A step that is cancelled does not count either."""
         with self._turn():
             waits = self._stepper.step(
-                observation, self._group.timeout if timeout is None else timeout
+                observation, self._timeout if timeout is None else timeout
             )
             try:
                 stream, seconds = next(waits)
@@ -260,6 +261,7 @@ class AsyncClient(BaseClient):
 
     evaluate = _method(_inference.evaluate)
     evaluate_all = _method(_inference.evaluate_all)
+    describe_ports = _method(_inference.describe_ports)
     close_sessions = _method(_inference.close_sessions)
 
     @property
@@ -278,11 +280,12 @@ class AsyncClient(BaseClient):
         timeout: float = 5.0,
         version: int = 0,
         output: str | None = None,
+        joints: Sequence[str] | None = None,
         state: bytes = b"",
     ) -> AsyncSession:
         """See `Client.session`."""
-        group = Group.of_one(model, id, state, timeout, version, output)
-        return AsyncSession(self, group)
+        options = StepOptions(timeout, version, output, joints)
+        return AsyncSession(self, Group.of_one(model, id, state, options))
 
     def vector_session(
         self,
@@ -292,14 +295,14 @@ class AsyncClient(BaseClient):
         timeout: float = 5.0,
         version: int = 0,
         output: str | None = None,
+        joints: Sequence[str] | None = None,
         states: Sequence[bytes] | None = None,
         partial: bool = False,
         routing_key: str | None = None,
     ) -> AsyncVectorSession:
         """See `Client.vector_session`."""
-        group = Group.of_many(
-            model, ids, states, routing_key, timeout, version, output, partial
-        )
+        options = StepOptions(timeout, version, output, joints)
+        group = Group.of_many(model, ids, states, routing_key, options, partial)
         return AsyncVectorSession(self, group)
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """The parts of clients and sessions that never wait."""
 
-import contextlib
+import logging
 import secrets
 import threading
 import weakref
@@ -12,16 +12,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reflexd import _shared, v1
-from reflexd._calls import Plan, Retries, Rpc, new_id
+from reflexd._calls import Plan, Retries, Rpc, call, new_id
 from reflexd._endpoint import Endpoint, FilePath, Metadata, tls_credentials
 from reflexd._errors import Error
 from reflexd._paths import Openers, Paths, Stream, StreamT
+from reflexd._reports import Outcomes
 from reflexd._steps import Stepper, StepResult
+from reflexd._tensors import Inputs
+
+_log = logging.getLogger("reflexd")
 
 STREAM_STEPS = "/reflex.v1.Inference/StreamSteps"
 
 # A session that cannot be closed this quickly is left to expire.
 _CLOSE_SECONDS = 1.0
+# A last report is worth waiting for a server that restarts.
+_REPORT_SECONDS = 10.0
 
 
 class BaseClient:
@@ -117,6 +123,29 @@ class BaseClient:
 
 
 @dataclass(frozen=True)
+class StepOptions:
+    """What `session` and `vector_session` both take."""
+
+    timeout: float
+    version: int
+    output: str | None
+    joints: Sequence[str] | None
+
+    def joint_names(self) -> list[str]:
+        if isinstance(self.joints, str):
+            raise TypeError("joints must be a list of names")
+        names = [] if self.joints is None else list(self.joints)
+        if self.joints is not None and not names:
+            raise ValueError("joints is empty; list every joint, or leave it out")
+        for index, name in enumerate(names):
+            if (first := names.index(name)) != index:
+                raise ValueError(
+                    f"joint {name!r} is listed twice, at {first} and at {index}"
+                )
+        return names
+
+
+@dataclass(frozen=True)
 class Group:
     """The robots of a session object, and how they are stepped."""
 
@@ -124,23 +153,16 @@ class Group:
     ids: tuple[str, ...]
     tokens: tuple[bytes, ...]
     routing_key: str
-    timeout: float
-    version: int
-    output: str | None
+    options: StepOptions
     partial: bool
     has_row_axis: bool
 
     @staticmethod
     def of_one(
-        model: str,
-        id: str | None,
-        state: bytes,
-        timeout: float,
-        version: int,
-        output: str | None,
+        model: str, id: str | None, state: bytes, options: StepOptions
     ) -> "Group":
         id = new_id(id)
-        return Group(model, (id,), (state,), id, timeout, version, output, False, False)
+        return Group(model, (id,), (state,), id, options, False, False)
 
     @staticmethod
     def of_many(
@@ -148,9 +170,7 @@ class Group:
         ids: Sequence[str] | int,
         states: Sequence[bytes] | None,
         routing_key: str | None,
-        timeout: float,
-        version: int,
-        output: str | None,
+        options: StepOptions,
         partial: bool,
     ) -> "Group":
         if isinstance(ids, str):
@@ -166,25 +186,28 @@ class Group:
         if len(tokens) != len(names):
             raise ValueError(f"there are {len(tokens)} states for {len(names)} ids")
         key = routing_key or names[0]
-        return Group(model, names, tokens, key, timeout, version, output, partial, True)
+        return Group(model, names, tokens, key, options, partial, True)
 
 
 class BaseSession(Generic[StreamT]):
     def __init__(self, group: Group, openers: Openers[StreamT]) -> None:
         template = v1.EvaluateStepRequest(
             model=group.model,
-            version=group.version,
+            version=group.options.version,
+            joints=group.options.joint_names(),
             sessions=group.ids,
             return_states=True,
             partial=group.partial,
         )
         self._group = group
+        self._joints = list(template.joints)
+        self._timeout = group.options.timeout
         self._paths = Paths(openers)
         self._stepper = Stepper(
             self._paths,
             template,
             group.tokens,
-            group.output,
+            group.options.output,
             group.has_row_axis,
         )
         self._stepping = threading.Lock()
@@ -207,18 +230,26 @@ class BaseSession(Generic[StreamT]):
             )
         return self._stepping
 
-    def _close_rpc(self, ids: Sequence[str], timeout: float) -> Rpc[Any]:
+    def _report(self, outcomes: Outcomes) -> None:
+        if self._paths.closed:
+            raise ValueError("the session is closed; report before closing it")
+        with self._turn():
+            self._stepper.report(outcomes)
+
+    def _close_rpc(
+        self, timeout: float, **fields: Any
+    ) -> Rpc[v1.CloseSessionsResponse]:
         return Rpc(
             "Inference/CloseSessions",
             v1.CloseSessionsResponse,
-            v1.CloseSessionsRequest(model=self._group.model, sessions=ids),
+            v1.CloseSessionsRequest(model=self._group.model, **fields),
             timeout=timeout,
             routing_key=self._group.routing_key,
         )
 
     def _wait_ready(self, timeout: float) -> Plan[None]:
         # Closing no session changes nothing, and a robot's role allows it.
-        rpc = self._close_rpc((), timeout)
+        rpc = self._close_rpc(timeout)
         rpc.retry_for = timeout
         yield rpc
 
@@ -229,10 +260,23 @@ class BaseSession(Generic[StreamT]):
         if self._stepping.acquire(blocking=False):
             self._paths.drop()  # Gives shared memory back now, not with this object.
             self._stepping.release()
-        rpc = self._close_rpc(self._group.ids, _CLOSE_SECONDS)
-        rpc.repeatable = False
-        with contextlib.suppress(Error, ValueError):  # The client may be closed.
-            yield rpc
+        reports = self._stepper.ledger.reports()
+        rpc = self._close_rpc(
+            _REPORT_SECONDS if reports else _CLOSE_SECONDS,
+            sessions=self._group.ids,
+            marks=np.frombuffer(self._stepper.memory.marks, "<u4").tolist(),
+            reports=reports,
+            joints=self._joints,
+        )
+        rpc.repeatable = bool(reports)
+        try:
+            reply = yield from call(rpc)
+        except (Error, ValueError) as error:  # The client may be closed.
+            if reports:
+                _log.warning("the last report may not have been counted: %s", error)
+        else:
+            if reply.HasField("report_error"):
+                _log.warning("%s", reply.report_error.message)
 
 
 class OneRobot(BaseSession[StreamT]):
@@ -251,6 +295,30 @@ class OneRobot(BaseSession[StreamT]):
     def reset(self) -> None:
         """Makes the next step start a new episode, on the active version."""
         self._stepper.reset((0,))
+
+    def report(
+        self,
+        reward: ArrayLike,
+        *,
+        terminated: ArrayLike = False,
+        truncated: ArrayLike = False,
+        final_observation: Inputs | None = None,
+        executed: ArrayLike | None = None,
+    ) -> None:
+        """Describes the last step that returned an action, once.
+
+        It does not wait: the report goes with the next step, or with `close`.
+
+        Args:
+            reward: A finite number.
+            terminated: The task has ended, so the next step starts an episode.
+            truncated: The same, but a limit of time ended it.
+            final_observation: What the robot saw at the episode's end.
+            executed: The action that was really carried out, if it was another.
+        """
+        self._report(
+            Outcomes(reward, terminated, truncated, final_observation, executed)
+        )
 
 
 class ManyRobots(BaseSession[StreamT]):
@@ -273,3 +341,21 @@ class ManyRobots(BaseSession[StreamT]):
                 f"the mask must be {count} bools, not {flags.dtype} of {flags.shape}"
             )
         self._stepper.reset(np.flatnonzero(flags).tolist())
+
+    def report(
+        self,
+        rewards: ArrayLike,
+        *,
+        terminated: ArrayLike = False,
+        truncated: ArrayLike = False,
+        final_observation: Inputs | None = None,
+        executed: ArrayLike | None = None,
+    ) -> None:
+        """Like `Session.report`, with a row for each robot in each array.
+
+        Of `final_observation`, only the rows that end are read. With `partial`, a
+        row that the step refused is not reported on, but its flags still reset it.
+        """
+        self._report(
+            Outcomes(rewards, terminated, truncated, final_observation, executed)
+        )

@@ -17,6 +17,7 @@ from reflexd._base import (
     Group,
     ManyRobots,
     OneRobot,
+    StepOptions,
 )
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._endpoint import Metadata
@@ -170,7 +171,7 @@ class _Session(BaseSession[_Stream]):
         try:
             with turn:
                 waits = self._stepper.step(
-                    observation, self._group.timeout if timeout is None else timeout
+                    observation, self._timeout if timeout is None else timeout
                 )
                 try:
                     stream, seconds = next(waits)
@@ -214,6 +215,7 @@ class Client(BaseClient):
 
     evaluate = _method(_inference.evaluate)
     evaluate_all = _method(_inference.evaluate_all)
+    describe_ports = _method(_inference.describe_ports)
     close_sessions = _method(_inference.close_sessions)
 
     @property
@@ -232,6 +234,7 @@ class Client(BaseClient):
         timeout: float = 5.0,
         version: int = 0,
         output: str | None = None,
+        joints: Sequence[str] | None = None,
         state: bytes = b"",
     ) -> Session:
         """Makes a session for one robot. Its first step starts an episode.
@@ -242,9 +245,12 @@ class Client(BaseClient):
             timeout: The seconds that a step may take, reconnecting included.
             version: The version to use, instead of each episode's active one.
             output: The output that is the action, if the model has several.
+            joints: The robot's own order of joints. Each port whose elements have
+                these names takes or returns them in this order.
             state: The `state` of an earlier session with this id, to go on from.
         """
-        return Session(self, Group.of_one(model, id, state, timeout, version, output))
+        options = StepOptions(timeout, version, output, joints)
+        return Session(self, Group.of_one(model, id, state, options))
 
     def vector_session(
         self,
@@ -254,6 +260,7 @@ class Client(BaseClient):
         timeout: float = 5.0,
         version: int = 0,
         output: str | None = None,
+        joints: Sequence[str] | None = None,
         states: Sequence[bytes] | None = None,
         partial: bool = False,
         routing_key: str | None = None,
@@ -265,9 +272,8 @@ class Client(BaseClient):
                 others go on. Otherwise it makes the whole step raise.
             routing_key: What a proxy chooses the replica by. Default: the first id.
         """
-        group = Group.of_many(
-            model, ids, states, routing_key, timeout, version, output, partial
-        )
+        options = StepOptions(timeout, version, output, joints)
+        group = Group.of_many(model, ids, states, routing_key, options, partial)
         return VectorSession(self, group)
 
     def close(self) -> None:

@@ -33,6 +33,12 @@ def evaluate_all(
     return {tensor.name: to_array(tensor) for tensor in reply.outputs}
 
 
+def describe_ports(model: str, *, version: int = 0) -> Plan[v1.DescribePortsResponse]:
+    """The model's inputs, outputs and control period. A robot's token may ask."""
+    request = v1.DescribePortsRequest(model=model, version=version)
+    return call(Rpc("Inference/DescribePorts", v1.DescribePortsResponse, request))
+
+
 def close_sessions(
     model: str = "", ids: Sequence[str] = (), *, owner: str | None = None
 ) -> Plan[int]:

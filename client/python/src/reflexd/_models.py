@@ -20,6 +20,8 @@ from reflexd._errors import error_for
 from reflexd._model_files import size_of, upload_parts
 from reflexd._tensors import Arrays, Inputs, numbers, to_tensor, to_tensors
 
+_BOUNDS = ("action_min", "action_max", "max_action_change", "max_input_deviation")
+
 
 def get(model: str, *, version: int = 0) -> Plan[v1.ModelInfo]:
     """Describes a model, and one of its versions in detail."""
@@ -36,7 +38,13 @@ def list_models() -> Plan[list[v1.ModelInfo]]:
 def update(
     model: str, *, request_id: str | None = None, **settings: Any
 ) -> Plan[v1.ModelSettings]:
-    """Changes the given fields of `v1.ModelSettings`, and returns them all."""
+    """Changes the given fields of `v1.ModelSettings`, and returns them all.
+
+    A guard's bound may also be a number or an array.
+    """
+    for name in settings.keys() & _BOUNDS:
+        if not isinstance(settings[name], str | None):
+            settings[name] = "/".join(map(str, np.ravel(settings[name])))
     request = v1.UpdateModelRequest(
         model=model,
         settings=build(v1.ModelSettings, settings),

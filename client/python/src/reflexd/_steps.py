@@ -21,11 +21,16 @@ from reflexd import _wire, v1
 from reflexd._errors import DeadlineExceededError, Error, error_for, from_refusal
 from reflexd._memory import MAX_LOGGED_STEPS, Memory
 from reflexd._paths import Paths, StreamT, Waits
+from reflexd._reports import Ledger, Outcomes
 from reflexd._tensors import Floats, Inputs, to_array
 
 _log = logging.getLogger("reflexd")
 
 _MAX_JUMPS = 12
+_GUARDS = [
+    (name.removeprefix("GUARD_").lower().replace("_", "-"), bit)
+    for name, bit in v1.Guard.items()
+]
 
 
 def pauses() -> Iterator[float]:
@@ -66,6 +71,12 @@ class StepResult:
     def started(self) -> list[bool]:
         """Whether the step ran from the initial state."""
         return list(self._reply.started)
+
+    @property
+    def clamped(self) -> list[list[str]]:
+        """The guards that changed the robot's input or action, such as "action-max"."""
+        bits = self._reply.clamped or [0] * len(self._reply.versions)
+        return [[name for name, bit in _GUARDS if row & bit] for row in bits]
 
     @property
     def errors(self) -> dict[int, Error]:
@@ -118,6 +129,9 @@ class Stepper(Generic[StreamT]):
         self._actions = _wire.ActionReader(output, len(self._added_axes))
 
         self.memory = Memory(_random_marks(self._rows), states)
+        self.ledger = Ledger(states, has_row_axis)
+        self._has_joints = bool(template.joints)
+        self._observation: _wire.Observation = ()  # Of the last step.
         self._resets: deque[Sequence[int]] = deque()  # Until a step succeeds.
         self._next_number = 0
         self._last: tuple[bytes, int] | None = None
@@ -130,6 +144,10 @@ class Stepper(Generic[StreamT]):
     def reset(self, rows: Sequence[int]) -> None:
         if rows:
             self._resets.append(rows)
+
+    def report(self, outcomes: Outcomes) -> None:
+        number = self._last[1] if self._last else 0
+        self.reset(self.ledger.add(outcomes, number, self._observation, self._actions))
 
     def states(self) -> list[bytes]:
         return self._states_after(list(self._resets))
@@ -149,6 +167,7 @@ class Stepper(Generic[StreamT]):
             self._server_is_current = False
             self._last, resets = self._before
             self._resets.extend(resets)
+            self.ledger.steps -= 1
             self.memory = memory
 
     def _merged_resets(self) -> Sequence[Sequence[int]]:
@@ -188,7 +207,7 @@ class Stepper(Generic[StreamT]):
         resets = self._merged_resets() if self._resets else ()
         origin = self._origin(resets, bare) if resets or not bare else b""
         logged = _wire.logged_steps(self.memory.logged_steps)
-        number = self._next_number
+        ledger, number = self.ledger, self._next_number
         jumps = 0
         outage: Error | None = None
         backoff = None
@@ -196,7 +215,14 @@ class Stepper(Generic[StreamT]):
             self._next_number = number + 1
             numbers = _wire.varint(number) * self._rows
             numbering = _wire.numbering(numbers, self.memory.marks)
-            request = (self._template, *parts, numbering, origin, logged)
+            request = (
+                self._template,
+                *parts,
+                numbering,
+                origin,
+                logged,
+                ledger.pending,
+            )
             self._interrupted = True
             try:
                 reply = yield from self._paths.exchange(request, deadline)
@@ -234,6 +260,10 @@ class Stepper(Generic[StreamT]):
             if bare:  # The server's copy is lost, stale or another's.
                 bare, origin = False, self._origin(resets, False)
 
+        if self._has_joints and _wire.IN_JOINT_ORDER not in spans:
+            raise error_for(
+                StatusCode.UNIMPLEMENTED, "the server cannot reorder joints; upgrade it"
+            )
         memory = None
         if not refused:
             memory = self._memory_after(reply, numbers, observation, bare)
@@ -246,10 +276,27 @@ class Stepper(Generic[StreamT]):
             )
         self._before = self._last, resets
         self.memory, self._last = memory, (data, number)
+        ledger.steps += 1
         for _ in resets:
             self._resets.popleft()
+        self._observation = observation
+        start, end = spans.get(_wire.VERSIONS, (0, 0))
+        if resets or refused or data[start:end] != ledger.versions:
+            ledger.note(data, data[start:end], resets)
+        if ledger.pending:
+            self._note_delivery(reply, refused)
         self._server_is_current = not refused and _wire.MARKS in spans
         return action
+
+    def _note_delivery(self, reply: _wire.Reply, refused: bool) -> None:
+        data, spans, _ = reply
+        if _wire.REPORT_ERROR in spans:
+            error = v1.EvaluateStepResponse.FromString(data).report_error
+            _log.warning("%s", error.message)
+        if refused:
+            self.ledger.keep_undelivered()
+        else:
+            self.ledger.pending = b""
 
     def _memory_after(
         self,

@@ -39,6 +39,15 @@ OUTPUTS, STEPS, STATES, ERROR, ROW_ERRORS, MARKS, DUE_STATES = (
         *("row_errors", "marks", "due_states"),
     )
 )
+VERSIONS, REPORT_ERROR = (
+    _tag(v1.EvaluateStepResponse, field) for field in ("versions", "report_error")
+)
+IN_JOINT_ORDER = _tag(v1.EvaluateStepResponse, "in_joint_order", _VARINT)
+_REPORTS = _tag(v1.EvaluateStepRequest, "reports")
+_REPORT_COLUMNS = [
+    _tag(v1.Report, field)
+    for field in ("steps", "versions", "rewards", "terminated", "truncated")
+]
 _ACTION_IS_FIRST = _tag(v1.EvaluateStepResponse, "action_is_first", _VARINT)
 
 
@@ -67,6 +76,13 @@ def resets(flags: bytes) -> bytes:
 
 def states(each: Iterable[bytes]) -> bytes:
     return b"".join([_field_start(_STATES, len(state)) + state for state in each])
+
+
+def report(columns: Iterable[bytes], rest: bytes) -> bytes:
+    """Of a Report's first packed fields, and its serialized others."""
+    fields = zip(_REPORT_COLUMNS, columns, strict=False)
+    body = b"".join([_field_start(tag, len(data)) + data for tag, data in fields])
+    return _field_start(_REPORTS, len(body) + len(rest)) + body + rest
 
 
 @functools.cache
@@ -167,6 +183,9 @@ class ActionReader:
         # How the action was chosen, its index, the bytes around its values, and its
         # shape.
         self._known: tuple[object, int, bytes, bytes, tuple[int, ...]] | None = None
+        # Of the latest action.
+        self.name = ""
+        self.shape: tuple[int, ...] = ()
 
     def read(self, reply: Reply) -> Floats:
         data, fields, outputs = reply
@@ -184,4 +203,5 @@ class ActionReader:
         shape = tuple(message.outputs[index].shape[self._skipped_axes :])
         action = np.frombuffer(data[first:last], FLOAT32).reshape(shape).copy()
         self._known = (choice, index, data[start:first], data[last:end], shape)
+        self.name, self.shape = message.outputs[index].name, shape
         return action

@@ -1,0 +1,277 @@
+#include "server/models/guards.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/graph/metadata.h"
+#include "server/models/inputs.h"
+
+namespace reflexd {
+namespace {
+
+constexpr float kUnbounded = std::numeric_limits<float>::infinity();
+
+absl::StatusOr<size_t> FindActionPort(const Graph& graph,
+                                      const std::string& named) {
+  const std::vector<Port>& ports = graph.outputs();
+  if (named.empty() && (ports.size() == 1 || FirstOutputIsAction(graph)))
+    return 0;
+  const auto port = std::ranges::find(ports, named, &Port::name);
+  if (port != ports.end()) return port - ports.begin();
+  return Invalid("its outputs are %s; set action-output to the action's name",
+                 PortsText(graph, ports));
+}
+
+// A bound for each element of the action.
+absl::StatusOr<std::vector<float>> SpreadOver(const Shape& shape, Guard guard,
+                                              const std::vector<float>& bounds,
+                                              float unset) {
+  const int64_t size = ElementCount(shape);
+  const int64_t given = std::ssize(bounds);
+  if (given > 1 && given != size && (shape.empty() || given != shape.back())) {
+    return Invalid(
+        "%s has %d numbers for an action of %d values; give one, or one for "
+        "each",
+        GuardName(guard), given, size);
+  }
+  std::vector<float> spread(size, unset);
+  for (int64_t i = 0; i < size && given > 0; ++i) spread[i] = bounds[i % given];
+  return spread;
+}
+
+// The float that is furthest from `from` in the direction of `step`, and no
+// further than that. Rounding to the nearest could overstep the bound.
+float StepWithin(float from, float step) {
+  const float to = from + step;
+  return std::abs(double{to} - from) > std::abs(step) ? std::nextafter(to, from)
+                                                      : to;
+}
+
+// An input's value in its normalizer's standard deviations, and back.
+struct Standardized {
+  Standardized(const Revision& revision, const InputFeature& feature) {
+    const Node& node = revision.graph.nodes()[feature.node];
+    const double scale = Standardize::Scale(
+        node.parameter(Standardize::kPrecision)[feature.feature]);
+    gain = feature.gain * scale;
+    offset =
+        (feature.offset - node.parameter(Standardize::kMean)[feature.feature]) *
+        scale;
+  }
+  double Of(float value) const { return gain * value + offset; }
+  float ValueAt(double deviation) const {
+    return static_cast<float>((deviation - offset) / gain);
+  }
+
+  double gain;
+  double offset;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Guards>> Guards::Fit(
+    const GuardSettings& settings, const Version& version) {
+  std::shared_ptr<Guards> guards(new Guards(version, settings.refuses));
+  absl::Status status = guards->FitAction(settings);
+  status.Update(guards->FitInputs(settings.bounds[kMaxInputDeviation]));
+  RETURN_IF_ERROR(Within(
+      absl::StrFormat("the guards do not fit version %d", version.number()),
+      status));
+  return guards;
+}
+
+absl::Status Guards::FitAction(const GuardSettings& settings) {
+  const auto& bounds = settings.bounds;
+  if (bounds[kActionMin].empty() && bounds[kActionMax].empty() &&
+      bounds[kMaxActionChange].empty())
+    return absl::OkStatus();
+  const Graph& graph = version_.graph();
+  ASSIGN_OR_RETURN(action_port_, FindActionPort(graph, settings.action_output));
+  for (size_t port = 0; port < action_port_; ++port)
+    action_offset_ += version_.plan().outputs[port].size;
+  const Shape& shape = graph.shape(graph.outputs()[action_port_].value);
+  ASSIGN_OR_RETURN(
+      lowest_, SpreadOver(shape, kActionMin, bounds[kActionMin], -kUnbounded));
+  ASSIGN_OR_RETURN(
+      highest_, SpreadOver(shape, kActionMax, bounds[kActionMax], kUnbounded));
+  for (size_t i = 0; i < lowest_.size(); ++i) {
+    if (lowest_[i] <= highest_[i]) continue;
+    return Invalid(
+        "for %s, action-min %g is above action-max %g; change both together",
+        ElementText(version_.interface().outputs[action_port_], i), lowest_[i],
+        highest_[i]);
+  }
+  if (bounds[kMaxActionChange].empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(change_, SpreadOver(shape, kMaxActionChange,
+                                       bounds[kMaxActionChange], kUnbounded));
+  return FitPose();
+}
+
+absl::Status Guards::FitPose() {
+  const std::vector<Port>& ports = version_.graph().inputs();
+  const auto port = std::ranges::find(ports, "joint_position", &Port::name);
+  if (port == ports.end()) return absl::OkStatus();
+  pose_port_ = port - ports.begin();
+  const int64_t size = version_.plan().inputs[pose_port_].size;
+  const ElementNames& read = version_.interface().inputs[pose_port_];
+  const ElementNames& moved = version_.interface().outputs[action_port_];
+  const bool by_name = !read.empty() && !moved.empty();
+  if (!by_name && std::cmp_not_equal(size, action_size())) {
+    return Invalid(
+        "max-action-change bounds a first action from 'joint_position', which "
+        "has %d values for an action of %d; name the elements of both",
+        size, action_size());
+  }
+  for (size_t i = 0; i < action_size(); ++i) {
+    const auto place =
+        by_name ? std::ranges::find(read, moved[i % moved.size()]) : read.end();
+    if (by_name && place == read.end()) {
+      return Invalid(
+          "max-action-change bounds a first action from 'joint_position', "
+          "which has no joint %s; give both the same names",
+          Quote(moved[i % moved.size()]));
+    }
+    pose_elements_.push_back(by_name ? place - read.begin() : i);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Guards::FitInputs(const std::vector<float>& bounds) {
+  if (bounds.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(features_,
+                   Within("max-input-deviation", version_.input_features()));
+  if (features_.empty()) {
+    return Invalid(
+        "max-input-deviation needs a standardize layer that reads an input, "
+        "and it has none; set that guard to none");
+  }
+  // The layers that read inputs share the numbers, in their running order.
+  std::vector<size_t> starts(version_.graph().nodes().size());
+  size_t count = 0;
+  for (const Standardizer& layer : version_.standardizers()) {
+    if (std::ranges::count(features_, layer.node, &InputFeature::node) == 0)
+      continue;
+    starts[layer.node] = count;
+    count += version_.graph().nodes()[layer.node].parameter(0).size();
+  }
+  if (bounds.size() != 1 && bounds.size() != count) {
+    return Invalid(
+        "max-input-deviation has %d numbers for %d normalized features; give "
+        "one, or one for each",
+        bounds.size(), count);
+  }
+  for (const InputFeature& feature : features_) {
+    deviations_.push_back(
+        bounds[(starts[feature.node] + feature.feature) % bounds.size()]);
+  }
+  return absl::OkStatus();
+}
+
+GuardVerdict Guards::CheckInputs(const Revision& revision,
+                                 absl::Span<const float* const> ports,
+                                 int64_t row) const {
+  const Plan& plan = version_.plan();
+  for (size_t i = 0; i < features_.size(); ++i) {
+    const InputFeature& feature = features_[i];
+    const float value =
+        ports[feature.port]
+             [row * plan.inputs[feature.port].size + feature.element];
+    const double deviation =
+        std::abs(Standardized(revision, feature).Of(value));
+    if (deviation <= deviations_[i]) continue;
+    if (!refuses_) return {SetOf(kMaxInputDeviation)};
+    return {SetOf(kMaxInputDeviation),
+            absl::OutOfRangeError(absl::StrFormat(
+                "%s of input %s is %g, which is %.3g standard deviations from "
+                "its mean, and max-input-deviation is %g; check that sensor "
+                "and its units",
+                ElementText(version_.interface().inputs[feature.port],
+                            feature.element),
+                Quote(version_.graph().inputs()[feature.port].name), value,
+                deviation, deviations_[i]))};
+  }
+  return {};
+}
+
+void Guards::ClampInputs(const Revision& revision,
+                         absl::Span<float* const> ports, int64_t row) const {
+  const Plan& plan = version_.plan();
+  for (size_t i = 0; i < features_.size(); ++i) {
+    const InputFeature& feature = features_[i];
+    float& value = ports[feature.port][row * plan.inputs[feature.port].size +
+                                       feature.element];
+    const Standardized standardized(revision, feature);
+    const double deviation = standardized.Of(value);
+    if (std::abs(deviation) > deviations_[i])
+      value = standardized.ValueAt(std::copysign(deviations_[i], deviation));
+  }
+}
+
+void Guards::ReadPose(absl::Span<const float* const> ports, int64_t row,
+                      std::vector<float>& pose) const {
+  pose.clear();
+  for (const uint32_t element : pose_elements_) {
+    pose.push_back(
+        ports[pose_port_]
+             [row * version_.plan().inputs[pose_port_].size + element]);
+  }
+}
+
+GuardVerdict Guards::ClampAction(absl::Span<const float> before,
+                                 float* action) const {
+  GuardVerdict verdict;
+  for (size_t i = 0; i < lowest_.size(); ++i) {
+    const float value = action[i];
+    const bool jumps =
+        !before.empty() && std::abs(double{value} - before[i]) > change_[i];
+    const float reachable =
+        jumps ? StepWithin(before[i],
+                           std::copysign(change_[i], value - before[i]))
+              : value;
+    const GuardSet broken =
+        (jumps ? SetOf(kMaxActionChange) : 0) |
+        (std::min(value, reachable) < lowest_[i] ? SetOf(kActionMin) : 0) |
+        (std::max(value, reachable) > highest_[i] ? SetOf(kActionMax) : 0);
+    if (broken == 0) continue;
+    if (refuses_ && verdict.broken == 0)
+      verdict.refusal = RefusalOfAction(i, value, broken, before);
+    verdict.broken |= broken;
+    action[i] = std::clamp(reachable, lowest_[i], highest_[i]);
+  }
+  return verdict;
+}
+
+absl::Status Guards::RefusalOfAction(size_t element, float value,
+                                     GuardSet broken,
+                                     absl::Span<const float> before) const {
+  const std::string how =
+      value < lowest_[element]
+          ? absl::StrFormat("below action-min %g", lowest_[element])
+      : value > highest_[element] || (broken & SetOf(kMaxActionChange)) == 0
+          ? absl::StrFormat("above action-max %g", highest_[element])
+          : absl::StrFormat("more than max-action-change %g from %g",
+                            change_[element], before[element]);
+  return absl::OutOfRangeError(absl::StrFormat(
+      "%s of output %s would be %g, which is %s; check the input, or change "
+      "that guard or on-violation",
+      ElementText(version_.interface().outputs[action_port_], element),
+      Quote(version_.graph().outputs()[action_port_].name), value, how));
+}
+
+absl::Span<float* const> ClampedInputs::Edit(
+    const Plan& plan, absl::Span<const float* const> sent, int64_t rows) {
+  if (!ports_.empty()) return ports_;
+  values_.resize(rows * plan.input_size());
+  float* next = values_.data();
+  for (size_t port = 0; port < sent.size(); ++port) {
+    ports_.push_back(next);
+    next = std::copy_n(sent[port], rows * plan.inputs[port].size, next);
+  }
+  return ports_;
+}
+
+}  // namespace reflexd

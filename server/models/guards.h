@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "server/models/guard_settings.h"
+#include "server/models/version.h"
+
+namespace reflexd {
+
+// What guards made of one row.
+struct GuardVerdict {
+  GuardSet broken = 0;
+  absl::Status refusal;  // OK if they clamp.
+};
+
+// A model's guards, fitted to one version. Rows are in that version's order of
+// joints. Immutable.
+class Guards {
+ public:
+  // Refuses settings that do not fit the version, which must outlive the
+  // result.
+  static absl::StatusOr<std::shared_ptr<const Guards>> Fit(
+      const GuardSettings& settings, const Version& version);
+
+  bool bounds_inputs() const { return !features_.empty(); }
+  bool bounds_action() const { return !lowest_.empty(); }
+  bool bounds_change() const { return !change_.empty(); }
+
+  // These three are for guards that bound the action.
+  size_t action_port() const { return action_port_; }
+  size_t action_size() const { return lowest_.size(); }
+  // Where the action starts among all of a row's outputs.
+  size_t action_offset() const { return action_offset_; }
+
+  // Judges row `row` of each port's values.
+  GuardVerdict CheckInputs(const Revision& revision,
+                           absl::Span<const float* const> ports,
+                           int64_t row) const;
+  void ClampInputs(const Revision& revision, absl::Span<float* const> ports,
+                   int64_t row) const;
+
+  // Fills `pose` with what an episode's first action is bounded from. That is
+  // nothing unless the version reads the joints' positions.
+  void ReadPose(absl::Span<const float* const> ports, int64_t row,
+                std::vector<float>& pose) const;
+  // `before` is the robot's last action, its pose, or empty. Where the bound on
+  // change cannot be kept within the action's range, the range wins.
+  GuardVerdict ClampAction(absl::Span<const float> before, float* action) const;
+
+ private:
+  Guards(const Version& version, bool refuses)
+      : version_(version), refuses_(refuses) {}
+
+  absl::Status FitAction(const GuardSettings& settings);
+  absl::Status FitPose();
+  absl::Status FitInputs(const std::vector<float>& bounds);
+  absl::Status RefusalOfAction(size_t element, float value, GuardSet broken,
+                               absl::Span<const float> before) const;
+
+  const Version& version_;
+  const bool refuses_;
+
+  size_t action_port_ = 0;
+  size_t action_offset_ = 0;
+  // For each element of the action, or empty.
+  std::vector<float> lowest_;
+  std::vector<float> highest_;
+  std::vector<float> change_;
+  std::vector<uint32_t> pose_elements_;  // Of the input `pose_port_`.
+  size_t pose_port_ = 0;
+
+  std::vector<InputFeature> features_;
+  std::vector<float> deviations_;  // For each of `features_`.
+};
+
+// A copy of some rows of inputs, for guards to clamp. Reusing one allocates
+// nothing.
+class ClampedInputs {
+ public:
+  void Clear() { ports_.clear(); }
+  // Copies `rows` rows of `sent` at the first call after Clear.
+  absl::Span<float* const> Edit(const Plan& plan,
+                                absl::Span<const float* const> sent,
+                                int64_t rows);
+  // The copy if there is one, and otherwise `sent`.
+  absl::Span<const float* const> Or(absl::Span<const float* const> sent) const {
+    return ports_.empty()
+               ? sent
+               : absl::Span<const float* const>(ports_.data(), ports_.size());
+  }
+
+ private:
+  std::vector<float> values_;
+  std::vector<float*> ports_;
+};
+
+}  // namespace reflexd
