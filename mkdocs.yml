@@ -27,6 +27,7 @@ nav:
   - Guides:
       - serving.md
       - convert.md
+      - guards.md
       - python.md
       - cpp.md
       - same-computer.md

@@ -8,7 +8,7 @@ namespace reflexd {
 
 SessionLoad SessionLoad::Of(const Version* version) {
   if (version == nullptr) return {};
-  constexpr int64_t kRecordBytes = 288;
+  constexpr int64_t kRecordBytes = 312;
   const bool on_host = version->placement().device == DeviceChoice::kCpu;
   const int64_t floats = version->plan().output_size() +
                          (on_host ? 2 * version->plan().state_size() : 0);

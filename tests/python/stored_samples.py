@@ -78,8 +78,20 @@ def logged_state(folder):
         (folder / "logged_state").write_bytes(session.state)
 
 
+def guarded_token(folder):
+    """A token that holds its action, after one step."""
+    model = {"m": folder / "model.json"}
+    with reflexd.serve(model, program=program("reflexd")) as client:
+        client.models.update_normalization("m", EPISODE, prior_count=4)
+        client.models.update("m", max_action_change=0)
+        session = client.session("m", "robot")
+        session.step(EPISODE[0, 0])
+        (folder / "guarded_token").write_bytes(session.state)
+
+
 def main(folder):
     logged_state(folder)
+    guarded_token(folder)
     flags = [f"--model=m={folder / 'model.json'}", "--drain=0s"]
     with tempfile.TemporaryDirectory() as scratch, running_database() as database:
         local = Server(Path(scratch, "local"), flags).start()

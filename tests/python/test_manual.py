@@ -108,7 +108,7 @@ def test_the_tutorial(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["serving", "lifecycle", "normalization", "training", "exports"]
+    "page", ["serving", "guards", "lifecycle", "normalization", "training", "exports"]
 )
 def test_a_guides_commands_print_what_it_shows(page, serve, tmp_path):
     server = serve("--model", f"cartpole={CARTPOLE}")
@@ -127,7 +127,7 @@ def test_a_guides_commands_print_what_it_shows(page, serve, tmp_path):
     with reflexd.Client(server.address) as client:
         gentler = client.evaluate("cartpole", seen / 10) / 2
         np.savez(tmp_path / "demos.npz", observation=seen / 10, force=gentler)
-        robots = client.vector_session("cartpole", 32)
+        robots = client.vector_session("cartpole", 32, partial=page == "guards")
         for command, promised in commands("".join(shown)):
             for observations in seen:  # Robots run meanwhile.
                 robots.step(observations)

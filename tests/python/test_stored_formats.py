@@ -95,3 +95,15 @@ def test_a_state_with_a_log(serve, path):
         client.models.update_normalization("m", EPISODE, prior_count=4)
         session = client.session("m", "robot", state=path.read_bytes())
         assert session.step(EPISODE[2, 0]) == near(expected["actions"][0][2:3])
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/guarded_token")))
+def test_a_token_with_its_action(serve, path):
+    expected = json.loads(path.with_name("expected.json").read_text())
+    server = serve(f"--model=m={path.with_name('model.json')}")
+    with reflexd.Client(server.address) as client:
+        client.models.update_normalization("m", EPISODE, prior_count=4)
+        client.models.update("m", max_action_change=0)
+        session = client.session("m", "robot", state=path.read_bytes())
+        assert session.step(EPISODE[1, 0]) == near(expected["actions"][0][:1])
+        assert session.last.clamped == [["max-action-change"]]

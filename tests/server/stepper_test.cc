@@ -275,9 +275,9 @@ TEST_F(StepperTest, AnyDamageToATokenIsNoticed) {
     }
   }
   std::string newer = token;
-  newer[3] = 3;
+  newer[3] = 4;
   EXPECT_TRUE(Refuses({{"a", kY, 1, false, newer}},
-                      StatusCode::kInvalidArgument, {"format version 3"}));
+                      StatusCode::kInvalidArgument, {"format version 4"}));
   snapshot_.versions.clear();
   Activate(TinyPolicy(2));
   Restart();
