@@ -29,7 +29,8 @@ endfunction()
 
 reflexd_protos(proto
   MESSAGES reflex/v1/analysis.proto reflex/v1/normalization.proto
-           reflex/v1/sessions.proto reflex/v1/tensor.proto
+           reflex/v1/rollouts.proto reflex/v1/sessions.proto
+           reflex/v1/tensor.proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto
            reflex/v1/training.proto)
 
