@@ -1,0 +1,97 @@
+#pragma once
+
+// The unit in which an experience log is compressed, written and read. A
+// segment is such blocks end to end. Numbers are little-endian:
+//
+//   "RXB" | this layout's version (1) | the records' format (4)
+//   | first and last time (8 each) | records (4) | keys (4)
+//   | size of the records (4) | size of the frame (4) | the frame's XXH3 (8)
+//   | XXH3 of all that comes before (8)
+//   the keys (4 each)
+//   a Zstandard frame of the records
+//
+// The frame's checksum covers the keys too.
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+struct ZSTD_CCtx_s;
+
+namespace reflexd {
+
+inline constexpr int64_t kMaxBlockBytes = int64_t{1} << 30;
+
+// What can be known of a block without decompressing it.
+struct BlockSummary {
+  uint32_t format = 1;  // Of the records. Their producer numbers it.
+  // Of the earliest and the latest record, as UnixNanos gives them.
+  int64_t first_time = 0;
+  int64_t last_time = 0;
+  uint32_t records = 0;
+  // What readers can select it by, such as hashes of its sessions. May be none.
+  std::vector<uint32_t> keys;
+};
+
+// Some records of one stream, in an encoding that only their producer knows.
+struct LogBlock {
+  BlockSummary summary;
+  std::string bytes;
+  // Optional, ascending offsets at which `bytes` change their kind. Each kind
+  // is then coded by its own statistics. They are not stored.
+  std::vector<size_t> breaks;
+};
+
+struct BlockQuery {
+  // Blocks that may have a record from `since` to before `until`.
+  int64_t since = 0;
+  int64_t until = std::numeric_limits<int64_t>::max();
+  std::vector<uint32_t> keys;  // Sorted. If any, only blocks with one of them.
+
+  bool Overlaps(int64_t first_time, int64_t last_time) const {
+    return last_time >= since && first_time < until;
+  }
+  bool Selects(const BlockSummary& summary) const;
+};
+
+// A block as it is stored.
+struct PackedBlock {
+  BlockSummary summary;
+  std::string bytes;  // With the header.
+  // Counts this process's blocks, so that one written twice is stored once.
+  uint64_t serial = 0;
+};
+
+// Keeps the compressor's memory from block to block. Not thread-safe.
+class BlockPacker {
+ public:
+  BlockPacker();
+  absl::StatusOr<PackedBlock> Pack(const LogBlock& block);
+
+ private:
+  std::unique_ptr<ZSTD_CCtx_s, size_t (*)(ZSTD_CCtx_s*)> context_;
+  std::string buffer_;
+  uint64_t packed_ = 0;
+};
+
+struct BlockHeader {
+  static constexpr size_t kBytes = 56;
+
+  // Takes at least kBytes. Damage is DATA_LOSS, and a later release's layout is
+  // FAILED_PRECONDITION.
+  static absl::StatusOr<BlockHeader> Parse(absl::string_view bytes);
+
+  BlockSummary summary;  // Without its keys.
+  size_t key_count = 0;
+  size_t block_bytes = 0;  // With the header.
+};
+
+// Its errors are those of BlockHeader::Parse.
+absl::StatusOr<LogBlock> UnpackBlock(absl::string_view packed);
+
+}  // namespace reflexd
