@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 
 namespace reflexd {
 
@@ -15,6 +16,13 @@ inline double Seconds(Duration duration) {
 
 inline Duration DurationOf(double seconds) {
   return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+}
+
+// The time of day, for what is stored or compared between machines.
+inline int64_t UnixNanos() {
+  return std::chrono::nanoseconds(
+             std::chrono::system_clock::now().time_since_epoch())
+      .count();
 }
 
 // Monotonic time, which tests replace.
