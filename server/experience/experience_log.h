@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -29,6 +28,8 @@ class LogProducer {
   virtual void Flush(Stepper& stepper, const Write& write) = 0;
   // Whether it has gathered so much that it should not wait for the next flush.
   virtual bool IsFilling(Stepper& /*stepper*/) { return false; }
+  // The records that it has had no room for since the last call.
+  virtual int64_t TakeDropped(Stepper& /*stepper*/) { return 0; }
 
  protected:
   ~LogProducer() = default;
@@ -42,7 +43,8 @@ class ExperienceLog {
  public:
   using Visitor = std::function<absl::Status(LogBlock&)>;
 
-  // All must outlive it. With a store that keeps nothing, streams are in memory.
+  // All must outlive it. With a store that keeps nothing, streams are in
+  // memory.
   ExperienceLog(Catalog& catalog, Dispatcher& dispatcher, Store& store,
                 std::vector<LogProducer*> producers);
   ~ExperienceLog();
@@ -53,8 +55,9 @@ class ExperienceLog {
   // UNAVAILABLE if the disk, the database or a replica takes over ten seconds.
   absl::Status Barrier(Reach reach = Reach::kAllReplicas);
 
-  // Visits the blocks that `query` selects, each replica's in the order in which
-  // it wrote them. Returns how many it left out because they are damaged. Slow.
+  // Visits the blocks that `query` selects, each replica's in the order in
+  // which it wrote them. Returns how many it left out because they are damaged,
+  // or because `visit` called them DATA_LOSS. Slow.
   absl::StatusOr<int64_t> Read(const std::string& model,
                                const std::string& stream, BlockQuery query,
                                const Visitor& visit) const;
@@ -67,11 +70,12 @@ class ExperienceLog {
 
  private:
   // What only the log's thread knows of a stream.
-  struct Backlog {
-    std::deque<std::vector<PackedBlock>> flushes;  // That are not yet stored.
-    int64_t bytes = 0;
+  struct Outbox {
+    std::vector<PackedBlock> blocks;  // That are not yet stored.
+    int64_t bytes = 0;                // Of `blocks`.
     int64_t bytes_since_trim = 0;
     StreamBounds trimmed_to;
+    TimePoint trim_due;
     bool is_failing = false;
   };
 
@@ -80,18 +84,25 @@ class ExperienceLog {
     int64_t dropped_records = 0;
   };
 
-  void Run();
-  bool IsAnyFilling();
-  // Fails if any stream's backlog remains.
-  absl::Status FlushAll();
-  absl::Status Flush(Stepper& stepper, LogProducer& producer);
-  absl::Status Drain(const StreamKey& key, const StreamBounds& bounds,
-                     Backlog& backlog);
-  void Count(const StreamKey& key, const Counts& added);
-  // Enforces age, also where nothing is written, and removes what is obsolete.
-  void Sweep(SegmentStore& segments);
+  // Returns the number of the first flush that will begin after the call.
+  uint64_t WantFlush();
   SegmentStore& SegmentsFor(const StreamBounds& bounds) const;
-  LogProducer* ProducerOf(const std::string& stream) const;
+
+  // The rest runs on the log's thread.
+  void Run();
+  void AwaitNextFlush();
+  bool IsAnyFilling();
+  // These three fail if blocks remain in an outbox.
+  absl::Status FlushAll();
+  absl::Status Flush(const StreamKey& key, Stepper& stepper,
+                     LogProducer& producer);
+  absl::Status Drain(const StreamKey& key, const StreamBounds& bounds,
+                     Outbox& outbox);
+  void Trim(const StreamKey& key, const StreamBounds& bounds, Outbox& outbox);
+  static void NoteResult(const StreamKey& key, const absl::Status& status,
+                         Outbox& outbox);
+  void Count(const StreamKey& key, const Counts& added);
+  void RemoveObsolete(SegmentStore& segments);
 
   Catalog& catalog_;
   Dispatcher& dispatcher_;
@@ -100,7 +111,9 @@ class ExperienceLog {
   SegmentStore& durable_;  // It is `in_memory_` if the store keeps nothing.
 
   BlockPacker packer_;
-  std::map<StreamKey, Backlog> backlogs_;
+  std::map<StreamKey, Outbox> outboxes_;
+  TimePoint flush_due_;
+  TimePoint sweep_due_;
 
   mutable Mutex mutex_;
   CondVar changed_;
@@ -111,6 +124,7 @@ class ExperienceLog {
   absl::Status last_flush_ ABSL_GUARDED_BY(mutex_);
   std::map<StreamKey, Counts> counts_ ABSL_GUARDED_BY(mutex_);
 
+  // Last, since it uses the rest until it is gone.
   ThreadPool thread_{"reflexd-log", 1, ThreadPool::Priority::kBackground};
 };
 

@@ -18,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kDatabaseFile[] = "reflexd.db";
+constexpr char kExperienceFolder[] = "experience";
 constexpr char kLockFile[] = "lock";
 constexpr char kReserveFile[] = "reserve";
 constexpr char kStaleSessionsFile[] = "sessions-are-stale";
@@ -36,15 +37,14 @@ absl::Status CreatePrivateFile(const fs::path& path) {
   return absl::OkStatus();
 }
 
-// Makes the names in a directory survive a loss of power, where it can be read.
+}  // namespace
+
 void SyncDirectory(const fs::path& path) {
   const int directory = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (directory < 0) return;
   fsync(directory);
   close(directory);
 }
-
-}  // namespace
 
 DataDirectory::~DataDirectory() {
   for (const int file : {reserve_, lock_}) {
@@ -91,7 +91,8 @@ void DataDirectory::MakePrivate() const {
        entry.increment(error)) {
     const std::string name = entry->path().filename().string();
     if (name.starts_with(kDatabaseFile) || name == kLockFile ||
-        name == kReserveFile || name == kStaleSessionsFile) {
+        name == kReserveFile || name == kStaleSessionsFile ||
+        name == kExperienceFolder) {
       fs::permissions(entry->path(), kOtherUsers, fs::perm_options::remove,
                       ignored);
     } else if (name != "lost+found") {
@@ -105,6 +106,10 @@ void DataDirectory::MakePrivate() const {
 
 std::string DataDirectory::database_path() const {
   return (path_ / kDatabaseFile).string();
+}
+
+std::string DataDirectory::experience_path() const {
+  return (path_ / kExperienceFolder).string();
 }
 
 absl::Status DataDirectory::CheckRoom(int64_t bytes) const {

@@ -8,6 +8,9 @@
 
 namespace reflexd {
 
+// Makes the names in a directory survive a loss of power, where it can be read.
+void SyncDirectory(const std::filesystem::path& path);
+
 // The directory of an SQLite store, and the files beside the database: a lock
 // against other servers, and a reserve of space for when the disk is full. Not
 // thread-safe.
@@ -23,6 +26,8 @@ class DataDirectory {
 
   // Absolute, so that SQLite cannot take it for a URI.
   std::string database_path() const;
+  // The folder of the experience logs.
+  std::string experience_path() const;
 
   // Refuses `bytes` of data that would leave statistics and sessions no room.
   absl::Status CheckRoom(int64_t bytes) const;

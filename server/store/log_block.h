@@ -5,12 +5,11 @@
 //
 //   "RXB" | this layout's version (1) | the records' format (4)
 //   | first and last time (8 each) | records (4) | keys (4)
-//   | size of the records (4) | size of the frame (4) | the frame's XXH3 (8)
+//   | size of the records (4) | size of the frames (4)
+//   | XXH3 of the keys and the frames (8)
 //   | XXH3 of all that comes before (8)
 //   the keys (4 each)
-//   a Zstandard frame of the records
-//
-// The frame's checksum covers the keys too.
+//   the records, in one or more Zstandard frames
 
 #include <cstdint>
 #include <limits>
@@ -65,6 +64,7 @@ struct PackedBlock {
   std::string bytes;  // With the header.
   // Counts this process's blocks, so that one written twice is stored once.
   uint64_t serial = 0;
+  size_t unpacked_bytes = 0;
 };
 
 // Keeps the compressor's memory from block to block. Not thread-safe.

@@ -50,7 +50,8 @@ absl::Status EndStalledConnections(Sql& database) {
 PostgresLink::PostgresLink(std::string uri)
     : uri_(std::move(uri)), replica_(NewReplicaName()) {}
 
-absl::Status PostgresLink::Start() {
+absl::Status PostgresLink::Start(Guest& guest) {
+  guest_ = &guest;
   ASSIGN_OR_RETURN(std::unique_ptr<Postgres> database, Subscribe());
   watcher_ = std::jthread([this, database = std::move(database)](
                               const std::stop_token& stop) mutable {
@@ -133,6 +134,8 @@ absl::Status PostgresLink::Listen(Postgres& database,
         due = Clock().Now();
       } else if (payload == kObjectsChanged) {
         objects_changed_ = true;
+      } else if (payload == kFlushWanted) {
+        guest_->OnFlushWanted();
       } else if (!payload.starts_with('/')) {  // Left to later releases.
         const MutexLock lock(mutex_);
         changed_models_.insert(payload);
@@ -141,7 +144,9 @@ absl::Status PostgresLink::Listen(Postgres& database,
     if (Clock().Now() < due) continue;
     due = Clock().Now() + kRenewalPeriod;
     RETURN_IF_ERROR(RenewLeases(database));
-    // It may lack the right; a lost connection shows in the next round.
+    // These may fail for a full disk or a lack of rights. A lost connection
+    // shows in the next round.
+    guest_->OnRenewal(database).IgnoreError();
     EndStalledConnections(database).IgnoreError();
   }
   return absl::OkStatus();

@@ -23,11 +23,23 @@ class PostgresLink {
   // The payloads of notifications, besides a model's name.
   static constexpr char kObjectsChanged[] = "/objects";
   static constexpr char kLeaseWanted[] = "/lease";
+  static constexpr char kFlushWanted[] = "/flush";
+
+  // Has work done on the link's thread, and so must not wait.
+  class Guest {
+   public:
+    virtual void OnFlushWanted() = 0;
+    // Once a second, with the connection that listens.
+    virtual absl::Status OnRenewal(Sql& database) = 0;
+
+   protected:
+    ~Guest() = default;
+  };
 
   explicit PostgresLink(std::string uri);
 
-  // Returns once it listens.
-  absl::Status Start();
+  // Returns once it listens. `guest` must outlive the link.
+  absl::Status Start(Guest& guest);
 
   // This run's name in the database.
   const std::string& replica() const { return replica_; }
@@ -64,6 +76,7 @@ class PostgresLink {
 
   const std::string uri_;
   const std::string replica_;
+  Guest* guest_ = nullptr;
   std::atomic<bool> connected_ = false;
   std::atomic<TimePoint> reconnected_ = TimePoint::min();
   std::atomic<bool> objects_changed_ = false;

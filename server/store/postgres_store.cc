@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "server/store/postgres_link.h"
+#include "server/store/postgres_segments.h"
 #include "server/store/postgres_sessions.h"
 #include "server/store/sql_store.h"
 
@@ -50,6 +51,20 @@ constexpr const char* kPostgresMigrations[] = {R"(
     renewed TIMESTAMPTZ NOT NULL, PRIMARY KEY (model, key));
   ALTER TABLE sessions ADD COLUMN written BIGINT;
   ALTER TABLE sessions ALTER written SET DEFAULT txid_current();
+)",
+                                               R"(
+  CREATE TABLE log_blocks (
+    replica TEXT, serial BIGINT, model TEXT NOT NULL,
+    generation BIGINT NOT NULL, stream TEXT NOT NULL,
+    first_time BIGINT NOT NULL, last_time BIGINT NOT NULL,
+    bytes BIGINT NOT NULL, keys BIGINT[] NOT NULL, data BYTEA NOT NULL,
+    PRIMARY KEY (replica, serial));
+  ALTER TABLE log_blocks ALTER data SET STORAGE EXTERNAL;
+  CREATE INDEX log_blocks_by_time
+    ON log_blocks (model, generation, stream, last_time, first_time, bytes);
+  CREATE TABLE log_writers (
+    replica TEXT PRIMARY KEY, backend INTEGER, renewed TIMESTAMPTZ NOT NULL,
+    asked BIGINT NOT NULL DEFAULT 0, flushed BIGINT NOT NULL DEFAULT 0);
 )"};
 
 // Until the transaction ends.
@@ -70,10 +85,11 @@ class PostgresStore final : public SqlStore, public SharedStore {
   absl::Status Open(const std::string& uri) {
     ASSIGN_OR_RETURN(const auto database, Postgres::Connect(uri));
     RETURN_IF_ERROR(database->Transaction([&] { return Migrate(*database); }));
-    return link_.Start();
+    return link_.Start(segments_);
   }
 
   SharedStore* shared() override { return this; }
+  SegmentStore* segments() override { return &segments_; }
 
   absl::Status Update(const std::string& model,
                       const Decision& decide) override {
@@ -283,6 +299,8 @@ class PostgresStore final : public SqlStore, public SharedStore {
     return PostgresLink::Notify(database, PostgresLink::kObjectsChanged);
   }
 
+  PostgresSegments segments_{
+      link_};  // First, since the link's thread calls it.
   PostgresLink link_;
 };
 

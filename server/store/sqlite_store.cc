@@ -7,6 +7,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/store/data_directory.h"
+#include "server/store/segment_store.h"
 #include "server/store/sql_store.h"
 #include "server/store/sqlite.h"
 
@@ -100,6 +101,7 @@ class SqliteStore final : public SqlStore {
     const FairLock lock(mutex_);
     if (path.empty()) return Connect("");
     RETURN_IF_ERROR(directory_.emplace().Open(path));
+    segments_ = NewDiskSegments(directory_->experience_path());
     absl::Status status = Connect("");
     if (absl::IsResourceExhausted(status)) {
       directory_->ReleaseReserve();
@@ -111,6 +113,8 @@ class SqliteStore final : public SqlStore {
     if (status.ok()) ReclaimSpace();  // A crash may have cut that short.
     return status;
   }
+
+  SegmentStore* segments() override { return segments_.get(); }
 
   absl::Status Update(const std::string& /*model*/,
                       const Decision& decide) override {
@@ -349,6 +353,7 @@ class SqliteStore final : public SqlStore {
     if (directory_) directory_->FillReserve();
   }
 
+  std::unique_ptr<SegmentStore> segments_;
   FairMutex mutex_;
   // Unset for a store that keeps nothing.
   std::optional<DataDirectory> directory_ ABSL_GUARDED_BY(mutex_);

@@ -80,6 +80,7 @@ struct SessionChunk {
   std::vector<StoredSession> sessions;
 };
 
+class SegmentStore;
 class SharedStore;
 
 // What outlives the server. Thread-safe, and slow: keep it off the serving
@@ -97,6 +98,8 @@ class Store {
 
   // Null unless other servers may use it too.
   virtual SharedStore* shared() { return nullptr; }
+  // For the experience logs. Null if the store keeps nothing.
+  virtual SegmentStore* segments() { return nullptr; }
 
   // Applies the change that `decide` gives, if any. No other server changes the
   // model meanwhile.

@@ -1,0 +1,3 @@
+reflexd_folder(experience
+  SOURCES experience_log.cc
+  PUBLIC reflexd::lifecycle)
