@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "server/lifecycle/guard_fit.h"
 #include "server/lifecycle/settings.h"
@@ -21,6 +22,12 @@ ModelSnapshot ModelSnapshotOf(const ModelState& state, bool require_steps) {
   ModelSnapshot snapshot{
       .name = state.name,
       .canary_share = record.canary_share(),
+      .canary_sessions = {record.canary_sessions().begin(),
+                          record.canary_sessions().end()},
+      .canary_serial = record.canary_serial(),
+      .shadow_serial = record.shadow_serial(),
+      .vacated = {record.vacated_versions().begin(),
+                  record.vacated_versions().end()},
       .require_steps = require_steps || record.settings().require_steps(),
       .record_rows = record.settings().record_rows(),
       .reset_every = record.settings().reset_every(),
@@ -32,6 +39,7 @@ ModelSnapshot ModelSnapshotOf(const ModelState& state, bool require_steps) {
     if (kept->record.revoked()) snapshot.revoked.insert(number);
     if (number == record.active_version()) snapshot.active = kept->loaded;
     if (number == record.canary_version()) snapshot.canary = kept->loaded;
+    if (number == record.shadow_version()) snapshot.shadow = kept->loaded;
   }
   return snapshot;
 }
@@ -102,6 +110,14 @@ std::string Summary(const StoreChange& change, const ModelState& after) {
   if (record.canary_version() != 0) {
     absl::StrAppendFormat(&text, "; canary %d at %g", record.canary_version(),
                           record.canary_share());
+  }
+  if (const int named = record.canary_sessions_size(); named > 0)
+    absl::StrAppend(&text, " and for ", named, " named sessions");
+  if (record.shadow_version() != 0)
+    absl::StrAppend(&text, "; shadow ", record.shadow_version());
+  if (!record.vacated_versions().empty()) {
+    absl::StrAppend(&text, "; sessions leave versions ",
+                    absl::StrJoin(record.vacated_versions(), ", "));
   }
   if (record.settings().ByteSizeLong() > 0) {
     // Current Protobuf puts a link before every debug string.

@@ -21,6 +21,9 @@ struct ModelSnapshot {
   VersionPtr canary;  // May be null.
   double canary_share = 0;
   std::set<std::string, std::less<>> canary_sessions;  // Besides its share.
+  uint64_t canary_serial = 0;  // Changes whenever a canary is set.
+  VersionPtr shadow;           // May be null.
+  uint64_t shadow_serial = 0;
   std::set<uint64_t> revoked;
   // Versions whose sessions leave them at their next step, for a new episode.
   std::set<uint64_t> vacated;

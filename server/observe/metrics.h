@@ -75,6 +75,9 @@ class MetricSink {
 
   virtual void AddCounter(const char* name, const char* help,
                           const Labels& labels, int64_t value) = 0;
+  // A counter of something that is not whole.
+  virtual void AddSum(const char* name, const char* help, const Labels& labels,
+                      double value) = 0;
   virtual void AddGauge(const char* name, const char* help,
                         const Labels& labels, double value) = 0;
   virtual void AddHistogram(const char* name, const char* help,

@@ -19,6 +19,11 @@ class Scrape final : public MetricSink {
         static_cast<double>(value);
   }
 
+  void AddSum(const char* name, const char* help, const Labels& labels,
+              double value) override {
+    Add(name, help, MetricType::Counter, labels).counter.value = value;
+  }
+
   void AddGauge(const char* name, const char* help, const Labels& labels,
                 double value) override {
     Add(name, help, MetricType::Gauge, labels).gauge.value = value;

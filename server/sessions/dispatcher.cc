@@ -26,6 +26,8 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
 void Dispatcher::Publish(ModelSnapshot snapshot) {
   if (const auto stepper = Find(snapshot.name); stepper.ok()) {
     (*stepper)->recorder().SetLimit(snapshot.record_rows);
+    (*stepper)->outcome_tally().Follow(snapshot);
+    (*stepper)->shadow_feed().Follow(snapshot);
     return (*stepper)->model().Publish(std::move(snapshot));
   }
   const auto stepper = std::make_shared<Stepper>(

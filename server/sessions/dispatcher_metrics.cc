@@ -84,6 +84,7 @@ void Dispatcher::Collect(MetricSink& sink) const {
                     "Rows answered with their stored reply.", labels,
                     metrics.retries.value());
     CollectViolations(snapshot->name, metrics.violations, sink);
+    stepper->outcome_tally().Collect(*snapshot, sink);
     sink.AddGauge("reflexd_sessions_open", "Open sessions.", labels,
                   static_cast<double>(stepper->sessions().open()));
     sink.AddCounter("reflexd_sessions_expired_total",

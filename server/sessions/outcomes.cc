@@ -220,6 +220,7 @@ absl::Status Outcomes::Add(const Outcome& outcome, const Standing& standing) {
   }
   covered_[outcome.row] = true;
   fresh_.push_back(outcome);
+  fresh_.back().may_be_copy = outcome.step >= standing.steps_here;
   return absl::OkStatus();
 }
 

@@ -20,6 +20,7 @@ class Outcomes {
     // The steps that a report can be about are from `first` to before `end`.
     uint64_t first = 0;
     uint64_t end = UINT64_MAX;
+    uint64_t steps_here = 0;  // One more than its last step, if it is open.
   };
   using StandingOf = absl::FunctionRef<Standing(size_t row)>;
 

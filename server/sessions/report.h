@@ -56,7 +56,10 @@ struct Outcome {
   absl::Span<const float> executed;
   size_t executed_port = 0;
   std::optional<Episode> episode;  // That it ends, if the robot saw it start.
-  uint32_t fingerprint = 0;        // The same for a copy, and never 0.
+  // Its step did not run here, or its session has closed since, so nothing here
+  // can tell whether it has been counted before.
+  bool may_be_copy = false;
+  uint32_t fingerprint = 0;  // The same for a copy, and never 0.
 };
 
 }  // namespace reflexd

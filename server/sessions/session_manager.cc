@@ -75,13 +75,17 @@ void SessionManager::Commit(absl::Span<StepJob* const> jobs,
 
 absl::StatusOr<int64_t> SessionManager::Close(
     absl::string_view owner, absl::Span<const absl::string_view> ids,
-    absl::Span<CountedReport> reported) {
+    absl::Span<Outcomes::Standing> standings) {
   int64_t closed = 0;
   RETURN_IF_ERROR(ForEachIndex(
       ids.size(), [&](SessionTable& table, TimePoint now, size_t i) {
         Session* session = table.Find({owner, ids[i]});
         if (session == nullptr) return;
-        if (!reported.empty()) reported[i] = session->reported;
+        if (!standings.empty()) {
+          standings[i] = {
+              .counted = session->reported,
+              .steps_here = session->open() ? session->last.number + 1 : 0};
+        }
         if (CloseIfOpen(table, now, *session)) ++closed;
       }));
   return closed;

@@ -39,11 +39,11 @@ class SessionManager {
   void Commit(absl::Span<StepJob* const> jobs,
               std::vector<StepJob*>& unblocked);
 
-  // These two return how many were open. `reported`, if given, gets the last
-  // report of each session that is found.
+  // These two return how many were open. `standings`, if given, gets what was
+  // known of each session that is found.
   absl::StatusOr<int64_t> Close(absl::string_view owner,
                                 absl::Span<const absl::string_view> ids,
-                                absl::Span<CountedReport> reported = {});
+                                absl::Span<Outcomes::Standing> standings = {});
   absl::StatusOr<int64_t> CloseAll(absl::string_view owner);
   // Frees expired sessions. A step never sees one, swept or not.
   void Sweep();

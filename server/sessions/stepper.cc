@@ -44,6 +44,7 @@ Outcomes::Standing StandingOfRow(const StepJob& job, size_t index) {
   if (row.refused()) return {.is_accepted = false};
   const Session& session = *job.claims.rows[index].session;
   Outcomes::Standing standing{.counted = session.reported, .end = row.step};
+  if (session.version != nullptr) standing.steps_here = session.last.number + 1;
   if (row.repeated || job.request.reset(index)) return standing;
   const StateToken* token = job.scan.rows[index].token;
   standing.first = token != nullptr ? token->step : session.last.number;
@@ -60,6 +61,8 @@ Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
       sessions_({context.clock, context.session_ttl, context.quota,
                  context.stopped, context.source != nullptr}) {
   recorder_.SetLimit(model_.snapshot()->record_rows);
+  outcome_tally_.Follow(*model_.snapshot());
+  shadow_feed_.Follow(*model_.snapshot());
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
@@ -201,14 +204,14 @@ absl::StatusOr<Stepper::Closed> Stepper::Close(const ReportedRows& rows) {
         rows.marks.size(), size);
   }
   Closed closed;
-  std::vector<CountedReport> counted(size);
+  std::vector<Outcomes::Standing> standings(size);
   ASSIGN_OR_RETURN(closed.sessions, sessions_.Close(rows.owner, rows.sessions,
-                                                    absl::MakeSpan(counted)));
+                                                    absl::MakeSpan(standings)));
   Outcomes outcomes;
   closed.report_error =
       outcomes.Read(*model_.snapshot(), rows, [&](size_t row) {
-        return Outcomes::Standing{CheckSessionId(rows.sessions[row]).ok(),
-                                  counted[row]};
+        standings[row].is_accepted = CheckSessionId(rows.sessions[row]).ok();
+        return standings[row];
       });
   for (StepObserver* observer : observers_) {
     observer->ObserveOutcomes(outcomes.fresh());

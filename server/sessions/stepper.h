@@ -5,8 +5,10 @@
 #include <memory>
 
 #include "core/base/receiver.h"
+#include "server/sessions/outcome_tally.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_manager.h"
+#include "server/sessions/shadow_feed.h"
 #include "server/sessions/step_queue.h"
 #include "server/sessions/step_workers.h"
 
@@ -33,6 +35,8 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   Model& model() { return model_; }
   SessionManager& sessions() { return sessions_; }
   Recorder& recorder() { return recorder_; }
+  OutcomeTally& outcome_tally() { return outcome_tally_; }
+  ShadowFeed& shadow_feed() { return shadow_feed_; }
   const StepMetrics& metrics() const { return metrics_; }
   bool idle() const { return queue_.idle(); }
 
@@ -68,7 +72,10 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   StepMetrics metrics_{*model_.snapshot()->violations};
   Recorder recorder_;
   ObservationFeed feed_;
-  const std::array<StepObserver*, 3> observers_{&metrics_, &recorder_, &feed_};
+  OutcomeTally outcome_tally_{context_.clock};
+  ShadowFeed shadow_feed_;
+  const std::array<StepObserver*, 5> observers_{&metrics_, &recorder_, &feed_,
+                                                &outcome_tally_, &shadow_feed_};
 };
 
 }  // namespace reflexd
