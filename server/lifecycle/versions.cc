@@ -1,5 +1,7 @@
 #include "server/lifecycle/versions.h"
 
+#include <algorithm>
+
 #include "core/base/status.h"
 #include "server/lifecycle/automatic_normalization.h"
 #include "server/lifecycle/settings.h"
@@ -41,20 +43,12 @@ std::string DescribeDifference(const Version& version, const Version& other) {
              : ports;
 }
 
-// For a request that names a version to serve.
-absl::StatusOr<const Version*> FindServable(const ModelState& state,
-                                            uint64_t version) {
-  if (version == 0) return Invalid("name a version; they count from 1");
-  ASSIGN_OR_RETURN(const KeptVersion* kept, state.Find(version));
-  if (!kept->record.revoked()) return kept->loaded.get();
-  return absl::FailedPreconditionError(
-      absl::StrFormat("model '%s' version %d is revoked; undo that first",
-                      state.name, version));
-}
-
-void EndCanary(stored::Model& record) {
-  record.clear_canary_version();
-  record.clear_canary_share();
+void VacateAllButActive(ModelState& state) {
+  state.record.clear_vacated_versions();
+  for (const auto& [number, kept] : state.versions) {
+    if (number != state.record.active_version())
+      state.record.add_vacated_versions(number);
+  }
 }
 
 // What remains is what keeps anything from bringing the model back by itself.
@@ -63,6 +57,8 @@ stored::Model RecordAfterDeletion(stored::Model record) {
   record.clear_active_version();
   record.clear_settings();
   record.clear_unstored_startup_source();
+  record.clear_vacated_versions();
+  record.clear_shadow_version();
   EndCanary(record);
   return record;
 }
@@ -75,35 +71,9 @@ absl::Status ActivateVersion(Catalog& catalog,
   return catalog.Change(
       request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
         response.set_previous_version(edit.state.record.active_version());
-        return Activate(request.version(), request.allow_port_change(), edit);
-      });
-}
-
-absl::Status SetCanary(Catalog& catalog, const api::SetCanaryRequest& request,
-                       api::SetCanaryResponse& response) {
-  if (!(request.share() >= 0 && request.share() <= 1)) {
-    return Invalid("a canary's share is from 0 to 1, not %g", request.share());
-  }
-  return catalog.Change(
-      request.model(), RequestKey::Of(request), response, [&](Edit& edit) {
-        stored::Model& record = edit.state.record;
-        edit.CountOperatorChange(request.share() == 0
-                                     ? "ended the canary"
-                                     : absl::StrCat("made version ",
-                                                    request.version(),
-                                                    " the canary"));
-        EndCanary(record);
-        if (request.share() == 0) return absl::OkStatus();
-        ASSIGN_OR_RETURN(const Version* version,
-                         FindServable(edit.state, request.version()));
-        if (request.version() == record.active_version()) {
-          return absl::FailedPreconditionError(absl::StrFormat(
-              "version %d is the active one; upload a canary with 'hold'",
-              request.version()));
-        }
-        RETURN_IF_ERROR(CheckSamePorts(edit.state, *version));
-        record.set_canary_version(request.version());
-        record.set_canary_share(request.share());
+        RETURN_IF_ERROR(
+            Activate(request.version(), request.allow_port_change(), edit));
+        if (request.now()) VacateAllButActive(edit.state);
         return absl::OkStatus();
       });
 }
@@ -123,6 +93,8 @@ absl::Status RevokeVersion(Catalog& catalog,
         }
         if (!request.undo() && number == record.canary_version())
           EndCanary(record);
+        if (!request.undo() && number == record.shadow_version())
+          record.clear_shadow_version();
         kept->record.set_revoked(!request.undo());
         response.set_sessions(kept->loaded->sessions() +
                               edit.state.used_elsewhere[number]);
@@ -193,6 +165,16 @@ absl::Status Activate(uint64_t version, bool allow_port_change, Edit& edit) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<const Version*> FindServable(const ModelState& state,
+                                            uint64_t version) {
+  if (version == 0) return Invalid("name a version; they count from 1");
+  ASSIGN_OR_RETURN(const KeptVersion* kept, state.Find(version));
+  if (!kept->record.revoked()) return kept->loaded.get();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("model '%s' version %d is revoked; undo that first",
+                      state.name, version));
+}
+
 absl::Status CheckSamePorts(const ModelState& state, const Version& candidate) {
   ASSIGN_OR_RETURN(const KeptVersion* active, state.Find(0));
   if (candidate.HasSamePorts(*active->loaded)) return absl::OkStatus();
@@ -207,6 +189,31 @@ absl::Status CheckSamePorts(const ModelState& state, const Version& candidate) {
 void MakeActive(uint64_t version, ModelState& state) {
   state.record.set_active_version(version);
   EndCanary(state.record);
+  SetVacated(version, false, state);
+  const auto shadow = state.versions.find(state.record.shadow_version());
+  if (shadow != state.versions.end() &&
+      (shadow->first == version || !shadow->second->loaded->HasSamePorts(
+                                       *state.versions.at(version)->loaded)))
+    state.record.clear_shadow_version();
+}
+
+void EndCanary(stored::Model& record) {
+  record.clear_canary_version();
+  record.clear_canary_share();
+  record.clear_canary_sessions();
+  record.clear_canary_rules();
+  record.clear_ended_canary();
+}
+
+void SetVacated(uint64_t version, bool vacated, ModelState& state) {
+  auto& numbers = *state.record.mutable_vacated_versions();
+  numbers.erase(std::remove_if(numbers.begin(), numbers.end(),
+                               [&](uint64_t number) {
+                                 return number == version ||
+                                        !state.versions.contains(number);
+                               }),
+                numbers.end());
+  if (vacated && state.versions.contains(version)) numbers.Add(version);
 }
 
 bool ApplyRetention(const CatalogOptions& options, ModelState& state) {
@@ -226,6 +233,7 @@ bool ApplyRetention(const CatalogOptions& options, ModelState& state) {
     if ((put_by ? newer_from_people : newer) >= keep &&
         number != record.active_version() &&
         number != record.canary_version() &&
+        number != record.shadow_version() &&
         !state.used_elsewhere.contains(number) &&
         kept->loaded->sessions() == 0 && kept->loaded->last_used() < recently) {
       removed.push_back(number);

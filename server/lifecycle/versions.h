@@ -9,8 +9,6 @@ namespace reflexd {
 absl::Status ActivateVersion(Catalog& catalog,
                              const api::ActivateVersionRequest& request,
                              api::ActivateVersionResponse& response);
-absl::Status SetCanary(Catalog& catalog, const api::SetCanaryRequest& request,
-                       api::SetCanaryResponse& response);
 absl::Status RevokeVersion(Catalog& catalog,
                            const api::RevokeVersionRequest& request,
                            api::RevokeVersionResponse& response);
@@ -24,9 +22,17 @@ absl::Status DeleteModel(Catalog& catalog, const Dispatcher& dispatcher,
 // What ActivateVersion does within its change.
 absl::Status Activate(uint64_t version, bool allow_port_change, Edit& edit);
 
+// For a request that names a version to serve.
+absl::StatusOr<const Version*> FindServable(const ModelState& state,
+                                            uint64_t version);
 // Refuses a candidate whose ports differ from the active version's.
 absl::Status CheckSamePorts(const ModelState& state, const Version& candidate);
+// Ends the canary, and a shadow that no longer fits. `state` must have
+// `version`.
 void MakeActive(uint64_t version, ModelState& state);
+void EndCanary(stored::Model& record);
+// Says whether a version's sessions must leave it at their next step.
+void SetVacated(uint64_t version, bool vacated, ModelState& state);
 
 // Removes what the retention limit no longer spares, and says whether there was
 // any.
