@@ -7,9 +7,11 @@
 #include "core/base/status.h"
 #include "server/lifecycle/download.h"
 #include "server/lifecycle/normalization.h"
+#include "server/lifecycle/rollout_changes.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
+#include "server/rollouts/rollouts.h"
 #include "server/services/analysis_handler.h"
 #include "server/services/convert.h"
 #include "server/services/describe.h"
@@ -140,6 +142,7 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
   add.Unary("DeleteModel", changing, DeleteModel, catalog, dispatcher);
   add.Unary("ActivateVersion", changing, ActivateVersion, catalog);
   add.Unary("SetCanary", changing, SetCanary, catalog);
+  add.Unary("SetShadow", changing, SetShadow, catalog);
   add.Unary("RevokeVersion", changing, RevokeVersion, catalog);
   add.Unary("UpdateNormalization", changing, UpdateNormalizationRpc, catalog);
   add.Unary("RollbackNormalization", changing, RollbackNormalization, catalog,
@@ -160,6 +163,17 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
   add.Add<SourceHandler<SessionExport, api::ExportSessionsRequest,
                         api::ExportSessionsResponse>>(
       "ExportSessions", threads.transferring, dispatcher);
+}
+
+void AddRolloutReports(Router& router, Catalog& catalog, Dispatcher& dispatcher,
+                       ExperienceLog& log, Shadows& shadows,
+                       ModelsThreads& threads) {
+  const Registrar add{router};
+  WorkQueue& comparing = threads.comparing;
+  add.Unary("GetOutcomes", comparing, GetOutcomes, catalog, dispatcher, log);
+  add.Unary("CompareVersions", comparing, CompareVersions, catalog, dispatcher,
+            log);
+  add.Unary("GetShadow", comparing, GetShadow, catalog, shadows, log);
 }
 
 }  // namespace reflexd

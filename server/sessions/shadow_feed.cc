@@ -1,0 +1,111 @@
+#include "server/sessions/shadow_feed.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace reflexd {
+namespace {
+
+constexpr size_t kMaxShadowSteps = size_t{1} << 16;
+constexpr size_t kMaxShadowValues = size_t{1} << 22;
+// So that asking for the report, or stopping the server, does not wait long.
+constexpr double kMaxShadowSeconds = 1;
+
+// All the memory is taken at once, so that no step waits for a vector to grow.
+void MakeReady(ShadowSteps& steps) {
+  steps.steps.clear();
+  steps.values.clear();
+  steps.ids.clear();
+  steps.seconds = 0;
+  steps.skipped = 0;
+  if (steps.target.version == nullptr) return;
+  const Plan& plan = steps.target.version->plan();
+  steps.steps.reserve(kMaxShadowSteps);
+  steps.values.reserve(kMaxShadowValues + plan.input_size() +
+                       plan.output_size());
+  steps.ids.reserve(kMaxShadowSteps * 32);
+}
+
+ShadowTarget ShadowTargetOf(const ModelSnapshot& snapshot) {
+  if (snapshot.shadow == nullptr) return {};
+  const std::vector<Port>& ports = snapshot.shadow->graph().outputs();
+  const auto named = std::ranges::find(
+      ports, snapshot.guard_settings.action_output, &Port::name);
+  return {
+      snapshot.shadow, snapshot.shadow_serial,
+      named == ports.end() ? 0 : static_cast<size_t>(named - ports.begin())};
+}
+
+}  // namespace
+
+void ShadowFeed::Follow(const ModelSnapshot& snapshot) {
+  ShadowSteps fresh{ShadowTargetOf(snapshot)};
+  MakeReady(fresh);
+  const MutexLock lock(mutex_);
+  if (fresh.target == waiting_.target) return;
+  on_ = fresh.target.version != nullptr;
+  std::swap(fresh, waiting_);
+}
+
+bool ShadowFeed::HasRoom() const {
+  return waiting_.steps.size() < kMaxShadowSteps &&
+         waiting_.values.size() < kMaxShadowValues &&
+         waiting_.seconds < kMaxShadowSeconds;
+}
+
+void ShadowFeed::Observe(const StepJob& job) {
+  if (!on_.load(std::memory_order_relaxed)) return;
+  const MutexLock lock(mutex_);
+  const Version* shadow = waiting_.target.version.get();
+  if (shadow == nullptr || !shadow->HasSamePorts(*job.result.versions.front()))
+    return;
+  const Plan& plan = shadow->plan();
+  const size_t action_port = waiting_.target.action_port;
+  const absl::Span<const float* const> inputs =
+      job.claims.clamped_inputs.Or(job.claims.inputs.ports);
+  std::vector<float>& values = waiting_.values;
+  double seconds = shadow->EstimateSeconds(1);
+  for (size_t i = 0; i < job.size(); ++i) {
+    const RowResult& row = job.result.rows[i];
+    if (!row.runs() || row.version == shadow) continue;
+    if (!HasRoom()) {
+      ++waiting_.skipped;
+      continue;
+    }
+    const RowClaim& claim = job.claims.rows[i];
+    const absl::string_view id = job.request.sessions[i];
+    waiting_.steps.push_back(
+        {.session = claim.session->key_hash,
+         .number = row.step,
+         .earlier_mark = job.request.mark(i),
+         .mark = row.mark,
+         .id_start = static_cast<uint32_t>(waiting_.ids.size()),
+         .id_size = static_cast<uint16_t>(id.size()),
+         .started = row.started,
+         .follows_action = claim.follows_action});
+    waiting_.ids.append(id.data(), id.size());
+    const auto append = [&](const float* all, int64_t size) {
+      values.insert(values.end(), all + i * size, all + (i + 1) * size);
+    };
+    for (size_t port = 0; port < inputs.size(); ++port)
+      append(inputs[port], plan.inputs[port].size);
+    append(job.result.outputs[action_port].data(),
+           plan.outputs[action_port].size);
+    waiting_.seconds +=
+        std::exchange(seconds, shadow->placement().seconds_per_row);
+  }
+}
+
+void ShadowFeed::Take(ShadowSteps& steps) {
+  steps.target = target();
+  MakeReady(steps);
+  const MutexLock lock(mutex_);
+  if (steps.target == waiting_.target) std::swap(steps, waiting_);
+}
+
+ShadowTarget ShadowFeed::target() const {
+  const MutexLock lock(mutex_);
+  return waiting_.target;
+}
+
+}  // namespace reflexd
