@@ -1,10 +1,13 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <functional>
 #include <thread>
 #include <utility>
 
 #include "core/base/mutex.h"
+#include "core/base/thread_pool.h"
 #include "server/observe/clock.h"
 
 namespace reflexd {
@@ -21,6 +24,18 @@ inline std::jthread Repeat(Duration period, std::function<void()> task) {
           task();
         }
       });
+}
+
+// The same, on a thread of low priority that shows as `name`.
+inline std::jthread RepeatInBackground(const char* name, Duration period,
+                                       std::function<void()> task) {
+  return Repeat(period, [name, task = std::move(task), first = true]() mutable {
+    if (std::exchange(first, false)) {
+      pthread_setname_np(pthread_self(), name);
+      ThreadPool::SetPriority(ThreadPool::Priority::kBackground);
+    }
+    task();
+  });
 }
 
 }  // namespace reflexd

@@ -5,18 +5,24 @@
 
 #include "core/base/status.h"
 #include "server/app/front_door.h"
+#include "server/app/repeat.h"
 #include "server/app/replication.h"
 #include "server/app/upkeep.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
 #include "server/open_inference/service.h"
+#include "server/rollouts/canary_watch.h"
+#include "server/rollouts/outcome_stream.h"
+#include "server/rollouts/shadows.h"
 #include "server/services/services.h"
 #include "server/store/shared_store.h"
 #include "server/training/jobs.h"
 
 namespace reflexd {
 namespace {
+
+constexpr std::chrono::milliseconds kRolloutPeriod(100);
 
 // Takes SIGTERM and SIGINT from every thread that starts after it.
 class StopSignals {
@@ -87,12 +93,17 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   SharedStore* const shared = store.shared();
   MemoryBudget transfers(
       std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
+  OutcomeProducer outcomes;
+  Shadows shadows(dispatcher, catalog.options().recent);
+  ExperienceLog log(catalog, dispatcher, store, {&outcomes, &shadows});
+  CanaryWatch canaries(catalog, dispatcher, log);
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
   AddInferenceService(router, dispatcher);
   AddModelsService(router, catalog, store, devices, dispatcher, transfers,
                    models_threads);
+  AddRolloutReports(router, catalog, dispatcher, log, shadows, models_threads);
   AddTrainingService(router, jobs, dispatcher, transfers, training_threads);
   AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
   AddReflectionService(router);
@@ -102,6 +113,8 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
     router.Collect(sink);
     dispatcher.Collect(sink);
     jobs.Collect(sink);
+    shadows.Collect(sink);
+    CollectEndedCanaries(catalog, sink);
     sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",
                   {}, shared == nullptr || shared->connected() ? 1 : 0);
   };
@@ -118,6 +131,10 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
     return server.status();
   }
   const Upkeep upkeep(catalog, dispatcher, devices, health, shared != nullptr);
+  const std::jthread shadowing = RepeatInBackground(
+      "reflexd-shadow", kRolloutPeriod, [&] { shadows.CatchUp(); });
+  const std::jthread watching = RepeatInBackground(
+      "reflexd-canary", kRolloutPeriod, [&] { canaries.Look(); });
   std::optional<Replication> replication;
   if (shared != nullptr)
     replication.emplace(catalog, jobs, store, options.session_ttl);

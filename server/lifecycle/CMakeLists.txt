@@ -5,6 +5,6 @@ reflexd_folder(lifecycle
           receipts.cc
           start_up.cc stored_models.cc transfer.cc upload.cc versions.cc
           action_trial.cc automatic_normalization.cc bounded_update.cc
-          normalization_report.cc revisions.cc
+          normalization_report.cc revisions.cc rollout_changes.cc
   PUBLIC reflexd::sessions reflexd::store reflexd::stored_proto
   PRIVATE reflexd::cpu reflexd::exports reflexd::train)

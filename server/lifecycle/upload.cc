@@ -240,10 +240,10 @@ absl::Status EnlistVersion(const CatalogOptions& options,
     if (!activate)
       response.add_notices("Held: " + std::string(fit.message()) + ".");
   }
-  if (activate) MakeActive(number, state);
   response.set_active(activate);
   kept->record.set_held_by_operator(!activate && ActingAs::Current().is_person);
   state.versions[number] = kept;
+  if (activate) MakeActive(number, state);
   edit.checkpoint = {number, version.converted.empty()
                                  ? version.file
                                  : absl::string_view(version.converted)};

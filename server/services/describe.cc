@@ -67,6 +67,12 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
   *info.mutable_settings() = state.record.settings();
   info.set_canary_version(state.record.canary_version());
   info.set_canary_share(state.record.canary_share());
+  *info.mutable_canary_sessions() = state.record.canary_sessions();
+  if (state.record.has_canary_rules())
+    *info.mutable_canary_rules() = state.record.canary_rules();
+  if (state.record.has_ended_canary())
+    *info.mutable_ended_canary() = state.record.ended_canary();
+  info.set_shadow_version(state.record.shadow_version());
   info.set_version(version.number());
   info.set_format(kept.record.format());
   info.set_weights_digest(version.digest());

@@ -10,8 +10,10 @@ namespace reflexd {
 class Catalog;
 class Devices;
 class Dispatcher;
+class ExperienceLog;
 class Jobs;
 class Router;
+class Shadows;
 class Store;
 
 // Apart, so that transfers and conversions delay no rollback, and none of those
@@ -23,6 +25,7 @@ struct ModelsThreads {
   WorkQueue transferring{"reflexd-transfer", 2};
   WorkQueue importing{"reflexd-import", 2};
   WorkQueue analyzing{"reflexd-analyze", 1};
+  WorkQueue comparing{"reflexd-compare", 2};
 };
 
 // Apart, so that starting one job delays no look at another.
@@ -36,6 +39,10 @@ void AddInferenceService(Router& router, Dispatcher& dispatcher);
 void AddModelsService(Router& router, Catalog& catalog, Store& store,
                       Devices& devices, Dispatcher& dispatcher,
                       MemoryBudget& transfers, ModelsThreads& threads);
+// The methods of Models that read the experience log.
+void AddRolloutReports(Router& router, Catalog& catalog, Dispatcher& dispatcher,
+                       ExperienceLog& log, Shadows& shadows,
+                       ModelsThreads& threads);
 void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
                         MemoryBudget& transfers, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
