@@ -114,6 +114,48 @@ absl::StatusOr<std::string> Download(
   return std::move(*file.mutable_data());
 }
 
+absl::StatusOr<api::ActivateVersionResponse> Activate(
+    const Client& client, const std::string& model, uint64_t version,
+    const api::ActivateVersionRequest& options) {
+  api::ActivateVersionRequest request = ChangeOf(model, options);
+  request.set_version(version);
+  return client.Unary<api::ActivateVersionResponse>(request, {.resend = true});
+}
+
+absl::Status SetCanary(const Client& client, const std::string& model,
+                       uint64_t version, const api::SetCanaryRequest& options) {
+  api::SetCanaryRequest request = ChangeOf(model, options);
+  request.set_version(version);
+  return client.Unary<api::SetCanaryResponse>(request, {.resend = true})
+      .status();
+}
+
+absl::Status SetShadow(const Client& client, const std::string& model,
+                       uint64_t version) {
+  api::SetShadowRequest request = ChangeOf(model, api::SetShadowRequest());
+  request.set_version(version);
+  return client.Unary<api::SetShadowResponse>(request, {.resend = true})
+      .status();
+}
+
+absl::StatusOr<api::ShadowReport> GetShadow(const Client& client,
+                                            const std::string& model) {
+  api::GetShadowRequest request;
+  request.set_model(model);
+  return client.Unary<api::ShadowReport>(request, {.resend = true});
+}
+
+absl::StatusOr<api::CompareVersionsResponse> Compare(
+    const Client& client, const std::string& model, uint64_t first,
+    uint64_t second, const api::CompareVersionsRequest& options) {
+  api::CompareVersionsRequest request = options;
+  request.set_model(model);
+  request.clear_versions();
+  request.add_versions(first);
+  request.add_versions(second);
+  return client.Unary<api::CompareVersionsResponse>(request, {.resend = true});
+}
+
 absl::StatusOr<api::Normalization> UpdateNormalization(
     const Client& client, const std::string& model,
     absl::Span<const float> samples,

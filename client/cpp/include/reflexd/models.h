@@ -4,6 +4,7 @@
 // unless it has one, and is resent while the server is UNAVAILABLE, so it is
 // applied once. Client::Unary and Client::Stream reach the other methods.
 
+#include <cstdint>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -27,6 +28,29 @@ absl::StatusOr<reflex::v1::UploadCheckpointResponse> UploadBytes(
 absl::StatusOr<std::string> Download(
     const Client& client, const std::string& model,
     const reflex::v1::DownloadCheckpointRequest& options = {});
+
+// Chooses the version for sessions that start or reset. With `options.now`,
+// recurrent sessions move too, each as a new episode.
+absl::StatusOr<reflex::v1::ActivateVersionResponse> Activate(
+    const Client& client, const std::string& model, uint64_t version,
+    const reflex::v1::ActivateVersionRequest& options = {});
+
+// `options` gives the canary its share, its sessions and its rules. With no
+// share and no sessions, this ends the canary.
+absl::Status SetCanary(const Client& client, const std::string& model,
+                       uint64_t version,
+                       const reflex::v1::SetCanaryRequest& options);
+
+// Runs a version on live inputs, for no robot. Version 0 ends the shadow.
+absl::Status SetShadow(const Client& client, const std::string& model,
+                       uint64_t version);
+absl::StatusOr<reflex::v1::ShadowReport> GetShadow(const Client& client,
+                                                   const std::string& model);
+
+// The reply has a `better` version once the reported returns name one.
+absl::StatusOr<reflex::v1::CompareVersionsResponse> Compare(
+    const Client& client, const std::string& model, uint64_t first,
+    uint64_t second, const reflex::v1::CompareVersionsRequest& options = {});
 
 // Merges rows of observations into a Standardize layer's statistics. `options`
 // may name a version, a layer, a rule and a prior count, or ask for a dry run;

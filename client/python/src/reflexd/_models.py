@@ -216,26 +216,103 @@ def activate(
     version: int,
     *,
     allow_port_change: bool = False,
+    now: bool = False,
     request_id: str | None = None,
 ) -> Plan[v1.ActivateVersionResponse]:
-    """Chooses the version for sessions that start or reset from now on."""
+    """Chooses the version for sessions that start or reset from now on.
+
+    With `now`, recurrent sessions move too: each starts a new episode at its next step.
+    """
     request = v1.ActivateVersionRequest(
         model=model,
         version=version,
         allow_port_change=allow_port_change,
+        now=now,
         request_id=new_id(request_id),
     )
     return call(Rpc("Models/ActivateVersion", v1.ActivateVersionResponse, request))
 
 
 def set_canary(
-    model: str, version: int, share: float, *, request_id: str | None = None
+    model: str,
+    version: int,
+    share: float | None = None,
+    *,
+    sessions: Iterable[str] = (),
+    end_if_worse: bool = False,
+    max_violations: int | None = None,
+    request_id: str | None = None,
 ) -> Plan[None]:
-    """Sends a share of new episodes, from 0 to 1, to a version. 0 ends the canary."""
+    """Gives a version a share of new episodes, from 0 to 1, and those of `sessions`.
+
+    The canary can end itself: once `compare` would name the active version, or after
+    more than `max_violations` of its steps have broken a guard. A share of 0 without
+    sessions ends it.
+    """
+    ids = [sessions] if isinstance(sessions, str) else list(sessions)
+    if share is None and not ids:
+        raise ValueError("give the canary a share or sessions, or call end_canary")
     request = v1.SetCanaryRequest(
-        model=model, version=version, share=share, request_id=new_id(request_id)
+        model=model,
+        version=version,
+        share=share,
+        sessions=ids,
+        request_id=new_id(request_id),
     )
+    if end_if_worse:
+        request.rules.end_if_worse = True
+    if max_violations is not None:
+        request.rules.max_violations = max_violations
     yield Rpc("Models/SetCanary", v1.SetCanaryResponse, request)
+
+
+def end_canary(
+    model: str, *, now: bool = False, request_id: str | None = None
+) -> Plan[None]:
+    """Ends the canary. With `now`, its recurrent sessions leave at their next step."""
+    request = v1.SetCanaryRequest(model=model, now=now, request_id=new_id(request_id))
+    yield Rpc("Models/SetCanary", v1.SetCanaryResponse, request)
+
+
+def set_shadow(
+    model: str, version: int, *, request_id: str | None = None
+) -> Plan[None]:
+    """Runs a version on live inputs, for no robot. Version 0 ends the shadow."""
+    request = v1.SetShadowRequest(
+        model=model, version=version, request_id=new_id(request_id)
+    )
+    yield Rpc("Models/SetShadow", v1.SetShadowResponse, request)
+
+
+def get_shadow(model: str) -> Plan[v1.ShadowReport]:
+    """Says how the shadow's actions differ from those that the robots got."""
+    request = v1.GetShadowRequest(model=model)
+    return call(Rpc("Models/GetShadow", v1.ShadowReport, request))
+
+
+def outcomes(
+    model: str, *, last: float | None = None
+) -> Plan[list[v1.VersionOutcomes]]:
+    """Sums up each version's episodes: of the `last` seconds, or all that are kept."""
+    request = v1.GetOutcomesRequest(model=model)
+    if last is not None:
+        request.window.FromNanoseconds(round(last * 1e9))
+    rpc = Rpc("Models/GetOutcomes", v1.GetOutcomesResponse, request)
+    return list((yield from call(rpc)).versions)
+
+
+def compare(
+    model: str, *versions: int, last: float | None = None
+) -> Plan[v1.CompareVersionsResponse]:
+    """Compares the returns of two versions, or of the active one and the canary.
+
+    The reply's `better` is 0 until the evidence names a version. `last` counts only
+    that many seconds.
+    """
+    request = v1.CompareVersionsRequest(model=model, versions=versions)
+    if last is not None:
+        request.window.FromNanoseconds(round(last * 1e9))
+    return call(Rpc("Models/CompareVersions", v1.CompareVersionsResponse, request))
 
 
 def revoke(
