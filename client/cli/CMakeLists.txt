@@ -6,7 +6,7 @@ reflexd_folder(cli
           normalization_commands.cc output.cc output_file.cc progress.cc
           saved_session_commands.cc session_commands.cc values.cc
           recording_command.cc train_command.cc training_data.cc
-          version_commands.cc
+          rollout_commands.cc rollout_view.cc version_commands.cc
   PUBLIC reflexd::client reflexd::formats
   PRIVATE reflexd::exports reflexd::standard_proto
           reflexd::arrays reflexd::load reflexd::saved absl::time

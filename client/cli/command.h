@@ -107,6 +107,8 @@ std::unique_ptr<Command> NewDownloadCommand();
 std::unique_ptr<Command> NewVersionsCommand();
 std::unique_ptr<Command> NewActivateCommand();
 std::unique_ptr<Command> NewCanaryCommand();
+std::unique_ptr<Command> NewShadowCommand();
+std::unique_ptr<Command> NewCompareCommand();
 std::unique_ptr<Command> NewRevokeCommand();
 std::unique_ptr<Command> NewDeleteCommand();
 std::unique_ptr<Command> NewSetCommand();

@@ -46,7 +46,7 @@ class InspectCommand : public Command {
     Json json = ToJson(model);
     for (const char* only_when_served :
          {"name", "active_version", "sessions", "versions", "canary_version",
-          "canary_share", "version"}) {
+          "canary_share", "canary_sessions", "shadow_version", "version"}) {
       json.erase(only_when_served);
     }
     json["example_replayed"] = checkpoint.example.has_value();

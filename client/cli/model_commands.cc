@@ -5,6 +5,7 @@
 #include "client/cli/connection.h"
 #include "client/cli/model_info.h"
 #include "client/cli/model_settings.h"
+#include "client/cli/rollout_view.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
@@ -66,11 +67,7 @@ class DescribeCommand : public Command {
         {"Model", model.name()},
         {"Version", absl::StrCat(model.version(), active ? " (active)" : "")},
         {"Sessions", absl::StrCat(model.sessions())},
-        {"Canary", model.canary_version() == 0
-                       ? "none"
-                       : absl::StrFormat("version %d, for %g%% of new sessions",
-                                         model.canary_version(),
-                                         model.canary_share() * 100)},
+        {"Canary", CanaryText(model)},
         {"Settings", SettingsText(model.settings())},
         {"Device",
          absl::StrCat(
@@ -83,6 +80,9 @@ class DescribeCommand : public Command {
           {"", absl::StrCat("differs from the reference by at most ",
                             placement.measured_error())});
     }
+    if (model.shadow_version() != 0)
+      facts.push_back(
+          {"Shadow", absl::StrCat("version ", model.shadow_version())});
     return facts;
   }
 
@@ -98,15 +98,16 @@ class VersionsCommand : public Command {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(const ModelInfo model, server.GetModel(model_));
     if (settings.json) {
-      PrintJsonFields(model, {"name", "active_version", "canary_version",
-                              "canary_share", "versions"});
+      PrintJsonFields(
+          model, {"name", "active_version", "canary_version", "canary_share",
+                  "canary_sessions", "shadow_version", "versions"});
       return absl::OkStatus();
     }
     Table table = {
         {"VERSION", "STATE", "SESSIONS", "REVISION", "CREATED", "SHA-256"}};
     for (const reflex::v1::VersionInfo& version : model.versions()) {
       table.push_back(
-          {absl::StrCat(version.version()), StateText(model, version),
+          {absl::StrCat(version.version()), VersionStateText(model, version),
            absl::StrCat(version.sessions()),
            absl::StrCat(version.revision(),
                         version.frozen() ? " (frozen)" : ""),
@@ -120,14 +121,6 @@ class VersionsCommand : public Command {
   }
 
  private:
-  static std::string StateText(const ModelInfo& model,
-                               const reflex::v1::VersionInfo& version) {
-    if (version.revoked()) return "revoked";
-    if (version.version() == model.active_version()) return "active";
-    if (version.version() != model.canary_version()) return "-";
-    return absl::StrFormat("canary %g%%", model.canary_share() * 100);
-  }
-
   std::string model_;
 };
 
