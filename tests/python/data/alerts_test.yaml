@@ -22,6 +22,7 @@ tests:
       - {series: 'reflexd_normalization_drift{job="reflexd", model="walk"}', values: 3x60}
       - {series: 'reflexd_gathered_rows{job="reflexd", model="walk"}', values: 12x60}
       - {series: 'reflexd_training_jobs{job="reflexd", state="failed"}', values: 2x60}
+      - {series: 'reflexd_canary_ended{job="reflexd", model="walk"}', values: 0x10 1x50}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 58m, exp_samples: []}
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 60m, exp_samples: []}
@@ -57,6 +58,7 @@ tests:
       - {series: 'reflexd_normalization_drift{job="reflexd", model="walk"}', values: 1.5x40}
       - {series: 'reflexd_gathered_rows{job="reflexd", model="walk"}', values: 20000x40}
       - {series: 'reflexd_training_jobs{job="reflexd", state="diverged"}', values: 0x35 1x5}
+      - {series: 'reflexd_canary_ended{job="reflexd", model="walk"}', values: 0x35 1x5}
     alert_rule_test:
       - alertname: ReflexdStoreUnreachable
         eval_time: 40m
@@ -93,6 +95,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, job: reflexd, model: walk}
             exp_annotations: {summary: "An input of walk is over one stddev from the mean that it is normalized by."}
+      - alertname: ReflexdCanaryEnded
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: reflexd, model: walk}
+            exp_annotations: {summary: "The canary of walk has ended itself. reflexctl describe says why."}
       - alertname: ReflexdTrainingFailed
         eval_time: 40m
         exp_alerts:

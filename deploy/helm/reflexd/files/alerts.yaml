@@ -88,6 +88,12 @@ groups:
         annotations:
           summary: "An input of {{ $labels.model }} is over one stddev from the mean that it is normalized by."
 
+      - alert: ReflexdCanaryEnded
+        expr: max by (job, model) (delta(reflexd_canary_ended{job="reflexd"}[15m]) > 0 and reflexd_canary_ended{job="reflexd"} == 1)
+        labels: {severity: warning}
+        annotations:
+          summary: "The canary of {{ $labels.model }} has ended itself. reflexctl describe says why."
+
       - alert: ReflexdTrainingFailed
         expr: max by (job, state) (delta(reflexd_training_jobs{job="reflexd", state=~"failed|diverged"}[15m])) > 0
         labels: {severity: info}
