@@ -352,5 +352,37 @@ TEST_F(CppClientTest, StepsThroughSharedMemoryAllocateNothing) {
   EXPECT_EQ(failures, 0);
 }
 
+TEST_F(CppClientTest, RollsOutAVersion) {
+  const Client client = ClientOf(address_);
+  api::UploadCheckpointRequest held;
+  held.set_hold(true);
+  ASSERT_OK(UploadFile(client, "m", QuadrotorPolicyPath(), held));
+  ASSERT_OK(SetShadow(client, "m", 2));
+  api::SetCanaryRequest canary;
+  canary.add_sessions("a");
+  canary.add_sessions("b");
+  ASSERT_OK(SetCanary(client, "m", 2, canary));
+  for (const char* id : {"a", "b", "c", "d"}) {
+    Session robot(client, "m", id, kPatient);
+    for (int episode = 0; episode < 4; ++episode) {
+      ASSERT_OK(robot.Step(Observe()));
+      ASSERT_OK(
+          robot.Report({.reward = *id < 'c' ? 2.0F : 1.0F, .truncated = true}));
+    }
+    ASSERT_OK(robot.Close());
+  }
+  EXPECT_EQ(Must(GetShadow(client, "m")).steps(), 8);
+  EXPECT_EQ(Must(Compare(client, "m", 1, 2)).better(), 2);
+
+  Session robot(client, "m", "c", kPatient);
+  ASSERT_OK(robot.Step(Observe()));
+  api::ActivateVersionRequest now;
+  now.set_now(true);
+  ASSERT_OK(Activate(client, "m", 2, now));
+  ASSERT_OK(robot.Step(Observe()));
+  EXPECT_EQ(robot.info().version, 2);
+  EXPECT_TRUE(robot.info().started);
+}
+
 }  // namespace
 }  // namespace reflexd::client

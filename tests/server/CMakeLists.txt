@@ -8,3 +8,5 @@ reflexd_test(server_test
        reflexd::fuzz_targets reflexd::services reflexd::test_support
        PkgConfig::grpc)
 reflexd_expose_headers(server_test)
+
+reflexd_test(comparison_test SOURCES comparison_test.cc DEPS reflexd::rollouts)

@@ -8,6 +8,7 @@
 
 #include "core/base/random.h"
 #include "core/base/sha256.h"
+#include "server/lifecycle/rollout_changes.h"
 #include "server/lifecycle/start_up.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
