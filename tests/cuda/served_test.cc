@@ -16,7 +16,7 @@ using testing::HasSubstr;
 
 const std::vector<float> kObservation(22, 0.5F);
 
-Outcome StartAndFail(const std::vector<std::string>& environment) {
+Finished StartAndFail(const std::vector<std::string>& environment) {
   const TempDir data;
   return RunCommand(
       {{ProgramPath("reflexd"), "--listen", "127.0.0.1:0", "--metrics-listen",
@@ -117,7 +117,7 @@ TEST_F(EmulatedServer, OutOfMemoryRefusesNewSessionsAndNothingElse) {
 
 TEST_F(EmulatedServer, AModelThatDoesNotFitIsRefusedOrLeftOnTheCpu) {
   faults_.Write("out-of-memory", "");
-  const Outcome forced = StartAndFail(environment_);
+  const Finished forced = StartAndFail(environment_);
   EXPECT_EQ(forced.exit_code, 1);
   EXPECT_THAT(forced.err, HasSubstr("out of memory"));
 
@@ -188,14 +188,14 @@ TEST(ServerWithoutAGpu, ServesOnTheCpuAndRefusesCudaWithTheCause) {
   EXPECT_OK(client.Step(StepRequestFor("q", {"r"}, kObservation, {0})));
   EXPECT_EQ(Must(client.GetModel("q")).placement().reason(),
             "no GPU was found");
-  const Outcome maps = RunCommand(
+  const Finished maps = RunCommand(
       {{"/bin/cat", absl::StrFormat("/proc/%d/maps", server.process().pid())}});
   EXPECT_THAT(
       maps.out,
       AllOf(HasSubstr("libgrpc"),
             Not(testing::ContainsRegex("lib(cuda|cublas|reflexd_cuda)"))));
 
-  const Outcome forced = StartAndFail({});
+  const Finished forced = StartAndFail({});
   EXPECT_EQ(forced.exit_code, 1);
   EXPECT_THAT(forced.err, AllOf(HasSubstr("'cpu'"),
                                 HasSubstr(std::filesystem::exists(RealModule())

@@ -27,15 +27,15 @@ std::string Fixture(const std::string& name) {
   return SourcePath("tests/client/data/" + name);
 }
 
-Outcome CtlAt(const std::string& address, Words words,
-              const std::string& input = "") {
+Finished CtlAt(const std::string& address, Words words,
+               const std::string& input = "") {
   words.insert(words.begin(), {"--server", address, "--timeout", "1m"});
   return Reflexctl(words, input);
 }
 
 class CliLifecycleTest : public testing::Test {
  protected:
-  Outcome Ctl(const Words& words, const std::string& input = "") {
+  Finished Ctl(const Words& words, const std::string& input = "") {
     return CtlAt(server_.address(), words, input);
   }
   std::string Text(const Words& words) { return Output(Ctl(words)); }
@@ -77,7 +77,7 @@ TEST_F(CliLifecycleTest, ALargeFileGoesUpAndComesDownUnchanged) {
       1);
   EXPECT_TRUE(Contents(out_) == bytes);
 
-  const Outcome piped = RunCommand(
+  const Finished piped = RunCommand(
       {{"/bin/sh", "-c", "cat \"$1\" | \"$0\" upload big - --server $2",
         ProgramPath("reflexctl"), native, server_.address()}});
   EXPECT_EQ(Output(piped), "uploaded version 2 of 'big' (active)\n");
@@ -131,7 +131,7 @@ TEST_F(CliLifecycleTest, AChangeWhoseReplyIsLostIsAppliedOnce) {
 }
 
 TEST_F(CliLifecycleTest, OtherPortsAreHeldUntilAllowed) {
-  const Outcome held = Ctl({"upload", "cartpole", Policy(1)});
+  const Finished held = Ctl({"upload", "cartpole", Policy(1)});
   EXPECT_EQ(held.exit_code, 1);
   EXPECT_THAT(held.out, HasSubstr("not active"));
   EXPECT_THAT(held.err, HasSubstr("activate cartpole 2 --allow-port-change"));

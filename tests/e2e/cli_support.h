@@ -13,18 +13,18 @@ inline std::string CartPolePath() {
   return SourcePath("tests/data/cartpole.json");
 }
 
-inline Outcome Reflexctl(Words words, const std::string& input = "",
-                         const Words& environment = {}) {
+inline Finished Reflexctl(Words words, const std::string& input = "",
+                          const Words& environment = {}) {
   words.insert(words.begin(), ProgramPath("reflexctl"));
   return RunCommand({words, environment, input});
 }
 
-inline std::string Output(const Outcome& outcome) {
+inline std::string Output(const Finished& outcome) {
   EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
   return outcome.out;
 }
 
-inline testing::AssertionResult Fails(const Outcome& outcome, int exit_code,
+inline testing::AssertionResult Fails(const Finished& outcome, int exit_code,
                                       const std::string& words) {
   if (outcome.exit_code == exit_code && outcome.out.empty() &&
       outcome.err.find(words) != std::string::npos &&

@@ -33,7 +33,7 @@ constexpr char kTwoPorts[] = R"({
 
 class CliTest : public testing::Test {
  protected:
-  Outcome Ctl(Words words, const std::string& input = "") {
+  Finished Ctl(Words words, const std::string& input = "") {
     words.insert(words.begin(),
                  {"--server", server_.address(), "--timeout", "1m"});
     return Reflexctl(words, input);
@@ -188,7 +188,7 @@ TEST_F(CliTest, BenchFailsWhenTheServerDies) {
 
 TEST_F(CliTest, AStalledServerTimesOut) {
   server_.process().Signal(SIGSTOP);
-  const Outcome outcome = Reflexctl(
+  const Finished outcome = Reflexctl(
       {"models", "--server", server_.address(), "--timeout", "200ms"});
   server_.process().Signal(SIGCONT);
   EXPECT_TRUE(Fails(outcome, 1, "no answer from " + server_.address()));

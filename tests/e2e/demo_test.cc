@@ -24,7 +24,7 @@ std::string PrintedCommand(const std::string& out, const std::string& words) {
   return out.substr(start, out.find_first_of("\r\n", at) - start);
 }
 
-Outcome PasteGrpcurl(const std::string& out) {
+Finished PasteGrpcurl(const std::string& out) {
   return RunCommand({{"/bin/sh", "-c", PrintedCommand(out, " -plaintext ")}});
 }
 
@@ -44,7 +44,7 @@ TEST_F(DemoTest, BalancesThroughEveryPush) {
   Command command = Demo({"--fast", "--seconds", "60"});
   command.environment.push_back(
       "REFLEXD_MAX_SESSIONS=meant for another server");
-  const Outcome outcome = RunCommand(command);
+  const Finished outcome = RunCommand(command);
   EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
   EXPECT_THAT(outcome.out, AllOf(HasSubstr("Balanced for 60.0 s: 3000 steps"),
                                  Not(HasSubstr("\x1b"))));
@@ -52,7 +52,7 @@ TEST_F(DemoTest, BalancesThroughEveryPush) {
 }
 
 TEST_F(DemoTest, FallsWithoutItsMemory) {
-  const Outcome outcome = RunCommand(Demo({"--fast", "--forget"}));
+  const Finished outcome = RunCommand(Demo({"--fast", "--forget"}));
   EXPECT_EQ(outcome.exit_code, 1) << outcome.err;
   EXPECT_THAT(outcome.out,
               AnyOf(HasSubstr("The pole fell"), HasSubstr("left the track")));
@@ -63,7 +63,7 @@ TEST_F(DemoTest, LearnsToBalanceFromScratch) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "too much arithmetic for a sanitizer";
 #endif
-  const Outcome outcome =
+  const Finished outcome =
       RunCommand(Demo({"--learn", "--fast", "--seconds", "60"}));
   EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
   EXPECT_THAT(outcome.out, AllOf(HasSubstr("Falls: 1. The policy is untrained"),
@@ -73,7 +73,7 @@ TEST_F(DemoTest, LearnsToBalanceFromScratch) {
 TEST_F(DemoTest, RefusesBadArguments) {
   for (const char* word :
        {"--seconds", "--seconds=nan", "--seconds=0", "--slow"}) {
-    const Outcome outcome = RunCommand(Demo({word}));
+    const Finished outcome = RunCommand(Demo({word}));
     EXPECT_EQ(outcome.exit_code, 2) << word;
     EXPECT_THAT(outcome.err, HasSubstr("cartpole_demo: "));
   }
@@ -88,7 +88,7 @@ TEST_F(DemoTest, ThePrintedCommandsRestartAndStepTheServer) {
     return server.Poll() || absl::StrContains(server.err(), R"("ready")");
   });
   ASSERT_FALSE(server.Poll()) << server.err();
-  const Outcome reply = PasteGrpcurl(out);
+  const Finished reply = PasteGrpcurl(out);
   EXPECT_EQ(reply.exit_code, 0) << reply.err;
   EXPECT_THAT(reply.out, HasSubstr(R"("name": "force")"));
 }

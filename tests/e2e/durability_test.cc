@@ -28,7 +28,7 @@ using Sessions = LifecycleTest;
 
 class Store : public LifecycleTest {
  protected:
-  Outcome StartAndFail() const {
+  Finished StartAndFail() const {
     return RunCommand(
         {{ProgramPath("reflexd"), "--listen", "127.0.0.1:0", "--metrics-listen",
           "off", "--data-dir", data_.path()}});
@@ -63,7 +63,7 @@ TEST_F(Store, KeepsEveryKindOfChangeThroughACrash) {
 
 TEST_F(Store, RefusesASecondServer) {
   StartWithVersions(1);
-  const Outcome second = StartAndFail();
+  const Finished second = StartAndFail();
   EXPECT_EQ(second.exit_code, 1);
   EXPECT_THAT(second.err,
               testing::AllOf(HasSubstr(data_.path()), HasSubstr("in use")));
@@ -78,10 +78,10 @@ TEST_F(Store, RefusesANewerSchemaAndAFileThatIsNoDatabase) {
     return StartAndFail();
   };
   // SQLite's header has user_version at 60, big-endian.
-  const Outcome newer = overwrite(60, "\x01");
+  const Finished newer = overwrite(60, "\x01");
   EXPECT_EQ(newer.exit_code, 1);
   EXPECT_THAT(newer.err, HasSubstr("newer"));
-  const Outcome foreign = overwrite(0, "something else");
+  const Finished foreign = overwrite(0, "something else");
   EXPECT_EQ(foreign.exit_code, 1);
   EXPECT_THAT(foreign.err, HasSubstr(data_.path()));
 }

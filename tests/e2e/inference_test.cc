@@ -87,7 +87,7 @@ TEST(WholeNumberPorts, AreDescribedAndRefuseOtherValuesByRow) {
   }
   EXPECT_THAT(Must(model.Reset({"a", "b"}, {0, 4, 2, 1})).steps(),
               ElementsAre(0, 0));
-  const Outcome bench =
+  const Finished bench =
       RunCommand({{ProgramPath("reflexctl"), "--server", server.address(),
                    "bench", "m", "--duration", "50ms", "--warmup", "10ms"}});
   EXPECT_EQ(bench.exit_code, 0) << bench.out << bench.err;

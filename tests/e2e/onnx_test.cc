@@ -113,7 +113,7 @@ TEST_P(ServedOnnxCorpus, MatchesBeforeAndAfterDownload) {
 
 class OnnxTest : public LifecycleTest {
  protected:
-  Outcome Ctl(Words words) {
+  Finished Ctl(Words words) {
     words.insert(words.begin(),
                  {"--server", server_->address(), "--timeout", "1m"});
     return Reflexctl(words);

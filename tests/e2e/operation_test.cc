@@ -26,7 +26,7 @@ std::vector<std::string> WithPolicy(std::vector<std::string> flags = {}) {
   return flags;
 }
 
-Outcome StartAndFail(const std::vector<std::string>& flags) {
+Finished StartAndFail(const std::vector<std::string>& flags) {
   const TempDir data;
   Command command{{ProgramPath("reflexd"), "--listen", "127.0.0.1:0",
                    "--metrics-listen", "off", "--data-dir", data.path()}};
@@ -41,7 +41,7 @@ TEST(StartUp, APortInUseIsAnError) {
        {std::pair{"--listen", first.address()},
         {"--listen", "localhost" + port},
         {"--metrics-listen", first.metrics_address()}}) {
-    const Outcome second = StartAndFail({flag, address});
+    const Finished second = StartAndFail({flag, address});
     EXPECT_EQ(second.exit_code, 1);
     EXPECT_THAT(second.err, AllOf(HasSubstr(flag), HasSubstr(address),
                                   HasSubstr("already in use")));
@@ -66,14 +66,14 @@ TEST(StartUp, ABadFileIsNamedWithItsCause) {
       {files.path() + "/absent", "No such file"},
       {files.path(), "directory"}};
   for (const auto& [file, cause] : cases) {
-    const Outcome outcome = StartAndFail({"--model", "m=" + file});
+    const Finished outcome = StartAndFail({"--model", "m=" + file});
     EXPECT_EQ(outcome.exit_code, 1);
     EXPECT_THAT(outcome.err, AllOf(HasSubstr(file), HasSubstr(cause)));
   }
 }
 
 TEST(StartUp, ABadFlagIsNamed) {
-  const Outcome outcome = StartAndFail({"--session-ttl", "10"});
+  const Finished outcome = StartAndFail({"--session-ttl", "10"});
   EXPECT_EQ(outcome.exit_code, 2);
   EXPECT_THAT(outcome.err, AllOf(HasSubstr("--session-ttl"), HasSubstr("10m")));
   EXPECT_THAT(StartAndFail({"--help"}).out, HasSubstr("--max-sessions"));
@@ -303,7 +303,7 @@ TEST(Grpcurl, ListsDescribesAndStepsRaptorWithoutProtoFiles) {
         extra, nlohmann::json(values.subspan(step * 44, 22)).dump());
   };
   for (size_t step = 0; step < 3; ++step) {
-    const Outcome outcome =
+    const Finished outcome =
         grpcurl(request(step, step == 0 ? R"("resets":[true],)" : ""),
                 step < 2 ? "reflex.v1.Inference/EvaluateStep"
                          : "reflex.v1.Inference/StreamSteps");

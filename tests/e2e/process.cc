@@ -85,7 +85,7 @@ std::string Process::err() const {
   return Must(ReadFile(files_.path() + "/err", kMaxOutputBytes));
 }
 
-Outcome RunCommand(const Command& command) {
+Finished RunCommand(const Command& command) {
   Process process(command);
   return {process.Wait(), process.out(), process.err()};
 }

@@ -39,13 +39,13 @@ class Process {
   std::optional<int> exit_code_;
 };
 
-struct Outcome {
+struct Finished {
   int exit_code = 0;
   std::string out;
   std::string err;
 };
 
-Outcome RunCommand(const Command& command);
+Finished RunCommand(const Command& command);
 
 // Polls until `condition` holds. After two minutes it ends the test instead.
 void Await(const std::string& what, const std::function<bool()>& condition);

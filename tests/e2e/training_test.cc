@@ -339,7 +339,7 @@ TEST_F(TrainingTest, GrpcurlGetsTheLossAndTheGradientNormsOfABatch) {
        "m=" + files_.Write("m.json", R"({"inputs": [{"shape": [2]}], "layers": [
       {"type": "dense", "name": "d", "out": 1, "parameters": {"weights": [1, 1], "bias": 0}}]})")});
   // The error is 2, so the gradient is 4 times the input (3, 4) and 1.
-  const Outcome outcome = RunCommand(
+  const Finished outcome = RunCommand(
       {{GrpcurlPath(), "-plaintext", "-d",
         R"({"model": "m", "arrays": [{"name": "input", "values": [3, 4]}, {"name": "output", "values": [5]}]})",
         server_->address(), "reflex.v1.Training/ComputeGradients"}});
@@ -365,7 +365,7 @@ TEST_F(TrainingTest, ARecordingIsBoundedAndIsADatasetThatItsModelFits) {
   ASSERT_OK(a.Step(model(), kReset));
   ASSERT_OK(a.Step(model()));
   ASSERT_OK(c.Step(model()));
-  const Outcome saved = RunCommand(Ctl({"recording", "m", "-o", path}));
+  const Finished saved = RunCommand(Ctl({"recording", "m", "-o", path}));
   ASSERT_EQ(saved.exit_code, 0) << saved.err;
 
   const arrays::File file = Must(arrays::Load(path));
@@ -382,7 +382,7 @@ TEST_F(TrainingTest, ARecordingIsBoundedAndIsADatasetThatItsModelFits) {
   EXPECT_EQ(values("mask").back(), 0);
   EXPECT_EQ(values("output")[8 * kActions], a.reply().outputs(0).values(0));
 
-  const Outcome trained = RunCommand(Ctl({"train", "m", "--data", path}));
+  const Finished trained = RunCommand(Ctl({"train", "m", "--data", path}));
   ASSERT_EQ(trained.exit_code, 0) << trained.err;
   EXPECT_EQ(trained.err, "");
   EXPECT_LT(
@@ -412,7 +412,7 @@ TEST_F(TrainingTest, ReflexctlTrainsFromNpzAndPublishesOnlyWhenAsked) {
       "4",
       "--epochs",
       "40"};
-  const Outcome dry = RunCommand(Ctl(words));
+  const Finished dry = RunCommand(Ctl(words));
   ASSERT_EQ(dry.exit_code, 0) << dry.err;
   EXPECT_THAT(dry.out, testing::AllOf(HasSubstr("|*"),
                                       HasSubstr("succeeded at step 120 of 120"),
@@ -427,7 +427,7 @@ TEST_F(TrainingTest, ReflexctlTrainsFromNpzAndPublishesOnlyWhenAsked) {
               HasSubstr("from version 1"));
 
   const auto refusal = [&](const std::string& path) {
-    const Outcome outcome =
+    const Finished outcome =
         RunCommand(Ctl({"train", "m", "--data", path, "--publish"}));
     EXPECT_EQ(outcome.exit_code, 1);
     return outcome.err;
@@ -476,7 +476,7 @@ TEST_F(TrainingTest, ReflexctlTrainsANewModelFromACsvAndCancelsAtCtrlC) {
       "--publish",
       "--epochs",
       "400"};
-  const Outcome outcome = RunCommand(Ctl(words));
+  const Finished outcome = RunCommand(Ctl(words));
   ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
   EXPECT_NEAR(Must(model().Evaluate({3, 1})).outputs(0).values(0),
               2 * 3 - 2 * 1 + 1, 1e-3);

@@ -75,7 +75,7 @@ TEST_F(Uploads, ForeignFormatsAreDetectedAndComeDownAsNativeFiles) {
 TEST_F(Uploads, GrpcurlSendsOneInASingleMessage) {
   SKIP_WITHOUT_GRPCURL();
   Start();
-  const Outcome outcome = RunCommand(
+  const Finished outcome = RunCommand(
       {.arguments = {GrpcurlPath(), "-plaintext", "-d", "@", server_->address(),
                      "reflex.v1.Models/UploadCheckpoint"},
        .input = StrCat(R"({"model": "m", "data": ")",
