@@ -86,12 +86,16 @@ class BenchCommand : public Command {
   absl::Status Run(const Settings& settings) override {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(const auto model, server.GetModel(options_.model));
+    const auto quaternion = model.metadata().find("reflexd.quaternion");
     for (const reflex::v1::PortInfo& port : model.inputs()) {
       ASSIGN_OR_RETURN(const int64_t size,
                        CheckedElementCount(port.shape(), INT32_MAX));
       options_.inputs.push_back(
           {port.name(), size,
            port.has_whole_numbers() ? port.whole_numbers().highest() + 1 : 0});
+      options_.inputs.back().is_quaternion =
+          quaternion != model.metadata().end() &&
+          quaternion->second == port.name();
     }
     options_.target = settings.connection;
     options_.target.shared_memory = !forces_grpc_;

@@ -117,10 +117,13 @@ class StepCommand : public Command {
           "server is reflexd");
     }
     for (int row = 0; row < rows; ++row) {
-      absl::PrintF("session %s, step %d, version %d, revision %d%s\n",
+      absl::PrintF("session %s, step %d, version %d, revision %d%s%s\n",
                    Quote(sessions_[row]), response.steps(row),
                    response.versions(row), response.revisions(row),
-                   response.started(row) ? ", from the initial state" : "");
+                   response.started(row) ? ", from the initial state" : "",
+                   row < response.clamped_size() && response.clamped(row) != 0
+                       ? ", clamped by a guard"
+                       : "");
       for (const reflex::v1::Tensor& output : response.outputs()) {
         const int size = output.values_size() / rows;
         std::string line = Printable(output.name()) + ":";

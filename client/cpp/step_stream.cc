@@ -54,8 +54,7 @@ StepStream::StepStream(std::shared_ptr<Transport> transport, CallQueue& queue,
 }
 
 void StepStream::Begin(reflex::v1::EvaluateStepRequest& request,
-                       Deadline deadline, std::optional<Deadline> due,
-                       Deadline now) {
+                       Deadline deadline, Deadline due, Deadline now) {
   request_ = &request;
   deadline_ = deadline;
   due_ = due;
@@ -252,7 +251,7 @@ void StepStream::SendFirst(Deadline now) {
 void StepStream::Resend(Deadline now) {
   resend_at_ = Deadline::max();
   if (!policy_.CanResend(resends_) || now < held_until_) return;
-  resend_at_ = policy_.NextTime(now, began_, due_.value_or(deadline_));
+  resend_at_ = policy_.NextTime(now, began_, due_);
   // A free one, or else the one that has waited longest.
   const auto rank = [](const Path& path) {
     return std::pair(path.unanswered() > 0, path.sent_at);
@@ -272,12 +271,10 @@ void StepStream::Resend(Deadline now) {
 }
 
 void StepStream::Send(Path& path, Deadline now) {
-  if (due_) {
-    const int64_t nanos =
-        std::max<int64_t>(std::chrono::nanoseconds(*due_ - now).count(), 1);
-    request_->mutable_timeout()->set_seconds(nanos / std::nano::den);
-    request_->mutable_timeout()->set_nanos(nanos % std::nano::den);
-  }
+  const int64_t nanos =
+      std::max<int64_t>(std::chrono::nanoseconds(due_ - now).count(), 1);
+  request_->mutable_timeout()->set_seconds(nanos / std::nano::den);
+  request_->mutable_timeout()->set_nanos(nanos % std::nano::den);
   path.is_timed = path.unanswered() == 0;
   if (path.is_timed) path.silent_since = now;
   path.sent_at = now;

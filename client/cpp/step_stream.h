@@ -27,9 +27,9 @@ class StepStream {
              Options options);
 
   // Starts an exchange, and gives up any before it. `request` must last until
-  // its end. It is sent with the time that is left until `due`, if that is set.
+  // its end. It is sent with the time that is left until `due`.
   void Begin(reflex::v1::EvaluateStepRequest& request, Deadline deadline,
-             std::optional<Deadline> due, Deadline now);
+             Deadline due, Deadline now);
   // Does what can be done now. Returns the exchange's end, once it has one:
   //   OK                 `reply` is the answer.
   //   UNAVAILABLE        The call broke. The next goes to any replica.
@@ -108,7 +108,7 @@ class StepStream {
   reflex::v1::EvaluateStepRequest* request_ = nullptr;
   Deadline deadline_ = Deadline::max();
   Deadline began_;
-  std::optional<Deadline> due_;
+  Deadline due_;
   Deadline resend_at_ = Deadline::max();
   Deadline next_time_ = Deadline::max();
   const Path* first_ = nullptr;  // Where it went first.

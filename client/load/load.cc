@@ -112,9 +112,13 @@ reflex::v1::EvaluateStepRequest FirstRequest(const LoadOptions& options,
     reflex::v1::Tensor& tensor = *request.add_inputs();
     tensor.set_name(port.name);
     for (int64_t i = 0; i < rows * port.row_size; ++i) {
-      tensor.add_values(port.whole_numbers > 0
-                            ? static_cast<float>(random() % port.whole_numbers)
-                            : observation(random));
+      if (port.is_quaternion) {
+        tensor.add_values(i % 4 == 0 ? 1 : 0);
+      } else if (port.whole_numbers > 0) {
+        tensor.add_values(static_cast<float>(random() % port.whole_numbers));
+      } else {
+        tensor.add_values(observation(random));
+      }
     }
   }
   return request;

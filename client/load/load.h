@@ -17,6 +17,7 @@ struct LoadPort {
   int64_t row_size = 0;
   // Above 0 for a port that takes whole numbers from 0 to below this.
   int64_t whole_numbers = 0;
+  bool is_quaternion = false;
 };
 
 struct LoadOptions {

@@ -117,6 +117,9 @@ absl::StatusOr<std::vector<InputFeature>> FindInputFeatures(
     if (std::ranges::count(graph.states(), input, &State::current) > 0 ||
         (layer.port && plan.inputs[*layer.port].whole))
       continue;
+    constexpr int64_t kMostFeatures = 1 << 20;
+    if (std::ssize(found) + graph.size(input) > kMostFeatures)
+      return Invalid("it can guard at most %d values", kMostFeatures);
     if (!layer.port && !tracer) RETURN_IF_ERROR(tracer.emplace(plan).Run(*cpu));
     for (uint32_t i = 0; i < graph.size(input); ++i) {
       std::optional<InputFeature> feature =

@@ -14,7 +14,7 @@ namespace {
 class JointMatcher {
  public:
   absl::Status Start(absl::Span<const absl::string_view> joints) {
-    constexpr size_t kMaxJoints = 65'536;
+    constexpr size_t kMaxJoints = 4096;
     if (joints.size() > kMaxJoints)
       return Invalid("%d joints are over the limit of %d", joints.size(),
                      kMaxJoints);

@@ -82,7 +82,7 @@ double Change(const std::string& address) {
 // In the robots' process, the operator's calls share gRPC's one poller with
 // them, which delays their replies whatever the server does.
 double ChangeFromAnotherProcess(const std::string& address) {
-  const Outcome outcome =
+  const Finished outcome =
       RunCommand({{ProgramPath("lifecycle_bench"), address}});
   if (outcome.exit_code != 0) throw std::runtime_error(outcome.err);
   return std::stod(outcome.out);

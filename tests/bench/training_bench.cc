@@ -65,7 +65,7 @@ double OurRate(const Workload& work, int threads) {
 }
 
 double TorchRate(const std::string& python, const Workload& work, int threads) {
-  const Outcome outcome = RunCommand(
+  const Finished outcome = RunCommand(
       {{python, SourcePath("tests/bench/torch_training.py"), work.path(),
         absl::StrCat(work.steps), absl::StrCat(work.batch),
         absl::StrCat(threads), absl::StrCat(kTrainingTime.count())}});

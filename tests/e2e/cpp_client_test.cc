@@ -23,7 +23,7 @@ using absl::StatusCode;
 using testing::ElementsAre;
 using Floats = std::vector<float>;
 
-constexpr SessionOptions kPatient = {.timeout = std::chrono::minutes(2)};
+const SessionOptions kPatient = {.timeout = std::chrono::minutes(2)};
 constexpr size_t kObserved = 22;
 constexpr size_t kActed = 4;
 

@@ -27,6 +27,10 @@ constexpr const char* kMethods[] = {
 constexpr std::pair<const char*, const char*> kModels[] = {
     {"gru", R"({"inputs": [{"name": "x", "shape": [2]}], "seed": 1, "layers": [
         {"type": "gru", "hidden": 3}]})"},
+    {"guarded",
+     R"({"inputs": [{"name": "x", "shape": [2]}], "seed": 1, "layers": [
+        {"type": "standardize"}, {"type": "gru", "hidden": 2}], "metadata": {
+        "reflexd.elements.x": ["a", "b"], "reflexd.elements.output": ["b", "a"]}})"},
     {"two",
      R"({"inputs": [{"name": "x", "shape": [2]}, {"name": "ids", "shape": [1]}],
         "seed": 1, "layers": [
@@ -109,6 +113,10 @@ class Served {
       Require(checkpoint.ok(), checkpoint.status().ToString().c_str());
       ModelSnapshot& snapshot =
           snapshots_.emplace_back(ModelSnapshot{.name = name});
+      if (snapshot.name == "guarded") {
+        snapshot.guard_settings =
+            *GuardSettings::Parse({"-0.5", "0.5/1", "0.125", "2"}, "", "");
+      }
       for (const uint64_t number : {1, 2}) {
         snapshot.active = snapshot.versions[number] =
             *Version::Load(checkpoint->graph, *devices_, {});

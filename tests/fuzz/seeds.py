@@ -115,6 +115,16 @@ def requests():
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
     start = {"sequence_id": {"int64_param": 7}, "sequence_start": {"bool_param": True}}
     typed = {"datatype": "INT64", "contents": {"int64_contents": [1, 2]}}
+    report = v1.Report(
+        steps=[0, 0],
+        versions=[2, 2],
+        rewards=[1, 2],
+        terminated=[1, 1],
+        final_observations=[x],
+        executed=v1.Tensor(values=x.values),
+        episodes=[{"row": 1, "steps": 1}],
+    )
+    guarded = {"model": "guarded", "joints": ["b", "a"], "reports": [report]}
     infer = service_pb2.ModelInferRequest
     messages = [
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], steps=[0, 0], **step)),
@@ -122,6 +132,10 @@ def requests():
         (0, v1.EvaluateStepRequest(model="two", inputs=[x, ids], version=1, **step)),
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], marks=[7, 0], **step)),
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], **logging, **step)),
+        (0, v1.EvaluateStepRequest(inputs=[x], **guarded, **logging, **step)),
+        (0, v1.EvaluateStepRequest(inputs=[x], steps=[1, 1], **guarded, **step)),
+        (2, v1.CloseSessionsRequest(sessions=["a", "b"], marks=[7, 7], **guarded)),
+        (1, v1.EvaluateRequest(model="guarded", inputs=[x])),
         (2, v1.CloseSessionsRequest(owner="")),
         (1, v1.EvaluateRequest(model="two", inputs=[x, ids])),
         (2, v1.CloseSessionsRequest(model="gru", sessions=["a"])),

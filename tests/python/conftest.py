@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+import reflexd
 from client_support import clients
 from database import running_database
 from harness import Server
@@ -49,6 +50,18 @@ def serve(tmp_path_factory):
 def serve_module(tmp_path_factory):
     """The same, for a server that a module's tests share."""
     yield from _starter(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def server(serve_module):
+    """One without models. A module that needs another overrides this."""
+    return serve_module()
+
+
+@pytest.fixture
+def client(server):
+    with reflexd.Client(server.address) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")

@@ -36,11 +36,6 @@ KNOWN = linear(3, 1, parameters={"weights": WEIGHTS.tolist(), "bias": 0}).encode
 LARGE = linear(1100, 1000).encode()
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
 @pytest.fixture
 def client(connect, server):
     return connect(server.address)

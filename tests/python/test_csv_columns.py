@@ -12,11 +12,6 @@ SPEEDS = [0.5, 1, -1, 0.25]
 SGD = "--optimizer=sgd", "--learning-rate=0.6", "--epochs=400", "--publish"
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
 @pytest.fixture
 def model(server, tmp_path):
     """model(inputs, layers, outputs) uploads one, and returns its name."""

@@ -23,12 +23,6 @@ def server(serve):
     return serve()
 
 
-@pytest.fixture
-def client(server):
-    with reflexd.Client(server.address) as client:
-        yield client
-
-
 def with_gains(names=JOINTS, **more):
     """Each joint has a gain of its own, wherever the model keeps it."""
     gains = GAINS[[JOINTS.index(name) for name in names]]
@@ -153,7 +147,7 @@ def test_metadata_that_does_not_fit_is_refused(client, key, value, message):
         client.models.upload("m", policy(metadata={f"reflexd.{key}": value}))
 
 
-def test_a_quaternion_far_from_unit_length_is_refused(client):
+def test_a_quaternion_far_from_unit_length_is_refused(server, client):
     client.models.upload("m", policy(size=4, metadata={"reflexd.quaternion": "input"}))
     robots = client.vector_session("m", 3, partial=True)
     robots.step([[0.71, 0, 0.71, 0], [0, 0, 0, 0], [2, 0, 0, 0]])
@@ -162,3 +156,4 @@ def test_a_quaternion_far_from_unit_length_is_refused(client):
         reflexd.InvalidArgumentError, match="length 2, but a quaternion"
     ):
         client.evaluate("m", [[1, 0, 0, 0], [0, 2, 0, 0]])
+    server.ctl("bench", "m", "--duration=0.1s", "--warmup=0s")

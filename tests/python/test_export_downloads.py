@@ -18,17 +18,6 @@ LAYERS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
-@pytest.fixture
-def client(server):
-    with reflexd.Client(server.address) as connected:
-        yield connected
-
-
 def test_downloads_carry_the_current_statistics(server, client, tmp_path):
     model = describe(tmp_path, "m", inputs=[{"shape": [3]}], layers=LAYERS)
     client.models.upload("walk-2.b", model)

@@ -24,12 +24,6 @@ def server(serve, unix_socket):
     return serve("--drain=0s", f"--unix-socket={unix_socket}")
 
 
-@pytest.fixture
-def client(server):
-    with reflexd.Client(server.address) as client:
-        yield client
-
-
 def guard(client, model, **settings):
     client.models.upload("m", model)
     client.models.update("m", **settings)
@@ -58,6 +52,10 @@ def test_a_clamp_shows_in_the_reply_and_a_metric(
         assert robot.clamped == 0
     assert violations(server, "action-max", "clamped") == 1
     assert violations(server, "action-max", "refused") == 0
+    server.ctl("set", "m", "action-max=1")
+    assert (
+        "clamped by a guard\noutput: 1 1 1" in server.ctl("step", "m", "1,2,3").stdout
+    )
 
 
 def test_a_refusal_names_the_joint_and_moves_nothing(server, client):

@@ -93,11 +93,6 @@ def is_held(shown):
 
 
 @pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
-@pytest.fixture(scope="module")
 def client(server):
     with reflexd.Client(server.address) as connected:
         yield connected

@@ -64,17 +64,6 @@ def annotated(changes=None):
     return with_entries(onnx.parser.parse_model(GRAPH), entries | (changes or {}))
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
-@pytest.fixture
-def client(server):
-    with reflexd.Client(server.address) as client:
-        yield client
-
-
 def test_the_declared_state_and_count_are_used(client, server):
     assert list(client.models.upload("used", annotated()).notices) == [
         "It was made by hand."

@@ -14,17 +14,6 @@ from reflexd import v1
 LIMIT = 2**24
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with reflexd.Client(server.address) as client:
-        yield client
-
-
 def upload(client, graph):
     file = model_of(graph)
     options = v1.OnnxOptions(batch_axis=False)

@@ -20,11 +20,6 @@ from harness import CARTPOLE, corpus, reflexctl
 X = np.float32([[1, -2]])
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
 def test_a_path_brings_the_external_data_of_an_rsl_rl_export(server, connect):
     folder = corpus("onnx/mjlab_g1_external_data")
     case = recorded_case("walk", folder / "case.json", folder / "model.onnx")

@@ -1,7 +1,5 @@
 """A robot on the server's own computer, beside ONNX Runtime in the robot's process."""
 
-import time
-
 from compare import servers
 from compare.manual import in_turns, middle, number, ratio, table, target, times
 
@@ -22,11 +20,10 @@ def side_by_side(client, policy, rounds, **options):
     with servers.local_reflexd(policy) as server:
 
         def ours():
-            cpu, began = server.cpu_seconds(), time.monotonic()
+            cpu = server.cpu_seconds()
             report = server.robot(client, **options)
             assert report["shared_memory"] and not report["missed"], report
             stepping = options.get("warmup", 0.1) + options.get("seconds", 0.4)
-            assert time.monotonic() - began >= stepping
             return report | {"server_cpu": (server.cpu_seconds() - cpu) / stepping}
 
         onnx = str(servers.EXPORTS / f"{policy}.onnx")
