@@ -62,7 +62,7 @@ void StepStream::Begin(reflex::v1::EvaluateStepRequest& request,
   first_ = nullptr;
   resends_ = 0;
   began_ = now;
-  resend_at_ = policy_.NextTime(now, now, due.value_or(deadline));
+  resend_at_ = policy_.NextTime(now, now, due);
 }
 
 std::optional<absl::Status> StepStream::Advance(EvaluateStepResponse& reply,
