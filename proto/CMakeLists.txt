@@ -47,5 +47,6 @@ reflexd_protos(standard_proto
 
 reflexd_protos(open_inference_proto MESSAGES inference/open_inference.proto)
 
-reflexd_protos(stored_proto MESSAGES reflex/stored/records.proto)
+reflexd_protos(stored_proto
+  MESSAGES reflex/stored/experience.proto reflex/stored/records.proto)
 target_link_libraries(reflexd_stored_proto PUBLIC reflexd::proto)

@@ -5,7 +5,7 @@ reflexd_folder(cli
           model_columns.cc model_info.cc model_settings.cc
           normalization_commands.cc output.cc output_file.cc progress.cc
           saved_session_commands.cc session_commands.cc values.cc
-          recording_command.cc train_command.cc training_data.cc
+          recording_command.cc time_range.cc train_command.cc training_data.cc
           version_commands.cc
   PUBLIC reflexd::client reflexd::formats
   PRIVATE reflexd::exports reflexd::standard_proto

@@ -7,6 +7,8 @@
 #include "server/app/front_door.h"
 #include "server/app/replication.h"
 #include "server/app/upkeep.h"
+#include "server/experience/recording.h"
+#include "server/experience/step_stream.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
@@ -87,13 +89,17 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   SharedStore* const shared = store.shared();
   MemoryBudget transfers(
       std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
+  StepStream stored_steps(Recorder::kStore);
+  StepStream latest_steps(Recorder::kMemory);
+  ExperienceLog log(catalog, dispatcher, store, {&stored_steps, &latest_steps});
+  Recordings recordings(log, catalog, dispatcher, store);
   Router router;
   ModelsThreads models_threads;
   TrainingThreads training_threads;
   AddInferenceService(router, dispatcher);
   AddModelsService(router, catalog, store, devices, dispatcher, transfers,
                    models_threads);
-  AddTrainingService(router, jobs, dispatcher, transfers, training_threads);
+  AddTrainingService(router, jobs, recordings, transfers, training_threads);
   AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
   AddReflectionService(router);
   health.AddTo(router);
@@ -102,6 +108,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
     router.Collect(sink);
     dispatcher.Collect(sink);
     jobs.Collect(sink);
+    log.Collect(sink);
     sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",
                   {}, shared == nullptr || shared->connected() ? 1 : 0);
   };

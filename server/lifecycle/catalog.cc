@@ -22,6 +22,7 @@ ModelSnapshot ModelSnapshotOf(const ModelState& state, bool require_steps) {
       .name = state.name,
       .canary_share = record.canary_share(),
       .require_steps = require_steps || record.settings().require_steps(),
+      .record = record.settings().record(),
       .record_rows = record.settings().record_rows(),
       .reset_every = record.settings().reset_every(),
       .deleted_through = record.deleted_through(),

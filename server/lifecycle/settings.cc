@@ -58,6 +58,12 @@ absl::Status MergeSettings(const ModelSettings& changes,
   if (!(prior >= 0 && prior <= 1e18)) {
     return Invalid("gather_prior_count must be from 0 to 1e18, not %g", prior);
   }
+  constexpr uint64_t kSmallestLog = 1 << 20;
+  if (changes.record_max_bytes() != 0 &&
+      changes.record_max_bytes() < kSmallestLog) {
+    return Invalid("record_max_bytes must be at least %d, or 0 for 1 GiB",
+                   kSmallestLog);
+  }
   if (!changes.GetReflection()->GetUnknownFields(changes).empty()) {
     return Invalid("this server does not know one of the settings; upgrade it");
   }

@@ -25,6 +25,7 @@ struct ModelSnapshot {
   // Versions whose sessions leave them at their next step, for a new episode.
   std::set<uint64_t> vacated;
   bool require_steps = false;
+  bool record = false;
   uint64_t record_rows = 0;
   uint64_t reset_every = 0;      // Steps. 0 for never.
   uint64_t deleted_through = 0;  // The last version before its last deletion.

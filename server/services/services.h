@@ -11,6 +11,7 @@ class Catalog;
 class Devices;
 class Dispatcher;
 class Jobs;
+class Recordings;
 class Router;
 class Store;
 
@@ -36,7 +37,7 @@ void AddInferenceService(Router& router, Dispatcher& dispatcher);
 void AddModelsService(Router& router, Catalog& catalog, Store& store,
                       Devices& devices, Dispatcher& dispatcher,
                       MemoryBudget& transfers, ModelsThreads& threads);
-void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
+void AddTrainingService(Router& router, Jobs& jobs, Recordings& recordings,
                         MemoryBudget& transfers, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
 void AddReflectionService(Router& router);

@@ -1,11 +1,11 @@
 #include <atomic>
 
 #include "core/base/status.h"
+#include "server/experience/recording_download.h"
 #include "server/services/convert.h"
 #include "server/services/pooled_handlers.h"
 #include "server/training/compute_gradients.h"
 #include "server/training/jobs.h"
-#include "server/training/recording_download.h"
 #include "server/transport/router.h"
 
 namespace reflexd {
@@ -302,7 +302,7 @@ absl::Status ComputeGradientsRpc(Jobs& jobs,
 
 }  // namespace
 
-void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
+void AddTrainingService(Router& router, Jobs& jobs, Recordings& recordings,
                         MemoryBudget& transfers, TrainingThreads& threads) {
   const TrainingRegistrar add{router, jobs, threads};
   add.Add("UploadDataset", [&] {
@@ -311,8 +311,8 @@ void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
   add.Add("DownloadRecording", [&] {
     return std::make_unique<
         SourceHandler<RecordingDownload, api::DownloadRecordingRequest,
-                      api::DownloadRecordingResponse>>(threads.transferring,
-                                                       dispatcher, transfers);
+                      api::DownloadRecordingResponse>>(
+        threads.transferring, recordings, jobs.context().catalog, transfers);
   });
   add.Add("StartJob", [&] {
     return std::make_unique<JobStartHandler>(jobs, threads.slow);

@@ -1,6 +1,7 @@
 reflexd_folder(sessions
   SOURCES admission.cc backlog.cc batch_runner.cc commit.cc dispatcher.cc
-          dispatcher_metrics.cc evaluation_queue.cc fingerprint.cc hold_back.cc
+          dispatcher_metrics.cc evaluation_queue.cc fingerprint.cc
+          gathered_steps.cc hold_back.cc
           outcomes.cc step_guards.cc
           quota.cc recorder.cc replay.cc replica_lookup.cc session_manager.cc
           session_table.cc state_token.cc step_checks.cc step_endpoint.cc

@@ -25,7 +25,7 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
 
 void Dispatcher::Publish(ModelSnapshot snapshot) {
   if (const auto stepper = Find(snapshot.name); stepper.ok()) {
-    (*stepper)->recorder().SetLimit(snapshot.record_rows);
+    (*stepper)->recorder().Configure(snapshot);
     return (*stepper)->model().Publish(std::move(snapshot));
   }
   const auto stepper = std::make_shared<Stepper>(

@@ -59,7 +59,7 @@ Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
       queue_(context.max_queue_time),
       sessions_({context.clock, context.session_ttl, context.quota,
                  context.stopped, context.source != nullptr}) {
-  recorder_.SetLimit(model_.snapshot()->record_rows);
+  recorder_.Configure(*model_.snapshot());
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
