@@ -8,7 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
+#include "client/cli/row_arrays.h"
 #include "core/base/text.h"
+#include "core/graph/recorded_arrays.h"
 #include "core/graph/tensor.h"
 
 namespace reflexd::cli {
@@ -73,8 +75,18 @@ std::vector<arrays::CsvPort> TrainingColumns(
   return ports;
 }
 
+// What training reads besides the ports.
+std::vector<std::string> OptionalArrays(const api::ModelInfo& model) {
+  std::vector<std::string> names = {"resets", "mask", "weights"};
+  if (model.states().empty()) return names;
+  for (const char* name : {"states", "state_index", "state_sizes"})
+    names.push_back(RowArrayName(model, name));
+  return names;
+}
+
 absl::StatusOr<ArrayParts> PartsOfArchive(
-    const arrays::File& file, const std::vector<NeededArray>& needed) {
+    const arrays::File& file, const std::vector<NeededArray>& needed,
+    const std::vector<std::string>& optional) {
   for (const NeededArray& wanted : needed) {
     if (file.arrays.contains(wanted.name)) continue;
     return Invalid(
@@ -88,13 +100,9 @@ absl::StatusOr<ArrayParts> PartsOfArchive(
   }
   ArrayParts parts;
   for (const auto& [name, unpacked] : file.arrays) {
-    const auto among = [&name =
-                            name](std::initializer_list<const char*> names) {
-      return std::ranges::count(names, name) > 0;
-    };
     if (std::ranges::count(needed, name, &NeededArray::name) == 0 &&
-        !among({"resets", "mask", "weights"})) {
-      if (!among({"session", "session_names", "step", "version", "started"})) {
+        std::ranges::count(optional, name) == 0) {
+      if (!IsRecordedArray(name, file.arrays)) {
         PrintNotice(absl::StrFormat("Array %s is not needed, and is ignored.",
                                     Quote(name)));
       }
@@ -193,7 +201,8 @@ absl::StatusOr<std::string> UploadTrainingData(
     const arrays::CsvOptions& csv, const api::ModelInfo& model,
     const api::TrainingSettings& settings) {
   const std::vector<NeededArray> needed = NeededArrays(model, settings);
-  arrays::Options options{.names = {"resets", "mask", "weights"}, .csv = csv};
+  const std::vector<std::string> optional = OptionalArrays(model);
+  arrays::Options options{.names = optional, .csv = csv};
   for (const NeededArray& wanted : needed) options.names.push_back(wanted.name);
   const bool classes = settings.loss() == api::LOSS_CROSS_ENTROPY;
   options.csv.ports = TrainingColumns(needed, classes);
@@ -218,7 +227,8 @@ absl::StatusOr<std::string> UploadTrainingData(
       parts[name] = {array, array->shape, 0, rows, rows};
     }
   } else {
-    ASSIGN_OR_RETURN(parts, Within(Quote(path), PartsOfArchive(file, needed)));
+    ASSIGN_OR_RETURN(
+        parts, Within(Quote(path), PartsOfArchive(file, needed, optional)));
   }
   api::UploadDatasetRequest first;
   first.set_request_id(RandomRequestId());
