@@ -86,7 +86,56 @@ absl::Status Backprop::Load(const Window& window) {
                         {state.name, state.shape, program_.states[i].current},
                         {rows_}, window.starts[i]));
   }
+  RETURN_IF_ERROR(LoadGivenStates(window, resets));
   return engine_->Write(resets, At(resets_));
+}
+
+absl::Status Backprop::LoadGivenStates(const Window& window,
+                                       std::vector<float>& resets) {
+  given_states_.assign(window.given_states.begin(), window.given_states.end());
+  std::ranges::stable_sort(given_states_, {}, &GivenState::step);
+  for (const auto& [step, row, values] : given_states_) {
+    if (step < 0 || step >= steps_ || row < 0 || row >= rows_ ||
+        std::ssize(values) != graph_.StateSize()) {
+      return Invalid("the state for step %d of row %d does not fit the window",
+                     step, row);
+    }
+    resets[step * rows_ + row] = 0;
+    resets_midway_ |= step > 0;
+  }
+  for (const ops::Carry& state : program_.states)
+    RETURN_IF_ERROR(ApplyGivenStates(state, 0, 1, /*against_time=*/false));
+  // The rest have to wait until the steps before them have run.
+  std::erase_if(given_states_,
+                [](const GivenState& given) { return given.step == 0; });
+  return absl::OkStatus();
+}
+
+absl::Status Backprop::ApplyGivenStates(const ops::Carry& carry, int64_t step,
+                                        int64_t count, bool against_time) {
+  if (given_states_.empty()) return absl::OkStatus();
+  const int64_t size = program_.buffers[carry.current].size;
+  int64_t offset = 0;
+  for (const ops::Carry& state : program_.states) {
+    if (state.current == carry.current) break;
+    offset += program_.buffers[state.current].size;
+  }
+  // Backward, a step holds the gradient that came from the step after it.
+  const int64_t lag = against_time ? 1 : 0;
+  for (auto given = std::ranges::lower_bound(given_states_, step + lag, {},
+                                             &GivenState::step);
+       given != given_states_.end() && given->step < step + lag + count;
+       ++given) {
+    float* const place =
+        At(carry.current, given->step - lag) + given->row * size;
+    RETURN_IF_ERROR(
+        against_time
+            ? engine_->Zero(place, size)
+            : engine_->Write(
+                  absl::MakeConstSpan(given->values).subspan(offset, size),
+                  place));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Backprop::Observe(const ops::Op& op) {
@@ -144,13 +193,15 @@ absl::Status Backprop::RunAsOne(absl::Span<const train::Stage> stages,
   for (const WholeCell& cell : whole_cells_) {
     if (against_time) routine.variant.push_back(cell.ran ? 1 : 0);
   }
-  return engine_->Repeat(routine, key_, [&] {
+  const auto run = [&] {
     for (const train::Stage& stage : stages) {
       if (against_time && IsReplaced(stage)) continue;
       RETURN_IF_ERROR(RunStage(stage, against_time));
     }
     return absl::OkStatus();
-  });
+  };
+  // States that are given midway come from the host, and differ each time.
+  return given_states_.empty() ? engine_->Repeat(routine, key_, run) : run();
 }
 
 absl::Status Backprop::RunStage(const train::Stage& stage, bool against_time) {
@@ -158,9 +209,11 @@ absl::Status Backprop::RunStage(const train::Stage& stage, bool against_time) {
   const auto carry_over = [&](const ops::Carry& carry, int64_t step,
                               int64_t count) {
     if (count == 0) return absl::OkStatus();
-    return engine_->Copy(At(carry.next, against_time ? step + 1 : step - 1),
-                         count * rows_ * program_.buffers[carry.next].size,
-                         At(carry.current, step));
+    RETURN_IF_ERROR(
+        engine_->Copy(At(carry.next, against_time ? step + 1 : step - 1),
+                      count * rows_ * program_.buffers[carry.next].size,
+                      At(carry.current, step)));
+    return ApplyGivenStates(carry, step, count, against_time);
   };
   for (const ops::Carry& carry : stage.carries) {
     if (against_time) {

@@ -47,6 +47,13 @@ struct BackpropOptions {
   StatisticsObserver observer;
 };
 
+// A state that a row goes on from at one step, in place of its own.
+struct GivenState {
+  int64_t step = 0;
+  int64_t row = 0;
+  absl::Span<const float> values;  // Each of the model's states in turn.
+};
+
 // Some steps of some rows. All of it is time-major.
 struct Window {
   // For each input port, [steps, rows, ...].
@@ -57,6 +64,8 @@ struct Window {
   // Empty for the initial states, or for each state [rows, ...].
   absl::Span<const Tensor> starts;
   uint64_t key = 0;  // Dropout depends on nothing else.
+  // They take the place of resets, and likewise pass no gradient.
+  absl::Span<const GivenState> given_states;
 };
 
 // A graph's forward and backward pass over windows, with its own copy of the
@@ -134,11 +143,16 @@ class Backprop {
   absl::Status Derive(const BackpropOptions& options);
   absl::Status Allocate(const BackpropOptions& options);
   absl::Status Load(const Window& window);
+  absl::Status LoadGivenStates(const Window& window,
+                               std::vector<float>& resets);
   absl::Status Run(const std::vector<train::Stage>& stages, bool against_time);
   // For stages in which the host has no part, so that a GPU can record them.
   absl::Status RunAsOne(absl::Span<const train::Stage> stages,
                         bool against_time);
   absl::Status RunStage(const train::Stage& stage, bool against_time);
+  // Follows the copy into `count` steps of a carry's `current`, from `step` on.
+  absl::Status ApplyGivenStates(const ops::Carry& carry, int64_t step,
+                                int64_t count, bool against_time);
   absl::Status RunOp(const ops::Op& op, int64_t step, int64_t steps);
   float* At(ops::BufferId id, int64_t step = 0) const;
   absl::Status Observe(const ops::Op& op);
@@ -189,6 +203,7 @@ class Backprop {
   int64_t rows_ = 0;
   uint64_t key_ = 0;
   bool resets_midway_ = false;
+  std::vector<GivenState> given_states_;  // In the order of their steps.
   enum class Phase { kNothing, kForward, kBackward } phase_ = Phase::kNothing;
   std::vector<ops::Argument> arguments_;
 };

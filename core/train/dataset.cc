@@ -9,13 +9,10 @@
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/graph/recorded_arrays.h"
 
 namespace reflexd {
 namespace {
-
-// What a recording holds besides the ports.
-constexpr const char* kRecordedArrays[] = {"session", "session_names", "step",
-                                           "version", "started"};
 
 Shape Concatenated(Shape leading, const Shape& rest) {
   leading.insert(leading.end(), rest.begin(), rest.end());
@@ -81,9 +78,9 @@ class Dataset::Reader {
                           : Add(target.name, target.shape, 0));
     }
     RETURN_IF_ERROR(ReadResetsAndWeights());
+    RETURN_IF_ERROR(ReadGivenStates(notices));
     for (const auto& [name, array] : arrays_) {
-      if (uses_.contains(name) ||
-          std::ranges::count(kRecordedArrays, name) > 0 ||
+      if (uses_.contains(name) || IsRecordedArray(name, arrays_) ||
           std::ranges::count(graph.outputs(), name, &Port::name) > 0) {
         continue;
       }
@@ -214,6 +211,73 @@ class Dataset::Reader {
     return Invalid("'mask' and 'weights' leave no rows to train on");
   }
 
+  // A port keeps its name, so a recording's own array may have a suffix.
+  std::string BesidePorts(std::string name) const {
+    const Graph& graph = *plan_.graph;
+    while (std::ranges::count(graph.inputs(), name, &Port::name) > 0 ||
+           std::ranges::count(graph.outputs(), name, &Port::name) > 0)
+      name += '_';
+    return name;
+  }
+
+  absl::Status ReadGivenStates(std::vector<std::string>& notices) {
+    const std::string index_name = BesidePorts("state_index");
+    if (plan_.state_size() == 0 || !arrays_.contains(index_name))
+      return absl::OkStatus();
+    if (!Fits(arrays_[index_name], {1})) return Misfit(index_name, {});
+    const Tensor index = std::move(arrays_.extract(index_name).mapped());
+    if (std::ranges::max(index.values) < 0) return absl::OkStatus();
+
+    const std::string name = BesidePorts("states");
+    if (!arrays_.contains(name) || arrays_[name].shape.size() != 2) {
+      return Invalid(
+          "array %s needs the recording's array %s, [states, values]; add it, "
+          "or leave out both",
+          Quote(index_name), Quote(name));
+    }
+    RETURN_IF_ERROR(CheckPresent(name));
+    Tensor states = std::move(arrays_.extract(name).mapped());
+    const int64_t count = states.shape[0];
+    const int64_t width = states.shape[1];
+    RETURN_IF_ERROR(
+        CheckWhole(index_name, index, -1, static_cast<float>(count - 1)));
+    std::vector<float> sizes(count, static_cast<float>(width));
+    if (auto given = arrays_.extract(BesidePorts("state_sizes"))) {
+      RETURN_IF_ERROR(CheckWhole(given.key(), given.mapped(), 0,
+                                 static_cast<float>(width)));
+      sizes = std::move(given.mapped().values);
+      if (std::ssize(sizes) != count) {
+        return Invalid("array %s has %d values for %d states",
+                       Quote(given.key()), sizes.size(), count);
+      }
+    }
+
+    int64_t misfits = 0;
+    data_.states_ = std::make_shared<const Tensor>(std::move(states));
+    for (int64_t row = 0; row < data_.sequences_; ++row) {
+      for (int64_t step = 0; step < data_.steps_; ++step) {
+        const int64_t at = step * data_.sequences_ + row;
+        const auto state = static_cast<int64_t>(index.values[at]);
+        if (state < 0) continue;
+        if (static_cast<int64_t>(sizes[state]) == plan_.state_size()) {
+          data_.given_states_.push_back(
+              {step, row,
+               absl::MakeConstSpan(data_.states_->values)
+                   .subspan(state * width, plan_.state_size())});
+        } else {
+          data_.resets_[at] = 1;
+          ++misfits;
+        }
+      }
+    }
+    if (misfits == 0) return absl::OkStatus();
+    notices.push_back(absl::StrFormat(
+        "%d recorded states are of another model, so their sequences start "
+        "from this model's initial state.",
+        misfits));
+    return absl::OkStatus();
+  }
+
   Arrays arrays_;
   const Plan& plan_;
   std::map<std::string, int> uses_;  // By the ports that have not been read.
@@ -249,6 +313,15 @@ Dataset Dataset::Take(absl::Span<const int64_t> sequences, int64_t first_step,
   };
   part.resets_ = gather(resets_);
   part.weights_ = gather(weights_);
+  part.states_ = states_;
+  for (int64_t row = 0; row < part.sequences_; ++row) {
+    for (const GivenState& given : std::ranges::equal_range(
+             given_states_, sequences[row], {}, &GivenState::row)) {
+      const int64_t step = given.step - first_step;
+      if (step >= 0 && step < part.steps_)
+        part.given_states_.push_back({step, row, given.values});
+    }
+  }
   part.classes_.resize(classes_.size());
   for (size_t i = 0; i < tensors_.size(); ++i) {
     Tensor& tensor = part.tensors_.emplace_back(

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "core/plan/plan.h"
+#include "core/train/backprop.h"
 #include "core/train/loss.h"
 
 namespace reflexd {
@@ -18,8 +20,9 @@ class Dataset {
  public:
   // `arrays` has one for each input and target, under its port's name:
   // [N, ...], or [T, N, ...] for a model with state. It may have `resets`,
-  // `mask` and `weights`. An error names the array and the position. What is
-  // ignored gets a sentence in `notices`.
+  // `mask` and `weights`, and a recording's `states`, `state_index` and
+  // `state_sizes`. An error names the array and the position. What is ignored
+  // gets a sentence in `notices`.
   static absl::StatusOr<Dataset> From(Arrays arrays, const Plan& plan,
                                       const Loss& loss,
                                       std::vector<std::string>& notices);
@@ -37,6 +40,12 @@ class Dataset {
   const std::vector<float>& resets() const { return resets_; }
   const std::vector<float>& weights() const { return weights_; }
   double TotalWeight() const;
+  // Of the table of recorded states, which its batches keep alive.
+  int64_t state_values() const {
+    return states_ == nullptr ? 0 : std::ssize(states_->values);
+  }
+  // By row, and then by step.
+  const std::vector<GivenState>& given_states() const { return given_states_; }
 
  private:
   class Reader;
@@ -48,6 +57,8 @@ class Dataset {
   std::vector<int64_t> classes_;
   std::vector<float> resets_;
   std::vector<float> weights_;
+  std::vector<GivenState> given_states_;
+  std::shared_ptr<const Tensor> states_;  // What those point into. May be null.
 };
 
 }  // namespace reflexd

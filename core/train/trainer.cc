@@ -232,9 +232,9 @@ absl::Status Trainer::Accumulate(Dataset batch, bool continues) {
   const uint64_t key =
       Random(settings_.seed, absl::StrFormat("%d/%d", steps_, pending_batches_))
           .Next();
-  ASSIGN_OR_RETURN(
-      std::vector<Tensor> losses,
-      pass_->Forward({data.tensors(), data.resets(), carried_, key}));
+  ASSIGN_OR_RETURN(std::vector<Tensor> losses,
+                   pass_->Forward({data.tensors(), data.resets(), carried_, key,
+                                   data.given_states()}));
   ASSIGN_OR_RETURN(carried_, pass_->FinalStates());
   if (total == 0) return absl::OkStatus();
   const double loss = WeightedSum(data, losses[0]) / total;
@@ -308,7 +308,10 @@ absl::StatusOr<double> Trainer::Evaluate(const Graph& graph,
                     settings_.window);
       ASSIGN_OR_RETURN(
           const auto losses,
-          evaluator_->Forward({batch.tensors(), batch.resets(), starts}));
+          evaluator_->Forward({.inputs = batch.tensors(),
+                               .resets = batch.resets(),
+                               .starts = starts,
+                               .given_states = batch.given_states()}));
       ASSIGN_OR_RETURN(starts, evaluator_->FinalStates());
       sum += WeightedSum(batch, losses[0]);
       total += batch.TotalWeight();

@@ -26,6 +26,7 @@ std::string PortsOf(const Graph& graph) {
 int64_t ValueCount(const std::deque<Dataset>& batches) {
   int64_t count = 0;
   for (const Dataset& batch : batches) {
+    count += batch.state_values();
     for (const Tensor& tensor : batch.tensors())
       count += std::ssize(tensor.values);
   }

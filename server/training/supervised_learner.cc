@@ -96,9 +96,12 @@ absl::StatusOr<Dataset> SupervisedLearner::ReadDataset(const std::string& id,
   ASSIGN_OR_RETURN(Dataset data,
                    Dataset::From(std::move(arrays), *plan_, loss, notices));
   for (const std::string& notice : notices) AddNotice(job(), notice);
-  // Resets and weights for each row, and three lists of the sequences.
-  RETURN_IF_ERROR(
-      TakeTrainingMemory(share_, data.sequences() * (8 * data.steps() + 24)));
+  // Resets and weights for each row, three lists of the sequences, and where
+  // the recorded states apply.
+  RETURN_IF_ERROR(TakeTrainingMemory(
+      share_,
+      data.sequences() * (8 * data.steps() + 24) +
+          std::ssize(data.given_states()) * int64_t{sizeof(GivenState)}));
   return data;
 }
 
