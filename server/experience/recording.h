@@ -48,7 +48,8 @@ struct RecordedStep {
 struct RecordedSession {
   std::string owner;
   std::string id;
-  std::vector<RecordedStep> steps;  // In the order in which the robot used them.
+  std::vector<RecordedStep>
+      steps;  // In the order in which the robot used them.
 };
 
 // Some of a model's steps, each once, and without those that their robots gave

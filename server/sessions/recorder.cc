@@ -1,86 +1,258 @@
 #include "server/sessions/recorder.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "core/plan/slab_copies.h"
+#include "server/sessions/step_scan.h"
 
 namespace reflexd {
 namespace {
 
-int64_t BytesIn(const Recorder::Row& row) {
-  return static_cast<int64_t>(sizeof(row) + 64 + row.owner.size() +
-                              row.session.size() +
-                              row.values.size() * sizeof(float));
+using GatheredRun = GatheredSteps::Run;
+
+uint32_t IndexOfPorts(const Version& version, GatheredSteps& gathered) {
+  std::vector<RecordedPorts>& all = gathered.ports;
+  const int64_t state_size = version.plan().state_size();
+  for (uint32_t i = 0; i < all.size(); ++i) {
+    if (all[i].id == version.ports_id() && all[i].state_size == state_size)
+      return i;
+  }
+  const Graph& graph = version.graph();
+  RecordedPorts ports{.id = version.ports_id(), .state_size = state_size};
+  for (const Port& port : graph.inputs())
+    ports.inputs.push_back({port.name, graph.shape(port.value)});
+  for (const Port& port : graph.outputs())
+    ports.outputs.push_back({port.name, graph.shape(port.value)});
+  all.push_back(std::move(ports));
+  return all.size() - 1;
 }
 
-Recorder::Ports PortsOf(const Version& version) {
-  const Graph& graph = version.graph();
-  Recorder::Ports ports{.recurrent = version.recurrent()};
-  for (const auto* side : {&graph.inputs(), &graph.outputs()}) {
-    for (const Port& port : *side)
-      ports.all.push_back({port.name, graph.shape(port.value)});
-  }
-  return ports;
+GatheredRun& NewRun(const SessionKey& key, size_t hash,
+                    GatheredSteps& gathered) {
+  gathered.latest_run[hash] = gathered.runs.size();
+  return gathered.runs.emplace_back(
+      GatheredRun{{std::string(key.owner), std::string(key.id)}});
 }
+
+GatheredRun& LatestRun(const SessionKey& key, size_t hash,
+                       GatheredSteps& gathered) {
+  const auto found = gathered.latest_run.find(hash);
+  return found == gathered.latest_run.end() ? NewRun(key, hash, gathered)
+                                            : gathered.runs[found->second];
+}
+
+void AddEvent(const SessionKey& key, const RunEvent& event,
+              GatheredSteps& gathered) {
+  GatheredRun& run = LatestRun(key, absl::HashOf(key.owner, key.id), gathered);
+  GatheredSteps::Append(event, run.events, gathered.events);
+}
+
+// Adds one job's rows to their sessions' runs.
+class RowGatherer {
+ public:
+  RowGatherer(const StepJob& job, GatheredSteps& gathered)
+      : job_(job),
+        gathered_(gathered),
+        plan_(job.result.versions.front()->plan()),
+        row_size_(plan_.input_size() + plan_.output_size()) {}
+
+  void Add(size_t index, int64_t time) {
+    const RowResult& row = job_.result.rows[index];
+    const Session& session = *job_.claims.rows[index].session;
+    const SessionKey key{session.owner, session.id};
+    GatheredRun* run = &LatestRun(key, session.key_hash, gathered_);
+    if (run->steps.size > 0 && !Extends(*run, index))
+      run = &NewRun(key, session.key_hash, gathered_);
+    if (run->steps.size == 0) Begin(*run, index);
+
+    float* const values = gathered_.values.Allocate(row_size_);
+    float* next = values;
+    const auto append = [&](const float* all, int64_t size) {
+      next = std::copy_n(all + index * size, size, next);
+    };
+    for (size_t port = 0; port < plan_.inputs.size(); ++port)
+      append(job_.claims.inputs.ports[port], plan_.inputs[port].size);
+    for (size_t port = 0; port < plan_.outputs.size(); ++port)
+      append(job_.result.outputs[port].data(), plan_.outputs[port].size);
+    GatheredSteps::Append({time, values, row.mark, row.started, row.clamped},
+                          run->steps, gathered_.steps);
+  }
+
+  // Returns how many steps are lost because the device did not give their
+  // state.
+  int64_t ReadStates() {
+    if (awaiting_state_.empty() || states_.Run().ok()) return 0;
+    for (const size_t run : awaiting_state_) {
+      gathered_.runs[run].steps = {};
+      gathered_.runs[run].head.state = {};
+    }
+    return std::ssize(awaiting_state_);
+  }
+
+ private:
+  // Whether running `run` again leads to the state that the row ran from.
+  bool Extends(const GatheredRun& run, size_t index) const {
+    const RowResult& row = job_.result.rows[index];
+    const Session& session = *job_.claims.rows[index].session;
+    const RunStep& last = gathered_.steps[run.steps.last].entry;
+    const uint32_t mark = job_.request.mark(index);
+    return run.steps.size < RunHead::kMaxSteps &&
+           row.step == run.head.first_step + run.steps.size &&
+           row.version->number() == run.head.version &&
+           row.revision == run.head.revision && session.version != nullptr &&
+           session.last.mark == last.mark &&
+           job_.scan.rows[index].token == nullptr &&
+           mark == (run.head.marked ? last.mark : 0) &&
+           (last.clamped & SetOf(kMaxInputDeviation)) == 0;
+  }
+
+  void Begin(GatheredRun& run, size_t index) {
+    const RowResult& row = job_.result.rows[index];
+    const Session& session = *job_.claims.rows[index].session;
+    const StateToken* token = job_.scan.rows[index].token;
+    run.ports = IndexOfPorts(*row.version, gathered_);
+    RunHead& head = run.head;
+    head.first_step = row.step;
+    head.version = row.version->number();
+    head.revision = row.revision;
+    head.earlier_mark = job_.request.mark(index);
+    head.marked = head.earlier_mark != 0;
+    head.from_token = token != nullptr;
+    if (token != nullptr) {
+      head.earlier_step = token->step;
+    } else if (session.version != nullptr &&
+               (!head.marked || head.earlier_mark == session.last.mark)) {
+      head.earlier_step = session.last.number;
+      head.earlier_mark = session.last.mark;
+    }
+
+    if (row.started || !row.version->recurrent()) return;
+    if (token != nullptr) {
+      head.state = gathered_.values.Copy(token->state);
+      return;
+    }
+    // The step is not yet committed, so the state before it is still in place.
+    const size_t size = row.version->plan().state_size();
+    float* const state = gathered_.values.Allocate(size);
+    head.state = {state, size};
+    states_.Add(row.version->executable().slab(), session.slots[0], state);
+    awaiting_state_.push_back(&run - gathered_.runs.data());
+  }
+
+  const StepJob& job_;
+  GatheredSteps& gathered_;
+  const Plan& plan_;
+  const size_t row_size_;
+  SlabReads states_;
+  std::vector<size_t> awaiting_state_;  // Runs.
+};
 
 }  // namespace
 
-void Recorder::SetLimit(uint64_t rows) {
-  limit_ = rows;
+void Recorder::Configure(const ModelSnapshot& snapshot) {
   const MutexLock lock(mutex_);
-  Trim();
+  const bool was_in_memory = on_ && destination_ == kMemory;
+  destination_ = snapshot.record ? kStore : kMemory;
+  on_ = snapshot.record || snapshot.record_rows > 0;
+  if (!was_in_memory) memory_since_ = TakeTimes(1);
 }
 
-void Recorder::Trim() {
-  while (rows_.size() > limit_ || bytes_ > kMaxRecordingBytes) {
-    bytes_ -= BytesIn(*rows_.front());
-    rows_.pop_front();
-  }
+GatheredSteps* Recorder::Room() {
+  std::unique_ptr<GatheredSteps>& steps = shelves_[destination_].steps;
+  if (steps == nullptr) steps = std::move(spare_);
+  if (steps == nullptr) steps = std::make_unique<GatheredSteps>();
+  return steps->bytes() < kMaxBytes ? steps.get() : nullptr;
+}
+
+int64_t Recorder::TakeTimes(size_t count) {
+  constexpr int64_t kMicrosecond = 1000;
+  constexpr int64_t kSecond = 1'000'000'000;
+  const int64_t now = UnixNanos() / kMicrosecond * kMicrosecond;
+  // Times follow a clock that has been set far back, and else never go back.
+  const int64_t first =
+      now < next_time_ - kSecond ? now : std::max(now, next_time_);
+  next_time_ = first + static_cast<int64_t>(count);
+  return first;
 }
 
 void Recorder::Observe(const StepJob& job) {
-  if (!on()) return;
-  const Version& version = *job.result.versions.front();
-  const Plan& plan = version.plan();
+  if (!on_) return;
   const MutexLock lock(mutex_);
-  if (std::exchange(ports_version_, version.number()) != version.number()) {
-    Ports ports = PortsOf(version);
-    if (ports_ == nullptr || *ports_ != ports)
-      ports_ = std::make_shared<const Ports>(std::move(ports));
+  int64_t& dropped = shelves_[destination_].dropped;
+  GatheredSteps* const gathered = Room();
+  if (gathered == nullptr) {
+    dropped += std::ranges::count_if(job.result.rows, &RowResult::runs);
+    return;
   }
+  RowGatherer rows(job, *gathered);
+  int64_t time = TakeTimes(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
-    const RowResult& step = job.result.rows[i];
-    if (!step.runs()) continue;
-    Row row{ports_,
-            std::string(job.request.owner),
-            std::string(job.request.sessions[i]),
-            step.step,
-            step.version->number(),
-            step.started};
-    row.values.reserve(plan.input_size() + plan.output_size());
-    const auto append = [&](const float* all, int64_t size) {
-      row.values.insert(row.values.end(), all + i * size, all + (i + 1) * size);
-    };
-    for (size_t port = 0; port < plan.inputs.size(); ++port)
-      append(job.claims.inputs.ports[port], plan.inputs[port].size);
-    for (size_t port = 0; port < plan.outputs.size(); ++port)
-      append(job.result.outputs[port].data(), plan.outputs[port].size);
-    bytes_ += BytesIn(row);
-    rows_.push_back(std::make_shared<const Row>(std::move(row)));
-    Trim();
+    if (job.result.rows[i].runs()) rows.Add(i, time++);
+  }
+  dropped += rows.ReadStates();
+}
+
+void Recorder::ObserveOutcomes(absl::Span<const Outcome> outcomes) {
+  if (!on_ || outcomes.empty()) return;
+  const MutexLock lock(mutex_);
+  GatheredSteps* const gathered = Room();
+  if (gathered == nullptr) return;
+  const int64_t time = TakeTimes(1);
+  for (const Outcome& outcome : outcomes) {
+    AddEvent(
+        {outcome.owner, outcome.session},
+        {.time = time,
+         .step = outcome.step,
+         .mark = outcome.mark,
+         .reward = outcome.reward,
+         .terminated = outcome.terminated,
+         .truncated = outcome.truncated,
+         .executed_port = static_cast<uint32_t>(outcome.executed_port),
+         .executed = gathered->values.Copy(outcome.executed),
+         .final_observation = gathered->values.Copy(outcome.final_observation)},
+        *gathered);
   }
 }
 
-Recorder::Rows Recorder::Read() const {
-  Rows rows;
-  {
-    const MutexLock lock(mutex_);
-    rows.assign(rows_.begin(), rows_.end());
+void Recorder::ObserveClose(const SessionKey& session, uint32_t mark) {
+  if (!on_ || !CheckSessionId(session.id).ok()) return;
+  const MutexLock lock(mutex_);
+  if (GatheredSteps* const gathered = Room()) {
+    AddEvent(session, {.time = TakeTimes(1), .mark = mark, .closes = true},
+             *gathered);
   }
-  if (rows.empty()) return rows;
-  const std::shared_ptr<const Ports> latest = rows.back()->ports;
-  std::erase_if(rows, [&](const auto& row) {
-    return row->ports != latest && *row->ports != *latest;
-  });
-  return rows;
+}
+
+std::unique_ptr<GatheredSteps> Recorder::Take(Destination destination) {
+  std::unique_ptr<GatheredSteps> unused;  // Freed after the lock.
+  const MutexLock lock(mutex_);
+  std::unique_ptr<GatheredSteps>& steps = shelves_[destination].steps;
+  if (steps == nullptr && destination == destination_)
+    unused = std::move(spare_);
+  return std::move(steps);
+}
+
+void Recorder::Return(std::unique_ptr<GatheredSteps> steps) {
+  steps->Clear();
+  const MutexLock lock(mutex_);
+  spare_.swap(steps);
+}
+
+int64_t Recorder::BytesFor(Destination destination) const {
+  const MutexLock lock(mutex_);
+  const GatheredSteps* steps = shelves_[destination].steps.get();
+  return steps == nullptr ? 0 : steps->bytes();
+}
+
+int64_t Recorder::TakeDropped(Destination destination) {
+  const MutexLock lock(mutex_);
+  return std::exchange(shelves_[destination].dropped, 0);
+}
+
+int64_t Recorder::memory_since() const {
+  const MutexLock lock(mutex_);
+  return memory_since_;
 }
 
 }  // namespace reflexd

@@ -1,62 +1,61 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstdint>
-#include <deque>
 #include <memory>
-#include <string>
-#include <vector>
 
+#include "server/sessions/gathered_steps.h"
 #include "server/sessions/step_observer.h"
 
 namespace reflexd {
 
-// The most that one model's recording holds, whatever its number of rows.
-inline constexpr int64_t kMaxRecordingBytes = int64_t{256} << 20;
-
-// The latest steps that a model has served. Rows are shared with those who are
-// reading them. Thread-safe.
+// Gathers a model's steps and their outcomes, until the experience log takes
+// them. A step only copies its values here, and what finds no room is dropped
+// and counted. Thread-safe.
 class Recorder final : public StepObserver {
  public:
-  struct Ports {
-    struct Named {
-      std::string name;
-      Shape shape;
-      bool operator==(const Named&) const = default;
-    };
-    std::vector<Named> all;  // The inputs, and then the outputs.
-    bool recurrent = false;
-    bool operator==(const Ports&) const = default;
-  };
+  // Where the steps are meant to go: `record`, or `record-rows` without it.
+  enum Destination { kStore, kMemory };
 
-  struct Row {
-    std::shared_ptr<const Ports> ports;
-    std::string owner;
-    std::string session;
-    uint64_t step = 0;
-    uint64_t version = 0;
-    bool started = false;
-    std::vector<float> values;  // Each port's in turn.
-  };
-  using Rows = std::vector<std::shared_ptr<const Row>>;
+  // The most that it gathers while the log is held up.
+  static constexpr int64_t kMaxBytes = int64_t{256} << 20;
 
-  // Keeps that many rows from now on. 0 discards all.
-  void SetLimit(uint64_t rows);
-  bool on() const { return limit_ > 0; }
+  void Configure(const ModelSnapshot& snapshot);
 
   void Observe(const StepJob& job) override;
-  // Those with the ports of the latest, oldest first.
-  Rows Read() const;
+  void ObserveOutcomes(absl::Span<const Outcome> outcomes) override;
+  void ObserveClose(const SessionKey& session, uint32_t mark) override;
+
+  // Null if it has nothing. Returning it spares later steps their allocations.
+  std::unique_ptr<GatheredSteps> Take(Destination destination);
+  void Return(std::unique_ptr<GatheredSteps> steps);
+  int64_t BytesFor(Destination destination) const;
+  // The steps that it has had no room for since the last call.
+  int64_t TakeDropped(Destination destination);
+
+  // Steps from before this time were gathered for another destination, or have
+  // been discarded.
+  int64_t memory_since() const;
 
  private:
-  void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  struct Shelf {
+    std::unique_ptr<GatheredSteps> steps;
+    int64_t dropped = 0;
+  };
 
-  std::atomic<uint64_t> limit_ = 0;
+  // Null if it is full.
+  GatheredSteps* Room() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The first of `count` times that no other entry has.
+  int64_t TakeTimes(size_t count) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  std::atomic<bool> on_ = false;
   mutable Mutex mutex_;
-  std::deque<std::shared_ptr<const Row>> rows_ ABSL_GUARDED_BY(mutex_);
-  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The ports, and the version that they were last seen in.
-  std::shared_ptr<const Ports> ports_ ABSL_GUARDED_BY(mutex_);
-  uint64_t ports_version_ ABSL_GUARDED_BY(mutex_) = 0;
+  Destination destination_ ABSL_GUARDED_BY(mutex_) = kStore;
+  std::array<Shelf, 2> shelves_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<GatheredSteps> spare_ ABSL_GUARDED_BY(mutex_);
+  int64_t next_time_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t memory_since_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace reflexd

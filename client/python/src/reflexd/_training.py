@@ -2,12 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 from numpy.typing import NDArray
 
 from reflexd import v1
@@ -30,6 +33,8 @@ class Recording:
     """The ports, and what `v1.DownloadRecordingResponse` lists."""
     session_names: list[str]
     """What the array `session` numbers."""
+    notices: list[str] = field(default_factory=list)
+    """What it lacks, and why."""
 
 
 def _id(thing: v1.Job | v1.Dataset | str | None) -> str | None:
@@ -79,13 +84,49 @@ def delete_dataset(
     yield Rpc("Training/DeleteDataset", v1.DeleteDatasetResponse, request)
 
 
-def download_recording(model: str) -> Plan[Recording]:
-    """Returns what a model with the setting `record_rows` has served."""
+def _timestamp(
+    name: str, moment: float | datetime | timedelta | None
+) -> Timestamp | None:
+    if moment is None:
+        return None
+    if isinstance(moment, timedelta):
+        moment = time.time() - abs(moment.total_seconds())
+    seconds = moment.timestamp() if isinstance(moment, datetime) else float(moment)
+    if not 0 <= seconds < 1e11:
+        raise ValueError(f"{name} must be a time in Unix seconds, not {moment}")
+    whole, microseconds = divmod(round(seconds * 1e6), 10**6)
+    return Timestamp(seconds=whole, nanos=1000 * microseconds)
+
+
+def download_recording(
+    model: str,
+    *,
+    sessions: str | Iterable[str] | None = None,
+    since: float | datetime | timedelta | None = None,
+    until: float | datetime | timedelta | None = None,
+) -> Plan[Recording]:
+    """Returns what a model with the setting `record` or `record_rows` has served.
+
+    Args:
+        model: The model's name.
+        sessions: Only the steps of this id, or of these.
+        since: Only steps from this time on. A number is Unix seconds, and a
+            timedelta is that long ago.
+        until: Only steps before this time.
+    """
+    request = v1.DownloadRecordingRequest(
+        model=model,
+        sessions=[sessions] if isinstance(sessions, str) else sessions,
+        since=_timestamp("since", since),
+        until=_timestamp("until", until),
+    )
+    if sessions is not None and not request.sessions:
+        raise ValueError("sessions is empty; name some, or pass None for all")
     replies: list[v1.DownloadRecordingResponse] = []
 
     def requests() -> list[v1.DownloadRecordingRequest]:
         replies.clear()  # Of an earlier attempt.
-        return [v1.DownloadRecordingRequest(model=model)]
+        return [request]
 
     yield Rpc(
         "Training/DownloadRecording",
@@ -103,6 +144,7 @@ def download_recording(model: str) -> Plan[Recording]:
             for name, own in pieces.items()
         },
         [name for reply in replies for name in reply.session_names],
+        [notice for reply in replies for notice in reply.notices],
     )
 
 
