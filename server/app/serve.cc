@@ -8,6 +8,8 @@
 #include "server/app/repeat.h"
 #include "server/app/replication.h"
 #include "server/app/upkeep.h"
+#include "server/experience/recording.h"
+#include "server/experience/step_stream.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
@@ -93,9 +95,13 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   SharedStore* const shared = store.shared();
   MemoryBudget transfers(
       std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
+  StepStream stored_steps(Recorder::kStore);
+  StepStream latest_steps(Recorder::kMemory);
   OutcomeProducer outcomes;
   Shadows shadows(dispatcher, catalog.options().recent);
-  ExperienceLog log(catalog, dispatcher, store, {&outcomes, &shadows});
+  ExperienceLog log(catalog, dispatcher, store,
+                    {&stored_steps, &latest_steps, &outcomes, &shadows});
+  Recordings recordings(log, catalog, dispatcher, store);
   CanaryWatch canaries(catalog, dispatcher, log);
   Router router;
   ModelsThreads models_threads;
@@ -104,7 +110,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   AddModelsService(router, catalog, store, devices, dispatcher, transfers,
                    models_threads);
   AddRolloutReports(router, catalog, dispatcher, log, shadows, models_threads);
-  AddTrainingService(router, jobs, dispatcher, transfers, training_threads);
+  AddTrainingService(router, jobs, recordings, transfers, training_threads);
   AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
   AddReflectionService(router);
   health.AddTo(router);
@@ -113,6 +119,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
     router.Collect(sink);
     dispatcher.Collect(sink);
     jobs.Collect(sink);
+    log.Collect(sink);
     shadows.Collect(sink);
     CollectEndedCanaries(catalog, sink);
     sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",

@@ -29,6 +29,7 @@ ModelSnapshot ModelSnapshotOf(const ModelState& state, bool require_steps) {
       .vacated = {record.vacated_versions().begin(),
                   record.vacated_versions().end()},
       .require_steps = require_steps || record.settings().require_steps(),
+      .record = record.settings().record(),
       .record_rows = record.settings().record_rows(),
       .reset_every = record.settings().reset_every(),
       .deleted_through = record.deleted_through(),

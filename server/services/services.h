@@ -12,6 +12,7 @@ class Devices;
 class Dispatcher;
 class ExperienceLog;
 class Jobs;
+class Recordings;
 class Router;
 class Shadows;
 class Store;
@@ -43,7 +44,7 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
 void AddRolloutReports(Router& router, Catalog& catalog, Dispatcher& dispatcher,
                        ExperienceLog& log, Shadows& shadows,
                        ModelsThreads& threads);
-void AddTrainingService(Router& router, Jobs& jobs, Dispatcher& dispatcher,
+void AddTrainingService(Router& router, Jobs& jobs, Recordings& recordings,
                         MemoryBudget& transfers, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
 void AddReflectionService(Router& router);

@@ -53,7 +53,7 @@ double LatencyCounts::MiddleSeconds(size_t bucket) {
                     static_cast<int>(bucket / kBucketsPerOctave));
 }
 
-void OutcomeTally::Follow(const ModelSnapshot& snapshot) {
+void OutcomeTally::Configure(const ModelSnapshot& snapshot) {
   const auto is_removed = [&snapshot](const auto& entry) {
     return !snapshot.versions.contains(entry.first);
   };

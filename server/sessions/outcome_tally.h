@@ -53,7 +53,7 @@ class OutcomeTally final : public StepObserver {
   explicit OutcomeTally(const Clock& clock) : clock_(clock) {}
 
   // Before the snapshot is published.
-  void Follow(const ModelSnapshot& snapshot);
+  void Configure(const ModelSnapshot& snapshot);
 
   void Observe(const StepJob& job) override;
   void ObserveViolations(const StepJob& job) override;

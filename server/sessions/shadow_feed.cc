@@ -38,7 +38,7 @@ ShadowTarget ShadowTargetOf(const ModelSnapshot& snapshot) {
 
 }  // namespace
 
-void ShadowFeed::Follow(const ModelSnapshot& snapshot) {
+void ShadowFeed::Configure(const ModelSnapshot& snapshot) {
   ShadowSteps fresh{ShadowTargetOf(snapshot)};
   MakeReady(fresh);
   const MutexLock lock(mutex_);

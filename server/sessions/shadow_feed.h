@@ -46,7 +46,7 @@ struct ShadowSteps {
 class ShadowFeed final : public StepObserver {
  public:
   // Before the snapshot is published.
-  void Follow(const ModelSnapshot& snapshot);
+  void Configure(const ModelSnapshot& snapshot);
 
   void Observe(const StepJob& job) override;
 

@@ -60,9 +60,9 @@ Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
       queue_(context.max_queue_time),
       sessions_({context.clock, context.session_ttl, context.quota,
                  context.stopped, context.source != nullptr}) {
-  recorder_.SetLimit(model_.snapshot()->record_rows);
-  outcome_tally_.Follow(*model_.snapshot());
-  shadow_feed_.Follow(*model_.snapshot());
+  recorder_.Configure(*model_.snapshot());
+  outcome_tally_.Configure(*model_.snapshot());
+  shadow_feed_.Configure(*model_.snapshot());
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
