@@ -29,7 +29,8 @@ endfunction()
 
 reflexd_protos(proto
   MESSAGES reflex/v1/analysis.proto reflex/v1/normalization.proto
-           reflex/v1/sessions.proto reflex/v1/tensor.proto
+           reflex/v1/rollouts.proto reflex/v1/sessions.proto
+           reflex/v1/tensor.proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto
            reflex/v1/training.proto)
 
@@ -47,5 +48,6 @@ reflexd_protos(standard_proto
 
 reflexd_protos(open_inference_proto MESSAGES inference/open_inference.proto)
 
-reflexd_protos(stored_proto MESSAGES reflex/stored/records.proto)
+reflexd_protos(stored_proto
+  MESSAGES reflex/stored/experience.proto reflex/stored/records.proto)
 target_link_libraries(reflexd_stored_proto PUBLIC reflexd::proto)
