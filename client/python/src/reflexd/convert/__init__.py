@@ -2,8 +2,9 @@
 
 A reader makes a `Policy` of the source (`_modules`, `_torchscript`, `_pt2`, `_rsl_rl`,
 `_rl_games`, `_sb3`). `_pipeline` then treats all policies alike: it runs one for an
-example, records a step as a pure program, and exports that. Importing this package does
-not import PyTorch.
+example, records a step as a pure program, and exports that. `robot` wraps the result, or
+any ONNX policy, in a robot's description. Importing this package does not import
+PyTorch, and neither does wrapping an ONNX policy.
 """
 
 import importlib.util
@@ -13,15 +14,20 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reflexd._endpoint import FilePath
 from reflexd.convert._errors import ConversionError
-from reflexd.convert._options import Bound, Options, Shapes
+from reflexd.convert._kinds import is_onnx
+from reflexd.convert._options import Bound, Options, RobotOptions, Shapes
+
+if TYPE_CHECKING:
+    from reflexd.convert._annotations import Converted
 
 __all__ = ["ConversionError", "convert"]
 
 _LOGGER = logging.getLogger("reflexd.convert")
+_EXTRAS = {"convert": ("torch", "onnx", "yaml"), "robot": ("onnx", "yaml")}
 
 
 def convert(
@@ -37,6 +43,11 @@ def convert(
     normalizer: FilePath | None = None,
     action_min: Bound | None = None,
     action_max: Bound | None = None,
+    robot: FilePath | Sequence[FilePath] | None = None,
+    joint_names: Sequence[str] | None = None,
+    control_period: float | None = None,
+    gait_period: float | None = None,
+    gait_threshold: float | None = None,
 ) -> bytes:
     """Returns a policy as an ONNX file to upload. It needs `reflexd[convert]`.
 
@@ -45,7 +56,8 @@ def convert(
 
     Args:
         source: A `torch.nn.Module`, or the path of TorchScript, a `.pt2`, or a
-            checkpoint of rsl_rl, rl_games or Stable-Baselines3.
+            checkpoint of rsl_rl, rl_games or Stable-Baselines3. With `robot`, also the
+            path of an ONNX policy.
         output: Where to write the file too. A failure leaves that path as it was.
         example_inputs: What a module takes: a tensor, a tuple or a mapping of them.
         input_shape: One robot's input, or each input's by name, if it cannot be
@@ -57,6 +69,13 @@ def convert(
         normalizer: Stable-Baselines3's saved `VecNormalize`, or "none".
         action_min: The environment's lower bound, for all actions or for each.
         action_max: Its upper bound.
+        robot: The robot's description, as one file or several, or "embedded" for an
+            ONNX policy's own metadata. The model then takes sensors and gives joint
+            targets.
+        joint_names: The joints' names in motor order, in place of the description's.
+        control_period: The seconds between two steps, likewise.
+        gait_period: The seconds in a cycle of the gait clock, likewise.
+        gait_threshold: The size of command below which that clock reads zero.
 
     Raises:
         ConversionError: The source cannot be converted. The message says what to do.
@@ -76,14 +95,25 @@ def convert(
         action_min=action_min,
         action_max=action_max,
     )
+    files = [robot] if isinstance(robot, str | os.PathLike) else robot or []
+    robot_options = RobotOptions(
+        files=[os.fspath(file) for file in files],
+        joint_names=joint_names,
+        control_period=control_period,
+        gait_period=gait_period,
+        gait_threshold=gait_threshold,
+    )
     is_path = isinstance(source, str | os.PathLike)
     try:
         if is_path and output is not None and _is_same_file(source, output):
             raise ConversionError("the output would replace it; name another file")
-        _check_extra_is_installed()
-        from reflexd.convert._pipeline import run
-
-        data = run(Path(source) if is_path else source, options, _LOGGER)
+        if output is not None and any(_is_same_file(file, output) for file in files):
+            raise ConversionError(
+                "the output would replace the robot's description; name another file"
+            )
+        converted = _run(Path(source) if is_path else source, options, robot_options)
+        converted.report(_LOGGER)
+        data = converted.finish()
     except ConversionError as error:
         if is_path:
             error.args = (f"{os.fspath(source)!r}: {error}",)
@@ -93,16 +123,33 @@ def convert(
     return data
 
 
+def _run(source: object, options: Options, robot: RobotOptions) -> "Converted":
+    if robot.files and isinstance(source, Path) and is_onnx(source):
+        check_extra_is_installed("robot")
+        from reflexd.convert.robot import wrap_onnx
+
+        return wrap_onnx(source, options, robot)
+    check_extra_is_installed("convert")
+    from reflexd.convert.robot import read_robot, wrap
+
+    # A mistake in the description is refused before PyTorch takes seconds to load.
+    translation = read_robot(robot, {}) if robot.files else None
+    from reflexd.convert._pipeline import run
+
+    converted = run(source, options)
+    return converted if translation is None else wrap(converted, translation)
+
+
 def _is_same_file(a: FilePath, b: FilePath) -> bool:
     return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
 
 
-def _check_extra_is_installed() -> None:
-    for package in ("torch", "onnx", "yaml"):
+def check_extra_is_installed(extra: str) -> None:
+    for package in _EXTRAS[extra]:
         if importlib.util.find_spec(package) is None:
             raise ConversionError(
                 f"converting needs the package {package!r}; run `pip install "
-                "'reflexd[convert]'` here, or run reflexd-convert where that is "
+                f"'reflexd[{extra}]'` here, or run reflexd-convert where that is "
                 "installed and bring the ONNX file"
             )
 

@@ -5,8 +5,11 @@ import logging
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from reflexd.convert import ConversionError, convert
+from reflexd.convert import ConversionError, check_extra_is_installed, convert
+from reflexd.convert._options import RobotOptions
 
 
 def _bound(text: str) -> list[float]:
@@ -36,15 +39,22 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="reflexd-convert",
         description="Turns TorchScript, a .pt2, or a checkpoint of rsl_rl, rl_games or "
-        "Stable-Baselines3 into an ONNX file that Reflexd checks at each upload.",
+        "Stable-Baselines3 into an ONNX file that Reflexd checks at each upload. "
+        "With --robot, that file takes sensors and gives joint targets.",
         allow_abbrev=False,
     )
     # Otherwise argparse takes a bound such as -1/-2 for an option.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
     add("source", metavar="FILE", help="the policy or checkpoint")
-    add("-o", "--output", metavar="FILE", required=True, help="the ONNX file to write")
-    add = parser.add_argument_group("TorchScript and .pt2").add_argument
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("-o", "--output", metavar="FILE", help="the ONNX file to write")
+    add(
+        "--print-robot",
+        action="store_true",
+        help="print the robot's description: that of --robot, or the one in FILE",
+    )
+    add = parser.add_argument_group("TorchScript, .pt2 and ONNX").add_argument
     add(
         "--input-shape",
         metavar="[NAME=]SHAPE",
@@ -75,7 +85,37 @@ def _parser() -> argparse.ArgumentParser:
             type=_bound,
             help=f"the environment's {word} bound: one number, or X/Y/... for each",
         )
+    add = parser.add_argument_group("the robot").add_argument
+    add(
+        "--robot",
+        metavar="FILE",
+        action="append",
+        help="its description, or embedded for an ONNX policy's own; rl_sar has two",
+    )
+    add(
+        "--joint-names",
+        metavar="A,B,...",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        help="in motor order",
+    )
+    add("--control-period", metavar="SECONDS", type=float, help="between two steps")
+    add("--gait-period", metavar="SECONDS", type=float, help="of the gait clock")
+    add(
+        "--gait-threshold",
+        metavar="X",
+        type=float,
+        help="the size of command below which the gait clock reads zero",
+    )
     return parser
+
+
+def _robot_text(source: str, robot: list[str] | None, **options: Any) -> str:
+    check_extra_is_installed("robot")
+    from reflexd.convert.robot import robot_text
+
+    names = ("joint_names", "control_period", "gait_period", "gait_threshold")
+    given = RobotOptions(robot or [], *(options[name] for name in names))
+    return robot_text(Path(source), given)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -87,6 +127,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(printer)
     logger.setLevel(logging.INFO)
     try:
+        if options.pop("print_robot"):
+            print(_robot_text(**options), end="")
+            return 0
         convert(**options)
     except ConversionError as error:
         print(f"reflexd-convert: {error}", file=sys.stderr)

@@ -24,6 +24,14 @@ def _head(path: Path) -> bytes:
         return file.read(256)
 
 
+def is_onnx(path: Path) -> bool:
+    """An ONNX model starts with the tag of its ir_version."""
+    try:
+        return path.is_file() and _head(path).startswith(b"\x08")
+    except OSError:
+        return False
+
+
 def kind_of(path: Path) -> Kind | None:
     """None for what the converter does not read, or cannot open."""
     try:
@@ -101,8 +109,10 @@ def checked_kind_of(path: Path) -> Kind:
         )
     if head.startswith(b"\x80"):
         return Kind.CHECKPOINT  # Its reader names what the pickle holds.
-    if head.startswith(b"\x08"):
-        raise ConversionError("it is ONNX already; upload it as it is")
+    if is_onnx(path):
+        raise ConversionError(
+            "it is ONNX already; upload it as it is, or wrap it with --robot"
+        )
     raise ConversionError(
         "it is not TorchScript, a .pt2, or a checkpoint of rsl_rl, rl_games or "
         "Stable-Baselines3; `reflexctl inspect` tells whether Reflexd reads it as it is"

@@ -1,7 +1,5 @@
 """Exports a program, and adds what ONNX has no place for as docs/onnx.md lists it."""
 
-import base64
-import hashlib
 import io
 import re
 from collections.abc import Sequence
@@ -9,6 +7,7 @@ from collections.abc import Sequence
 import onnx
 import torch
 
+from reflexd.convert._annotations import annotate, encode_floats, weights_digest
 from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._example import Example
 from reflexd.convert._normalizers import find_statistics
@@ -29,8 +28,7 @@ class UnsupportedOperatorError(ConversionError):
 
 
 def _floats(tensor: torch.Tensor) -> str:
-    values = tensor.detach().float().contiguous().numpy().astype("<f4")
-    return base64.b64encode(values.tobytes()).decode()
+    return encode_floats(tensor.detach().float().numpy())
 
 
 def state_names(policy: Policy, program: Program) -> list[str]:
@@ -105,15 +103,6 @@ def _port(name: str, like: torch.Tensor) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, code, like.shape)
 
 
-def _weights_digest(graph: onnx.GraphProto) -> str:
-    digest = hashlib.sha256()
-    for tensor in sorted(graph.initializer, key=lambda each: each.name):
-        values = onnx.numpy_helper.to_array(tensor)
-        if values.dtype.kind == "f":
-            digest.update(values.astype("<f4").tobytes())
-    return digest.hexdigest()
-
-
 def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelProto:
     states = state_names(policy, program)
     inputs = [*(port.name for port in policy.inputs), *states]
@@ -132,7 +121,7 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
     except onnx.checker.ValidationError as error:
         raise _not_exported(error) from error
 
-    entries = {"example.weights": _weights_digest(graph)}
+    entries = {"example.weights": weights_digest(graph)}
     for name, state in zip(states, program.states, strict=True):
         entries[f"state.{name}"] = f"next_{name}"
         if state.initial.any():
@@ -149,8 +138,3 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
         entries[f"example.output.{name}"] = _floats(tensor)
     annotate(model, entries)
     return model
-
-
-def annotate(model: onnx.ModelProto, entries: dict[str, str]) -> None:
-    for key, value in entries.items():
-        model.metadata_props.add(key=f"reflexd.{key}", value=value)

@@ -34,3 +34,22 @@ class Options:
                     f"the option {name.replace('_', '-')} does not apply to {source}; "
                     "leave it out"
                 )
+
+
+@dataclasses.dataclass(frozen=True)
+class RobotOptions:
+    """The files that describe a robot, and what replaces or completes their values."""
+
+    files: Sequence[str] = ()
+    joint_names: Sequence[str] | None = None
+    control_period: float | None = None
+    gait_period: float | None = None
+    gait_threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not self.files and name != "files" and value is not None:
+                raise ConversionError(
+                    f"the option {name.replace('_', '-')} completes a robot's "
+                    "description; name that with --robot, or leave the option out"
+                )

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import json
-import logging
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,17 +12,13 @@ import onnx
 import torch
 
 from reflexd.convert import _modules, _pt2, _rl_games, _rsl_rl, _sb3, _torchscript
+from reflexd.convert._annotations import Converted
 from reflexd.convert._capture import capture
 from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._example import check_program, make_example
 from reflexd.convert._kinds import Kind, checked_kind_of
 from reflexd.convert._memory import Memory
-from reflexd.convert._onnx_file import (
-    UnsupportedOperatorError,
-    annotate,
-    state_names,
-    to_onnx,
-)
+from reflexd.convert._onnx_file import UnsupportedOperatorError, state_names, to_onnx
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_checkpoint, load_pickle
 from reflexd.convert._policy import Policy
@@ -130,7 +125,7 @@ def _attachments(policy: Policy) -> dict[str, str]:
     room = _MAX_ATTACHMENT_BYTES
     for name, attached in policy.attachments.items():
         try:
-            data = _finished(attached, _export(attached), {})
+            data = _converted(attached, {}).finish()
             if len(data) > room:
                 raise ConversionError(f"it has over {_MAX_ATTACHMENT_BYTES >> 20} MiB")
         except ConversionError as error:
@@ -141,41 +136,17 @@ def _attachments(policy: Policy) -> dict[str, str]:
     return entries
 
 
-def _finished(policy: Policy, model: onnx.ModelProto, entries: dict[str, str]) -> bytes:
-    notices = [*policy.assumptions, *policy.notices]
-    annotate(model, {f"notice.{i:02}": text for i, text in enumerate(notices)})
-    annotate(model, {"source": policy.source, **entries})
-    data: bytes = model.SerializeToString()
-    return data
-
-
-def _summary(policy: Policy, model: onnx.ModelProto) -> list[str]:
-    def ports(declared: list[onnx.ValueInfoProto], skipped_axes: int) -> str:
-        shapes = ([d.dim_value for d in p.type.tensor_type.shape.dim] for p in declared)
-        pairs = zip(declared, shapes, strict=True)
-        return ", ".join(f"{p.name} {s[skipped_axes:]}" for p, s in pairs) or "none"
-
-    inputs, outputs = list(model.graph.input), list(model.graph.output)
-    return [
-        f"Source   {policy.source}",
-        f"Inputs   {ports(inputs[: len(policy.inputs)], 1)}",
-        f"Outputs  {ports(outputs[: len(policy.outputs)], 1)}",
-        f"State    {ports(inputs[len(policy.inputs) :], 0)}",
-    ]
-
-
-def _convert(policy: Policy, logger: logging.Logger) -> bytes:
+def _converted(policy: Policy, entries: dict[str, str]) -> Converted:
     model = _export(policy)
-    entries = {"action": policy.outputs[0], **_attachments(policy)}
+    return Converted(model, policy.source, policy.assumptions, policy.notices, entries)
+
+
+def _convert(policy: Policy) -> Converted:
+    converted = _converted(policy, {"action": policy.outputs[0]})
+    converted.entries.update(_attachments(policy))
     if policy.noise is not None:
-        entries["noise"] = json.dumps(policy.noise)
-    for line in _summary(policy, model):
-        logger.info("%s", line)
-    for line in policy.assumptions:
-        logger.warning("%s", line)
-    for line in policy.notices:
-        logger.info("%s", line)
-    return _finished(policy, model, entries)
+        converted.entries["noise"] = json.dumps(policy.noise)
+    return converted
 
 
 @contextlib.contextmanager
@@ -189,7 +160,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def run(source: object, options: Options, logger: logging.Logger) -> bytes:
+def run(source: object, options: Options) -> Converted:
     """Leaves the source, and PyTorch's random numbers, as they were."""
     with (
         _ONE_AT_A_TIME,
@@ -200,11 +171,11 @@ def run(source: object, options: Options, logger: logging.Logger) -> bytes:
     ):
         warnings.simplefilter("ignore")  # They tell of deprecations within PyTorch.
         if isinstance(source, Path):
-            return _convert(_read_file(source, options), logger)
+            return _convert(_read_file(source, options))
         if not isinstance(source, torch.nn.Module):
             raise TypeError(
                 f"the source is a {type(source).__name__}; give a path or a "
                 "torch.nn.Module"
             )
         with Memory(source).restoring():
-            return _convert(_modules.read_module(source, options), logger)
+            return _convert(_modules.read_module(source, options))

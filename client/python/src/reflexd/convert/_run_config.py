@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import Tensor, nn
 
-from reflexd.convert._errors import ConversionError, brief
-from reflexd.convert._kinds import check_is_no_stand_in
+from reflexd.convert._data_files import MAX_BYTES, read_data_file, yaml_documents
+from reflexd.convert._errors import ConversionError
 from reflexd.convert._networks import activation_named, find_activation, modified
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_pickle
 
 Settings = dict[str, Any]
 
-_MAX_BYTES = 4 << 20
 _TEXT_SUFFIXES = (".yaml", ".yml", ".json")
 # Genesis' examples pickle their dictionaries.
 _PICKLED = "cfgs.pkl"
@@ -27,21 +25,6 @@ _NORMALIZER = re.compile(r"norm|(\b|_)rms(\b|_)|mean_std|obs_mean", re.IGNORECAS
 _OTHERS = re.compile(
     r"critic|privileged|teacher|value|reward|return|amp|disc|rnd|grad", re.IGNORECASE
 )
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads a tagged node, such as a `!!python/tuple`, as if it had no tag."""
-
-
-def _untagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return loader.construct_mapping(node)
-    if isinstance(node, yaml.SequenceNode):
-        return tuple(loader.construct_sequence(node))
-    return node.value or tag
-
-
-_Loader.add_multi_constructor("", _untagged)
 
 
 def section(settings: Any, *keys: str) -> Settings:
@@ -63,32 +46,14 @@ def number(settings: Settings, key: str) -> float | None:
 
 
 def _load(path: Path) -> Any:
+    parse = {".pkl": load_pickle, ".json": json.loads}.get(path.suffix.lower())
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError(f"it has over {_MAX_BYTES >> 20} MiB")
-        check_is_no_stand_in(data[:256])
-        if path.suffix == ".pkl":
-            return load_pickle(data)
-        if path.suffix.lower() == ".json":
-            return json.loads(data)
-        return list(yaml.load_all(data, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        cause = f"{line}{error.problem}"
-    except (
-        OSError,
-        ValueError,
-        RecursionError,
-        yaml.YAMLError,
-        ConversionError,
-    ) as error:
-        cause = brief(error)
-    raise ConversionError(
-        f"the configuration {str(path)!r} cannot be read ({cause}); mend it, or name "
-        "another with --config"
-    )
+        return read_data_file(path, parse or yaml_documents)
+    except ConversionError as error:
+        raise ConversionError(
+            f"the configuration {str(path)!r} cannot be read ({error}); mend it, or "
+            "name another with --config"
+        ) from None
 
 
 def _mappings(document: Any) -> Iterator[Settings]:
@@ -119,7 +84,7 @@ def _may_hold_settings(path: Path) -> bool:
     """Whether a file that cannot be read is one that would have mattered."""
     try:
         with path.open("rb") as file:
-            return b"activation" in file.read(_MAX_BYTES).replace(b"\0", b"")
+            return b"activation" in file.read(MAX_BYTES).replace(b"\0", b"")
     except OSError:
         return False
 
