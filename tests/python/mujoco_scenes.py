@@ -1,6 +1,5 @@
 """The corpus' robots in MuJoCo: sensors out, joint targets in."""
 
-import json
 from typing import NamedTuple
 
 import mujoco
@@ -25,13 +24,6 @@ WALKS = {
     "g1": Walk("unitree_gym_g1", 9.3, 0.76),
     "go2": Walk("rl_sar_go2_history", 8.1, 0.26),
 }
-
-
-def convert_arguments(case):
-    """Those of reflexd-convert for a case of convert/robots, with whole paths."""
-    folder = corpus(f"convert/robots/{case}")
-    words = json.loads((folder / "case.json").read_text())["convert"]
-    return [str(folder / x) if (folder / x).is_file() else x for x in words]
 
 
 class Scene:

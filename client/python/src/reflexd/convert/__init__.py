@@ -2,8 +2,8 @@
 
 A reader makes a `Policy` of the source (`_modules`, `_torchscript`, `_pt2`, `_rsl_rl`,
 `_rl_games`, `_sb3`). `_pipeline` then treats all policies alike: it runs one for an
-example, records a step as a pure program, and exports that. `robot` wraps the result, or
-any ONNX policy, in a robot's description. Importing this package does not import
+example, records a step as a pure program, and exports that. `robot` wraps the result,
+or any ONNX policy, in a robot's description. Importing this package does not import
 PyTorch, and neither does wrapping an ONNX policy.
 """
 

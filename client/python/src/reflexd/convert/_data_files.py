@@ -76,8 +76,9 @@ def read_data_file(path: Path, parse: Callable[[bytes], Any]) -> Any:
     except (
         OSError,
         ValueError,
+        # PyYAML raises these two for a value that does not fit its tag.
         LookupError,
-        AttributeError,  # PyYAML raises these two for a value that its tag does not fit.
+        AttributeError,
         RecursionError,
         yaml.YAMLError,
         ConversionError,

@@ -1,9 +1,10 @@
 """Wraps a policy in its robot's description: sensors go in, joint targets come out.
 
 `_sources` hands each vendor's file to its reader (`_rl_sar`, `_unitree_deploy`,
-`_unitree_gym`, `_mjlab`), which translates it into a `Robot`. `_format` reads and writes
-that as text. `_graph` builds the ONNX nodes around the policy from a `Robot` alone, and
-`_reference` computes the same in plain NumPy for the example. Nothing here needs PyTorch.
+`_unitree_gym`, `_mjlab`), which translates it into a `Robot`. `_format` reads and
+writes that as text. `_graph` builds the ONNX nodes around the policy from a `Robot`
+alone, and `_reference` computes the same in plain NumPy for the example. Nothing here
+needs PyTorch.
 """
 
 from pathlib import Path

@@ -135,7 +135,7 @@ class Builder:
         )
 
     def include(self, model: onnx.ModelProto, prefix: str) -> None:
-        """Adds a model's nodes. Its inputs, with the prefix, must have been assigned."""
+        """Adds a model's nodes, once its inputs are assigned under the prefix."""
         graph = onnx.GraphProto()
         graph.CopyFrom(model.graph)
         _add_prefix(graph, prefix)

@@ -157,6 +157,8 @@ class Field:
 
     def bounds_of(self, pairs: Sequence["Field"]) -> Bounds:
         """From a [lower, upper] for each element."""
+        for pair in pairs:
+            pair.items(2, "end")
         ends = zip(*(pair.bounds(1) for pair in pairs), strict=True)
         return Field(list(ends), self.path).bounds(len(pairs))
 

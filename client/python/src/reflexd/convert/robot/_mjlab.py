@@ -60,15 +60,15 @@ def _terms(metadata: _Metadata, count: int) -> list[Term]:
     lengths = "observation_terms_history_length"
     if not metadata[lengths]:
         lengths = "observation_history_lengths"  # As BeyondMimic has it.
+    kinds = [_TERMS[x.term(_TERMS)] for x in metadata["observation_names"].items()]
     terms = []
-    for name, scale, clip, length in zip(
-        metadata["observation_names"].items(),
+    for kind, scale, clip, length in zip(
+        kinds,
         metadata.for_each_term("observation_terms_scale", 1),
         metadata.for_each_term("observation_terms_clip", None),
         metadata.for_each_term(lengths, 0),
         strict=True,
     ):
-        kind = _TERMS[name.term(_TERMS)]
         width = term_width(kind, count, count)
         history = oldest_first(length.whole(0, MAX_AGE + 1))
         terms.append(

@@ -13,13 +13,15 @@ from onnx.reference import ReferenceEvaluator
 
 from reflexd.convert._annotations import decode_floats, entries_under, weights_digest
 from reflexd.convert._errors import ConversionError, brief
-from reflexd.convert.robot._onnx_state import check_memory_is_not_lost, find_states
+from reflexd.convert.robot._data_flow import Values, computed, reached_from
+from reflexd.convert.robot._lost_memory import check_memory_is_not_lost
+from reflexd.convert.robot._onnx_state import find_states, names_action
 
 Array: TypeAlias = NDArray[Any]
 
 _OLDEST_OPSET = 9  # The first with every operator that the wrapping uses.
 _MAX_STATE_VALUES = 1 << 24
-_ACTION_NAMES = ("action", "actions")
+_RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
 def load_onnx(path: Path) -> onnx.ModelProto:
@@ -94,7 +96,7 @@ class OnnxPolicy:
         trial = self._run({name: port.zeros() for name, port in inputs.items()})
         given = entries_under(self.model, "state.") | dict(given_states)
         if not any(key.startswith(("state.", "example.")) for key in entries):
-            check_memory_is_not_lost(graph, trial)
+            check_memory_is_not_lost(graph, list(inputs), trial)
         pairs = find_states(graph, list(inputs), trial, given)
         self.states = []
         for name, output in pairs.items():
@@ -110,18 +112,35 @@ class OnnxPolicy:
                 "each state with its output, as in --state h_in=h_out"
             )
         (self.observation,) = inputs.values()
-        outputs = [port.name for port in graph.output]
-        named = [x for x in (entries.get("action"), *_ACTION_NAMES) if x in outputs]
-        results = [x for x in outputs if x not in pairs.values()]
-        name = str([*named, *results, *outputs][0])
-        self.action = Port(name, list(trial[name].shape), trial[name].dtype)
-        self.unused_outputs = [x for x in results if x != name]
+        self._find_action(trial, entries.get("action"))
         for port in (self.observation, self.action):
             if port.dtype.kind != "f":
                 raise ConversionError(
                     f"its port {port.name!r} holds {port.dtype}, but joints need "
                     "continuous values; wrap a policy whose ports hold floats"
                 )
+
+    def _find_action(self, trial: Values, marked: str | None) -> None:
+        graph = self.model.graph
+        outputs = [port.name for port in graph.output]
+        results = [
+            x for x in outputs if all(x != state.output for state in self.states)
+        ]
+        likeliest_first = [x for x in (marked, "actions", "action") if x in outputs]
+        likeliest_first += [*filter(names_action, outputs), *results]
+        if not likeliest_first:
+            raise ConversionError(
+                "each of its outputs is state; export it with an output named actions"
+            )
+        name = str(likeliest_first[0])
+        drawn = (x.output[0] for x in graph.node if x.op_type.startswith(_RANDOM))
+        if name in reached_from(graph, drawn, computed):
+            raise ConversionError(
+                f"its output {name!r} is sampled at random; export the deterministic "
+                "policy"
+            )
+        self.action = Port(name, list(trial[name].shape), trial[name].dtype)
+        self.unused_outputs = [x for x in results if x != name]
 
     def _run(self, inputs: dict[str, Array]) -> dict[str, Array]:
         """Every value in the graph, by name."""
@@ -142,7 +161,7 @@ class OnnxPolicy:
         return values[self.action.name].ravel(), after
 
     def _check_stored_example(self) -> None:
-        """The wrapped model's example replaces this one, which vouches for the source."""
+        """The wrapped model's example must not vouch for a policy that was changed."""
         example = entries_under(self.model, "example.")
         if not example:
             return

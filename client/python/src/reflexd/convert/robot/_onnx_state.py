@@ -1,30 +1,26 @@
-"""Finds the memory of an ONNX policy, by the rules of docs/onnx.md.
+"""Pairs an ONNX policy's inputs with their next values, by the rules of docs/onnx.md.
 
 The server guesses nothing in a file that has an example, so a wrapped model has to
-declare each state, and must not hide one that its export lost.
+declare each state.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 
 from reflexd.convert._errors import ConversionError
-
-# Each value of one trial step, by name.
-Values = Mapping[str, Any]
-
-_RECURRENT = ("RNN", "GRU", "LSTM")
-# For a recurrent node's initial h and c, the places of the results that continue them.
-_CONTINUED_BY = {5: (0, 1), 6: (2,)}
-_MOVES = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast"}
-    | {"Slice", "Split", "Gather", "Concat", "Expand", "ScatterND", "ScatterElements"}
+from reflexd.convert.robot._data_flow import (
+    Values,
+    computed,
+    kept,
+    moved,
+    reached_from,
+    results_of,
 )
-# A cell keeps its state by masking it and adding to it, with no weights on the way.
-_KEEPS = _MOVES | {"Mul", "Add", "Sub", "Where"}
+
 _TIME_WORDS = frozenset(
     {"in", "ins", "input", "past", "prev", "previous", "last", "old", "init", "initial"}
     | {"current", "out", "outs", "output", "present", "next", "new", "updated"}
@@ -42,6 +38,11 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+|\d+", spaced.lower())
 
 
+def names_action(name: str) -> bool:
+    subject = [x for x in _words(name) if x not in _TIME_WORDS and not x.isdigit()]
+    return subject[-1:] in (["act"], ["action"], ["actions"])
+
+
 def _names_match(before: str, after: str) -> bool:
     old, new = _words(before), _words(after)
     subject = [word for word in old if word not in _TIME_WORDS]
@@ -53,40 +54,6 @@ def _names_match(before: str, after: str) -> bool:
         return False
     goes_through = {"in", "ins"} & set(old) and {"out", "outs"} & set(new)
     return bool(goes_through or _MEMORY_WORDS.intersection(old))
-
-
-def _reached(
-    graph: onnx.GraphProto,
-    sources: Iterable[str],
-    results: Callable[[onnx.NodeProto, int], Iterable[str]],
-) -> set[str]:
-    """`results` gives those of a node that its input at some place leads to."""
-    reached = set(sources)
-    for node in graph.node:
-        for place, name in enumerate(node.input):
-            if name and name in reached:
-                reached.update(results(node, place))
-    return reached
-
-
-def _computed(node: onnx.NodeProto, place: int) -> Iterable[str]:
-    return () if node.op_type in ("Shape", "Size") else node.output
-
-
-def _kept(node: onnx.NodeProto, place: int) -> Iterable[str]:
-    if node.op_type in _RECURRENT:
-        places = _CONTINUED_BY.get(place, ())
-        return [name for i, name in enumerate(node.output) if i in places]
-    return node.output if node.op_type in _KEEPS else ()
-
-
-def _moved(node: onnx.NodeProto, place: int) -> Iterable[str]:
-    return node.output if node.op_type in _MOVES else ()
-
-
-def _results_of(graph: onnx.GraphProto, *operators: str) -> set[str]:
-    made = (x for n in graph.node if n.op_type in operators for x in n.output)
-    return _reached(graph, made, _moved)
 
 
 def _are_alike(a: Any, b: Any) -> bool:
@@ -110,38 +77,48 @@ def _check_given(
             )
 
 
+class _Cells:
+    """Tells from the data flow which output continues which input."""
+
+    def __init__(self, graph: onnx.GraphProto, outputs: list[str]) -> None:
+        self._graph = graph
+        self._outputs = outputs
+        self._squashed, gates = results_of(graph, "Tanh"), results_of(graph, "Sigmoid")
+        products = (
+            node.output[0]
+            for node in graph.node
+            if node.op_type == "Mul"
+            and self._squashed.intersection(node.input)
+            and gates.intersection(node.input)
+        )
+        self._gated = reached_from(graph, products, moved)
+
+    def _feeds_another(self, name: str, output: str) -> bool:
+        """Unlike an input that the policy only corrects, such as a planner's action."""
+        fed = reached_from(self._graph, [name], computed).intersection(self._outputs)
+        return output in fed and len(fed) > 1 and not names_action(output)
+
+    def continues(self, name: str, output: str) -> bool:
+        is_kept = output in reached_from(self._graph, [name], kept)
+        return is_kept and self._feeds_another(name, output)
+
+    def is_hidden(self, name: str, output: str) -> bool:
+        """The h of an LSTM or RNN cell that is written out passes through weights."""
+        is_read = any(output in node.input for node in self._graph.node)
+        is_named = bool(_MEMORY_WORDS.intersection(_words(name)))
+        is_plain_cell = output in self._squashed and (is_read or is_named)
+        is_cell = is_plain_cell or output in self._gated
+        return is_cell and self._feeds_another(name, output)
+
+
 def find_states(
     graph: onnx.GraphProto, inputs: list[str], values: Values, given: Mapping[str, str]
 ) -> dict[str, str]:
     """For each input that is state, the output that is its next value."""
-    outputs = [port.name for port in graph.output]
+    outputs = list(dict.fromkeys(port.name for port in graph.output))
     _check_given(inputs, outputs, values, given)
-    pairs = dict(given)
-    kept = {name: _reached(graph, [name], _kept) for name in inputs}
-    squashed = _results_of(graph, "Tanh")
-    gates = _results_of(graph, "Sigmoid")
-    gated = _reached(
-        graph,
-        (
-            node.output[0]
-            for node in graph.node
-            if node.op_type == "Mul"
-            and squashed.intersection(node.input)
-            and gates.intersection(node.input)
-        ),
-        _moved,
-    )
-
-    def is_continued(name: str, output: str) -> bool:
-        return output in kept[name]
-
-    def is_hidden(name: str, output: str) -> bool:
-        """The h of an LSTM or RNN cell that is written out passes through weights."""
-        is_named = bool(_MEMORY_WORDS.intersection(_words(name)))
-        is_cell = output in gated or (output in squashed and is_named)
-        return is_cell and output in _reached(graph, [name], _computed)
-
-    for rule in (_names_match, is_continued, is_hidden):
+    pairs, cells = dict(given), _Cells(graph, outputs)
+    for rule in (_names_match, cells.continues, cells.is_hidden):
         matches = [
             (name, output)
             for name in inputs
@@ -151,46 +128,8 @@ def find_states(
             and _are_alike(values[name], values[output])
             and rule(name, output)
         ]
-        # Of outputs that are equal, state is the last. Other doubts pair nothing.
         for name, output in matches:
-            rivals = [(a, b) for a, b in matches if a == name or b == output]
-            is_sure = rule is not is_hidden or len(rivals) == 1
-            is_sure &= all(a == name for a, _ in rivals) and rivals[-1][1] == output
-            if is_sure and len(pairs) + 1 < len(inputs):
+            rivals = sum(a == name or b == output for a, b in matches) - 1
+            if not rivals and len(pairs) + 1 < len(inputs):
                 pairs[name] = output
     return {name: pairs[name] for name in inputs if name in pairs}
-
-
-def _lost_states(graph: onnx.GraphProto, values: Values) -> Iterator[onnx.NodeProto]:
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [port.name for port in graph.input if port.name not in weights]
-    varying = _reached(graph, inputs, _computed)
-    frames = _reached(graph, inputs, _moved)
-    gates, squashed = _results_of(graph, "Sigmoid"), _results_of(graph, "Tanh")
-    for node in graph.node:
-        fixed = [np.size(values[x]) for x in node.input if x and x not in varying]
-        live = [x for x in node.input if x in varying]
-        if node.op_type in _RECURRENT:
-            layout = next((x.i for x in node.attribute if x.name == "layout"), 0)
-            starts = [*node.input[5:7], "", ""][: 2 if node.op_type == "LSTM" else 1]
-            if values[node.input[0]].shape[layout] == 1 and set(starts) - varying:
-                yield node
-        elif len(fixed) == len(live) == 1 and np.size(values[live[0]]) > 1:
-            size = np.size(values[live[0]])
-            # An LSTM's forget gate on a constant c, or a GRU's constant h less its n.
-            ends = {"Mul": gates, "Sub": squashed}.get(node.op_type, set())
-            is_cell = gates and squashed and live[0] in ends and fixed[0] == size
-            is_history = node.op_type == "Concat" and live[0] in frames
-            if is_cell or (is_history and fixed[0] >= size and fixed[0] % size == 0):
-                yield node
-
-
-def check_memory_is_not_lost(graph: onnx.GraphProto, values: Values) -> None:
-    """Exporting a module turns the memory in its buffers into constants."""
-    for node in _lost_states(graph, values):
-        raise ConversionError(
-            f"its node {node.name or node.output[0]!r} ({node.op_type}) starts from a "
-            "constant at every step, so the export has lost the policy's memory; wrap "
-            "its TorchScript or checkpoint instead, or the result of `reflexctl convert "
-            "FILE --hidden-state carry -o carried.onnx`"
-        )

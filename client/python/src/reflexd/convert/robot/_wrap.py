@@ -107,8 +107,8 @@ def _notices(robot: Robot, policy: OnnxPolicy) -> list[str]:
         notices.append("The control period is not known. --control-period sets it.")
     if held := robot.joint_count - len(robot.action.joints):
         notices.append(
-            f"The policy does not drive {held} of the {robot.joint_count} joints, whose "
-            "target is their default position."
+            f"The policy does not drive {held} of the {robot.joint_count} joints, "
+            "whose target is their default position."
         )
     if policy.unused_outputs:
         notices.append(

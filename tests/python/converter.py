@@ -1,0 +1,28 @@
+"""Runs reflexd-convert where PyTorch is installed, for tests that run elsewhere."""
+
+import json
+
+import pytest
+
+from harness import ROOT, corpus, run
+
+TRAINERS_PYTHON = ROOT / ".tools/trainers/env/bin/python"
+
+
+def has_pytorch():
+    return (ROOT / ".tools/trainers/installed").exists()
+
+
+def convert_arguments(case):
+    """Those of reflexd-convert for a case of convert/robots, with whole paths."""
+    folder = corpus(f"convert/robots/{case}")
+    words = json.loads((folder / "case.json").read_text())["convert"]
+    return [str(folder / x) if (folder / x).is_file() else x for x in words]
+
+
+def convert_with_pytorch(output, *arguments):
+    if not has_pytorch():
+        pytest.skip("PyTorch is not installed")
+    command = (TRAINERS_PYTHON, "-m", "reflexd.convert", *arguments, "-o", output)
+    run(*command, env={"PYTHONPATH": str(ROOT / "client/python/src")})
+    return output
