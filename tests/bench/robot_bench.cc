@@ -86,7 +86,16 @@ Json Served(const Json& asked, const std::vector<float>& input) {
   client::Session session(
       connection, "m", std::to_string(std::random_device()()),
       {.timeout = std::chrono::milliseconds(asked.value("timeout_ms", 5000))});
-  Json report = Measure(asked, [&] { return session.Step(input).ok(); });
+  // A model with several inputs has "ports": the width of each, by its name.
+  std::vector<client::Input> ports;
+  const Json widths = asked.value("ports", Json::object());
+  for (const auto& [name, width] : widths.items()) {
+    ports.push_back({name, absl::MakeSpan(input).first(width.get<size_t>())});
+  }
+  Json report = Measure(asked, [&] {
+    return (ports.empty() ? session.Step(input) : session.StepInputs(ports))
+        .ok();
+  });
   report["shared_memory"] = session.uses_shared_memory();
   session.Close().IgnoreError();
   return report;

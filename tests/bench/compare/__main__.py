@@ -15,11 +15,13 @@ from compare import (
     servers,
     transport,
     triton,
+    wrapping,
 )
 from compare.manual import write_section
 
 PARTS = {
     "local": local.measure,
+    "wrapping": wrapping.measure,
     "tokens": recovery.tokens,
     "lossy": recovery.lossy,
     "triton": triton.rates,

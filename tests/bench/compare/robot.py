@@ -64,6 +64,8 @@ def served(asked, rows):
             session, rows = client.session("m", timeout=timeout), rows[0]
         else:
             session = client.vector_session("m", len(rows), timeout=timeout)
+        if "ports" in asked:
+            rows = {name: rows[..., :n].copy() for name, n in asked["ports"].items()}
         with session:
             session.wait_ready()
             report = measure(asked, lambda: session.step(rows))
