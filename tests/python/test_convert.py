@@ -7,15 +7,14 @@ import sys
 import pytest
 
 import reflexd
+from converter import TRAINERS_PYTHON, has_pytorch
 from harness import BIN, CORPUS, ROOT, corpus, program, reflexctl, run
 from reflexd.convert._operators import SERVED_OPERATORS
-
-TRAINERS_PYTHON = ROOT / ".tools/trainers/env/bin/python"
 
 
 def test_with_pytorch_and_the_trainers():
     """They have an environment of their own, and one process imports them once."""
-    if not (ROOT / ".tools/trainers/installed").exists():
+    if not has_pytorch():
         pytest.skip("PyTorch and the trainers are not installed")
     printed = run(
         *(TRAINERS_PYTHON, "-m", "pytest", "-q", "tests/python/convert"),
