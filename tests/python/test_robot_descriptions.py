@@ -15,11 +15,12 @@ import yaml
 import reflexd
 import robot_vendors as vendors
 from converter import convert_arguments
-from harness import ROOT, reflexctl, run
+from harness import PATIENCE, ROOT, reflexctl, run
+from manual_pages import blocks
 from onnx_text import model_of, runtime_of
 from reflexd.convert._cli import main
 from reflexd.convert.robot._onnx_policy import OnnxPolicy
-from robot_support import assert_case_matches, assert_refused, served_outputs
+from robot_support import assert_case_matches, assert_refused, load_case, served_outputs
 
 STEPS, ROBOTS = 14, 2
 # A bare cell has no output but its state, so it is no policy.
@@ -523,6 +524,61 @@ def test_a_policys_normalizer_stays_one(client, tmp_path):
     wrapped = client.models.get_normalization(name)
     assert len(bare.mean) == 96
     assert (wrapped.mean, wrapped.stddev) == (bare.mean, bare.stddev)
+
+
+def test_a_bad_sensor_is_refused_by_name(client):
+    policy, _, robot = convert_arguments("unitree_mjlab_g1")
+    names = [f"joint_{number}" for number in range(29)]
+    name = uploaded(client, reflexd.convert(policy, robot=robot, joint_names=names))
+    features = json.loads(client.models.get(name).metadata["reflexd.features"])
+    assert features[9] == "relative_joint_position/joint_0" and len(features) == 96
+    client.models.update(name, max_input_deviation=50, on_violation="refuse")
+    sensors = {k: x[0, 0] for k, x in load_case("unitree_mjlab_g1")["inputs"].items()}
+    with client.session(name, timeout=PATIENCE) as session:
+        session.step(sensors)
+        with pytest.raises(reflexd.InvalidArgumentError, match="orientation"):
+            session.step(sensors | {"orientation": sensors["orientation"] / 2})
+        with pytest.raises(reflexd.OutOfRangeError, match="joint_7.*joint_position"):
+            session.step(sensors | {"joint_position": np.eye(29)[7] * 1000})
+
+
+def test_a_robot_may_use_its_own_order_of_joints(client):
+    case = load_case("mjlab_anymal_embedded")
+    policy = convert_arguments("mjlab_anymal_embedded")[0]
+    name = uploaded(client, reflexd.convert(policy, robot="embedded"))
+    order = np.random.default_rng(0).permutation(12)
+    sensors = {k: x[0, 0] for k, x in case["inputs"].items()}
+    sensors |= {k: x[order] for k, x in sensors.items() if k.startswith("joint_")}
+    joints = [case["joint_names"][joint] for joint in order]
+    with client.session(name, joints=joints, timeout=PATIENCE) as session:
+        expected = case["outputs"]["joint_target"][0, 0, order]
+        np.testing.assert_allclose(session.step(sensors), expected, atol=case["atol"])
+
+
+def test_features_are_named_in_the_policys_order(client, tmp_path):
+    terms = [{"term": "joint_velocity", "history": [2, 0]}] * 2
+    description = own_description(
+        observation=terms, history_order="frame", history_start="zeros"
+    )
+    policy, robot = (
+        write_policy(tmp_path, dense(8, 2)),
+        write_yaml(tmp_path, description),
+    )
+    info = client.models.get(uploaded(client, reflexd.convert(policy, robot=robot)))
+    assert json.loads(info.metadata["reflexd.features"]) == [
+        f"{second}joint_velocity/{joint}{age}"
+        for age in ("@-2", "")
+        for second in ("", "2:")
+        for joint in ("toe", "hip")
+    ]
+
+
+def test_the_manuals_description_is_what_the_command_prints(tmp_path, capsys):
+    (shown,) = (x for kind, x in blocks("docs/robot-description.md") if kind == "yaml")
+    policy, robot = write_policy(tmp_path, dense(36, 3)), write_yaml(tmp_path, shown)
+    reflexd.convert(policy, tmp_path / "wrapped.onnx", robot=robot)
+    assert main([str(tmp_path / "wrapped.onnx"), "--print-robot"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out) == yaml.safe_load(shown)
 
 
 def test_the_example_covers_the_wrapping(client, tmp_path):

@@ -20,6 +20,7 @@ Settings = dict[str, Any]
 _TEXT_SUFFIXES = (".yaml", ".yml", ".json")
 # Genesis' examples pickle their dictionaries.
 _PICKLED = "cfgs.pkl"
+_PARSERS: dict[str, Callable[[bytes], Any]] = {".pkl": load_pickle, ".json": json.loads}
 # A checkpoint's keys for statistics, and for those that the actor does not read.
 _NORMALIZER = re.compile(r"norm|(\b|_)rms(\b|_)|mean_std|obs_mean", re.IGNORECASE)
 _OTHERS = re.compile(
@@ -46,9 +47,8 @@ def number(settings: Settings, key: str) -> float | None:
 
 
 def _load(path: Path) -> Any:
-    parse = {".pkl": load_pickle, ".json": json.loads}.get(path.suffix.lower())
     try:
-        return read_data_file(path, parse or yaml_documents)
+        return read_data_file(path, _PARSERS.get(path.suffix.lower(), yaml_documents))
     except ConversionError as error:
         raise ConversionError(
             f"the configuration {str(path)!r} cannot be read ({error}); mend it, or "

@@ -29,8 +29,10 @@ def _declare(name: str, shape: Sequence[int], dtype: DTypeLike) -> onnx.ValueInf
 
 def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
     """To every value's name, so that the graph can join another."""
-    for named in (*graph.input, *graph.output, *graph.initializer):
-        named.name = prefix + named.name
+    for port in (*graph.input, *graph.output):
+        port.name = prefix + port.name
+    for tensor in graph.initializer:
+        tensor.name = prefix + tensor.name
     del graph.value_info[:]
     for node in graph.node:
         for names in (node.input, node.output):

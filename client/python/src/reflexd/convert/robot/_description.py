@@ -103,6 +103,19 @@ class Robot:
         joints, actions = len(self.joints_of(term)), len(self.action.joints)
         return term_width(term.kind, joints, actions)
 
+    def layout(self) -> list[tuple[int, int]]:
+        """The observation's parts in their order, each as a term's index and an age."""
+        parts = [
+            (place if self.history_order == "frame" else 0, number, age)
+            for number, term in enumerate(self.terms)
+            for place, age in enumerate(term.history)
+        ]
+        return [(number, age) for _, number, age in sorted(parts, key=lambda x: x[0])]
+
+    @property
+    def oldest_age(self) -> int:
+        return max(age for term in self.terms for age in term.history)
+
     def has(self, kind: str) -> bool:
         return any(term.kind == kind for term in self.terms)
 

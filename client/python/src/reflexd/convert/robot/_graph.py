@@ -94,7 +94,8 @@ class _Wrapping:
         self._sources = {port: builder.input(port, widths[port]) for port in widths}
         if robot.has("last_action"):
             count = len(robot.action.joints)
-            state = builder.state("last_action", np.zeros((1, count), np.float32))
+            # Exported and read again, a state named "..._action" becomes an output too.
+            state = builder.state("action_memory", np.zeros((1, count), np.float32))
             self._sources["last_action"] = Row(state, count)
         if robot.has("gait_phase"):
             self._sources["gait_phase"] = self._gait_phase()
@@ -177,17 +178,15 @@ class _Wrapping:
     def observation(self) -> Row:
         robot = self._robot
         frames = frame = _assemble(self.builder, list(map(self._piece, robot.terms)))
-        if oldest := max(age for term in robot.terms for age in term.history):
-            frames = self._with_past(frame, oldest)
-        blocks, start = [], 0
-        for number, term in enumerate(robot.terms):
-            for place, age in enumerate(term.history):
-                first = age * frame.width + start
-                key = (place, number) if robot.history_order == "frame" else (number, 0)
-                blocks.append((key, range(first, first + robot.width_of(term))))
-            start += robot.width_of(term)
-        blocks.sort(key=lambda block: block[0])
-        return self.builder.pick(frames, [i for _, block in blocks for i in block])
+        if robot.oldest_age:
+            frames = self._with_past(frame, robot.oldest_age)
+        starts = [0, *itertools.accumulate(map(robot.width_of, robot.terms))]
+        indices = [
+            age * frame.width + index
+            for term, age in robot.layout()
+            for index in range(starts[term], starts[term + 1])
+        ]
+        return self.builder.pick(frames, indices)
 
     def action(self, observation: Row) -> Row:
         builder, policy = self.builder, self._policy

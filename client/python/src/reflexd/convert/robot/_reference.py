@@ -114,8 +114,7 @@ def make_example(
     robot: Robot, policy: OnnxPolicy
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The inputs and the outputs, as [steps, robots, ...] for each port."""
-    oldest = max(age for term in robot.terms for age in term.history)
-    steps = min(max(_STEPS, oldest + 2), _MAX_STEPS)
+    steps = min(max(_STEPS, robot.oldest_age + 2), _MAX_STEPS)
     sensors = _draw_sensors(robot, steps)
     targets = np.empty((steps, len(_SPREADS), robot.joint_count))
     for row in range(len(_SPREADS)):

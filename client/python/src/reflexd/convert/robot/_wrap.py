@@ -1,5 +1,6 @@
 """Checks that a policy and a description fit, and makes one model of them."""
 
+import collections
 import json
 import math
 from collections.abc import Mapping
@@ -17,8 +18,10 @@ from reflexd.convert._annotations import (
 )
 from reflexd.convert._errors import ConversionError
 from reflexd.convert.robot._description import (
+    JOINT_TERMS,
     PORTS,
     Robot,
+    Term,
     Translation,
     in_motor_order,
 )
@@ -31,6 +34,8 @@ _OUTPUTS = ("joint_target", "kp", "kd")
 # The policy's entries that are as true of the wrapped model.
 _KEPT = ("normalizer.", "attachment.critic")
 _MAX_HISTORY_VALUES = 1 << 20
+# More names than this could pass the server's limit on metadata.
+_MAX_FEATURE_NAMES = 8192
 
 
 def _check_fit(robot: Robot, policy: OnnxPolicy) -> None:
@@ -41,10 +46,9 @@ def _check_fit(robot: Robot, policy: OnnxPolicy) -> None:
             f"{lengths[0]} and {lengths[-1]} frames; give all terms one length"
         )
     widths = [robot.width_of(term) for term in robot.terms]
-    oldest = max(age for term in robot.terms for age in term.history)
-    if oldest * sum(widths) > _MAX_HISTORY_VALUES:
+    if (remembered := robot.oldest_age * sum(widths)) > _MAX_HISTORY_VALUES:
         raise ConversionError(
-            f"the description's history holds {oldest * sum(widths)} values, and the "
+            f"the description's history holds {remembered} values, and the "
             f"limit is {_MAX_HISTORY_VALUES}; shorten it"
         )
     terms = list(zip(robot.terms, widths, strict=True))
@@ -70,12 +74,35 @@ def _check_fit(robot: Robot, policy: OnnxPolicy) -> None:
         raise ConversionError("the description reads no sensor; add the policy's terms")
 
 
+def _element_names(robot: Robot, term: Term) -> list[str]:
+    if term.kind in (*JOINT_TERMS, "last_action"):
+        names = robot.joint_names or list(map(str, range(robot.joint_count)))
+        return [names[joint] for joint in robot.joints_of(term)]
+    if term.kind == "gait_phase":
+        return ["sine", "cosine"]
+    return PORTS.get(term.kind) or ["x", "y", "z"]
+
+
+def _feature_names(robot: Robot) -> list[str]:
+    """Of the policy's observation, by which the server reports a normalizer's drift."""
+    names, seen = [], collections.Counter[str]()
+    for number, age in robot.layout():
+        term = robot.terms[number]
+        for element in _element_names(robot, term):
+            name = f"{term.kind}/{element}" + (f"@-{age}" if age else "")
+            seen[name] += 1
+            names.append(f"{seen[name]}:{name}" if seen[name] > 1 else name)
+    return names
+
+
 def _robot_entries(robot: Robot) -> dict[str, str]:
     """What the server and the clients read of the description."""
     entries = {"action": _OUTPUTS[0], "robot": to_text(robot)}
     for port in (*robot.input_widths(), *_OUTPUTS):
         if names := PORTS.get(port) or robot.joint_names:
-            entries[f"elements.{port}"] = json.dumps(names)
+            entries[f"elements.{port}"] = json.dumps(names, ensure_ascii=False)
+    if len(features := _feature_names(robot)) <= _MAX_FEATURE_NAMES:
+        entries["features"] = json.dumps(features, ensure_ascii=False)
     if robot.control_period is not None:
         entries["control_period"] = np.format_float_positional(
             robot.control_period, trim="0"
