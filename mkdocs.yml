@@ -27,6 +27,7 @@ nav:
   - Guides:
       - serving.md
       - convert.md
+      - robots.md
       - guards.md
       - python.md
       - cpp.md
@@ -46,6 +47,7 @@ nav:
       - server.md
       - reflexctl.md
       - models.md
+      - robot-description.md
       - onnx.md
       - onnx-operators.md
       - layers.md
