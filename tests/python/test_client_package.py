@@ -46,7 +46,11 @@ def check_install(builder, source, site, server, is_compiled=True):
     printed = run(sys.executable, "-c", PROGRAM, env=env, cwd=site.parent).stdout
     assert printed == f"{site}/reflexd/__init__.py (1,) {is_compiled}\n"
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "reflexd"}
-    assert [path.name for path in (site / "bin").iterdir()] == ["reflexd-convert"]
+    programs = {path.name for path in (site / "bin").iterdir()}
+    assert programs == {"reflexd-convert", "reflexd-ros2"}
+    launch_file = run(site / "bin/reflexd-ros2", "--launch-file", env=env).stdout
+    assert launch_file == f"{site}/reflexd/ros2/policy_launch.py\n"
+    assert (site / "reflexd/ros2/policy_launch.py").exists()
 
 
 @pytest.mark.parametrize(
