@@ -157,7 +157,8 @@ class Controller:
         self.total_misses += ticks
         self.recent_misses += ticks
         if self.recent_misses >= self._settings.max_missed_ticks:
-            self.disable(f"missed {self.recent_misses} ticks: {why}")
+            unit = "tick" if self.recent_misses == 1 else "ticks"
+            self.disable(f"missed {self.recent_misses} {unit}: {why}")
 
     def _blended(self, target: Floats) -> Floats:
         self._blend = self._blend or Blend(self._sensors.pose(), self._blend_ticks)

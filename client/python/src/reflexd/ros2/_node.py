@@ -14,6 +14,7 @@ from rclpy.clock import Clock, ClockType
 from rclpy.duration import Duration
 from rclpy.node import Node
 from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.subscription import Subscription
 from sensor_msgs.msg import Imu, JointState
 from std_msgs.msg import Header
 from std_srvs.srv import Trigger
@@ -55,8 +56,10 @@ class PolicyNode(Node):
         steady_clock = Clock(clock_type=ClockType.STEADY_TIME)
         self._tick_clock = self.get_clock() if is_simulated else steady_clock
         self._controller: Controller | None = None
+        self._sensor_subscriptions: list[Subscription] = []
         self._reported: tuple[bytes, str] | None = None
-        self._reported_at = -math.inf
+        self._logged: tuple[bytes, str] | None = None
+        self._reported_at = self._logged_at = -math.inf
 
         # A reliable publisher suits subscribers of either kind.
         self._targets = self.create_publisher(JointState, "joint_targets", 1)
@@ -114,8 +117,9 @@ class PolicyNode(Node):
         self._publish(controller.command())
 
     def _supervise(self) -> None:
-        if self._controller is None and self._policy.interface is not None:
-            self._attach(self._policy.interface)
+        interface = self._policy.interface
+        if self._controller is None and interface and not self._policy.problem():
+            self._attach(interface)
         self._report()
 
     def _why_unattached(self) -> str:
@@ -131,7 +135,11 @@ class PolicyNode(Node):
         ) -> None:
             # A best-effort subscriber suits publishers of either kind.
             qos = QoSProfile(depth=depth, reliability=ReliabilityPolicy.BEST_EFFORT)
-            self.create_subscription(kind, topic, lambda m: take(m, self._now()), qos)
+            self._sensor_subscriptions.append(
+                self.create_subscription(
+                    kind, topic, lambda m: take(m, self._now()), qos
+                )
+            )
 
         # Each joint may have a message of its own, and other joints share the topic.
         depth = len(interface.joints) + 5
@@ -148,8 +156,21 @@ class PolicyNode(Node):
             subscribe(Twist, "cmd_vel", sensors.on_twist)
         self.create_timer(interface.period, self._tick, clock=self._tick_clock)
 
+    def _take_waiting_messages(self) -> None:
+        """The executor takes one message at a time, oldest first, after the timers."""
+        for subscription in self._sensor_subscriptions:
+            for _ in range(subscription.qos_profile.depth):
+                with subscription.handle:
+                    taken = subscription.handle.take_message(
+                        subscription.msg_type, False
+                    )
+                if taken is None:
+                    break
+                subscription.callback(taken[0])
+
     def _tick(self) -> None:
         assert self._controller is not None
+        self._take_waiting_messages()
         before = self._controller.state
         self._publish(self._controller.tick(self._now()))
         if self._controller.state is not before:
@@ -192,26 +213,34 @@ class PolicyNode(Node):
             has_command = self._sensors.has_command(self._now())
             details |= {
                 "state": controller.state.value,
-                "command": "fresh" if has_command else "stale, so zero",
+                "command": "fresh" if has_command else "none",
                 "missed_ticks": controller.total_misses,
                 "last_miss": controller.last_miss,
             }
         return details
 
+    def _log(self, summary: tuple[bytes, str], now: float) -> None:
+        level, message = summary
+        # Warnings can change at every tick, so each waits its turn.
+        must_wait = now - self._logged_at < _DIAGNOSTICS_SECONDS
+        if summary == self._logged or (level == DiagnosticStatus.WARN and must_wait):
+            return
+        self._logged, self._logged_at = summary, now
+        # rclpy allows each line of code only one severity.
+        if level == DiagnosticStatus.OK:
+            self.get_logger().info(message)
+        elif level == DiagnosticStatus.WARN:
+            self.get_logger().warning(message)
+        else:
+            self.get_logger().error(message)
+
     def _report(self) -> None:
         """Publishes the diagnostics if they have changed or are due."""
         summary, now = self._summary(), time.monotonic()
-        level, message = summary
-        if summary != self._reported:
-            # rclpy allows each line of code only one severity.
-            if level == DiagnosticStatus.OK:
-                self.get_logger().info(message)
-            elif level == DiagnosticStatus.WARN:
-                self.get_logger().warning(message, throttle_duration_sec=1)
-            else:
-                self.get_logger().error(message)
-        elif now - self._reported_at < _DIAGNOSTICS_SECONDS:
+        self._log(summary, now)
+        if summary == self._reported and now - self._reported_at < _DIAGNOSTICS_SECONDS:
             return
+        level, message = summary
         self._reported, self._reported_at = summary, now
         status = DiagnosticStatus(
             level=level,

@@ -77,7 +77,7 @@ def _is_of(kind: type, value: object) -> bool:
 
 def settings_from(parameters: Mapping[str, Any]) -> Settings:
     """Checks the parameters that are settings, and passes over the others."""
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(Settings):
         if (value := parameters.get(field.name)) is None:
             continue
