@@ -30,6 +30,7 @@ nav:
       - guards.md
       - python.md
       - cpp.md
+      - ros2.md
       - same-computer.md
       - triton.md
       - lifecycle.md
