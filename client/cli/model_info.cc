@@ -82,9 +82,10 @@ std::map<std::string, std::string> Sorted(
   return {map.begin(), map.end()};
 }
 
+// The start of the first line.
 std::string Shortened(const std::string& text) {
-  if (text.size() <= kMaxMetadataShown) return text;
-  size_t end = kMaxMetadataShown;
+  size_t end = std::min(text.find('\n'), kMaxMetadataShown);
+  if (text.size() <= end) return text;
   while (end > 0 && (text[end] & 0xc0) == 0x80) --end;
   return absl::StrFormat("%s... (%s in all; see --json)", text.substr(0, end),
                          FormatBytes(static_cast<int64_t>(text.size())));
