@@ -33,7 +33,7 @@ constexpr char kTwoPorts[] = R"({
 
 class CliTest : public testing::Test {
  protected:
-  Outcome Ctl(Words words, const std::string& input = "") {
+  Finished Ctl(Words words, const std::string& input = "") {
     words.insert(words.begin(),
                  {"--server", server_.address(), "--timeout", "1m"});
     return Reflexctl(words, input);
@@ -68,7 +68,7 @@ TEST_F(CliTest, InspectAgreesWithTheServer) {
   json local = CtlJson({"inspect", CartPolePath()});
   EXPECT_EQ(local["example_replayed"], true);
   local.erase("example_replayed");
-  EXPECT_EQ(local.size(), 9);
+  EXPECT_EQ(local.size(), 10);
   for (const auto& [key, value] : local.items()) {
     EXPECT_EQ(value, served.at(key)) << key;
   }
@@ -188,7 +188,7 @@ TEST_F(CliTest, BenchFailsWhenTheServerDies) {
 
 TEST_F(CliTest, AStalledServerTimesOut) {
   server_.process().Signal(SIGSTOP);
-  const Outcome outcome = Reflexctl(
+  const Finished outcome = Reflexctl(
       {"models", "--server", server_.address(), "--timeout", "200ms"});
   server_.process().Signal(SIGCONT);
   EXPECT_TRUE(Fails(outcome, 1, "no answer from " + server_.address()));
