@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "core/base/float16.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
 
 namespace reflexd::arrays {
 namespace {
@@ -46,6 +48,17 @@ bool ElementType::IsSupported() const { return FindReader(*this) != nullptr; }
 
 void Array::Read(int64_t first, absl::Span<double> out) const {
   FindReader(type)->widen(bytes.data() + first * type.size, out);
+}
+
+absl::StatusOr<std::vector<std::string>> Array::Texts() const {
+  std::vector<std::string> texts;
+  for (size_t at = 0; at < bytes.size(); at += type.size) {
+    ASSIGN_OR_RETURN(std::string text,
+                     Recode(bytes.substr(at, type.size), "UCS-4LE", "UTF-8"));
+    text.erase(text.find_last_not_of('\0') + 1);  // NumPy's padding.
+    texts.push_back(std::move(text));
+  }
+  return texts;
 }
 
 }  // namespace reflexd::arrays

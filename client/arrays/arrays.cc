@@ -56,7 +56,7 @@ absl::StatusOr<File> Parse(std::string bytes, const Options& options) {
         "it is not CSV, so --columns does not apply; save only the columns "
         "that you need");
   }
-  if (zip) return ReadNpz(bytes, options.names);
+  if (zip) return ReadNpz(bytes, options);
   File file{.is_table = true};
   ASSIGN_OR_RETURN(file.arrays[""], ReadNpy(std::move(bytes)));
   return file;

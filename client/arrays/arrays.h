@@ -28,6 +28,8 @@ struct Options {
   // The arrays of an .npz to unpack. Empty for all.
   std::vector<std::string> names;
   CsvOptions csv;
+  // Otherwise an array of text in an .npz is refused, as not being numbers.
+  bool allows_text = false;
 };
 
 struct File {
@@ -42,6 +44,9 @@ struct File {
   // "" finds the only array. Errors list the names.
   absl::StatusOr<const Array*> Find(const std::string& name) const;
 };
+
+// The name of the array that WriteNpz saved under this one, which is no path.
+std::string ArrayName(absl::string_view member);
 
 // Detects the format from the bytes. Nothing is ever unpickled.
 absl::StatusOr<File> Parse(std::string bytes, const Options& options = {});

@@ -18,6 +18,7 @@ namespace {
 
 constexpr int kNewestVersion = 3;
 constexpr size_t kMaxRank = 64;
+constexpr int kMaxTextLength = 1 << 20;
 
 absl::Status Damaged() {
   return Invalid("its .npy header is cut short or damaged; save it again");
@@ -33,7 +34,8 @@ absl::string_view ValueOf(absl::string_view header, const std::string& key) {
 }
 
 // `value` starts like '<f4'.
-absl::StatusOr<ElementType> ParseType(absl::string_view value) {
+absl::StatusOr<ElementType> ParseType(absl::string_view value,
+                                      bool allows_text) {
   if (absl::StartsWith(value, "[")) {
     return Invalid("it is a structured array; save a plain array of numbers");
   }
@@ -45,6 +47,12 @@ absl::StatusOr<ElementType> ParseType(absl::string_view value) {
     return Invalid(
         "it holds pickled Python objects, which are never loaded; save an "
         "array of numbers whose rows have one length");
+  }
+  if (allows_text && type.IsText() && code[0] == '<' &&
+      absl::SimpleAtoi(code.substr(2), &type.size) && type.size > 0 &&
+      type.size <= kMaxTextLength) {
+    type.size *= sizeof(char32_t);
+    return type;
   }
   if (!absl::SimpleAtoi(code.substr(2), &type.size) || !type.IsSupported()) {
     return Invalid("its dtype is %s; save it as float32, float64 or integers",
@@ -106,7 +114,7 @@ std::string FortranToRowMajor(const Array& array) {
 
 }  // namespace
 
-absl::StatusOr<Array> ReadNpy(std::string bytes) {
+absl::StatusOr<Array> ReadNpy(std::string bytes, bool allows_text) {
   absl::string_view rest = bytes;
   if (!absl::ConsumePrefix(&rest, kNpyMagic) || rest.size() < 6)
     return Damaged();
@@ -124,7 +132,7 @@ absl::StatusOr<Array> ReadNpy(std::string bytes) {
 
   Array array;
   const absl::string_view type = ValueOf(header, "descr");
-  ASSIGN_OR_RETURN(array.type, ParseType(type));
+  ASSIGN_OR_RETURN(array.type, ParseType(type, allows_text));
   ASSIGN_OR_RETURN(array.shape, ParseShape(ValueOf(header, "shape")));
   const bool big_endian = type[1] == '>';
   const absl::string_view order = ValueOf(header, "fortran_order");

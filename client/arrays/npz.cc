@@ -24,7 +24,8 @@ absl::Status Damaged(archive* zip) {
 }
 
 // Takes the member's size from `budget`.
-absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget) {
+absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget,
+                             bool allows_text) {
   if (size < 0 || size > budget) {
     return Invalid("it unpacks to more than the limit of %s; split the file",
                    FormatBytes(kMaxBytes));
@@ -37,7 +38,7 @@ absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget) {
     if (count < 0 || std::ssize(bytes) + count > size) return Damaged(zip);
     bytes.append(block.data(), count);
   }
-  return ReadNpy(std::move(bytes));
+  return ReadNpy(std::move(bytes), allows_text);
 }
 
 }  // namespace
@@ -62,8 +63,22 @@ std::string MemberName(absl::string_view array) {
   return member;
 }
 
-absl::StatusOr<File> ReadNpz(absl::string_view bytes,
-                             const std::vector<std::string>& names) {
+std::string ArrayName(absl::string_view member) {
+  std::string array;
+  for (size_t i = 0; i < member.size(); ++i) {
+    const absl::string_view digits = member.substr(i + 1, 2);
+    const bool escaped = member[i] == '%' && digits.size() == 2 &&
+                         std::ranges::all_of(digits, absl::ascii_isxdigit);
+    array +=
+        escaped ? static_cast<char>(std::stoi(std::string(digits), nullptr, 16))
+                : member[i];
+    if (escaped) i += 2;
+  }
+  return array;
+}
+
+absl::StatusOr<File> ReadNpz(absl::string_view bytes, const Options& options) {
+  const std::vector<std::string>& names = options.names;
   const Utf8Names utf8;
   const std::unique_ptr<archive, int (*)(archive*)> zip(archive_read_new(),
                                                         archive_read_free);
@@ -95,7 +110,8 @@ absl::StatusOr<File> ReadNpz(absl::string_view bytes,
     const std::string name(asked == names_by_member.end() ? path
                                                           : asked->second);
     if (names.empty() || asked != names_by_member.end()) {
-      file.arrays[name] = Unpack(zip.get(), archive_entry_size(entry), budget);
+      file.arrays[name] = Unpack(zip.get(), archive_entry_size(entry), budget,
+                                 options.allows_text);
     } else {
       file.arrays[name] = absl::FailedPreconditionError("it was not asked for");
     }

@@ -31,9 +31,8 @@ class Utf8Names {
 // would make it a path is percent-encoded, as in a URL.
 std::string MemberName(absl::string_view array);
 
-absl::StatusOr<Array> ReadNpy(std::string bytes);
-absl::StatusOr<File> ReadNpz(absl::string_view bytes,
-                             const std::vector<std::string>& names);
+absl::StatusOr<Array> ReadNpy(std::string bytes, bool allows_text = false);
+absl::StatusOr<File> ReadNpz(absl::string_view bytes, const Options& options);
 // Its array is [rows, columns], or it has one for each port that it names.
 absl::StatusOr<File> ReadCsv(std::string bytes, const CsvOptions& options);
 
