@@ -86,10 +86,39 @@ size_t ActionPortOf(const Recording& recording,
   return named == ports.end() ? 0 : named - ports.begin();
 }
 
+void DescribeRecordedPorts(const Recording& recording, const ModelState& model,
+                           api::DownloadRecordingResponse& message) {
+  const Interface* interface = nullptr;
+  for (const auto& [number, kept] : model.versions) {
+    if (kept->loaded->ports_id() == recording.ports.id)
+      interface = &kept->loaded->interface();
+  }
+  const auto describe = [&](const std::vector<RecordedPorts::Port>& ports,
+                            std::vector<ElementNames> Interface::*names,
+                            auto& infos) {
+    for (size_t i = 0; i < ports.size(); ++i) {
+      api::PortInfo& info = *infos.Add();
+      info.set_name(ports[i].name);
+      info.mutable_shape()->Add(ports[i].shape.begin(), ports[i].shape.end());
+      if (interface == nullptr) continue;
+      for (const std::string& name : (interface->*names)[i])
+        info.add_element_names(name);
+    }
+  };
+  describe(recording.ports.inputs, &Interface::inputs,
+           *message.mutable_inputs());
+  describe(recording.ports.outputs, &Interface::outputs,
+           *message.mutable_outputs());
+  const size_t action =
+      ActionPortOf(recording, model.record.settings().action_output());
+  message.mutable_outputs(static_cast<int>(action))->set_is_action(true);
+}
+
 }  // namespace
 
 absl::Status RecordingDownload::Start(
-    const api::DownloadRecordingRequest& request) {
+    const api::DownloadRecordingRequest& request,
+    api::DownloadRecordingResponse& first) {
   ASSIGN_OR_RETURN(const StepSelection selection, SelectionOf(request));
   ASSIGN_OR_RETURN(const auto model, catalog_.Find(request.model()));
   const api::ModelSettings& settings = model->record.settings();
@@ -98,6 +127,7 @@ absl::Status RecordingDownload::Start(
   if (recording_.sessions.empty())
     return NothingRecorded(request, selection, settings, recording_.notices);
 
+  DescribeRecordedPorts(recording_, *model, first);
   const RecordedPorts& ports = recording_.ports;
   ports.state_size > 0 ? LayOutInColumns() : LayOutByTime();
   FillTables();
@@ -323,7 +353,7 @@ absl::StatusOr<bool> RecordingDownload::Next(
     const api::DownloadRecordingRequest& request,
     api::DownloadRecordingResponse& message) {
   if (arrays_.empty()) {
-    RETURN_IF_ERROR(Start(request));
+    RETURN_IF_ERROR(Start(request, message));
     message.mutable_notices()->Assign(recording_.notices.begin(),
                                       recording_.notices.end());
   }

@@ -43,7 +43,8 @@ class RecordingDownload {
     std::function<void(const Cell&, std::string&)> append;
   };
 
-  absl::Status Start(const api::DownloadRecordingRequest& request);
+  absl::Status Start(const api::DownloadRecordingRequest& request,
+                     api::DownloadRecordingResponse& first);
   void LayOutByTime();
   void LayOutInColumns();
   void FillTables();
