@@ -28,7 +28,8 @@ function(reflexd_protos name)
 endfunction()
 
 reflexd_protos(proto
-  MESSAGES reflex/v1/analysis.proto reflex/v1/normalization.proto
+  MESSAGES reflex/v1/analysis.proto reflex/v1/metrics.proto
+           reflex/v1/normalization.proto reflex/v1/replay.proto
            reflex/v1/rollouts.proto reflex/v1/sessions.proto
            reflex/v1/tensor.proto
   SERVICES reflex/v1/inference.proto reflex/v1/models.proto

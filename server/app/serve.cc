@@ -104,18 +104,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   Recordings recordings(log, catalog, dispatcher, store);
   CanaryWatch canaries(catalog, dispatcher, log);
   Router router;
-  ModelsThreads models_threads;
-  TrainingThreads training_threads;
-  AddInferenceService(router, dispatcher);
-  AddModelsService(router, catalog, store, devices, dispatcher, transfers,
-                   models_threads);
-  AddRolloutReports(router, catalog, dispatcher, log, shadows, models_threads);
-  AddTrainingService(router, jobs, recordings, transfers, training_threads);
-  AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
-  AddReflectionService(router);
-  health.AddTo(router);
-
-  const auto collect = [&](MetricSink& sink) {
+  const MetricsSource collect = [&](MetricSink& sink) {
     router.Collect(sink);
     dispatcher.Collect(sink);
     jobs.Collect(sink);
@@ -125,6 +114,18 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
     sink.AddGauge("reflexd_store_connected", "Whether the store is in reach.",
                   {}, shared == nullptr || shared->connected() ? 1 : 0);
   };
+  ModelsThreads models_threads;
+  TrainingThreads training_threads;
+  AddInferenceService(router, dispatcher);
+  AddModelsService(router, catalog, store, devices, dispatcher, transfers,
+                   models_threads);
+  AddRolloutReports(router, catalog, dispatcher, log, shadows, models_threads);
+  AddMetricsReport(router, collect, models_threads);
+  AddTrainingService(router, jobs, recordings, transfers, training_threads);
+  AddOpenInferenceService(router, dispatcher, health, options.session_ttl);
+  AddReflectionService(router);
+  health.AddTo(router);
+
   ASSIGN_OR_RETURN(const FrontDoor::Metrics metrics,
                    door.ServeMetrics(collect));
 

@@ -11,10 +11,12 @@
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/upload.h"
 #include "server/lifecycle/versions.h"
+#include "server/replay/recording_replay.h"
 #include "server/rollouts/rollouts.h"
 #include "server/services/analysis_handler.h"
 #include "server/services/convert.h"
 #include "server/services/describe.h"
+#include "server/services/metrics_handler.h"
 #include "server/services/pooled_handlers.h"
 #include "server/services/services.h"
 #include "server/transport/router.h"
@@ -157,12 +159,21 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
                       api::ImportSessionsResponse>>(
       "ImportSessions", threads.transferring, threads.importing, dispatcher,
       transfers);
+  add.Add<SinkHandler<RecordingReplay, api::ReplayRecordingRequest,
+                      api::ReplayRecordingResponse>>(
+      "ReplayRecording", threads.transferring, threads.replaying, dispatcher,
+      store, transfers);
   add.Add<SourceHandler<Download, api::DownloadCheckpointRequest,
                         api::DownloadCheckpointResponse>>(
       "DownloadCheckpoint", threads.transferring, catalog, store, transfers);
   add.Add<SourceHandler<SessionExport, api::ExportSessionsRequest,
                         api::ExportSessionsResponse>>(
       "ExportSessions", threads.transferring, dispatcher);
+}
+
+void AddMetricsReport(Router& router, const MetricsSource& collect,
+                      ModelsThreads& threads) {
+  Registrar{router}.Add<MetricsHandler>("GetMetrics", collect, threads.reading);
 }
 
 void AddRolloutReports(Router& router, Catalog& catalog, Dispatcher& dispatcher,

@@ -3,6 +3,8 @@
 // Each of these adds a service's methods to a router. What it is given must
 // outlive the router.
 
+#include <functional>
+
 #include "server/services/work_queue.h"
 
 namespace reflexd {
@@ -12,10 +14,13 @@ class Devices;
 class Dispatcher;
 class ExperienceLog;
 class Jobs;
+class MetricSink;
 class Recordings;
 class Router;
 class Shadows;
 class Store;
+
+using MetricsSource = std::function<void(MetricSink&)>;
 
 // Apart, so that transfers and conversions delay no rollback, and none of those
 // delays a look at what the server holds.
@@ -26,6 +31,7 @@ struct ModelsThreads {
   WorkQueue transferring{"reflexd-transfer", 2};
   WorkQueue importing{"reflexd-import", 2};
   WorkQueue analyzing{"reflexd-analyze", 1};
+  WorkQueue replaying{"reflexd-replay", 1};
   WorkQueue comparing{"reflexd-compare", 2};
 };
 
@@ -44,6 +50,9 @@ void AddModelsService(Router& router, Catalog& catalog, Store& store,
 void AddRolloutReports(Router& router, Catalog& catalog, Dispatcher& dispatcher,
                        ExperienceLog& log, Shadows& shadows,
                        ModelsThreads& threads);
+// Models.GetMetrics.
+void AddMetricsReport(Router& router, const MetricsSource& collect,
+                      ModelsThreads& threads);
 void AddTrainingService(Router& router, Jobs& jobs, Recordings& recordings,
                         MemoryBudget& transfers, TrainingThreads& threads);
 // Under both of its names, v1 and v1alpha.
