@@ -1,5 +1,6 @@
 add_subdirectory(arrays)
 add_subdirectory(cpp)
 add_subdirectory(load)
+add_subdirectory(mcap)
 add_subdirectory(saved)
 add_subdirectory(cli)

@@ -7,10 +7,11 @@ reflexd_folder(cli
           saved_session_commands.cc session_commands.cc values.cc
           recording_command.cc time_range.cc train_command.cc training_data.cc
           rollout_commands.cc rollout_view.cc version_commands.cc
-          text_plot.cc
+          replay_command.cc replay_view.cc text_plot.cc top_command.cc
+          top_figures.cc top_reading.cc top_tables.cc
   PUBLIC reflexd::client reflexd::formats
   PRIVATE reflexd::exports reflexd::standard_proto
-          reflexd::arrays reflexd::load reflexd::saved absl::time
+          reflexd::arrays reflexd::load reflexd::mcap reflexd::saved absl::time
           nlohmann_json::nlohmann_json)
 # Commands spend their time in the libraries above, and this builds faster. With
 # -O0, the linker would give those libraries unoptimized copies of std::string.

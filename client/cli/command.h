@@ -131,5 +131,7 @@ std::unique_ptr<Command> NewDeleteJobCommand();
 std::unique_ptr<Command> NewListDatasetsCommand();
 std::unique_ptr<Command> NewDeleteDatasetCommand();
 std::unique_ptr<Command> NewRecordingCommand();
+std::unique_ptr<Command> NewReplayCommand();
+std::unique_ptr<Command> NewTopCommand();
 
 }  // namespace reflexd::cli

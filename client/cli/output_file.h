@@ -12,6 +12,7 @@ namespace reflexd::cli {
 class OutputFile {
  public:
   void Declare(Arguments& arguments);
+  const std::string& path() const { return path_; }
   // Fails early, before a long transfer, where Write is sure to.
   absl::Status Check() const;
   // Then prints `report`, with the path and the size filled in.

@@ -1,11 +1,13 @@
 // `recording`.
 
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "client/arrays/npz_writer.h"
 #include "client/cli/connection.h"
 #include "client/cli/output_file.h"
 #include "client/cli/progress.h"
 #include "client/cli/time_range.h"
+#include "client/mcap/recording_file.h"
 
 namespace reflexd::cli {
 namespace {
@@ -42,6 +44,8 @@ class RecordingCommand : public Command {
                    "Unix seconds, or 5m for five minutes ago",
                    since_);
     arguments.Text("--until", "TIME", "Only steps before this time", until_);
+    arguments.Choice("--format", {"auto", "npz", "mcap"},
+                     "auto is MCAP for a file named *.mcap", format_);
     output_.Declare(arguments);
   }
 
@@ -55,6 +59,15 @@ class RecordingCommand : public Command {
                                    api::DownloadRecordingResponse>(
         Connection::Resend::kNo,
         [&](client::Call& call) { return Receive(call); })));
+    if (format_ == "mcap" ||
+        (format_ == "auto" &&
+         absl::EndsWithIgnoreCase(output_.path(), ".mcap"))) {
+      ASSIGN_OR_RETURN(const std::string file,
+                       mcap::WriteRecording(ports_, arrays_, sessions_));
+      return output_.Write(
+          settings, file,
+          {.format = "mcap", .numbers = {{"sessions", sessions_.size()}}});
+    }
     // A port keeps its name, as it does beside the server's own arrays.
     std::string name = "session_names";
     while (arrays_.contains(name)) name += "_";
@@ -84,6 +97,10 @@ class RecordingCommand : public Command {
     uint64_t received = 0;
     for (api::DownloadRecordingResponse message; call.Read(message);) {
       for (const std::string& notice : message.notices()) PrintNotice(notice);
+      ports_.inputs.insert(ports_.inputs.end(), message.inputs().begin(),
+                           message.inputs().end());
+      ports_.outputs.insert(ports_.outputs.end(), message.outputs().begin(),
+                            message.outputs().end());
       sessions_.insert(sessions_.end(), message.session_names().begin(),
                        message.session_names().end());
       for (const api::Tensor& piece : message.arrays()) {
@@ -102,7 +119,9 @@ class RecordingCommand : public Command {
   std::vector<std::string> wanted_sessions_;
   std::string since_;
   std::string until_;
+  std::string format_ = "auto";
   OutputFile output_;
+  mcap::Ports ports_;
   std::map<std::string, arrays::RawArray> arrays_;
   std::vector<std::string> sessions_;
 };
