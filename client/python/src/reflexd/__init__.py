@@ -28,9 +28,10 @@ from reflexd._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from reflexd._recording import Recording
+from reflexd._replay import Replay
 from reflexd._serve import serve
 from reflexd._steps import StepResult
-from reflexd._training import Recording
 from reflexd.convert import ConversionError, convert
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "OutOfRangeError",
     "PermissionDeniedError",
     "Recording",
+    "Replay",
     "ResourceExhaustedError",
     "ServerError",
     "Session",

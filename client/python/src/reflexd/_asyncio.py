@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
 
-from reflexd import _inference, _models, _training
+from reflexd import _inference, _models, _replay, _training
 from reflexd._base import (
     STREAM_STEPS,
     BaseClient,
@@ -168,6 +168,7 @@ class AsyncModels(_Runner):
     download = _method(_models.download)
     download_to = _method(_models.download_to)
     analyze = _method(_models.analyze)
+    replay = _method(_replay.replay)
     activate = _method(_models.activate)
     set_canary = _method(_models.set_canary)
     end_canary = _method(_models.end_canary)

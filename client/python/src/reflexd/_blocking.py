@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
 
-from reflexd import _inference, _models, _training
+from reflexd import _inference, _models, _replay, _training
 from reflexd._base import (
     STREAM_STEPS,
     BaseClient,
@@ -114,6 +114,7 @@ class Models(_Runner):
     download = _method(_models.download)
     download_to = _method(_models.download_to)
     analyze = _method(_models.analyze)
+    replay = _method(_replay.replay)
     activate = _method(_models.activate)
     set_canary = _method(_models.set_canary)
     end_canary = _method(_models.end_canary)

@@ -3,8 +3,6 @@
 import functools
 import hashlib
 import io
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -17,6 +15,7 @@ from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
 from reflexd._endpoint import FilePath
 from reflexd._errors import error_for
+from reflexd._files import replacing
 from reflexd._model_files import size_of, upload_parts
 from reflexd._tensors import Arrays, Inputs, numbers, to_tensor, to_tensors
 
@@ -166,20 +165,8 @@ def download_to(
     cpp_namespace: str = "",
 ) -> Plan[v1.DownloadCheckpointResponse]:
     """Like `download`, into a file. A failure leaves an existing file as it was."""
-    if Path(path).exists() and not Path(path).is_file():  # Such as a pipe.
-        whole = io.BytesIO()
-        reply = yield from _download(model, version, format, cpp_namespace, whole)
-        Path(path).write_bytes(whole.getbuffer())
-        return reply
-    target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=".reflexd-", dir=target.parent) as folder:
-        partial = Path(folder, target.name)
-        with partial.open("wb") as file:
-            reply = yield from _download(model, version, format, cpp_namespace, file)
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
-    return reply
+    with replacing(path) as file:
+        return (yield from _download(model, version, format, cpp_namespace, file))
 
 
 def analyze(

@@ -4,18 +4,17 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
-from numpy.typing import NDArray
 
 from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
 from reflexd._errors import Error, JobError
+from reflexd._recording import Recording
 from reflexd._tensors import Arrays, elements, fill, numbers, to_tensors
 
 _OUTCOMES = {
@@ -23,18 +22,6 @@ _OUTCOMES = {
     v1.JOB_STATE_FAILED: "failed",
     v1.JOB_STATE_DIVERGED: "diverged",
 }
-
-
-@dataclass(frozen=True)
-class Recording:
-    """The steps that a model has served."""
-
-    arrays: dict[str, NDArray[Any]]
-    """The ports, and what `v1.DownloadRecordingResponse` lists."""
-    session_names: list[str]
-    """What the array `session` numbers."""
-    notices: list[str] = field(default_factory=list)
-    """What it lacks, and why."""
 
 
 def _id(thing: v1.Job | v1.Dataset | str | None) -> str | None:
@@ -145,6 +132,8 @@ def download_recording(
         },
         [name for reply in replies for name in reply.session_names],
         [notice for reply in replies for notice in reply.notices],
+        [port for reply in replies for port in reply.inputs],
+        [port for reply in replies for port in reply.outputs],
     )
 
 
