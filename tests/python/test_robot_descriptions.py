@@ -237,6 +237,36 @@ def test_a_deploy_yaml_with_empty_places_on_the_motor_bus(client, tmp_path):
     assert_follows(client, loop, policy, joints=6, robot=write_yaml(tmp_path, file))
 
 
+@pytest.mark.parametrize("empty", [{13, 14, 20, 21}, {14, 20, 21}], ids=["g1", "r1"])
+def test_a_deploy_yaml_with_no_gains_for_its_empty_places(empty, client, tmp_path):
+    places = sorted(set(range(27)) - empty)
+    count = len(places)
+    order = np.random.default_rng(0).permutation(count)
+    gains = list(range(1, count + 1))
+    file = vendors.deploy_yaml() | {
+        "joint_ids_map": [places[joint] for joint in order],
+        "stiffness": gains,
+        "damping": gains[::-1],
+        "default_joint_pos": [0] * count,
+        "actions": {"JointPositionAction": {"scale": 1, "offset": 0}},
+        "observations": {"joint_pos_rel": {"params": {}}},
+    }
+
+    def loop(policy, steps):
+        for sensors in steps:
+            targets = policy(sensors["joint_position"][order])
+            yield vendors.scattered(targets, order, count), gains, gains[::-1]
+
+    policy = write_policy(tmp_path, dense(count, count))
+    robot = write_yaml(tmp_path, file)
+    info = assert_follows(client, loop, policy, joints=count, robot=robot)
+    assert any("14, 20, 21" in notice for notice in info.notices)
+
+    file["joint_ids_map"] = [*range(count - 1), 26]  # No robot of Unitree's has this.
+    robot = write_yaml(tmp_path, file)
+    assert_refused(f"is 26, but there are {count} joints", policy, robot=robot)
+
+
 def test_python_tags_are_data(tmp_path):
     policy, file = write_policy(tmp_path, dense(21)), vendors.deploy_yaml()
     plain = reflexd.convert(policy, robot=write_yaml(tmp_path, file))

@@ -32,6 +32,10 @@ _SWITCHES = ("scale_first", "use_gym_history")
 _ACTION = "JointPositionAction"
 # Unitree's clock advances whenever it is read, and a reset reads it once.
 _FIRST_STEP = 2
+# Unitree's files for these robots number the motors by their places on the bus, but
+# have gains only for the motors that exist.
+_BUS_PLACES = 27
+_EMPTY_PLACES = {"G1 with 23 joints": [13, 14, 20, 21], "R1": [14, 20, 21]}
 
 
 def recognizes(file: Field) -> bool:
@@ -125,20 +129,34 @@ def _gait(params: Field, from_mjlab: bool) -> tuple[Gait, str]:
     )
 
 
+def _motors(mapping: Field, kp: list[float]) -> tuple[list[int], list[str]]:
+    """The place in the ports of each of the policy's joints, and what that assumes."""
+    places = [item.number() for item in mapping.items()]
+    for name, empty in _EMPTY_PLACES.items():
+        taken = [place for place in range(_BUS_PLACES) if place not in empty]
+        if len(kp) == len(taken) and sorted(places) == taken:
+            return [taken.index(int(place)) for place in places], [
+                f"joint_ids_map skips the motors {', '.join(map(str, empty))}, as that "
+                f"of Unitree's {name} does. The ports hold the other {len(taken)} in "
+                "their order, with no gaps."
+            ]
+    motors = mapping.joints(len(kp))
+    # Unitree's exporter gives an empty place gains of 0.
+    for motor in sorted(set(range(len(kp))) - set(motors)):
+        if kp[motor] != 0:
+            mapping.refuse(
+                f"has {len(motors)} joints and stiffness has {len(kp)}, so nothing "
+                f"gives motor {motor} a target; list each motor once"
+            )
+    return motors, []
+
+
 def read(file: Field, from_mjlab: bool) -> Translation:
     kp = file["stiffness"].gains()
     count = len(kp)
     default_position = file["default_joint_pos"].vector()
-    mapping = file["joint_ids_map"]
-    mapping.items(len(default_position), "entry of default_joint_pos")
-    motors = mapping.joints(count)
-    # A robot with fewer joints than its motor bus has places has gains of 0 there.
-    for motor in sorted(set(range(count)) - set(motors)):
-        if kp[motor] != 0:
-            mapping.refuse(
-                f"has {len(motors)} joints and stiffness has {count}, so nothing gives "
-                f"motor {motor} a target; list each motor once"
-            )
+    file["joint_ids_map"].items(len(default_position), "entry of default_joint_pos")
+    motors, assumptions = _motors(file["joint_ids_map"], kp)
     group = _group(file["observations"])
     by_frame = group["use_gym_history"].otherwise(False).flag()
     robot = Robot(
@@ -155,7 +173,7 @@ def read(file: Field, from_mjlab: bool) -> Translation:
         ranges = file["commands"]["base_velocity"]["ranges"]
         axes = ("lin_vel_x", "lin_vel_y", "ang_vel_z")
         robot.command_clip = ranges.bounds_of([ranges[axis] for axis in axes])
-    translation = Translation(robot, "Unitree")
+    translation = Translation(robot, "Unitree", assumptions=assumptions)
     if robot.has("gait_phase"):
         robot.gait, translation.constants["gait_threshold"] = _gait(
             group["gait_phase"]["params"], from_mjlab
