@@ -227,6 +227,8 @@ def test_the_clock_of_unitree_rl_mjlab_stops_with_the_command(client, tmp_path):
     assert_follows(client, runs, policy, robot=robot, gait_threshold=0)
     policy = write_policy(tmp_path, dense(23))
     assert_follows(client, stops, policy, robot=robot, gait_threshold=0.1)
+    notices = assert_follows(client, runs, policy, robot=robot).notices
+    assert any("unitree_rl_mjlab's needs --gait-threshold 0.1" in x for x in notices)
 
 
 def test_a_deploy_yaml_with_empty_places_on_the_motor_bus(client, tmp_path):

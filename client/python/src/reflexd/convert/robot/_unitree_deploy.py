@@ -121,7 +121,11 @@ def _gait(params: Field, from_mjlab: bool) -> tuple[Gait, str]:
     params.allow_only("period", "command_name")
     gait = Gait(params["period"].seconds() if params["period"] else None, _FIRST_STEP)
     if not from_mjlab:
-        return gait, "The gait clock also runs at a command of zero (unitree_rl_lab)"
+        return gait, (
+            "The policy lacks mjlab's metadata, so it is taken for unitree_rl_lab's. "
+            f"One of unitree_rl_mjlab's needs --gait-threshold {GAIT_THRESHOLD}. "
+            "The gait clock runs at a command of zero too"
+        )
     gait.threshold = GAIT_THRESHOLD
     return gait, (
         f"The gait clock reads zero at a command below {GAIT_THRESHOLD} "
