@@ -179,6 +179,17 @@ def test_rl_sar_with_a_policy_for_some_joints(client, tmp_path):
     assert json.loads(info.metadata["reflexd.elements.kp"]) == vendors.NAMES
 
 
+def test_the_map_of_an_older_rl_sar_is_not_passed_over(tmp_path):
+    config = vendors.rl_sar_config()
+    config["state_mapping"] = config.pop("joint_mapping")
+    base = vendors.rl_sar_base() | {"joint_mapping": [0, 1, 2, 3]}
+    policy, files = (
+        write_policy(tmp_path, dense(21)),
+        rl_sar_files(tmp_path, config, base),
+    )
+    assert_refused("state_mapping.*give it a joint_mapping", policy, robot=files)
+
+
 SOME_JOINTS = {"params": {"asset_cfg": {"joint_ids": [3, 0]}}}
 CLOCK = {"gait_phase": vendors.deploy_term(2, params={"period": 0.15})}
 DEPLOYED = {

@@ -57,6 +57,13 @@ def _base_and_config(files: Sequence[Field]) -> tuple[Field, Field]:
             f"{len(configs)} of {len(files)} files have observations; give --robot "
             "once for rl_sar's base.yaml, and once for the policy's config.yaml"
         )
+    # The joint_mapping of a newer base.yaml must not stand in for it.
+    if "state_mapping" in configs[0] and "joint_mapping" not in configs[0]:
+        raise ConversionError(
+            "config.yaml has the state_mapping of an older rl_sar; give it a "
+            "joint_mapping, with the motor of each of the policy's joints, and put "
+            "its joint_names in motor order"
+        )
     base = bases[0] if bases else {}
     return Field(base), Field(base | configs[0])
 
