@@ -16,7 +16,7 @@ from ros2_support import LockStep, Robot, converted, sensor_messages, vector
 
 import reflexd
 from authority import Authority
-from harness import PATIENCE, background, run
+from harness import PATIENCE, background, run, wait_for
 from reflexd.ros2._cli import LAUNCH_FILE
 
 COMMAND = (sys.executable, "-m", "reflexd.ros2")
@@ -199,13 +199,14 @@ def test_new_versions(start, operator):
 
     operator.upload("leg", converted("faster"), allow_port_change=True)
 
-    def try_an_episode():
+    def falls_back():
         robot.call("reset")
-        step(robot)
+        return step(robot) == DAMPING
 
+    # A reset after the fallback would clear the fault.
+    wait_for("the node to look at the new version", falls_back)
     why = "version 3 of 'leg' has the control period 0.01, but the node started with"
-    status = robot.await_status("disabled: missed 1 tick", meanwhile=try_an_episode)
-    assert why in status.message and robot.command(JOINTS) == DAMPING
+    assert why in robot.await_status("disabled: missed 1 tick").message
     robot.call("reset")
     robot.await_status(f"not ready: {why}")
     assert why in robot.call("enable").message
