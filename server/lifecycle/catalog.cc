@@ -230,7 +230,7 @@ absl::StatusOr<std::optional<StoreChange>> Catalog::Decide(
                      shared->ReadUse(name, options_.recent));
   }
   RETURN_IF_ERROR(editor(edit));
-  RETURN_IF_ERROR(CheckGuardsStillFit(*before, edit.state));
+  RETURN_IF_ERROR(KeepGuardsFitting(*before, edit.state));
   if (edit.state.record.operator_changes() ==
       before->record.operator_changes()) {
     if (const auto what = ChangeToWhatIsServed(*before, edit.state))

@@ -235,7 +235,7 @@ absl::Status EnlistVersion(const CatalogOptions& options,
     absl::Status fit = header.allow_port_change()
                            ? absl::OkStatus()
                            : CheckSamePorts(state, *kept->loaded);
-    fit.Update(CheckGuardsFit(state, *kept->loaded));
+    fit.Update(CheckGuardsFit(before, state, *kept->loaded));
     activate = fit.ok();
     if (!activate)
       response.add_notices("Held: " + std::string(fit.message()) + ".");

@@ -71,7 +71,64 @@ struct Standardized {
   double offset;
 };
 
+// The standardizers that max-input-deviation has numbers for, in their order.
+std::vector<size_t> GuardedNodes(const Version& version) {
+  std::vector<size_t> nodes;
+  if (!version.input_features().ok()) return nodes;
+  for (const InputFeature& feature : *version.input_features()) {
+    if (nodes.empty() || nodes.back() != feature.node)
+      nodes.push_back(feature.node);
+  }
+  return nodes;
+}
+
+// What a guard's list of bounds is for. Empty unless all of it has names.
+ElementNames BoundElements(const GuardSettings& settings, Guard guard,
+                           const Version& version) {
+  if (guard != kMaxInputDeviation) {
+    const auto port = FindActionPort(version.graph(), settings.action_output);
+    return port.ok() ? version.interface().outputs[*port] : ElementNames();
+  }
+  ElementNames all;
+  const std::vector<size_t> nodes = GuardedNodes(version);
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const ElementNames& names = version.FeatureNames(nodes[i]);
+    if (names.empty()) return {};
+    // Several layers may each have the same joints.
+    for (const std::string& name : names)
+      all.push_back(i == 0 ? name : absl::StrFormat("%s (%d)", name, i + 1));
+  }
+  return all;
+}
+
 }  // namespace
+
+absl::StatusOr<GuardSettings> CarryOver(GuardSettings settings,
+                                        const Version& from,
+                                        const Version& to) {
+  for (const Guard guard : kGuards) {
+    const std::vector<float> bounds = settings.bounds[guard];
+    if (bounds.size() <= 1) continue;
+    const ElementNames before = BoundElements(settings, guard, from);
+    const ElementNames after = BoundElements(settings, guard, to);
+    // Fit refuses a list of the wrong length.
+    if (before == after || before.empty() || before.size() != after.size() ||
+        bounds.size() % before.size() != 0)
+      continue;
+    for (size_t i = 0; i < after.size(); ++i) {
+      const size_t place = std::ranges::find(before, after[i]) - before.begin();
+      if (place == before.size()) {
+        return Invalid(
+            "the guards do not fit version %d: %s has no number for %s; give "
+            "new bounds with the upload, or set one number for all",
+            to.number(), GuardName(guard), Quote(after[i]));
+      }
+      for (size_t at = 0; at < bounds.size(); at += after.size())
+        settings.bounds[guard][at + i] = bounds[at + place];
+    }
+  }
+  return settings;
+}
 
 absl::StatusOr<std::shared_ptr<const Guards>> Guards::Fit(
     const GuardSettings& settings, const Version& version) {
@@ -149,14 +206,12 @@ absl::Status Guards::FitInputs(const std::vector<float>& bounds) {
         "max-input-deviation needs a standardize layer that reads an input, "
         "and it has none; set that guard to none");
   }
-  // The layers that read inputs share the numbers, in their running order.
   std::vector<size_t> starts(version_.graph().nodes().size());
   size_t count = 0;
-  for (const Standardizer& layer : version_.standardizers()) {
-    if (std::ranges::count(features_, layer.node, &InputFeature::node) == 0)
-      continue;
-    starts[layer.node] = count;
-    count += version_.graph().nodes()[layer.node].parameter(0).size();
+  for (const size_t node : GuardedNodes(version_)) {
+    starts[node] = count;
+    count +=
+        version_.graph().nodes()[node].parameter(Standardize::kMean).size();
   }
   if (bounds.size() != 1 && bounds.size() != count) {
     return Invalid(

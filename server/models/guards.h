@@ -76,6 +76,11 @@ class Guards {
   std::vector<float> deviations_;  // For each of `features_`.
 };
 
+// `settings`, whose lists of bounds are for the elements of `from`, with those
+// lists in the order of `to`. Where either has no names, a list stays as it is.
+absl::StatusOr<GuardSettings> CarryOver(GuardSettings settings,
+                                        const Version& from, const Version& to);
+
 // A copy of some rows of inputs, for guards to clamp. Reusing one allocates
 // nothing.
 class ClampedInputs {

@@ -114,8 +114,9 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
 
 absl::Status CheckQuaternions(const std::string& port,
                               absl::Span<const float> values) {
-  // Far above the rounding of any sensor, and far below what a wrong one sends.
-  constexpr double kTolerance = 0.1;
+  // Twice what rounding to two decimals can do. At this error a humanoid's
+  // targets are already off by about a degree.
+  constexpr double kTolerance = 0.02;
   for (size_t at = 0; at < values.size(); at += 4) {
     double squares = 0;
     for (const double x : values.subspan(at, 4)) squares += x * x;

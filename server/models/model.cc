@@ -8,6 +8,17 @@
 #include "core/base/text.h"
 
 namespace reflexd {
+namespace {
+
+absl::StatusOr<std::shared_ptr<const Guards>> FitGuards(
+    const ModelSnapshot& snapshot, const Version& version) {
+  ASSIGN_OR_RETURN(
+      const GuardSettings settings,
+      CarryOver(snapshot.guard_settings, *snapshot.active, version));
+  return Guards::Fit(settings, version);
+}
+
+}  // namespace
 
 absl::StatusOr<VersionPtr> ModelSnapshot::Find(uint64_t number) const {
   if (number == 0) return active;
@@ -25,9 +36,8 @@ absl::StatusOr<std::shared_ptr<const Guards>> ModelSnapshot::GuardsOf(
   if (guard_settings.empty()) return nullptr;
   const auto found = guards.find(version.number());
   // A session may outlast its version's place in the model.
-  const auto fitted = found != guards.end()
-                          ? found->second
-                          : Guards::Fit(guard_settings, version);
+  const auto fitted =
+      found != guards.end() ? found->second : FitGuards(*this, version);
   if (fitted.ok()) return fitted;
   return absl::FailedPreconditionError(absl::StrFormat(
       "%s, or go on with the active version", fitted.status().message()));
@@ -49,7 +59,7 @@ std::shared_ptr<const ModelSnapshot> Model::Complete(
   snapshot.guards.clear();
   if (!snapshot.guard_settings.empty()) {
     for (const auto& [number, version] : snapshot.versions)
-      snapshot.guards[number] = Guards::Fit(snapshot.guard_settings, *version);
+      snapshot.guards[number] = FitGuards(snapshot, *version);
   }
   return std::make_shared<const ModelSnapshot>(std::move(snapshot));
 }

@@ -28,7 +28,7 @@ struct ModelSnapshot {
   uint64_t record_rows = 0;
   uint64_t reset_every = 0;      // Steps. 0 for never.
   uint64_t deleted_through = 0;  // The last version before its last deletion.
-  GuardSettings guard_settings;
+  GuardSettings guard_settings;  // In the active version's order of joints.
 
   // The Model fills these two in. Without guards, the first is empty.
   std::map<uint64_t, absl::StatusOr<std::shared_ptr<const Guards>>> guards;

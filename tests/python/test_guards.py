@@ -260,6 +260,25 @@ def test_an_upload_that_the_guards_do_not_fit_is_held(client):
     assert "the file has none of them" in client.models.download("m").notices[0]
 
 
+def test_a_list_of_bounds_stays_with_its_joints(client):
+    guard(client, policy(recurrent=True, names=JOINTS), action_max="0.1/1/2")
+    old, new = (client.session("m", joints=JOINTS) for _ in range(2))
+    bounds = np.float32([0.1, 1, 2])
+    old.step([9, 9, 9])
+    reordered = policy(recurrent=True, names=["ankle", "hip", "knee"])
+    assert client.models.upload("m", reordered, allow_port_change=True).active
+    assert client.models.get("m").settings.action_max == "2/0.1/1"
+    for robot, version in (old, 1), (new, 2):
+        assert_array_equal(robot.step([9, 9, 9]), bounds)
+        assert robot.last.versions == [version]
+    client.models.activate("m", 1, allow_port_change=True)
+    assert_array_equal(client.session("m").step([9, 9, 9]), bounds)
+    other = policy(names=["toe", "hip", "knee"])
+    reply = client.models.upload("m", other, allow_port_change=True)
+    assert not reply.active
+    assert "action-max has no number for 'toe'" in reply.notices[-1]
+
+
 def test_guards_hold_across_a_move_to_another_replica(serve, database):
     first, second = (
         serve("--store", store, "--drain=0s") for store in [database.create()] * 2
