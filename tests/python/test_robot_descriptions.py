@@ -179,6 +179,17 @@ def test_rl_sar_with_a_policy_for_some_joints(client, tmp_path):
     assert json.loads(info.metadata["reflexd.elements.kp"]) == vendors.NAMES
 
 
+def test_the_map_of_an_older_rl_sar_is_not_passed_over(tmp_path):
+    config = vendors.rl_sar_config()
+    config["state_mapping"] = config.pop("joint_mapping")
+    base = vendors.rl_sar_base() | {"joint_mapping": [0, 1, 2, 3]}
+    policy, files = (
+        write_policy(tmp_path, dense(21)),
+        rl_sar_files(tmp_path, config, base),
+    )
+    assert_refused("state_mapping.*give it a joint_mapping", policy, robot=files)
+
+
 SOME_JOINTS = {"params": {"asset_cfg": {"joint_ids": [3, 0]}}}
 CLOCK = {"gait_phase": vendors.deploy_term(2, params={"period": 0.15})}
 DEPLOYED = {
@@ -227,6 +238,8 @@ def test_the_clock_of_unitree_rl_mjlab_stops_with_the_command(client, tmp_path):
     assert_follows(client, runs, policy, robot=robot, gait_threshold=0)
     policy = write_policy(tmp_path, dense(23))
     assert_follows(client, stops, policy, robot=robot, gait_threshold=0.1)
+    notices = assert_follows(client, runs, policy, robot=robot).notices
+    assert any("unitree_rl_mjlab's needs --gait-threshold 0.1" in x for x in notices)
 
 
 def test_a_deploy_yaml_with_empty_places_on_the_motor_bus(client, tmp_path):
@@ -235,6 +248,36 @@ def test_a_deploy_yaml_with_empty_places_on_the_motor_bus(client, tmp_path):
     loop = functools.partial(vendors.unitree_deploy, file)
     policy = write_policy(tmp_path, dense(21))
     assert_follows(client, loop, policy, joints=6, robot=write_yaml(tmp_path, file))
+
+
+@pytest.mark.parametrize("empty", [{13, 14, 20, 21}, {14, 20, 21}], ids=["g1", "r1"])
+def test_a_deploy_yaml_with_no_gains_for_its_empty_places(empty, client, tmp_path):
+    places = sorted(set(range(27)) - empty)
+    count = len(places)
+    order = np.random.default_rng(0).permutation(count)
+    gains = list(range(1, count + 1))
+    file = vendors.deploy_yaml() | {
+        "joint_ids_map": [places[joint] for joint in order],
+        "stiffness": gains,
+        "damping": gains[::-1],
+        "default_joint_pos": [0] * count,
+        "actions": {"JointPositionAction": {"scale": 1, "offset": 0}},
+        "observations": {"joint_pos_rel": {"params": {}}},
+    }
+
+    def loop(policy, steps):
+        for sensors in steps:
+            targets = policy(sensors["joint_position"][order])
+            yield vendors.scattered(targets, order, count), gains, gains[::-1]
+
+    policy = write_policy(tmp_path, dense(count, count))
+    robot = write_yaml(tmp_path, file)
+    info = assert_follows(client, loop, policy, joints=count, robot=robot)
+    assert any("14, 20, 21" in notice for notice in info.notices)
+
+    file["joint_ids_map"] = [*range(count - 1), 26]  # No robot of Unitree's has this.
+    robot = write_yaml(tmp_path, file)
+    assert_refused(f"is 26, but there are {count} joints", policy, robot=robot)
 
 
 def test_python_tags_are_data(tmp_path):
