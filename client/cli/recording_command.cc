@@ -67,7 +67,7 @@ class RecordingCommand : public Command {
 
  private:
   absl::StatusOr<TimeRange> Times() const {
-    return ParseTimeRange(since_, until_, absl::Now(), absl::LocalTimeZone());
+    return ParseTimeRange(since_, until_, absl::Now(), LocalZone());
   }
 
   absl::Status Select() {

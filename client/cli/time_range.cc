@@ -1,6 +1,7 @@
 #include "client/cli/time_range.h"
 
 #include <cmath>
+#include <ctime>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -52,6 +53,17 @@ absl::StatusOr<std::optional<absl::Time>> ParseMoment(const std::string& text,
 }
 
 }  // namespace
+
+absl::TimeZone LocalZone() {
+  // Abseil takes a TZ that names no file, such as "JST-9", for UTC.
+  const absl::TimeZone named = absl::LocalTimeZone();
+  const time_t now = time(nullptr);
+  tm local{};
+  if (localtime_r(&now, &local) == nullptr ||
+      named.At(absl::FromTimeT(now)).offset == local.tm_gmtoff)
+    return named;
+  return absl::FixedTimeZone(static_cast<int>(local.tm_gmtoff));
+}
 
 absl::StatusOr<TimeRange> ParseTimeRange(const std::string& since,
                                          const std::string& until,

@@ -13,6 +13,9 @@ struct TimeRange {
   std::optional<absl::Time> until;
 };
 
+// The zone in which `date` tells the time.
+absl::TimeZone LocalZone();
+
 // Each text is empty, or one of:
 //
 //   14:01, 14:01:30.5         a time of day, today

@@ -1,6 +1,7 @@
 #include "server/experience/experience_log.h"
 
 #include <algorithm>
+#include <future>
 #include <set>
 #include <utility>
 
@@ -13,6 +14,11 @@ namespace {
 // A quarter of the two seconds that a crash may lose.
 constexpr std::chrono::milliseconds kFlushPeriod(500);
 constexpr std::chrono::milliseconds kFillingCheckPeriod(50);
+// On a saturated machine, a thread of low priority may fall ever further
+// behind. So after a slow flush, the next ones compete with the steps for a
+// while.
+constexpr std::chrono::milliseconds kSlowFlush(250);
+constexpr std::chrono::seconds kUrgency(10);
 constexpr std::chrono::seconds kBarrierPatience(10);
 constexpr std::chrono::minutes kLongestTrimPeriod(1);
 constexpr std::chrono::minutes kSweepPeriod(10);
@@ -38,7 +44,7 @@ ExperienceLog::ExperienceLog(Catalog& catalog, Dispatcher& dispatcher,
       in_memory_(NewMemorySegments()),
       durable_(store.segments() != nullptr ? *store.segments() : *in_memory_) {
   durable_.WhenAskedToFlush([this] { WantFlush(); });
-  thread_.Post([this] { Run(); });
+  timer_.Post([this] { Run(); });
 }
 
 ExperienceLog::~ExperienceLog() {
@@ -119,6 +125,7 @@ void ExperienceLog::Collect(MetricSink& sink) const {
 }
 
 void ExperienceLog::Run() {
+  TimePoint urgent_until;
   for (bool is_last = false; !is_last;) {
     AwaitNextFlush();
     {
@@ -127,21 +134,29 @@ void ExperienceLog::Run() {
       flush_wanted_ = false;
       ++flushes_begun_;
     }
-    flush_due_ = Clock().Now() + kFlushPeriod;
-    const absl::Status status =
-        durable_.AnswerWith([this] { return FlushAll(); });
-    {
-      const MutexLock lock(mutex_);
-      last_flush_ = status;
-      ++flushes_ended_;
-      changed_.notify_all();
-    }
-    if (Clock().Now() < sweep_due_) continue;
-    sweep_due_ = Clock().Now() + kSweepPeriod;
+    const TimePoint start = Clock().Now();
+    flush_due_ = start + kFlushPeriod;
+    const auto flush = std::make_shared<std::packaged_task<absl::Status()>>(
+        [this] { return durable_.AnswerWith([this] { return FlushAll(); }); });
+    std::future<absl::Status> result = flush->get_future();
+    start < urgent_until ? (*flush)() : writer_.Post([flush] { (*flush)(); });
+    EndFlush(result.get());
+
+    const TimePoint end = Clock().Now();
+    if (end - start > kSlowFlush) urgent_until = end + kUrgency;
+    if (end < sweep_due_) continue;
+    sweep_due_ = end + kSweepPeriod;
     RemoveObsolete(*in_memory_);
     RemoveObsolete(durable_);
   }
   durable_.WhenAskedToFlush(nullptr);
+}
+
+void ExperienceLog::EndFlush(const absl::Status& status) {
+  const MutexLock lock(mutex_);
+  last_flush_ = status;
+  ++flushes_ended_;
+  changed_.notify_all();
 }
 
 void ExperienceLog::AwaitNextFlush() {
@@ -187,8 +202,12 @@ absl::Status ExperienceLog::Flush(const StreamKey& key, Stepper& stepper,
   Outbox& outbox = outboxes_[key];
   const int64_t dropped = producer.TakeDropped(stepper);
   if (dropped > 0) Count(key, {.dropped_records = dropped});
+  // At such rates, the robots need the processor more than the disk needs room.
+  const BlockPacker::Effort effort = producer.IsFilling(stepper)
+                                         ? BlockPacker::Effort::kLeast
+                                         : BlockPacker::Effort::kUsual;
   producer.Flush(stepper, [&](const LogBlock& block) {
-    absl::StatusOr<PackedBlock> packed = packer_.Pack(block);
+    absl::StatusOr<PackedBlock> packed = packer_.Pack(block, effort);
     if (!packed.ok())
       return Count(key, {.dropped_records = block.summary.records});
     outbox.bytes += std::ssize(packed->bytes);

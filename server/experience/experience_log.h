@@ -91,6 +91,7 @@ class ExperienceLog {
   // The rest runs on the log's thread.
   void Run();
   void AwaitNextFlush();
+  void EndFlush(const absl::Status& status);
   bool IsAnyFilling();
   // These three fail if blocks remain in an outbox.
   absl::Status FlushAll();
@@ -124,8 +125,10 @@ class ExperienceLog {
   absl::Status last_flush_ ABSL_GUARDED_BY(mutex_);
   std::map<StreamKey, Counts> counts_ ABSL_GUARDED_BY(mutex_);
 
-  // Last, since it uses the rest until it is gone.
-  ThreadPool thread_{"reflexd-log", 1, ThreadPool::Priority::kBackground};
+  // Last, since they use the rest until they are gone. The timer hands a flush
+  // to the writer and waits for it, so they act as one thread.
+  ThreadPool writer_{"reflexd-log", 1, ThreadPool::Priority::kBackground};
+  ThreadPool timer_{"reflexd-flush", 1};
 };
 
 }  // namespace reflexd

@@ -135,8 +135,12 @@ std::vector<LoggedStep> UsedSteps(absl::Span<const LoggedRun> runs) {
   std::vector<const RunEvent*> closes;
   for (const LoggedRun& run : runs) {
     for (uint32_t i = 0; i < run.steps.size(); ++i) steps.push_back({&run, i});
-    for (const RunEvent& event : run.events)
-      (event.closes ? closes : reports).push_back(&event);
+    for (const RunEvent& event : run.events) {
+      if (!event.closes) reports.push_back(&event);
+      // A close without a mark may be an operator's, after which a robot goes
+      // on.
+      if (event.closes && event.mark != 0) closes.push_back(&event);
+    }
   }
   std::ranges::stable_sort(steps, {}, &LoggedStep::time);
   std::ranges::stable_sort(reports, {}, &RunEvent::time);

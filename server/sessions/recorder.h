@@ -34,8 +34,7 @@ class Recorder final : public StepObserver {
   // The steps that it has had no room for since the last call.
   int64_t TakeDropped(Destination destination);
 
-  // Steps from before this time were gathered for another destination, or have
-  // been discarded.
+  // When it last began to gather for memory. Earlier steps count as discarded.
   int64_t memory_since() const;
 
  private:

@@ -16,7 +16,8 @@ namespace {
 
 constexpr std::array<char, 3> kBlockMagic = {'R', 'X', 'B'};
 constexpr uint8_t kBlockLayout = 1;
-constexpr int kCompressionLevel = 1;
+constexpr int kUsualLevel = 1;
+constexpr int kQuickLevel = -4;
 
 // A later layout keeps its size and its checksum's place, so that this release
 // can tell it from damage.
@@ -88,9 +89,15 @@ bool BlockQuery::Selects(const BlockSummary& summary) const {
          (keys.empty() || std::ranges::any_of(summary.keys, is_wanted));
 }
 
-BlockPacker::BlockPacker() : context_(ZSTD_createCCtx(), ZSTD_freeCCtx) {}
+BlockPacker::BlockPacker() : context_(ZSTD_createCCtx(), ZSTD_freeCCtx) {
+  // Short matches among floats are mostly chance. Passing over them takes less
+  // than half of the time, and leaves a smaller block.
+  ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_minMatch, 7);
+  ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_hashLog, 8);
+}
 
-absl::StatusOr<PackedBlock> BlockPacker::Pack(const LogBlock& block) {
+absl::StatusOr<PackedBlock> BlockPacker::Pack(const LogBlock& block,
+                                              Effort effort) {
   if (std::ssize(block.bytes) > kMaxBlockBytes)
     return absl::ResourceExhaustedError("a block is over 1 GiB");
   const BlockSummary& summary = block.summary;
@@ -103,14 +110,18 @@ absl::StatusOr<PackedBlock> BlockPacker::Pack(const LogBlock& block) {
   std::copy_n(reinterpret_cast<const char*>(summary.keys.data()), key_bytes,
               buffer_.data() + sizeof(StoredHeader));
 
+  const int level = effort == Effort::kUsual ? kUsualLevel : kQuickLevel;
   size_t end = frame_start;
   for (size_t i = 0, start = 0; i <= block.breaks.size(); ++i) {
     const size_t stop =
         i == block.breaks.size() ? block.bytes.size() : block.breaks[i];
     const absl::string_view part(block.bytes.data() + start, stop - start);
-    const size_t size = ZSTD_compressCCtx(
-        context_.get(), buffer_.data() + end, buffer_.size() - end, part.data(),
-        part.size(), IsNoise(part) ? ZSTD_minCLevel() : kCompressionLevel);
+    ZSTD_CCtx_reset(context_.get(), ZSTD_reset_session_only);
+    ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_compressionLevel,
+                           IsNoise(part) ? ZSTD_minCLevel() : level);
+    const size_t size =
+        ZSTD_compress2(context_.get(), buffer_.data() + end,
+                       buffer_.size() - end, part.data(), part.size());
     if (ZSTD_isError(size) != 0) {
       return absl::InternalError(
           absl::StrFormat("cannot compress: %s", ZSTD_getErrorName(size)));

@@ -70,8 +70,12 @@ struct PackedBlock {
 // Keeps the compressor's memory from block to block. Not thread-safe.
 class BlockPacker {
  public:
+  // The second only looks for repeats, and is ten times as quick on floats.
+  enum class Effort { kUsual, kLeast };
+
   BlockPacker();
-  absl::StatusOr<PackedBlock> Pack(const LogBlock& block);
+  absl::StatusOr<PackedBlock> Pack(const LogBlock& block,
+                                   Effort effort = Effort::kUsual);
 
  private:
   std::unique_ptr<ZSTD_CCtx_s, size_t (*)(ZSTD_CCtx_s*)> context_;
