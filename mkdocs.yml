@@ -54,6 +54,7 @@ nav:
       - layers.md
       - normalization-rules.md
       - training-rules.md
+      - recordings.md
       - export-formats.md
       - limits.md
       - performance.md

@@ -16,8 +16,8 @@ reflexd_test(e2e_test
 add_dependencies(e2e_test cartpole_demo reflexctl)
 
 reflexd_test(cli_test
-  SOURCES cli_lifecycle_test.cc cli_test.cc
-  DEPS reflexd::e2e_harness)
+  SOURCES cli_lifecycle_test.cc cli_test.cc time_range_test.cc
+  DEPS reflexd::cli reflexd::e2e_harness absl::time)
 add_dependencies(cli_test reflexctl)
 
 reflexd_test(lifecycle_test

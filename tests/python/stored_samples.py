@@ -7,6 +7,7 @@ model.json. Never change an old folder: it stands for what users have on disk.
 import json
 import lzma
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -89,7 +90,39 @@ def guarded_token(folder):
         (folder / "guarded_token").write_bytes(session.state)
 
 
+def record(server):
+    """Logs an episode with reports, and with a block that begins in its middle."""
+    with reflexd.Client(server.address) as client:
+        client.models.update_normalization("m", EPISODE, prior_count=4)
+        client.models.update("m", record=True, record_max_seconds=2**32)
+        with client.session("m", "robot") as session:
+            for number, observation in enumerate(EPISODE[:3, 0]):
+                session.step(observation)
+                client.training.download_recording("m")
+                if number < 2:
+                    session.report(number)
+            session.report(
+                2, terminated=True, final_observation=EPISODE[3, 0], executed=[7]
+            )
+    server.stop()
+
+
+def experience_logs(folder):
+    """A data directory and a database, each with an experience log."""
+    flags = [f"--model=m={folder / 'model.json'}", "--drain=0s"]
+    with tempfile.TemporaryDirectory() as scratch, running_database() as database:
+        local = Server(Path(scratch, "local"), flags)
+        record(local.start())
+        with tarfile.open(folder / "experience.tar.xz", "w:xz") as archive:
+            for name in "reflexd.db", "experience":
+                archive.add(local.data_dir / name, name)
+        uri = database.create()
+        record(Server(Path(scratch, "replica"), [*flags, "--store", uri]).start())
+        (folder / "experience.sql").write_text(database.dump(uri))
+
+
 def main(folder):
+    experience_logs(folder)
     logged_state(folder)
     guarded_token(folder)
     flags = [f"--model=m={folder / 'model.json'}", "--drain=0s"]

@@ -202,3 +202,16 @@ def test_sessions_that_cannot_be_deleted_are_resumed_only_once(server, client):
     assert server.start().ready["sessions_resumed"] == 0
     robot.step([0, 0.05])  # From its token.
     assert server.restart().ready["sessions_resumed"] == 1
+
+
+def test_a_recording_stops_before_it_crowds_out_an_upload(server, client):
+    client.models.upload("wide", wide(2000, 1))
+    client.models.update("wide", record=True)
+    robots = client.vector_session("wide", 100, timeout=PATIENCE)
+    noise = np.random.default_rng(0)
+    for _ in range(12):  # More than the whole disk.
+        robots.step(noise.normal(size=(100, 2000)))
+        recording = client.training.download_recording("wide", sessions=robots.ids[0])
+    assert "had to drop" in recording.notices[0]
+    assert "free space" in server.events("log_stopped")[0]["error"]
+    client.models.upload("next", wide(200, 200))

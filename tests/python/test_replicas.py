@@ -355,5 +355,5 @@ def test_a_store_that_cannot_be_used_is_explained(replicas, store, database):
     (server,) = replicas(1)
     with pytest.raises(reflexd.NotFoundError):
         server.training.delete_dataset("'\0")
-    database.sql(store, "INSERT INTO reflexd.schema_versions VALUES (3)")
+    database.sql(store, "INSERT INTO reflexd.schema_versions VALUES (99)")
     assert "a newer reflexd wrote it" in refusal("--store", store)

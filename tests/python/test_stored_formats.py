@@ -6,7 +6,7 @@ import lzma
 import pytest
 
 import reflexd
-from harness import ROOT
+from harness import ROOT, run
 from reflexd import v1
 from stored_samples import BATCH, EPISODE, step
 
@@ -107,3 +107,26 @@ def test_a_token_with_its_action(serve, path):
         session = client.session("m", "robot", state=path.read_bytes())
         assert session.step(EPISODE[1, 0]) == near(expected["actions"][0][:1])
         assert session.last.clamped == [["max-action-change"]]
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/experience.*")))
+def test_an_experience_log(serve, request, path, tmp_path):
+    actions = json.loads(path.with_name("expected.json").read_text())["actions"][0]
+    if path.suffix == ".sql":
+        database = request.getfixturevalue("database")
+        flags = "--store", database.create()
+        database.sql(flags[1], path.read_text())
+    else:
+        run("tar", "-xf", path, "--no-same-owner", "-C", tmp_path)
+        flags = "--data-dir", tmp_path
+    with reflexd.Client(serve(*flags).address) as client:
+        whole = client.training.download_recording("m")
+        arrays = whole.arrays
+        assert (whole.session_names, whole.notices) == (["robot"], [])
+        assert (arrays["x"] == EPISODE[:3]).all()
+        assert arrays["output"].ravel() == near(actions[:3])
+        assert arrays["reward"].ravel().tolist() == [0, 1, 2]
+        assert (arrays["terminated"][2], arrays["executed"][2]) == (True, 7)
+        assert (arrays["final_x"] == EPISODE[3]).all()
+        part = client.training.download_recording("m", since=arrays["time"][1, 0])
+        assert client.training.compute_gradients("m", part.arrays).loss < 1e-12

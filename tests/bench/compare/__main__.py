@@ -9,6 +9,7 @@ from compare import (
     kernels,
     local,
     overload,
+    recording,
     recovery,
     replicas,
     scale,
@@ -32,6 +33,7 @@ PARTS = {
     "scale": scale.measure,
     "replicas": replicas.measure,
     "overload": overload.measure,
+    "recording": recording.measure,
 }
 
 
