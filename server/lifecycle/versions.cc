@@ -189,6 +189,8 @@ absl::Status CheckSamePorts(const ModelState& state, const Version& candidate) {
 void MakeActive(uint64_t version, ModelState& state) {
   state.record.set_active_version(version);
   EndCanary(state.record);
+  if (version == state.record.last_canary_version())
+    state.record.clear_last_canary_version();
   SetVacated(version, false, state);
   const auto shadow = state.versions.find(state.record.shadow_version());
   if (shadow != state.versions.end() &&
