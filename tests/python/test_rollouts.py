@@ -38,17 +38,6 @@ OLD, NEW = Policy(1), Policy(2)
 SEEN = np.random.default_rng(0).normal(size=(12, len(ROBOTS), 2)).astype(np.float32)
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with reflexd.Client(server.address) as client:
-        yield client
-
-
 def deploy(client, *policies, name=None):
     """A new model, whose first version is active."""
     name = name or next(_names)
@@ -482,7 +471,9 @@ def test_the_guide(server, client, tmp_path):
     shown = [text for kind, text in blocks("docs/rollouts.md") if kind == "console"]
     for command, promised in commands("".join(shown)):
         _, *words = shlex.split(command.replace("\\\n", ""))
-        if words[0] == "compare" or words == ["shadow", "walk"]:
+        if words == ["shadow", "walk"]:
+            run_episodes(client, "walk", 10 * fleet_returns(gain=0) + 15)
+        if words[0] == "compare":
             run_episodes(client, "walk", 10 * fleet_returns(gain=3) + 15)
         printed = server.ctl(*words, cwd=tmp_path).stdout
         # Latency is in whatever unit suits it.
