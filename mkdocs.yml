@@ -33,6 +33,7 @@ nav:
       - same-computer.md
       - triton.md
       - lifecycle.md
+      - rollouts.md
       - normalization.md
       - training.md
       - exports.md
