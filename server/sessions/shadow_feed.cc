@@ -63,7 +63,6 @@ void ShadowFeed::Observe(const StepJob& job) {
   const size_t action_port = waiting_.target.action_port;
   const absl::Span<const float* const> inputs =
       job.claims.clamped_inputs.Or(job.claims.inputs.ports);
-  std::vector<float>& values = waiting_.values;
   double seconds = shadow->EstimateSeconds(1);
   for (size_t i = 0; i < job.size(); ++i) {
     const RowResult& row = job.result.rows[i];
@@ -84,13 +83,13 @@ void ShadowFeed::Observe(const StepJob& job) {
          .started = row.started,
          .follows_action = claim.follows_action});
     waiting_.ids.append(id.data(), id.size());
-    const auto append = [&](const float* all, int64_t size) {
-      values.insert(values.end(), all + i * size, all + (i + 1) * size);
+    const auto append = [i](const float* all, int64_t size, ShadowSteps& to) {
+      to.values.insert(to.values.end(), all + i * size, all + (i + 1) * size);
     };
     for (size_t port = 0; port < inputs.size(); ++port)
-      append(inputs[port], plan.inputs[port].size);
+      append(inputs[port], plan.inputs[port].size, waiting_);
     append(job.result.outputs[action_port].data(),
-           plan.outputs[action_port].size);
+           plan.outputs[action_port].size, waiting_);
     waiting_.seconds +=
         std::exchange(seconds, shadow->placement().seconds_per_row);
   }
