@@ -27,9 +27,11 @@ nav:
   - Guides:
       - serving.md
       - convert.md
+      - robots.md
       - guards.md
       - python.md
       - cpp.md
+      - ros2.md
       - same-computer.md
       - triton.md
       - lifecycle.md
@@ -47,6 +49,7 @@ nav:
       - server.md
       - reflexctl.md
       - models.md
+      - robot-description.md
       - onnx.md
       - onnx-operators.md
       - layers.md
