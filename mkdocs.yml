@@ -35,6 +35,7 @@ nav:
       - same-computer.md
       - triton.md
       - lifecycle.md
+      - rollouts.md
       - normalization.md
       - training.md
       - exports.md
