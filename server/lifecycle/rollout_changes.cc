@@ -58,7 +58,7 @@ absl::Status CheckCandidate(const ModelState& state, uint64_t number,
         "version %d is the active one; upload a %s with 'hold'", number, role));
   }
   RETURN_IF_ERROR(CheckSamePorts(state, *version));
-  return CheckGuardsFit(state, *version);
+  return CheckGuardsFit(state.record.settings(), state, *version);
 }
 
 void EndCanaryOnRequest(bool now, Edit& edit) {
