@@ -57,10 +57,10 @@ def _buffer(
     described = np.concatenate([steps[:1], steps])
     return EpisodeBuffer(
         observations=_by_port(observations),
-        actions=rows["executed"][steps],  # type: ignore[arg-type]
-        rewards=rows["reward"][steps],  # type: ignore[arg-type]
-        terminations=rows["terminated"][steps],  # type: ignore[arg-type]
-        truncations=truncations,  # type: ignore[arg-type]
+        actions=rows["executed"][steps],
+        rewards=rows["reward"][steps],
+        terminations=rows["terminated"][steps],
+        truncations=truncations,
         infos={name: rows[name][described] for name in _INFOS},
     )
 
