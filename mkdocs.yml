@@ -36,6 +36,7 @@ nav:
       - triton.md
       - lifecycle.md
       - rollouts.md
+      - a-robot-fell.md
       - normalization.md
       - training.md
       - exports.md
@@ -56,6 +57,7 @@ nav:
       - normalization-rules.md
       - training-rules.md
       - recordings.md
+      - replay.md
       - export-formats.md
       - limits.md
       - performance.md

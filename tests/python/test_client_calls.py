@@ -51,7 +51,7 @@ def test_every_rpc_has_a_method_in_both_clients():
         (reflexd._models, "Models", (reflexd.Models, reflexd.AsyncModels)),
         (reflexd._training, "Training", (reflexd.Training, reflexd.AsyncTraining)),
     ]:
-        source = inspect.getsource(module)
+        source = inspect.getsource(module) + inspect.getsource(reflexd._replay)
         pool = v1.Tensor.DESCRIPTOR.file.pool
         for rpc in pool.FindServiceByName(f"reflex.v1.{service}").methods:
             assert f'{rpc.name}"' in source

@@ -115,6 +115,7 @@ class Models(_Runner):
     download_to = _method(_models.download_to)
     analyze = _method(_models.analyze)
     replay = _method(_replay.replay)
+    metrics = _method(_models.metrics)
     activate = _method(_models.activate)
     set_canary = _method(_models.set_canary)
     end_canary = _method(_models.end_canary)

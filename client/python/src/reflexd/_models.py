@@ -277,6 +277,13 @@ def get_shadow(model: str) -> Plan[v1.ShadowReport]:
     return call(Rpc("Models/GetShadow", v1.ShadowReport, request))
 
 
+def metrics(*names: str) -> Plan[list[v1.Metric]]:
+    """Returns the server's metrics of these names, or all of them."""
+    request = v1.GetMetricsRequest(names=names)
+    rpc = Rpc("Models/GetMetrics", v1.GetMetricsResponse, request)
+    return list((yield from call(rpc)).metrics)
+
+
 def outcomes(
     model: str, *, last: float | None = None
 ) -> Plan[list[v1.VersionOutcomes]]:
