@@ -25,7 +25,9 @@ Dispatcher::Dispatcher(const DispatcherOptions& options, const Clock& clock)
 
 void Dispatcher::Publish(ModelSnapshot snapshot) {
   if (const auto stepper = Find(snapshot.name); stepper.ok()) {
-    (*stepper)->recorder().SetLimit(snapshot.record_rows);
+    (*stepper)->recorder().Configure(snapshot);
+    (*stepper)->outcome_tally().Configure(snapshot);
+    (*stepper)->shadow_feed().Configure(snapshot);
     return (*stepper)->model().Publish(std::move(snapshot));
   }
   const auto stepper = std::make_shared<Stepper>(
