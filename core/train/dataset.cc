@@ -315,11 +315,13 @@ Dataset Dataset::Take(absl::Span<const int64_t> sequences, int64_t first_step,
   part.weights_ = gather(weights_);
   part.states_ = states_;
   for (int64_t row = 0; row < part.sequences_; ++row) {
-    for (const GivenState& given : std::ranges::equal_range(
-             given_states_, sequences[row], {}, &GivenState::row)) {
-      const int64_t step = given.step - first_step;
+    for (auto given = std::ranges::lower_bound(given_states_, sequences[row],
+                                               {}, &GivenState::row);
+         given != given_states_.end() && given->row == sequences[row];
+         ++given) {
+      const int64_t step = given->step - first_step;
       if (step >= 0 && step < part.steps_)
-        part.given_states_.push_back({step, row, given.values});
+        part.given_states_.push_back({step, row, given->values});
     }
   }
   part.classes_.resize(classes_.size());

@@ -201,7 +201,14 @@ absl::Status ExperienceLog::Flush(const StreamKey& key, Stepper& stepper,
                                   LogProducer& producer) {
   Outbox& outbox = outboxes_[key];
   const int64_t dropped = producer.TakeDropped(stepper);
-  if (dropped > 0) Count(key, {.dropped_records = dropped});
+  if (dropped > 0) {
+    Count(key, {.dropped_records = dropped});
+    NoteResult(
+        key,
+        absl::ResourceExhaustedError(
+            "records came faster than the disk or the database took them"),
+        outbox);
+  }
   // At such rates, the robots need the processor more than the disk needs room.
   const BlockPacker::Effort effort = producer.IsFilling(stepper)
                                          ? BlockPacker::Effort::kLeast

@@ -58,17 +58,24 @@ void XorBits(const float* a, const float* b, size_t size, uint32_t* result) {
 
 void SplitIntoPlanes(absl::Span<const uint32_t> words, char* planes) {
   const size_t size = words.size();
-  for (size_t plane = 0; plane < kPlanes; ++plane, planes += size) {
-    size_t at = 0;
-    for (; at + kLanes <= size; at += kLanes) {
-      std::array<uint8_t, kLanes> bytes;
-      for (size_t i = 0; i < kLanes; ++i)
-        bytes[i] = static_cast<uint8_t>(words[at + i] >> 8 * plane);
-      std::memcpy(planes + at, bytes.data(), kLanes);
+  size_t at = 0;
+  for (; at + kLanes <= size; at += kLanes) {
+    std::array<char, kLanes * kPlanes> bytes;
+    std::array<std::array<char, kLanes>, kPlanes> split;
+    std::memcpy(bytes.data(), &words[at], sizeof(bytes));
+    for (size_t i = 0; i < kLanes; ++i) {
+      split[0][i] = bytes[kPlanes * i];
+      split[1][i] = bytes[kPlanes * i + 1];
+      split[2][i] = bytes[kPlanes * i + 2];
+      split[3][i] = bytes[kPlanes * i + 3];
     }
-    for (; at < size; ++at)
-      planes[at] = static_cast<char>(words[at] >> 8 * plane);
-    GiveWay();
+    for (size_t plane = 0; plane < kPlanes; ++plane)
+      std::memcpy(planes + plane * size + at, split[plane].data(), kLanes);
+    if (at % kBlockFloats == 0) GiveWay();
+  }
+  for (; at < size; ++at) {
+    for (size_t plane = 0; plane < kPlanes; ++plane)
+      planes[plane * size + at] = static_cast<char>(words[at] >> 8 * plane);
   }
 }
 
@@ -113,7 +120,7 @@ class BlockEncoder {
   const LogBlock& Finish() {
     std::vector<uint32_t>& keys = block_.summary.keys;
     std::ranges::sort(keys);
-    keys.erase(std::ranges::unique(keys).begin(), keys.end());
+    keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
 
     const auto size = static_cast<uint32_t>(message_.ByteSizeLong());
     const size_t start = sizeof(size) + size;
@@ -245,7 +252,7 @@ class BlockDecoder {
     RETURN_IF_ERROR(ReadPorts());
     const StepBlock& m = message_;
     const auto all_equal = [](std::initializer_list<int> sizes) {
-      return std::ranges::min(sizes) == std::ranges::max(sizes);
+      return std::min(sizes) == std::max(sizes);
     };
     const bool is_even =
         all_equal(

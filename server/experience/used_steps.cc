@@ -86,20 +86,21 @@ void AttachReports(absl::Span<const RunEvent* const> reports,
   }
   std::ranges::stable_sort(by_number, {}, &LoggedStep::number);
   for (const RunEvent* report : reports) {
-    const auto same_number = std::ranges::equal_range(by_number, report->step,
-                                                      {}, &LoggedStep::number);
+    const auto first = std::ranges::lower_bound(by_number, report->step, {},
+                                                &LoggedStep::number);
+    const auto end = std::ranges::upper_bound(by_number, report->step, {},
+                                              &LoggedStep::number);
     const auto fits = [&](const LoggedStep* step) {
       return report->mark == 0 || report->mark == step->mark();
     };
-    const auto later = std::ranges::upper_bound(same_number, report->time, {},
+    const auto later = std::ranges::upper_bound(first, end, report->time, {},
                                                 &LoggedStep::time);
-    // A later step can be the one if its replica's clock is ahead.
     LoggedStep* about = nullptr;
-    for (auto at = later; about == nullptr && at != same_number.begin();) {
+    for (auto at = later; about == nullptr && at != first;) {
       if (fits(*--at)) about = *at;
     }
-    if (about == nullptr && later != same_number.end() && report->mark != 0 &&
-        fits(*later))
+    // A later step can be the one if its replica's clock is ahead.
+    if (about == nullptr && later != end && report->mark != 0 && fits(*later))
       about = *later;
     if (about != nullptr && about->report == nullptr) about->report = report;
     GiveWay();
