@@ -25,6 +25,7 @@ from harness import (
     Server,
     resident_mebibytes,
     run,
+    wait_for,
 )
 from pinger import Pinger
 
@@ -34,6 +35,10 @@ STEADY = f"--model=steady={QUADROTOR}"
 FLAGS = [STEADY, f"--model=cart={CARTPOLE}", "--session-ttl=5s"]
 FLAGS += [
     "--model-option=cart:keep-versions=3,record-rows=10000,gather-statistics=true"
+]
+FLAGS += [
+    f"--model=watched={CARTPOLE}",
+    "--model-option=watched:record=on,record-max-bytes=1048576,max-action-change=1",
 ]
 LEGGED = (ROOT / "tests/bench/policies/recurrent_legged.json").read_text()
 
@@ -79,6 +84,40 @@ class Soak:
             session.reset(dice.random(32) < 0.05)
             assert np.isfinite(session.step(dice.normal(size=(32, 2)))).all()
             yield 0.02
+
+    def robots_that_report(self, client, dice):
+        """They are guarded and recorded, and their versions come and go."""
+        ids = [f"reporter-{row}" for row in range(8)]
+        session = client.vector_session("watched", ids, timeout=PATIENCE)
+        last, ended = np.zeros((8, 1)), np.ones(8, bool)
+        while True:
+            actions = session.step(dice.normal(size=(8, 2)))
+            assert (abs(actions - last)[~ended] <= 1).all()
+            last, ended = np.float64(actions), dice.random(8) < 0.05
+            session.report(dice.normal(size=8), terminated=ended)
+            yield 0.02
+
+    def rollouts(self, client, dice):
+        models = client.models
+        models.upload("watched", CARTPOLE, hold=True)
+        for old, new in itertools.cycle([(1, 2), (2, 1)]):
+            models.set_shadow("watched", new)
+            yield 0.5
+            assert models.get_shadow("watched").version == new
+            models.set_canary("watched", new, 0.5, end_if_worse=True)
+            yield 0.5
+            models.compare("watched", old, new)
+            models.activate("watched", new, now=True)
+
+    def replays(self, client, dice):
+        wait_for("a step to record", lambda: self.turns["robots_that_report"])
+        while True:
+            recording = client.training.download_recording(
+                "watched", sessions="reporter-0"
+            )
+            summary = client.models.replay("watched", recording).summary
+            assert summary.steps > 0 and summary.different_steps == 0, summary
+            yield 2
 
     def churn(self, client, dice):
         """Half of the sessions are closed, and half are left to expire."""
@@ -151,6 +190,7 @@ class Soak:
         activities = [("robots", count) for count in (1, 1, 1, 64)]
         activities += [(name,) for name in f"{others} training pings".split()]
         activities.append(("robots_on_shared_memory",))
+        activities += [("robots_that_report",), ("rollouts",), ("replays",)]
         self.names = {name for name, *_ in activities}
         with ThreadPoolExecutor(len(activities)) as pool:
             loops = [pool.submit(self._repeat, i, *a) for i, a in enumerate(activities)]
@@ -190,7 +230,8 @@ def main(minutes, folder):
                 memory = resident_mebibytes(server.process.pid)
                 memories.append(memory)
                 stored = (
-                    sum(f.stat().st_size for f in server.data_dir.iterdir()) / 2**20
+                    sum(f.stat().st_size for f in server.data_dir.glob("reflexd.*"))
+                    / 2**20
                 )
                 print(
                     f"minute {minute}: {memory:.1f} MiB resident, {stored:.1f} stored",
