@@ -24,9 +24,7 @@ bool HaveSameStatistics(const Graph& a, const Graph& b) {
 bool MayHaveChangedSince(const ModelState& model, const stored::Job& record,
                          const Graph& policy) {
   const api::Job& job = record.job();
-  if (model.record.active_version() != record.expected_version() ||
-      model.record.canary_version() != 0)
-    return true;
+  if (model.record.active_version() != record.expected_version()) return true;
   return std::ranges::any_of(model.versions, [&](const auto& entry) {
     const auto& [number, kept] = entry;
     const stored::Version& version = kept->record;
@@ -56,8 +54,11 @@ std::string OperatorsObjection(const ModelState& model, const stored::Job& job,
     return absl::StrFormat("an operator has %s since the job started",
                            model.record.last_operator_change());
   }
+  // An activation would end it.
+  if (const uint64_t canary = model.record.canary_version(); canary != 0)
+    return absl::StrFormat("version %d is on trial as a canary", canary);
   if (!job.has_operator_changes() && MayHaveChangedSince(model, job, policy)) {
-    return "an operator may have changed the model's versions, canary or "
+    return "an operator may have changed the model's versions or "
            "statistics since an earlier release started the job";
   }
   return "";

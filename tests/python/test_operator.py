@@ -120,6 +120,15 @@ def test_a_job_holds_its_versions_after_an_operators_change(pair, name, words):
     assert words in job.notices[-1]
 
 
+def test_a_job_does_not_end_a_canary_that_is_older_than_it(client, name):
+    client.models.upload(name, policy())
+    client.models.upload(name, policy(2), hold=True)
+    client.models.set_canary(name, 2, 0.5)
+    job = client.training.train(name, DATA, publish=True)
+    assert served(client, name) == (1, 2)
+    assert "version 2 is on trial as a canary" in job.published[-1].held_because
+
+
 def test_a_job_remembers_an_operators_change_through_a_crash(serve):
     server = serve()
     with reflexd.Client(server.address, retry_for=PATIENCE) as client:
