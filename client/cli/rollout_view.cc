@@ -120,6 +120,10 @@ void PrintShadow(const api::ShadowReport& report) {
       "violations\n",
       report.version(), report.steps(), report.skipped_steps(),
       report.failed_steps(), report.guard_violations());
+  if (report.steps() == 0 && report.skipped_steps() > 0) {
+    absl::PrintF(
+        "a recurrent shadow joins a session at its next reset; wait for one\n");
+  }
   if (report.steps() == 0) return;
   Table table = {{"ELEMENT", "MEAN", "RMS", "LARGEST"}};
   if (report.elements_size() > 1 && report.elements_size() <= kMostElements) {

@@ -181,4 +181,18 @@ Comparison CompareReturns(const ReturnsByRobot& first,
   return {unconfirmed ? kNotConfirmed : kDifferent, difference};
 }
 
+ReturnsByRobot AtLaterLevel(const ReturnsByRobot& earlier,
+                            ReturnsByRobot later) {
+  if (later.empty()) return earlier;
+  const RobotPairs pairs(earlier, later);
+  const double shift = pairs.usable() > 0 ? pairs.differences.mean
+                                          : RobotGroup(later).means.mean -
+                                                RobotGroup(earlier).means.mean;
+  for (auto [robot, own] : earlier) {
+    own.mean += shift;
+    later[robot].Merge(own);
+  }
+  return later;
+}
+
 }  // namespace reflexd

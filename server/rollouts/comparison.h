@@ -56,4 +56,10 @@ struct Comparison {
 Comparison CompareReturns(const ReturnsByRobot& first,
                           const ReturnsByRobot& second);
 
+// All of one version's returns, with the earlier ones shifted by as much as the
+// version's return has changed since. That takes a new floor or task out of its
+// history.
+ReturnsByRobot AtLaterLevel(const ReturnsByRobot& earlier,
+                            ReturnsByRobot later);
+
 }  // namespace reflexd

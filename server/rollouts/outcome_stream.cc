@@ -1,6 +1,7 @@
 #include "server/rollouts/outcome_stream.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/base/give_way.h"
@@ -79,10 +80,10 @@ class HistoryBuilder {
     for (const auto& episode : block.episodes()) {
       if (query_.only_violations || !counts(episode.version())) continue;
       if (episode.may_be_copy()) {
-        doubtful_.emplace(episode.report(), episode);
+        doubtful_.try_emplace(episode.report(), episode, block.canary_serial());
       } else {
         certain_.push_back(episode.report());
-        Count(episode);
+        Count(episode, block.canary_serial());
       }
     }
   }
@@ -91,14 +92,17 @@ class HistoryBuilder {
   // equal reports are only merged where one of them may be a copy.
   OutcomeHistory Finish() && {
     for (const uint64_t report : certain_) doubtful_.erase(report);
-    for (const auto& [report, episode] : doubtful_) Count(episode);
+    for (const auto& [report, found] : doubtful_)
+      Count(found.first, found.second);
     return std::move(history_);
   }
 
  private:
-  void Count(const stored::OutcomeBlock::Episode& episode) {
+  void Count(const stored::OutcomeBlock::Episode& episode, uint64_t serial) {
     VersionHistory& version = history_.versions[episode.version()];
     version.returns[episode.robot()].Add(episode.total_reward());
+    version.returns_by_serial[serial][episode.robot()].Add(
+        episode.total_reward());
     version.lengths.Add(static_cast<double>(episode.steps()));
     if (episode.terminated()) ++version.terminations;
   }
@@ -106,7 +110,9 @@ class HistoryBuilder {
   const OutcomeQuery& query_;
   OutcomeHistory history_;
   std::vector<uint64_t> certain_;
-  std::map<uint64_t, stored::OutcomeBlock::Episode> doubtful_;
+  // By their report, each with its canary's serial.
+  std::map<uint64_t, std::pair<stored::OutcomeBlock::Episode, uint64_t>>
+      doubtful_;
 };
 
 }  // namespace

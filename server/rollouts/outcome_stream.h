@@ -25,6 +25,8 @@ class OutcomeProducer final : public LogProducer {
 // What one version did, on all replicas.
 struct VersionHistory {
   ReturnsByRobot returns;
+  // The same, by the serial of the canary that had last been set.
+  std::map<uint64_t, ReturnsByRobot> returns_by_serial;
   Spread lengths;
   uint64_t terminations = 0;
   StepTally tally;

@@ -156,20 +156,30 @@ absl::Status Shadows::Report(ExperienceLog& log, const std::string& model,
   const auto size =
       static_cast<int>(target.version->plan().outputs[target.action_port].size);
   std::map<uint64_t, stored::ShadowTally> latest;
-  const auto visit = [&](const LogBlock& block) {
-    stored::ShadowTally tally;
-    if (block.summary.format == kShadowFormat &&
-        tally.ParseFromString(block.bytes) &&
+  const auto keep = [&](const stored::ShadowTally& tally) {
+    if (tally.serial() == target.serial &&
         tally.action_port() == target.action_port &&
         tally.absolute_size() == size && tally.squared_size() == size &&
         tally.largest_size() == size)
-      latest[tally.runner()].Swap(&tally);
+      latest[tally.runner()] = tally;
+  };
+  const auto visit = [&](const LogBlock& block) {
+    stored::ShadowTally tally;
+    if (block.summary.format == kShadowFormat &&
+        tally.ParseFromString(block.bytes))
+      keep(tally);
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(log.Read(model, stream(),
                            {.keys = {static_cast<uint32_t>(target.serial)}},
                            visit)
                       .status());
+  {
+    // This server's own totals need no disk, which may be full.
+    const MutexLock lock(mutex_);
+    if (const auto own = published_.find(model); own != published_.end())
+      keep(own->second.tally);
+  }
   report.set_version(target.version->number());
   WriteReport(latest, size, report);
   return absl::OkStatus();

@@ -1,6 +1,7 @@
 #include "server/rollouts/verdict.h"
 
 #include <cmath>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -37,10 +38,71 @@ api::Interval IntervalAround(double value, double margin) {
   return interval;
 }
 
+bool SkipsMostReports(const Contender& version) {
+  return version.history.tally.reports < version.history.tally.ended_steps / 2;
+}
+
 // Short episodes end first. So while most steps are in episodes that are still
 // running, those that have ended are mostly the falls.
-bool IsMostlyUnended(const Contender& version) {
-  return version.history.tally.ended_steps < version.history.tally.reports / 2;
+bool IsMostlyUnended(const Contender& version, bool reports_are_sparse) {
+  const VersionHistory& history = version.history;
+  const StepTally& tally = history.tally;
+  // Robots that report only the end show a running episode only by its steps.
+  // Those may also be of robots that never report, so they count only at first.
+  constexpr int64_t kFewEpisodesEach = 5;
+  const bool goes_by_steps =
+      reports_are_sparse &&
+      history.lengths.count < kFewEpisodesEach * std::ssize(history.returns);
+  return tally.ended_steps < (goes_by_steps ? tally.steps : tally.reports) / 2;
+}
+
+uint64_t FirstSerial(const Contender& version) {
+  const auto& periods = version.history.returns_by_serial;
+  return periods.empty() ? 0 : periods.begin()->first;
+}
+
+// Its returns at the level that they have had since the canary with `serial`.
+ReturnsByRobot LevelledReturns(const Contender& version, uint64_t serial) {
+  ReturnsByRobot earlier;
+  ReturnsByRobot later;
+  for (const auto& [period, returns] : version.history.returns_by_serial) {
+    for (const auto& [robot, own] : returns)
+      (period < serial ? earlier : later)[robot].Merge(own);
+  }
+  return AtLaterLevel(earlier, std::move(later));
+}
+
+// Whether the difference lasts once the older version's history is brought to
+// the level that it has had beside the newer one.
+bool OutlastsLevelling(double difference, const Contender& older,
+                       const Contender& newer) {
+  if (FirstSerial(older) == FirstSerial(newer)) return true;
+  const Comparison levelled = CompareReturns(
+      LevelledReturns(older, FirstSerial(newer)), newer.history.returns);
+  return levelled.finding == Comparison::Finding::kDifferent &&
+         levelled.difference->value * difference > 0;
+}
+
+// What else than the versions may have made `b` differ from `a`, if anything.
+std::string OtherCauseOf(double difference, const Contender& a,
+                         const Contender& b) {
+  for (const Contender* version : {&a, &b}) {
+    if (!IsMostlyUnended(*version, SkipsMostReports(a) || SkipsMostReports(b)))
+      continue;
+    return absl::StrFormat(
+        "most of version %d's steps are in episodes that have not ended; wait "
+        "for them, and report a time-out as truncated",
+        version->number);
+  }
+  const bool a_is_older = FirstSerial(a) <= FirstSerial(b);
+  const Contender& older = a_is_older ? a : b;
+  const Contender& newer = a_is_older ? b : a;
+  if (OutlastsLevelling(a_is_older ? difference : -difference, older, newer))
+    return "";
+  return absl::StrFormat(
+      "version %d's own return has changed since version %d joined it, which "
+      "may be all of the difference; compare only the time since then",
+      older.number, newer.number);
 }
 
 // Why no version can be named, or nothing if one can.
@@ -65,8 +127,7 @@ std::string ObjectionTo(const Comparison& comparison, const Contender& a,
     case Comparison::Finding::kWithinChance:
       return absl::StrFormat(
           "the difference of %.4g is within the %.4g that chance can give; "
-          "more "
-          "robots narrow that",
+          "more robots narrow that",
           std::abs(comparison.difference->value),
           *comparison.difference->margin);
     case Comparison::Finding::kNotConfirmed:
@@ -75,12 +136,7 @@ std::string ObjectionTo(const Comparison& comparison, const Contender& a,
     case Comparison::Finding::kDifferent:
       break;
   }
-  if (!IsMostlyUnended(a) && !IsMostlyUnended(b)) return "";
-  return absl::StrFormat(
-      "most of version %d's reported steps are in episodes that have not "
-      "ended; "
-      "wait for them, and report a time-out as truncated",
-      IsMostlyUnended(a) ? a.number : b.number);
+  return OtherCauseOf(comparison.difference->value, a, b);
 }
 
 }  // namespace

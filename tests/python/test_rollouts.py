@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import resource
 import shlex
 from typing import NamedTuple
 
@@ -133,6 +134,43 @@ def test_compare_names_no_version_without_evidence(server, client, model):
     assert answer.difference_interval.low < 0 < answer.difference_interval.high
 
 
+@pytest.mark.parametrize("renamed", [False, True])
+@pytest.mark.parametrize(("gain", "better"), [(0, 0), (-8, 1)])
+def test_a_new_floor_is_not_blamed_on_the_canary(client, model, renamed, gain, better):
+    earlier = [f"old-{robot}" for robot in ROBOTS] if renamed else ROBOTS
+    run_episodes(client, model, np.tile(fleet_returns(gain=0) + 20, (3, 1)), earlier)
+    client.models.set_canary(model, 2, sessions=CHOSEN)
+    run_episodes(client, model, fleet_returns(gain))
+    for versions in (1, 2), (2, 1):
+        answer = client.models.compare(model, *versions)
+        assert answer.better == better
+        if not (better or renamed):
+            assert "version 1's own return has changed" in answer.explanation
+
+
+def test_the_first_falls_prove_nothing_if_only_ends_are_reported(client, model):
+    def run(fleet, steps, **outcome):
+        for _ in range(steps):
+            fleet.step(SEEN[0, :8])
+        if outcome:
+            fleet.report(**{k: np.full(8, value) for k, value in outcome.items()})
+
+    with (
+        client.vector_session(model, ROBOTS[:8]) as fallen,
+        client.vector_session(model, ROBOTS[8:]) as walking,
+    ):
+        run(walking, 10, rewards=1, truncated=True)
+        client.models.set_canary(model, 2, share=1)
+        run(walking, 9)
+        run(fallen, 1, rewards=0, terminated=True)
+        run(fallen, 1)
+        answer = client.models.compare(model)
+        assert answer.better == 0 and "have not ended" in answer.explanation
+
+        run(walking, 1, rewards=0, terminated=True)
+    assert client.models.compare(model).better == 1
+
+
 def test_an_episode_that_two_versions_ran_counts_for_neither(client):
     model = deploy(client, Policy(1, False), Policy(2, False))
     with client.session(model) as robot:
@@ -213,7 +251,10 @@ def test_a_worse_canary_ends_itself_and_yields_to_the_operator(server, client, m
         )
         for bystander in bystanders:
             bystander.step([0, 0])
-        run_episodes(client, name, fleet_returns(gain=-10))
+        # The canary's robots run first, so that it cannot end under them.
+        returns = fleet_returns(gain=-10)
+        run_episodes(client, name, returns[:, :6], CHOSEN)
+        run_episodes(client, name, returns[:, 6:], ROBOTS[6:])
         return await_ending(client, name)
 
     with client.session(model, "x") as robot:
@@ -348,6 +389,27 @@ def test_a_shadow_that_overflows_harms_no_robot(client):
         assert robot.step([9, 9]) == pytest.approx(live.actions(np.array([9, 9])))
     report = client.models.get_shadow(model)
     assert (report.steps, report.failed_steps) == (0, 1)
+
+
+def test_a_shadow_says_that_it_waits_for_a_reset(server, client, model):
+    with client.session(model) as robot:
+        robot.step([0, 0])
+        client.models.set_shadow(model, 2)
+        robot.step([0, 0])
+        assert "at its next reset" in server.ctl("shadow", model).stdout
+
+
+def test_a_full_disk_spares_the_shadow_and_is_named_by_compare(serve):
+    server = serve()
+    with reflexd.Client(server.address) as client:
+        model = deploy(client)
+        client.models.set_shadow(model, 2)
+        limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, limits[1]))
+        run_episodes(client, model, fleet_returns(gain=0))
+        assert client.models.get_shadow(model).steps == 320
+        assert "are missing" in client.models.compare(model, 1, 2).explanation
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_shadow_is_kept_until_it_is_activated_or_revoked(client):
