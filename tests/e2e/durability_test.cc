@@ -124,6 +124,7 @@ TEST_F(Store, AFullDiskRefusesChangesWhileRobotsGoOn) {
   EXPECT_TRUE(is_full(model().Upload(large)));
   // What was written of it does not go on filling the disk.
   for (const auto& file : std::filesystem::directory_iterator(data_.path())) {
+    if (file.is_directory()) continue;
     EXPECT_LT(file.file_size(), 1 << 20) << file.path();
   }
   LimitFileSize(0);
