@@ -44,8 +44,11 @@ std::vector<Life> SplitIntoLives(absl::Span<const LoggedStep> steps,
   std::vector<Life> lives;
   const auto close_until = [&](int64_t time) {
     for (; !closes.empty() && closes[0]->time < time; closes.remove_prefix(1)) {
-      if (!lives.empty() && lives.back().close == nullptr)
-        lives.back().close = closes[0];
+      // A robot can close before its first step has arrived.
+      if (lives.empty() || (lives.back().close != nullptr &&
+                            lives.back().close->mark != closes[0]->mark))
+        lives.emplace_back();
+      if (lives.back().close == nullptr) lives.back().close = closes[0];
     }
   };
   for (const LoggedStep& step : steps) {
@@ -107,24 +110,55 @@ void AttachReports(absl::Span<const RunEvent* const> reports,
   }
 }
 
-void AppendUsed(const Life& life, std::vector<LoggedStep>& used) {
-  const uint32_t closed_at = life.close == nullptr ? 0 : life.close->mark;
+// Whether the robot had closed its session in the state that `step` went on
+// from.
+bool IsBeyond(const RunEvent* close, const LoggedStep& step) {
+  return close != nullptr && step.run->head.marked &&
+         close->mark == step.earlier_mark();
+}
+
+// A step that was given up on, or a copy of one, can arrive after the close and
+// open the session again, although its robot has gone.
+bool IsLeftOver(const Life& ended, const LoggedStep& step) {
+  if (ended.close == nullptr || !step.run->head.marked) return false;
+  return IsBeyond(ended.close, step) ||
+         std::ranges::any_of(ended.steps, [&](const LoggedStep& other) {
+           return other.run->head.marked && AreRivals(step, other);
+         });
+}
+
+// `earlier` is the life before, if there is one.
+void AppendUsed(const Life& life, const Life* earlier,
+                std::vector<LoggedStep>& used) {
   for (absl::Span<const LoggedStep> left = life.steps; !left.empty();) {
     size_t count = 1;
     while (count < left.size() && AreRivals(left[0], left[count])) ++count;
     const absl::Span<const LoggedStep> rivals = left.first(count);
     left.remove_prefix(count);
 
+    // A robot that tries again with the same input gets the same mark, so a
+    // mark vouches only for the latest rival that has it.
+    const auto vouched = std::find_if(
+        rivals.rbegin(), rivals.rend(), [&](const LoggedStep& step) {
+          return left.empty()
+                     ? life.close != nullptr && life.close->mark == step.mark()
+                     : left[0].Follows(step);
+        });
     const size_t before = used.size();
     for (const LoggedStep& step : rivals) {
-      if (step.report != nullptr || step.mark() == closed_at ||
-          (!left.empty() && left[0].Follows(step)))
+      if (step.report != nullptr ||
+          (vouched != rivals.rend() && &step == &*vouched))
         used.push_back(step);
     }
+    if (used.size() > before) {
+      earlier = nullptr;  // A robot has the session again.
+      continue;
+    }
     const LoggedStep& latest = rivals.back();
-    const bool closed_without = left.empty() && latest.run->head.marked &&
-                                closed_at == latest.earlier_mark();
-    if (used.size() == before && !closed_without) used.push_back(latest);
+    if (left.empty() && IsBeyond(life.close, latest)) continue;
+    if (earlier != nullptr && IsLeftOver(*earlier, latest)) continue;
+    used.push_back(latest);
+    earlier = nullptr;
   }
 }
 
@@ -151,7 +185,9 @@ std::vector<LoggedStep> UsedSteps(absl::Span<const LoggedRun> runs) {
   for (Life& life : lives) OrderAndDropCopies(life);
   AttachReports(reports, lives);
   steps.clear();
-  for (const Life& life : lives) AppendUsed(life, steps);
+  const Life* earlier = nullptr;
+  for (const Life& life : lives)
+    AppendUsed(life, std::exchange(earlier, &life), steps);
   return steps;
 }
 

@@ -74,11 +74,25 @@ absl::StatusOr<size_t> FindExecutedPort(const Version& version,
   return port;
 }
 
+// A report's fingerprint takes these bits from its step's mark, and the others
+// from what it says.
+constexpr uint32_t kBitsOfMark = 0xffff0000;
+
 uint32_t FingerprintOf(const Outcome& outcome) {
   const std::array<float, 3> facts = {outcome.reward,
                                       outcome.terminated ? 1.0F : 0.0F,
                                       outcome.truncated ? 1.0F : 0.0F};
-  return Fingerprint::Of(facts.data(), sizeof(facts)).mark();
+  const uint32_t said = Fingerprint::Of(facts.data(), sizeof(facts)).mark();
+  return (outcome.mark & kBitsOfMark) | (said & ~kBitsOfMark) | 1;
+}
+
+// A replica can still hold the session of an earlier program with this id,
+// whose numbers say nothing of this robot's steps.
+bool IsOfAnotherRobot(const CountedReport& counted, const Outcome& outcome) {
+  const uint32_t theirs = counted.fingerprint & kBitsOfMark;
+  const uint32_t ours = outcome.fingerprint & kBitsOfMark;
+  return counted.step >= outcome.step && theirs != 0 && ours != 0 &&
+         theirs != ours;
 }
 
 // Row `index` of `rows`, or nothing if there are no values.
@@ -202,10 +216,12 @@ absl::Status Outcomes::ReadDetails(const ModelSnapshot& snapshot,
 
 absl::Status Outcomes::Add(const Outcome& outcome, const Standing& standing) {
   if (!standing.is_accepted) return absl::OkStatus();
-  const CountedReport& counted = standing.counted;
+  const bool is_stale = IsOfAnotherRobot(standing.counted, outcome);
+  const CountedReport counted = is_stale ? CountedReport() : standing.counted;
   const bool was_counted =
       counted.fingerprint != 0 && counted.step == outcome.step;
-  if (was_counted && counted.fingerprint == outcome.fingerprint)
+  if (was_counted &&
+      ((counted.fingerprint ^ outcome.fingerprint) & ~kBitsOfMark) == 0)
     return absl::OkStatus();
   if (was_counted || covered_[outcome.row]) {
     return Invalid("step %d has been reported already; report each step once",
@@ -220,7 +236,7 @@ absl::Status Outcomes::Add(const Outcome& outcome, const Standing& standing) {
   }
   covered_[outcome.row] = true;
   fresh_.push_back(outcome);
-  fresh_.back().may_be_copy = outcome.step >= standing.steps_here;
+  fresh_.back().may_be_copy = is_stale || outcome.step >= standing.steps_here;
   return absl::OkStatus();
 }
 

@@ -179,6 +179,86 @@ def test_a_step_that_its_robot_gave_up_on_is_left_out(server, recurrent):
         )
 
 
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_a_missed_step_that_is_tried_again_with_its_input_is_one_row(server, recurrent):
+    """Both tries have the same mark, as when a simulator waits for its action."""
+    with (
+        recorded(server, policy(recurrent=recurrent)) as client,
+        contextlib.closing(Relay(server.address)) as relay,
+        reflexd.Client(relay.address, resend=False) as unlucky,
+    ):
+        numbers = []
+        with robot(unlucky) as session:
+            for i, x in enumerate(X[:4]):
+                miss_a_step(session, relay, "late reply", x)
+                relay.release()
+                session.step(x)
+                numbers.append(session.last.step)
+                if i == 1:
+                    session.report(1)
+        rows = download(client)
+        assert (rows["step"].tolist(), rows["reward"].tolist()) == (
+            numbers,
+            [0, 1, 0, 0],
+        )
+
+
+@pytest.mark.parametrize("late", [0, 1], ids=["a copy", "a missed step"])
+def test_a_step_that_arrives_after_the_close_is_left_out(server, client, late):
+    with (
+        contextlib.closing(Relay(server.address)) as relay,
+        reflexd.Client(relay.address, resend=False) as unlucky,
+        robot(unlucky) as session,
+    ):
+        session.step(X[0])
+        session.report(1, terminated=True)
+        miss_a_step(session, relay, "late reply", X[-1])
+    with server.inference() as stub:
+        stub.EvaluateStep(relay.requests[-late])
+    assert_array_equal(download(client)["input"], X[:1])
+    robot(client).step(X[1])
+    rows = download(client)
+    assert_array_equal(rows["input"], X[:2])
+    assert rows["reward"].tolist() == [1, 0]
+
+
+def test_a_first_step_that_arrives_after_the_close_is_left_out(server, client):
+    late = v1.EvaluateStepRequest(
+        model="m", sessions=["r"], steps=[0], marks=[7], inputs=[{"values": X[-1]}]
+    )
+    with server.inference() as stub:
+        stub.CloseSessions(
+            v1.CloseSessionsRequest(model="m", sessions=["r"], marks=[7])
+        )
+        stub.EvaluateStep(late)
+    robot(client).step(X[0])
+    assert_array_equal(download(client)["input"], X[:1])
+
+
+@pytest.mark.parametrize("earlier_steps", [2, 5])
+def test_an_earlier_use_of_its_id_costs_a_robot_no_report(serve, server, earlier_steps):
+    """The robot moves to a server that still has the earlier program's session."""
+    other = serve("--drain=0s")
+    with (
+        recorded(server),
+        recorded(other) as client,
+        contextlib.closing(Relay(server.address)) as relay,
+        reflexd.Client(relay.address, resend=False) as moving,
+    ):
+        earlier = robot(client)
+        for x in X[:earlier_steps]:
+            earlier.step(x)
+            earlier.report(1)
+        session = robot(moving)
+        session.step(X[9])
+        session.report(1, terminated=True)
+        relay.backend = other.address
+        relay.faults.append("lose request")
+        session.step(X[10])
+        ended = 'reflexd_episodes_total{model="m",version="1",end="terminated"}'
+        assert other.metric(ended) == 1
+
+
 def test_a_robot_without_marks_tells_by_its_token(server, client):
     def step(number, x, **fields):
         tensor = v1.Tensor(values=x)
@@ -260,6 +340,32 @@ def test_a_policy_has_no_loss_on_its_own_recording(serve, tmp_path, cell, device
         (job,) = client.training.list()
         assert job.notices == []
         assert max(point.loss for point in client.training.get(job).history) < 1e-12
+
+
+def test_what_cannot_start_from_the_recorded_state_says_so(server, client, tmp_path):
+    play(robot(client), X[:4])
+    times = download(client)["time"]
+    path = tmp_path / "cut.npz"
+    for since, is_cut in (times[0], False), (times[1], True):
+        server.ctl("recording", "m", "--since", f"{since:.6f}", "-o", path)
+        analysis = server.ctl("analyze", "m", "--data", path)
+        assert ("mid-episode" in analysis.stderr) == is_cut
+
+    arrays = reflexd.Recording.load(path).arrays
+    sliced = {
+        k: v if k in ("states", "state_sizes") else v[1:] for k, v in arrays.items()
+    }
+    (notice,) = client.training.compute_gradients("m", sliced).notices
+    assert "cut in mid-episode" in notice
+
+
+def test_a_recording_replays_with_a_note_of_its_user(server, client, tmp_path):
+    play(robot(client), X[:2])
+    recording = client.training.download_recording("m")
+    recording.arrays["note"] = np.array("wet floor")
+    recording.save(path := tmp_path / "noted.npz")
+    assert client.models.replay("m", path).identical
+    assert "bit for bit" in server.ctl("replay", "m", path).stdout
 
 
 def test_no_gradient_passes_through_a_recorded_state(server):

@@ -82,7 +82,12 @@ def replay(
         timeout: The seconds that it may take.
     """
     steps = recording if isinstance(recording, Recording) else Recording.load(recording)
-    arrays = {name: numbers(name, array) for name, array in steps.arrays.items()}
+    # As in reflexctl, text that a user has added to the file is left alone.
+    arrays = {
+        name: numbers(name, array)
+        for name, array in steps.arrays.items()
+        if np.asarray(array).dtype.kind != "U"
+    }
     first = v1.ReplayRecordingRequest(
         model=model,
         version=version,
