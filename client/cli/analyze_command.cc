@@ -133,6 +133,12 @@ class AnalyzeCommand : public Command {
       options.names.push_back(RowArrayName(model, kind));
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(data_, options));
     for (const std::string& notice : file.notices) PrintNotice(notice);
+    if (!model.states().empty() &&
+        file.arrays.contains(RowArrayName(model, "state_sizes"))) {
+      PrintNotice(
+          "The recording starts or has a gap in mid-episode, and an analysis "
+          "goes on from the initial state there. Select whole episodes.");
+    }
     RETURN_IF_ERROR(Within(Quote(data_), file.arrays.contains("")
                                              ? AddTable(model, file)
                                              : AddArchive(model, file)));

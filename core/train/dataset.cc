@@ -220,15 +220,36 @@ class Dataset::Reader {
     return name;
   }
 
+  // Each column of a whole recording begins with a reset or a state.
+  void NoteCutSequences(const Tensor& state_index,
+                        std::vector<std::string>& notices) const {
+    int64_t cut = 0;
+    for (int64_t row = 0; row < data_.sequences_; ++row) {
+      if (state_index.values[row] < 0 && data_.resets_[row] == 0 &&
+          data_.weights_[row] > 0)
+        ++cut;
+    }
+    if (cut == 0) return;
+    notices.push_back(absl::StrFormat(
+        "%d of the recording's sequences were cut in mid-episode, so they "
+        "start from the wrong state. Cut it with `recording --since` instead.",
+        cut));
+  }
+
   absl::Status ReadGivenStates(std::vector<std::string>& notices) {
     const std::string index_name = BesidePorts("state_index");
     if (plan_.state_size() == 0 || !arrays_.contains(index_name))
       return absl::OkStatus();
     if (!Fits(arrays_[index_name], {1})) return Misfit(index_name, {});
     const Tensor index = std::move(arrays_.extract(index_name).mapped());
-    if (std::ranges::max(index.values) < 0) return absl::OkStatus();
-
+    NoteCutSequences(index, notices);
     const std::string name = BesidePorts("states");
+    if (std::ranges::max(index.values) < 0) {
+      arrays_.erase(name);
+      arrays_.erase(BesidePorts("state_sizes"));
+      return absl::OkStatus();
+    }
+
     if (!arrays_.contains(name) || arrays_[name].shape.size() != 2) {
       return Invalid(
           "array %s needs the recording's array %s, [states, values]; add it, "
