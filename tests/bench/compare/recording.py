@@ -50,6 +50,7 @@ def cost_of(policy, rounds, seconds):
         Client(f"unix:{folder}/socket") as client,
     ):
         fleet = {"streams": ROBOTS, "connections": ROBOTS, "seconds": seconds}
+        fleet["warmup"] = 0.5  # Or else connecting would decide the p99.
         for load, measure in (
             (f"Streams at {HZ} Hz", lambda: server.load(hz=HZ, **fleet)),
             ("Streams, flat out", lambda: server.load(**fleet)),
