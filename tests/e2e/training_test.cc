@@ -384,7 +384,7 @@ TEST_F(TrainingTest, ARecordingIsBoundedAndIsADatasetThatItsModelFits) {
 
   const Finished trained = RunCommand(Ctl({"train", "m", "--data", path}));
   ASSERT_EQ(trained.exit_code, 0) << trained.err;
-  EXPECT_EQ(trained.err, "");
+  EXPECT_THAT(trained.err, testing::MatchesRegex("(step [^\n]*\n)*"));
   EXPECT_LT(
       Must(training().Call<api::ListJobsRequest, api::ListJobsResponse>(""))
           .jobs(0)

@@ -336,7 +336,8 @@ def test_a_policy_has_no_loss_on_its_own_recording(serve, tmp_path, cell, device
         path = tmp_path / "own.npz"
         server.ctl("recording", "m", "-o", path)
         options = "--learning-rate=0", "--window=2", "--batch-size=1"
-        assert server.ctl("train", "m", "--data", path, *options).stderr == ""
+        said = server.ctl("train", "m", "--data", path, *options).stderr.splitlines()
+        assert all(line.startswith("step ") for line in said), "only its progress"
         (job,) = client.training.list()
         assert job.notices == []
         assert max(point.loss for point in client.training.get(job).history) < 1e-12
