@@ -162,4 +162,6 @@ def miss_a_step(session, relay, fault, observation):
         with pytest.raises(reflexd.DeadlineExceededError):
             session.step(observation, timeout=0.05)
         # On a busy machine, the time may run out before the step is even sent.
-        relay.holding.wait(2)
+        if not relay.holding.wait(2) and not relay.faults:
+            # This step has taken the fault, so a further one could succeed.
+            assert relay.holding.wait(PATIENCE)

@@ -82,6 +82,7 @@ def test_a_log_is_not_replayed_in_another_order(client):
     with client.session("m", "r", joints=MINE) as robot:
         for _ in range(2):
             robot.step([1, 2, 3])
+    client.close_sessions("m", ["r"])  # A session's own close gives up after a second.
     with pytest.raises(reflexd.InvalidArgumentError, match="same order of joints"):
         client.session("m", "r", joints=JOINTS, state=robot.state).step([1, 2, 3])
 

@@ -36,7 +36,8 @@ def server(serve_module):
 
 @pytest.fixture
 def client(server):
-    with reflexd.Client(server.address) as client:
+    # A late copy of a step could reach the next test's model of the same name.
+    with reflexd.Client(server.address, resend=False) as client:
         yield client
         client.models.delete("m", force=True)
 
@@ -50,7 +51,9 @@ def deploy(client, model, *others, **settings):
 
 def play(client, rows, name="r", version=0):
     with client.session("m", name, timeout=PATIENCE, version=version) as robot:
-        return np.array([robot.step(row) for row in rows])
+        actions = np.array([robot.step(row) for row in rows])
+    client.close_sessions("m", [name])  # A session's own close gives up after a second.
+    return actions
 
 
 def download(client, **selection):

@@ -213,8 +213,10 @@ def test_a_step_that_arrives_after_the_close_is_left_out(server, client, late):
         session.step(X[0])
         session.report(1, terminated=True)
         miss_a_step(session, relay, "late reply", X[-1])
+    request = relay.requests[-late]
+    request.ClearField("timeout")  # A busy server would refuse the missed step's.
     with server.inference() as stub:
-        stub.EvaluateStep(relay.requests[-late])
+        stub.EvaluateStep(request)
     assert_array_equal(download(client)["input"], X[:1])
     robot(client).step(X[1])
     rows = download(client)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import resource
 import shlex
 from typing import NamedTuple
@@ -45,6 +46,17 @@ def deploy(client, *policies, name=None):
     for each in policies or (OLD, NEW):
         client.models.upload(name, each.file(), hold=True)
     return name
+
+
+def client_of(server):
+    """A copy of a reset that arrived after the close would count as a further step."""
+    return reflexd.Client(server.address, resend=False)
+
+
+@pytest.fixture
+def client(server):
+    with client_of(server) as client:
+        yield client
 
 
 @pytest.fixture
@@ -333,7 +345,7 @@ def test_a_shadow_has_its_own_state_and_reaches_no_robot(
 
 def test_a_shadow_runs_on_a_gpu(serve):
     server = serve("--device=cuda", env=emulated_gpu())
-    with reflexd.Client(server.address) as client:
+    with client_of(server) as client:
         model = deploy(client)
         assert client.models.get(model, version=2).placement.device == "cuda"
         client.models.set_shadow(model, 2)
@@ -401,7 +413,7 @@ def test_a_shadow_says_that_it_waits_for_a_reset(server, client, model):
 
 def test_a_full_disk_spares_the_shadow_and_is_named_by_compare(serve):
     server = serve()
-    with reflexd.Client(server.address) as client:
+    with client_of(server) as client:
         model = deploy(client)
         client.models.set_shadow(model, 2)
         limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
@@ -459,14 +471,14 @@ def test_a_bad_command_is_refused_and_changes_nothing(
 
 def test_a_rollout_outlasts_a_crash_but_not_its_model(serve):
     server = serve()
-    with reflexd.Client(server.address) as client:
+    with client_of(server) as client:
         model = deploy(client)
         client.models.set_canary(model, 2, sessions=CHOSEN, max_violations=0)
         client.models.set_shadow(model, 2)
         run_episodes(client, model, fleet_returns(gain=3))
         before = client.models.compare(model), client.models.get_shadow(model)
     server.kill()
-    with reflexd.Client(server.start().address) as client:
+    with client_of(server.start()) as client:
         assert (client.models.compare(model), client.models.get_shadow(model)) == before
         info = client.models.get(model)
         assert info.canary_sessions == CHOSEN
@@ -481,10 +493,7 @@ def test_a_rollout_outlasts_a_crash_but_not_its_model(serve):
 def test_replicas_judge_together(serve, database):
     store = database.create()
     servers = [serve("--store", store, "--drain=0s") for _ in range(2)]
-    with (
-        reflexd.Client(servers[0].address) as a,
-        reflexd.Client(servers[1].address) as b,
-    ):
+    with client_of(servers[0]) as a, client_of(servers[1]) as b:
         model = deploy(a)
 
         def set_canary(**terms):
@@ -539,5 +548,5 @@ def test_the_guide(server, client, tmp_path):
             run_episodes(client, "walk", 10 * fleet_returns(gain=3) + 15)
         printed = server.ctl(*words, cwd=tmp_path).stdout
         # Latency is in whatever unit suits it.
-        alike = [text.replace(" ms", " us") for text in (promised, printed)]
+        alike = [re.sub(r"(?<=\d) m?s\b", " us", text) for text in (promised, printed)]
         assert shows(*alike, tolerance=None), f"$ {command}\n{printed}"
