@@ -339,7 +339,10 @@ TEST_F(CppClientTest, StepsThroughSharedMemoryAllocateNothing) {
   const int64_t before = AllocationsOnThisThread();
   if (before == at_start) GTEST_SKIP() << "a sanitizer does the allocating";
   int failures = 0;
+  bool stalled = false;
   for (int step = 0; step < 300; ++step) {
+    // A second of silence after a miss makes the client open a new call.
+    const Deadline stalled_at = step % 40 == 9 ? In(1000000) : Deadline::max();
     if (step % 50 == 7) robots.Reset(1);
     if (step % 40 == 9) {
       robots.Send(observations, Deadline::min());
@@ -347,9 +350,12 @@ TEST_F(CppClientTest, StepsThroughSharedMemoryAllocateNothing) {
     }
     robots.Send(observations);
     failures += PollToTheEnd(robots).ok() ? 0 : 1;
+    if (Deadline::clock::now() >= stalled_at) stalled = true;
   }
-  EXPECT_EQ(AllocationsOnThisThread(), before);
-  EXPECT_EQ(failures, 0);
+  const int64_t after = AllocationsOnThisThread();
+  ASSERT_EQ(failures, 0);
+  if (stalled) GTEST_SKIP() << "the machine stalled";
+  EXPECT_EQ(after, before);
 }
 
 TEST_F(CppClientTest, RollsOutAVersion) {

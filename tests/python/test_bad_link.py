@@ -31,6 +31,9 @@ def test_the_clients_resume_with_unchanged_actions(serve, tmp_path):
         wanted = {robot: len(steps()[robot]) + 25 for robot in ROBOTS}
         wait_for("the robots", lambda: all(len(steps()[r]) > wanted[r] for r in ROBOTS))
 
+    def has_missed(robot):
+        return np.diff([int(values[0]) for values in steps()[robot]]).max() > 1
+
     with bad_link() as link, contextlib.ExitStack() as stack:
         server = [program("reflexd"), MODEL, f"--listen={address}", "--allow-anonymous"]
         server.append("--data-dir=none")
@@ -45,14 +48,16 @@ def test_the_clients_resume_with_unchanged_actions(serve, tmp_path):
             stack.enter_context(background([*link.at_robot, *command], log, env))
         all_go_on()
         assert link.dropped > 0
-        link.forget_connections()
-        all_go_on()
+        # A robot that is opening a spare connection just then may miss nothing.
+        for _ in range(6):
+            link.forget_connections()
+            all_go_on()
+            if all(map(has_missed, ROBOTS)):
+                break
 
     with reflexd.Client(serve(MODEL).address) as direct:
         for robot, taken in steps().items():
-            numbers, observations, actions = np.split(
-                np.float32(taken), [1, 23], axis=1
-            )
+            _, observations, actions = np.split(np.float32(taken), [1, 23], axis=1)
             expected = direct.evaluate("drone", observations[:, None])[:, 0]
             np.testing.assert_array_equal(actions, expected, robot)
-            assert np.diff(numbers[:, 0]).max() > 1, f"{robot} missed no deadline"
+            assert has_missed(robot), f"{robot} missed no deadline"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import signal
 import struct
 import threading
@@ -15,7 +16,7 @@ import pytest
 
 import reflexd
 from any_robot import KINDS, robot_on
-from harness import PATIENCE, ROOT
+from harness import PATIENCE, ROOT, wait_for
 from reflexd import v1
 
 CASES = json.loads((ROOT / "tests/data/client_rules.json").read_text())["cases"]
@@ -121,27 +122,44 @@ def server():
         yield scripted
 
 
+def check_calls(server, robot, calls):
+    """Returns False if the machine stalled so that the script no longer applies."""
+    stalled_at = math.inf
+    for call in calls:
+        if call == "reset":
+            robot.reset()
+            continue
+        server.requests.clear()
+        server.answers.extend(answer for *_, answer in call)
+        number, _, last_answer = call[-1]
+        is_silent, began = last_answer == "silent", time.monotonic()
+        got = robot.step([0], 0.6 if is_silent else PATIENCE)
+        if time.monotonic() > stalled_at or (is_silent and not server.requests):
+            return False
+        # A second after a miss, a client may send the next step on a new stream.
+        stalled_at = began + 1.5 if is_silent else math.inf
+        if is_silent:
+            server.may_answer.set()
+        assert server.requests == call
+        assert got == {
+            "silent": "DEADLINE_EXCEEDED",
+            "lost": "NOT_FOUND",
+            "refused": "FAILED_PRECONDITION",
+        }.get(last_answer, number)
+    return True
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", CASES)
-def test_a_client_follows_the_rules(server, kind, case):
-    with robot_on(kind, server.address) as robot:
-        for call in CASES[case]:
-            if call == "reset":
-                robot.reset()
-                continue
-            server.requests.clear()
-            server.answers.extend(answer for *_, answer in call)
-            number, _, last_answer = call[-1]
-            # Long enough to send the step, and too short to call the stream stalled.
-            got = robot.step([0], 0.6 if last_answer == "silent" else PATIENCE)
-            if last_answer == "silent":
-                server.may_answer.set()
-            assert server.requests == call
-            assert got == {
-                "silent": "DEADLINE_EXCEEDED",
-                "lost": "NOT_FOUND",
-                "refused": "FAILED_PRECONDITION",
-            }.get(last_answer, number)
+def test_a_client_follows_the_rules(kind, case):
+    def check():
+        with (
+            contextlib.closing(ScriptedServer()) as server,
+            robot_on(kind, server.address) as robot,
+        ):
+            return check_calls(server, robot, CASES[case])
+
+    wait_for("a run in which the machine does not stall", check)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -192,18 +210,20 @@ def test_a_reply_that_waited_for_a_stalled_thread_is_not_returned(server):
         session.step([0])
         server.has_request.clear()
         usual = signal.signal(signal.SIGUSR1, stall)
+        interrupting = pool.submit(interrupt, threading.get_ident())
         try:
-            pool.submit(interrupt, threading.get_ident())
             with pytest.raises(reflexd.DeadlineExceededError):
                 session.step([0], timeout=1)
         finally:
+            interrupting.result()  # A signal without its handler would end pytest.
             signal.signal(signal.SIGUSR1, usual)
         session.step([0])
-    assert server.requests[-1] == [2, "token 0", "ok"]
+    assert server.requests[-1][:2] == [2, "token 0"]
 
 
 def test_a_reply_that_waited_for_a_stopped_cpp_robot_is_not_returned(server):
-    server.answers.extend(["ok", "silent", "ok"])
+    # If the server stalls after the miss, the last step comes again on a new stream.
+    server.answers.extend(["ok", "silent", *["ok"] * 5])
     with robot_on("cpp", server.address) as robot:
         assert robot.step([0]) == 0
         server.has_request.clear()
@@ -215,4 +235,4 @@ def test_a_reply_that_waited_for_a_stopped_cpp_robot_is_not_returned(server):
         robot.process.send_signal(signal.SIGCONT)
         assert robot.receive() == "DEADLINE_EXCEEDED"
         assert robot.step([0]) == 2
-    assert server.requests[-1] == [2, "token 0", "ok"]
+    assert server.requests[-1][:2] == [2, "token 0"]

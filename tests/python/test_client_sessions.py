@@ -42,6 +42,12 @@ def episode(admin):
     return lambda rows: admin.evaluate("quad", np.array(rows)[:, None])[:, 0]
 
 
+@pytest.fixture
+def patient_close(monkeypatch):
+    """Or else `close` gives up on a server that stalls for a second."""
+    monkeypatch.setattr("reflexd._base._CLOSE_SECONDS", PATIENCE)
+
+
 def open_session(client, id=None, model="quad", **options):
     return client.session(model, id, timeout=PATIENCE, **options)
 
@@ -108,7 +114,7 @@ def test_rows_reset_alone(connect, server, episode):
             robots.reset(wrong)
 
 
-def test_tokens_travel_only_on_a_new_stream(connect, relay):
+def test_tokens_travel_only_on_a_new_stream(connect, relay, patient_close):
     session = open_session(connect(relay.address, resend=False), "ü/1 %\n")
     play(session, X[:3])
     relay.faults.append("lose request")
@@ -414,7 +420,7 @@ def test_an_unknown_model_is_said_at_once(connect, server):
             call()
 
 
-def test_close_frees_the_session(connect, server, admin):
+def test_close_frees_the_session(connect, server, admin, patient_close):
     def is_open(session):
         return session.id in [s.session for s in admin.models.list_sessions("quad")]
 

@@ -125,6 +125,7 @@ def test_no_step_is_lost_or_run_twice(serve, database, tmp_path):
     (tmp_path / "tokens").write_text(f"fleet robot {ROBOT}\nops operator {OPERATOR}\n")
     flags = [MODEL, "--store", database.create(), "--tokens", tmp_path / "tokens"]
     flags += ["--require-steps", "--drain=1s"]
+    flags += ["--max-queue-time=0"]  # Or else a replica that stalls would shed steps.
     replicas = [
         serve(*flags, f"--health-listen=127.0.0.1:{free_port()}") for _ in range(3)
     ]

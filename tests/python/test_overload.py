@@ -29,7 +29,8 @@ def others_are_served(server):
     with reflexd.Client(server.address) as client:
         assert client.models.upload("other", CARTPOLE).version == 1
         expected = client.evaluate("cart", [[0, 0.05]])[0]
-        assert client.session("cart", "other").step([0, 0.05]) == expected
+        robot = client.session("cart", "other", timeout=PATIENCE)
+        assert robot.step([0, 0.05]) == expected
 
 
 @pytest.mark.parametrize("method", ["EvaluateStep", "Evaluate"])

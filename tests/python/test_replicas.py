@@ -164,7 +164,8 @@ def test_a_drained_session_goes_to_the_one_replica_that_is_asked(replicas):
 
 
 def test_retention_spares_a_version_that_another_replica_uses(replicas):
-    a, b = replicas(2, "--session-ttl=1s", "--model-option=cart:keep-versions=1")
+    # The session must outlast the uploads, during which it does not step.
+    a, b = replicas(2, "--session-ttl=6s", "--model-option=cart:keep-versions=1")
     with b.client.session("cart") as robot:
 
         def running_until(condition):

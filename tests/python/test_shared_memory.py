@@ -125,7 +125,7 @@ def test_large_messages_get_more_memory_or_else_grpc(
 
 
 def test_many_robots_at_once_and_more_than_a_process_may_map(local):
-    server = local()
+    server = local("--max-queue-time=0")  # Or else a stall would shed some steps.
     expected = episode_on(server, X[:6])
 
     async def run_robot(client):
@@ -229,15 +229,26 @@ def test_a_step_that_is_interrupted_at_the_last_moment_does_not_count(local):
 
 def test_an_idle_server_stops_polling(local):
     server = local()
-    threads = Path(f"/proc/{server.process.pid}/task").iterdir()
-    (door,) = (t for t in threads if (t / "comm").read_text() == "reflexd-shared\n")
+
+    def find_door():
+        """It names itself once it runs, and gRPC's threads come and go."""
+        with contextlib.suppress(OSError):
+            threads = Path(f"/proc/{server.process.pid}/task").iterdir()
+            return [
+                t for t in threads if (t / "comm").read_text() == "reflexd-shared\n"
+            ]
+
+    (door,) = wait_for("the door's thread", find_door)
 
     def has_slept_for_a_while():
         before = (door / "status").read_text()  # It counts each time that it sleeps.
         time.sleep(0.2)
         return (door / "status").read_text() == before and "S (sleeping)" in before
 
-    with reflexd.Client(server.address) as client, client.session("m") as session:
+    with (
+        reflexd.Client(server.address) as client,
+        client.session("m", timeout=PATIENCE) as session,
+    ):
         for x in X:
             session.step(x)
             time.sleep(0.002)
@@ -290,7 +301,9 @@ def test_a_client_that_scribbles_or_truncates_harms_only_itself(local):
             link.send(b"!")
             for at in dice.integers(len(request), size=4):
                 memory[MESSAGE + at] = memory[MAILBOX + at] = dice.integers(256)
-        struct.pack_into("<II", memory, LABEL, number + 1, CAPACITY + 1)
+        # The size goes first, or the server could take the number with a harmless one.
+        struct.pack_into("<I", memory, LABEL + 4, CAPACITY + 1)
+        struct.pack_into("<I", memory, LABEL, number + 1)
         with contextlib.suppress(ConnectionError):
             link.send(b"!")
             while link.recv(4096):  # Until the server has ended the call.
