@@ -227,7 +227,9 @@ absl::Status ExperienceLog::Flush(const StreamKey& key, Stepper& stepper,
     return absl::OkStatus();
   const StreamBounds bounds = producer.BoundsOf(state->record.settings());
   absl::Status status = Drain(key, bounds, outbox);
-  if (bounds != outbox.trimmed_to || Clock().Now() >= outbox.trim_due)
+  // One block can be larger than a small stream's slack.
+  if (outbox.bytes_since_trim > bounds.max_bytes / kSlackShare ||
+      bounds != outbox.trimmed_to || Clock().Now() >= outbox.trim_due)
     Trim(key, bounds, outbox);
   return status;
 }

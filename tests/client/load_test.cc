@@ -198,7 +198,7 @@ TEST_P(LoadTest, GivesUpOnAServerThatNeverReplies) {
     LoadOptions options = server.Options(GetParam());
     options.streams = 2;
     options.rate_hz = rate_hz;
-    options.timeout = seconds(4);  // Connecting must fit into it too.
+    options.timeout = seconds(3);  // Connecting must fit into it too.
     options.close_sessions = false;
     LoadReport report = Must(RunLoad(options));
     EXPECT_THAT(report.errors,

@@ -423,9 +423,11 @@ TEST_F(Statistics, GatheredRowsAreAppliedEverySoManyUnlessFrozen) {
   observe_ten_robots(15, -1);
   // Once another model's rows are applied, these have had their chance.
   const ModelClient other(server_->address(), "other");
-  ASSERT_OK(other.Upload(
-      PolicyFile(1), "settings {gather_statistics: true apply_every_rows: 2}"));
-  ASSERT_OK(other.Reset(RobotIds(2), Rows(2)));
+  ASSERT_OK(
+      other.Upload(PolicyFile(1),
+                   "settings {gather_statistics: true apply_every_rows: 16}"));
+  // The sample follows one robot of those that hash alike, and needs two steps.
+  ASSERT_OK(other.Reset(RobotIds(16), Rows(16)));
   Await("a revision",
         [&] { return Must(other.Normalization()).revision() == 1; });
   EXPECT_EQ(Must(model().Normalization()).revision(), 1);

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -480,21 +481,34 @@ def test_the_log_stays_within_its_size_and_age_and_goes_with_its_model(server):
         wait_for("the log's removal", lambda: not segments(server))
 
 
+@contextlib.contextmanager
+def stopped(server):
+    """So that no flush comes between two changes of its files."""
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
 def test_a_log_that_cannot_be_written_stops_nothing_else(server, client):
     session = robot(client)
     play(session, X[:2])
     download(client)
     folder = server.data_dir / "experience"
-    folder.rename(server.data_dir / "aside")
-    folder.touch()  # No segment can be made below a file.
+    with stopped(server):
+        folder.rename(server.data_dir / "aside")
+        folder.touch()  # No segment can be made below a file.
     play(session, X[2:5])
     client.models.upload("other", policy())
     dropped = 'reflexd_log_dropped_records_total{model="m",stream="steps"}'
     wait_for("the steps to be dropped", lambda: server.metric(dropped) == 3)
     assert server.events("log_stopped")
 
-    folder.unlink()
-    (server.data_dir / "aside").rename(folder)
+    with stopped(server):
+        folder.unlink()
+        (server.data_dir / "aside").rename(folder)
     play(session, X[5:7])
     recording = client.training.download_recording("m")
     rows = rows_of(recording)

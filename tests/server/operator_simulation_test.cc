@@ -354,14 +354,15 @@ class OperatorSimulation {
     if (!interrupted && made > newest + 1) ++seen["repeated version"];
     const uint64_t step = kept->second->record.provenance().progress().step();
     const bool is_first = chosen_ == Choice();
-    if (job.overruled || (CountingLearner::Doubts(step) && !is_first)) {
+    const bool has_canary = std::get<1>(chosen_) != 0;
+    if (job.overruled || has_canary ||
+        (CountingLearner::Doubts(step) && !is_first)) {
       ++seen["held version"];
       return;
     }
     ++seen[model->record.active_version() == made ? "active version"
                                                   : "version held in vain"];
     std::get<0>(chosen_) = model->record.active_version();
-    std::get<1>(chosen_) = 0;
     if (is_first) {
       // It made the model, which gets the flag's setting at the next start.
       const ActingAs author({.name = "operator", .is_person = true});
