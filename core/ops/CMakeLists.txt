@@ -1,4 +1,4 @@
 reflexd_folder(ops
-  SOURCES emitter.cc primitives.cc reference.cc reference_windows.cc
+  SOURCES emitter.cc keyed_noise.cc primitives.cc reference.cc reference_windows.cc
           term_math.cc term_shapes.cc
   PUBLIC reflexd::graph)

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
+#include "core/ops/keyed_noise.h"
 #include "core/ops/program.h"
 
 namespace reflexd::ops {
@@ -65,6 +67,10 @@ struct Operands {
   bool differentiable = false;
   // Whether dropout drops, and batch norm uses the batch's statistics.
   bool training = false;
+  // Whether a layer that may sample does so.
+  bool explores = false;
+  // The layer's keyed noise, for each row. A layer calls it at most once.
+  std::function<Term(NoiseKind, const Shape&)> noise;
 };
 
 }  // namespace reflexd::ops

@@ -30,6 +30,9 @@ struct Batch {
   // If set, a place for a copy of each row's next state, or null for a row that
   // needs none. Unlike a Slab::Read afterwards, it costs a GPU no second wait.
   float* const* state_copies = nullptr;
+  // For each row, its ops::StepKey. Unread unless the plan draws, and all 0 if
+  // this is null.
+  const uint64_t* step_keys = nullptr;
 };
 
 // Fills the `state_copies` of a batch that has run on the host.
@@ -78,6 +81,9 @@ class Executable {
 
 struct CompileOptions {
   Precision precision = Precision::kFp32;
+  // If set, an executable of the same backend and state, whose slab the new one
+  // shares. Sessions can then go from one to the other in any step.
+  Executable* shares_slab_with = nullptr;
 };
 
 // A device. Thread-safe.

@@ -122,7 +122,8 @@ double WorkOf(const ops::Program& program, const ops::Op& op) {
          (kWorkPerOutput + static_cast<double>(TermsPerOutput(op)));
 }
 
-absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source) {
+absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source,
+                                                     Acting /*acting*/) {
   auto plan = std::make_shared<Plan>();
   plan->graph = std::make_shared<const Graph>(std::move(source));
   const Graph& graph = *plan->graph;

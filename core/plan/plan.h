@@ -42,6 +42,7 @@ struct Plan {
   Normalizers normalizers;   // Those that the graph came with.
   int64_t arena_size = 0;    // Floats for one row.
   int64_t work_per_row = 0;  // Roughly, in multiply-adds.
+  bool draws = false;        // Whether its results depend on Batch::step_keys.
 
   // The floats in one row of all states, all inputs and all outputs.
   int64_t state_size() const { return std::ssize(initial_state); }
@@ -61,7 +62,11 @@ inline constexpr int64_t kArenaAlignment = 16;
 inline constexpr int64_t kMaxArenaSize = int64_t{1} << 28;
 inline constexpr int64_t kMaxWorkPerRow = int64_t{1} << 38;
 
-absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph graph);
+// Whether a policy samples its action, or gives the mean or the likeliest one.
+enum class Acting { kPlain, kExploring };
+
+absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(
+    Graph graph, Acting acting = Acting::kPlain);
 
 // Roughly, in multiply-adds for one row.
 double WorkOf(const ops::Program& program, const ops::Op& op);
