@@ -1,0 +1,59 @@
+#include "core/learn/numbers.h"
+
+#include <bit>
+#include <cmath>
+
+#include "core/graph/tensor.h"
+
+namespace reflexd::learn {
+
+// A float holds 16 bits exactly.
+void NumberWriter::Whole(uint64_t value) {
+  for (int shift = 48; shift >= 0; shift -= 16)
+    numbers.push_back(static_cast<float>((value >> shift) & 0xffff));
+}
+
+void NumberWriter::Real(double value) { Whole(std::bit_cast<uint64_t>(value)); }
+
+absl::Span<float> NumberWriter::Floats(int64_t count) {
+  numbers.resize(numbers.size() + count);
+  return absl::MakeSpan(numbers).last(count);
+}
+
+uint64_t NumberReader::Whole() {
+  uint64_t value = 0;
+  for (const float part : Floats(4)) {
+    failed_ |= part < 0 || part > 0xffff;
+    if (failed_) return 0;
+    value = (value << 16) | static_cast<uint64_t>(part);
+  }
+  return value;
+}
+
+double NumberReader::Real() {
+  const auto value = std::bit_cast<double>(Whole());
+  failed_ |= !std::isfinite(value);
+  return failed_ ? 0 : value;
+}
+
+absl::Span<const float> NumberReader::Floats(int64_t count) {
+  failed_ |= count < 0 || count > std::ssize(rest_) ||
+             FindNonFinite(rest_.first(count)).has_value();
+  if (failed_) return {};
+  const absl::Span<const float> floats = rest_.first(count);
+  rest_.remove_prefix(count);
+  return floats;
+}
+
+absl::Status NumberReader::status() const {
+  if (!failed_) return absl::OkStatus();
+  return absl::DataLossError(
+      "the learner's saved state does not fit the model");
+}
+
+absl::Status NumberReader::Finish() {
+  failed_ |= !rest_.empty();
+  return status();
+}
+
+}  // namespace reflexd::learn
