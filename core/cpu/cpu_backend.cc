@@ -9,6 +9,7 @@
 #include "core/base/give_way.h"
 #include "core/cpu/cpu_engine.h"
 #include "core/cpu/steps.h"
+#include "core/plan/slab_share.h"
 
 namespace reflexd {
 namespace cpu {
@@ -35,7 +36,7 @@ absl::StatusOr<Storage> StorageFor(Precision precision) {
 class CpuExecutable final : public Executable {
  public:
   CpuExecutable(std::shared_ptr<const Plan> plan, const Context& context,
-                Steps steps, std::unique_ptr<HostSlab> slab)
+                Steps steps, std::shared_ptr<HostSlab> slab)
       : plan_(std::move(plan)),
         context_(context),
         steps_(std::move(steps)),
@@ -46,7 +47,7 @@ class CpuExecutable final : public Executable {
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override;
 
   int64_t bytes() const override {
-    return slab_->bytes() + lane_bytes_ + steps_.bytes;
+    return slab_.bytes() + lane_bytes_ + steps_.bytes;
   }
 
  private:
@@ -55,7 +56,7 @@ class CpuExecutable final : public Executable {
   std::shared_ptr<const Plan> plan_;
   const Context context_;
   Steps steps_;
-  std::unique_ptr<HostSlab> slab_;
+  SlabShare<HostSlab> slab_;
   std::atomic<int64_t> lane_bytes_ = 0;
 };
 
@@ -107,6 +108,10 @@ class CpuLane final : public Lane {
       kernels.gather(from_.data(), offset, rows, current.size,
                      frame.Write(current));
       offset += current.size;
+    }
+    for (const ops::Draw& draw : program.draws) {
+      const ops::Buffer& noise = program.buffers[draw.buffer];
+      DrawRows(draw, noise.size, batch, first, rows, frame.Write(noise));
     }
     for (const auto& step : owner_.steps_.in_order) {
       GiveWay();
@@ -166,7 +171,9 @@ class CpuBackend final : public Backend {
       const CompileOptions& options) override {
     ASSIGN_OR_RETURN(const Storage storage, StorageFor(options.precision));
     ASSIGN_OR_RETURN(Steps steps, Steps::Bind(*plan, kernels_, storage));
-    ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
+    ASSIGN_OR_RETURN(auto slab, SlabShare<HostSlab>::Find(*plan, options, [&] {
+                       return HostSlab::Create(plan->initial_state);
+                     }));
     const Context context{kernels_, parallel_for_, SharedWorkIn(*plan)};
     return std::make_unique<CpuExecutable>(std::move(plan), context,
                                            std::move(steps), std::move(slab));

@@ -42,8 +42,10 @@ int CapacityFor(int64_t rows) {
 class CudaExecutable final : public Executable {
  public:
   CudaExecutable(Device& device, std::shared_ptr<const Plan> plan,
-                 std::shared_ptr<DnnPlans> dnn_plans)
-      : model_{device, std::move(plan), std::move(dnn_plans)} {}
+                 std::shared_ptr<DnnPlans> dnn_plans,
+                 std::shared_ptr<DeviceSlab> slab)
+      : model_{device, std::move(plan), std::move(dnn_plans),
+               SlabShare(std::move(slab))} {}
 
   absl::Status Load(Precision precision) {
     const CudaOptions& options = model_.device.options();
@@ -61,12 +63,10 @@ class CudaExecutable final : public Executable {
           "in %d bytes a row",
           kMaxSharedBytes);
     }
-    ASSIGN_OR_RETURN(model_.slab, DeviceSlab::Create(model_.device, model_.held,
-                                                     plan.initial_state));
     const int64_t rows = std::min<int64_t>(
         options.max_launch_rows,
-        RowsWithin(kStagingFloats,
-                   plan.input_size() + plan.output_size() + plan.state_size()));
+        RowsWithin(kStagingFloats, plan.input_size() + plan.noise_size() +
+                                       plan.output_size() + plan.state_size()));
     if (model_.fused && (small || forced)) {
       model_.fused_rows = model_.capacity = CapacityFor(rows);
       return absl::OkStatus();
@@ -80,7 +80,7 @@ class CudaExecutable final : public Executable {
 
   const Plan& plan() const override { return *model_.plan; }
   Slab& slab() override { return *model_.slab; }
-  int64_t bytes() const override { return model_.held; }
+  int64_t bytes() const override { return model_.held + model_.slab.bytes(); }
   std::string notices() const override { return model_.notices.Text(); }
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
     RETURN_IF_ERROR(model_.device.health());
@@ -154,8 +154,14 @@ class CudaBackend final : public Backend {
       std::shared_ptr<const Plan> plan,
       const CompileOptions& options) override {
     RETURN_IF_ERROR(health());
-    auto executable = std::make_unique<CudaExecutable>(device_, std::move(plan),
-                                                       SharedDnnPlans());
+    ASSIGN_OR_RETURN(auto slab,
+                     SlabShare<DeviceSlab>::Find(*plan, options, [&] {
+                       return DeviceSlab::Create(device_, plan->initial_state);
+                     }));
+    if (&slab->device() != &device_)
+      return Invalid("models on two GPUs cannot share sessions");
+    auto executable = std::make_unique<CudaExecutable>(
+        device_, std::move(plan), SharedDnnPlans(), std::move(slab));
     RETURN_IF_ERROR(executable->Load(options.precision));
     return executable;
   }

@@ -9,13 +9,14 @@
 namespace reflexd::cuda {
 
 absl::StatusOr<std::unique_ptr<DeviceSlab>> DeviceSlab::Create(
-    Device& device, ByteCount& held, absl::Span<const float> initial_state) {
+    Device& device, absl::Span<const float> initial_state) {
   std::unique_ptr<DeviceSlab> slab(
-      new DeviceSlab(device, held, std::ssize(initial_state)));
+      new DeviceSlab(device, std::ssize(initial_state)));
   if (initial_state.empty()) return slab;
   ASSIGN_OR_RETURN(slab->stream_, device.NewStream());
-  ASSIGN_OR_RETURN(slab->table_,
-                   device.Allocate(kMaxSlabChunks * sizeof(float*), held));
+  ASSIGN_OR_RETURN(
+      slab->table_,
+      device.Allocate(kMaxSlabChunks * sizeof(float*), slab->held_));
   constexpr int64_t kMostRows = 4096;
   constexpr int64_t kMostBytes = int64_t{4} << 20;
   const int64_t rows =

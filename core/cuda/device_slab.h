@@ -14,7 +14,10 @@ namespace reflexd::cuda {
 class DeviceSlab final : public Slab {
  public:
   static absl::StatusOr<std::unique_ptr<DeviceSlab>> Create(
-      Device& device, ByteCount& held, absl::Span<const float> initial_state);
+      Device& device, absl::Span<const float> initial_state);
+
+  const Device& device() const { return device_; }
+  int64_t held_bytes() const override { return held_; }
 
   // A device address; null for a model without state.
   float* const* chunk_table() const {
@@ -27,8 +30,8 @@ class DeviceSlab final : public Slab {
                          absl::Span<const float* const> rows) override;
 
  private:
-  DeviceSlab(Device& device, ByteCount& held, int64_t row_size)
-      : Slab(row_size), device_(device), held_(held) {}
+  DeviceSlab(Device& device, int64_t row_size)
+      : Slab(row_size), device_(device) {}
 
   absl::Status AddChunk(int chunk, int64_t rows) override;
   // Copies between `slots` and the staged rows, in one launch.
@@ -42,7 +45,7 @@ class DeviceSlab final : public Slab {
   int64_t row_bytes() const { return row_size() * int64_t{sizeof(float)}; }
 
   Device& device_;
-  ByteCount& held_;
+  ByteCount held_ = 0;
   Stream stream_;
   Memory table_;
   size_t staged_rows_ = 0;  // The most in one launch.

@@ -35,7 +35,8 @@ struct Staging {
     take(wants_state, rows);
     take(finite, rows);
     take(normalizers, std::ssize(plan.normalizers.values));
-    take(ports, rows * (plan.input_size() + plan.output_size()));
+    take(ports,
+         rows * (plan.input_size() + plan.noise_size() + plan.output_size()));
     take(state_copies, rows * plan.state_size());
   }
 
@@ -45,7 +46,7 @@ struct Staging {
   uint8_t* wants_state = nullptr;
   uint8_t* finite = nullptr;
   float* normalizers = nullptr;
-  float* ports = nullptr;
+  float* ports = nullptr;  // The inputs, the draws, and then the outputs.
   float* state_copies = nullptr;
   int64_t bytes = 0;
 };
@@ -190,6 +191,11 @@ class CudaLane final : public Lane {
       std::copy_n(batch_.inputs[i] + done_ * size, piece_ * size, port);
       port += model_.capacity * size;
     }
+    for (const ops::Draw& draw : plan_.program.draws) {
+      const int64_t size = plan_.program.buffers[draw.buffer].size;
+      DrawRows(draw, size, batch_, done_, piece_, port);
+      port += model_.capacity * size;
+    }
     if (plan_.state_size() > 0) {
       std::copy_n(batch_.from + done_, piece_, host_.from);
       std::copy_n(batch_.to + done_, piece_, host_.to);
@@ -218,7 +224,8 @@ class CudaLane final : public Lane {
     if (absl::Status status = device_.Wait(stream()); !status.ok()) {
       return Abandon(std::move(status));
     }
-    const float* port = host_.ports + model_.capacity * plan_.input_size();
+    const float* port = host_.ports + model_.capacity * (plan_.input_size() +
+                                                         plan_.noise_size());
     for (size_t i = 0; i < plan_.outputs.size(); ++i) {
       const int64_t size = plan_.outputs[i].size;
       std::copy_n(port, piece_ * size, batch_.outputs[i] + done_ * size);

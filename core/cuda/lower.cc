@@ -26,6 +26,8 @@ class Lowering {
     int64_t port = 0;
     int64_t state = 0;
     for (const ops::BufferId id : source_.inputs) Fetch(Code::kInput, id, port);
+    for (const ops::Draw& draw : source_.draws)
+      Fetch(Code::kInput, draw.buffer, port);
     for (const ops::Carry& carry : source_.states) {
       Fetch(Code::kGather, carry.current, state);
     }

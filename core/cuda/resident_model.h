@@ -8,6 +8,7 @@
 #include "core/cuda/dnn_plans.h"
 #include "core/cuda/notices.h"
 #include "core/cuda/resident_program.h"
+#include "core/plan/slab_share.h"
 
 namespace reflexd::cuda {
 
@@ -16,11 +17,11 @@ struct ResidentModel {
   Device& device;
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<DnnPlans> dnn_plans;
-  ByteCount held = 0;
+  SlabShare<DeviceSlab> slab;
+  ByteCount held = 0;  // Without the slab.
   Notices notices;
   std::optional<ResidentProgram> fused;
   std::optional<ResidentProgram> segmented;
-  std::unique_ptr<DeviceSlab> slab;
   int capacity = 0;    // The most rows in one launch; a power of two.
   int fused_rows = 0;  // Launches of up to this many rows are fused.
 

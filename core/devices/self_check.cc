@@ -41,14 +41,20 @@ Rounding RoundingOf(Precision precision) {
   return {0x1p-10F, 1e-2};
 }
 
+// The rows' noise goes round `distinct` rows from number `first` on, as their
+// inputs do after Repeat.
 absl::StatusOr<Tensors> Run(Executable& executable, Lane& lane,
-                            const Tensors& inputs) {
+                            const Tensors& inputs, int64_t first = 0,
+                            int64_t distinct = kDistinctRows) {
   const Plan& plan = executable.plan();
   const int64_t rows = inputs[0].shape[1];
   Tensors outputs;
   for (const PlannedPort& port : plan.outputs) {
     outputs.push_back(Tensor::Filled({kSteps, rows, port.size}, NAN));
   }
+  std::vector<uint64_t> keys;
+  for (int64_t i = 0; i < kSteps * rows; ++i)
+    keys.push_back(SequenceStepKey(0, (first + i % rows) % distinct, i / rows));
   // Steps without state would otherwise be joined into one larger batch.
   const int64_t at_once = plan.state_size() == 0 ? 1 : kSteps;
   for (int64_t step = 0; step < kSteps; step += at_once) {
@@ -60,8 +66,14 @@ absl::StatusOr<Tensors> Run(Executable& executable, Lane& lane,
     for (Tensor& output : outputs) {
       to.push_back(&output.values[output.values.size() / kSteps * step]);
     }
-    RETURN_IF_ERROR(RunSequences(executable, lane,
-                                 {at_once, rows, from, to, &plan.normalizers}));
+    RETURN_IF_ERROR(
+        RunSequences(executable, lane,
+                     {.steps = at_once,
+                      .rows = rows,
+                      .inputs = from,
+                      .outputs = to,
+                      .normalizers = &plan.normalizers,
+                      .step_keys = absl::MakeSpan(keys).subspan(step * rows)}));
   }
   return outputs;
 }
@@ -176,10 +188,11 @@ absl::StatusOr<std::vector<Distance>> Compare(Executable& executable,
                                               const Expectation& expected,
                                               int64_t rows) {
   std::vector<Distance> distances(expected.jumps.begin(), expected.jumps.end());
-  for (int64_t first = 0; first < expected.inputs[0].shape[1]; first += rows) {
-    ASSIGN_OR_RETURN(
-        const Tensors actual,
-        Run(executable, lane, Repeat(expected.inputs, first, rows)));
+  const int64_t distinct = expected.inputs[0].shape[1];
+  for (int64_t first = 0; first < distinct; first += rows) {
+    ASSIGN_OR_RETURN(const Tensors actual,
+                     Run(executable, lane, Repeat(expected.inputs, first, rows),
+                         first, distinct));
     const Tensors wanted = Repeat(expected.outputs, first, rows);
     for (size_t i = 0; i < wanted.size(); ++i) {
       distances[i].Add(actual[i], wanted[i]);

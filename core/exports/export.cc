@@ -5,6 +5,7 @@
 
 #include "core/base/text.h"
 #include "core/exports/writers.h"
+#include "core/layers/noise.h"
 #include "core/plan/plan.h"
 
 namespace reflexd {
@@ -37,6 +38,15 @@ absl::Span<const float> SharedValues(const ops::Buffer& buffer,
 absl::StatusOr<Exported> Export(const Graph& graph,
                                 const std::optional<Example>& example,
                                 const ExportOptions& options) try {
+  for (const Node& node : graph.nodes()) {
+    if (node.layer->type() == Noise::kType &&
+        static_cast<const Noise&>(*node.layer).always()) {
+      return exports::CannotHold(
+          "an export", node,
+          "it draws random numbers in every step; download the native or the "
+          "original file, or upload a model that takes its noise as an input");
+    }
+  }
   if (options.format == ExportFormat::kOnnx) {
     return exports::WriteOnnx(graph, options.name);
   }

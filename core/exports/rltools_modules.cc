@@ -34,7 +34,15 @@ T OptionOr(const Node& node, const char* name, T fallback) {
   return value == nullptr ? fallback : *value;
 }
 
+// A plain step makes an activation of a Sample layer.
+bool Activates(const Node* node) {
+  return Is(node, "activation") || Is(node, "sample");
+}
+
 std::string FunctionOf(const Node& activation) {
+  const auto sampled = OptionOr<std::string>(activation, "distribution", "");
+  if (sampled == "squashed_gaussian") return "tanh";
+  if (sampled == "categorical") return "argmax";
   return OptionOr<std::string>(activation, "function", "identity");
 }
 
@@ -67,11 +75,10 @@ class ModuleFinder {
   // Looks through the layers that change nothing when a model is served.
   ValueId Source(ValueId value) const {
     for (const Node* node; (node = producers_[value]) != nullptr;) {
-      const bool idle =
-          Is(node, "dropout") ||
-          (Is(node, "activation") && FunctionOf(*node) == "identity") ||
-          (Reshapes(node) &&
-           graph_.shape(node->inputs[0]) == graph_.shape(value));
+      const bool idle = Is(node, "dropout") ||
+                        (Activates(node) && FunctionOf(*node) == "identity") ||
+                        (Reshapes(node) &&
+                         graph_.shape(node->inputs[0]) == graph_.shape(value));
       if (!idle) break;
       value = node->inputs[0];
     }
@@ -145,7 +152,7 @@ class ModuleFinder {
     }
     last_ = node;
     std::string function = "IDENTITY";
-    if (Is(node, "activation")) {
+    if (Activates(node)) {
       if (Is(Before(*node), "add") && FunctionOf(*node) == "relu") {
         return TakeResidualBlock(*Before(*node), depth, chain);
       }

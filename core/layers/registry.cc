@@ -10,6 +10,7 @@
 #include "core/layers/family.h"
 #include "core/layers/gru.h"
 #include "core/layers/lstm.h"
+#include "core/layers/noise.h"
 #include "core/layers/sample.h"
 #include "core/layers/sample_and_squash.h"
 #include "core/layers/standardize.h"
@@ -26,7 +27,7 @@ const std::vector<LayerEntry>& Registry() {
   static const auto* const kAll = [] {
     auto* all = new std::vector<LayerEntry>;
     for (const std::vector<LayerEntry>& family :
-         {ClassEntries<Activation, Bound, Combination, Gru, Lstm, Sample,
+         {ClassEntries<Activation, Bound, Combination, Gru, Lstm, Noise, Sample,
                        SampleAndSquash, Standardize>(),
           ArithmeticLayers(), AttentionLayers(), ConvolutionLayers(),
           DropoutLayers(), EmbeddingLayers(), HistoryLayers(), NormLayers(),

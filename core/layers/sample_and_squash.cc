@@ -2,6 +2,7 @@
 
 #include "core/base/status.h"
 #include "core/layers/common.h"
+#include "core/layers/sample.h"
 #include "core/ops/terms.h"
 
 namespace reflexd {
@@ -28,8 +29,12 @@ absl::StatusOr<Signature> SampleAndSquash::Resolve(
 
 Terms SampleAndSquash::Emit(const ops::Operands& in) const {
   const ops::Term& x = in.inputs[0];
-  return {
-      ops::Apply(Function::kTanh, {Slice(x, x.rank() - 1, 0, x.width() / 2)})};
+  const int64_t actions = x.width() / 2;
+  ops::Operands halves = in;
+  halves.inputs = {Slice(x, x.rank() - 1, 0, actions)};
+  if (in.explores)
+    halves.inputs.push_back(Slice(x, x.rank() - 1, actions, actions));
+  return Sample(Sample::Distribution::kSquashedGaussian).Emit(halves);
 }
 
 }  // namespace reflexd

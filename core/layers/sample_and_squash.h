@@ -4,8 +4,8 @@
 
 namespace reflexd {
 
-// The deterministic output of RLtools' SAC head. The last axis holds A means
-// and then A log-stddevs; the result is the tanh of the means.
+// RLtools' SAC head. The last axis holds A means and then A log-stddevs, which
+// it treats as a Sample layer's squashed Gaussian does.
 class SampleAndSquash final : public Layer {
  public:
   static constexpr char kType[] = "sample_and_squash";

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/graph/graph.h"
+#include "core/ops/keyed_noise.h"
 #include "core/ops/primitives.h"
 
 namespace reflexd::ops {
@@ -48,6 +49,13 @@ struct Carry {
   BufferId next = 0;
 };
 
+// A value that no op writes: the host draws it before a step, for each row.
+struct Draw {
+  BufferId buffer = 0;
+  NoiseKind kind = NoiseKind::kNormal;
+  uint64_t stream = 0;
+};
+
 // One step of a model, in primitives.
 struct Program {
   std::vector<Buffer> buffers;
@@ -59,6 +67,7 @@ struct Program {
   std::vector<Carry> states;
   // A row in which one of these is not finite has failed, as by an output.
   std::vector<BufferId> guards;
+  std::vector<Draw> draws;
 };
 
 }  // namespace reflexd::ops

@@ -44,6 +44,18 @@ inline void CopyWantedStates(const HostSlab& slab, const Batch& batch) {
   }
 }
 
+// Fills `values`, [rows, size], with a draw for the batch's rows from `first`
+// on.
+inline void DrawRows(const ops::Draw& draw, int64_t size, const Batch& batch,
+                     int64_t first, int64_t rows, float* values) {
+  for (int64_t row = 0; row < rows; ++row) {
+    ops::DrawNoise(
+        draw.kind,
+        batch.step_keys == nullptr ? 0 : batch.step_keys[first + row],
+        draw.stream, absl::MakeSpan(values + row * size, size));
+  }
+}
+
 // The working memory, and on a GPU the stream, for one batch at a time. Used
 // by one thread at a time; distinct lanes run concurrently. Nothing here
 // allocates. It must not outlive its Executable.
@@ -72,7 +84,8 @@ class Executable {
   virtual Slab& slab() = 0;
   virtual absl::StatusOr<std::unique_ptr<Lane>> NewLane() = 0;
 
-  // Device memory now held for weights, lanes and state.
+  // Device memory now held for weights, lanes and state. Of executables that
+  // share a slab, the oldest one counts it.
   virtual int64_t bytes() const = 0;
 
   // For people: where its lanes take a slower way than usual, and why.
@@ -81,8 +94,9 @@ class Executable {
 
 struct CompileOptions {
   Precision precision = Precision::kFp32;
-  // If set, an executable of the same backend and state, whose slab the new one
-  // shares. Sessions can then go from one to the other in any step.
+  // If set, an executable of the same backend and initial state, whose slab the
+  // new one shares. Sessions can then go from one to the other in any step, and
+  // either may be destroyed first.
   Executable* shares_slab_with = nullptr;
 };
 

@@ -123,6 +123,8 @@ void DropUnusedOps(ops::Program& program) {
   }
   std::ranges::reverse(kept);
   program.ops = std::move(kept);
+  std::erase_if(program.draws,
+                [&](const ops::Draw& draw) { return reads[draw.buffer] == 0; });
 }
 
 void Fuse(ops::Program& program, Fusion fusion) {

@@ -43,7 +43,14 @@ absl::StatusOr<Lowered> LowerGraph(const Graph& graph,
                      .output_shape = graph.shape(node.outputs[0]),
                      .node_index = lowered.parameters.size(),
                      .differentiable = options.differentiable,
-                     .training = options.training && options.training(node)};
+                     .training = options.training && options.training(node),
+                     .explores = options.explores};
+    in.noise = [&](ops::NoiseKind kind, const Shape& shape) {
+      ops::Term noise = emitter.NewBuffer(kValue, shape);
+      program.draws.push_back(
+          {noise.buffer, kind, ops::NoiseStream(node.name)});
+      return noise;
+    };
     for (const ValueId input : node.inputs) in.inputs.push_back(terms[input]);
     const bool swappable = node.layer->type() == Standardize::kType;
     auto& buffers = lowered.parameters.emplace_back();
@@ -56,6 +63,12 @@ absl::StatusOr<Lowered> LowerGraph(const Graph& graph,
       buffers.push_back(term.buffer);
     }
     std::vector<ops::Term> results = node.layer->Emit(in);
+    if (!options.may_draw && !program.draws.empty()) {
+      return Invalid(
+          "layer %s draws random numbers in every step, so the model can only "
+          "be served; for anything else, export it with its noise as an input",
+          Quote(node.name));
+    }
     for (size_t i = 0; i < results.size(); ++i) {
       if (options.result) options.result(in, node.outputs[i], results[i]);
       terms[node.outputs[i]] = std::move(results[i]);

@@ -22,6 +22,11 @@ struct LoweringOptions {
   bool resets = false;
   // If set, it sees each result of each node, and may put another in its place.
   std::function<void(const ops::Operands&, ValueId, ops::Term&)> result;
+  // Whether layers that may sample do so.
+  bool explores = false;
+  // Whether the caller fills the program's draws. If not, a layer that draws is
+  // refused.
+  bool may_draw = false;
 };
 
 // A graph in primitives, just as its layers emit them. It refers to the graph's

@@ -18,6 +18,7 @@ using ops::BufferId;
 
 // An elementwise function costs about as much as this many multiply-adds.
 constexpr double kWorkPerOutput = 16;
+constexpr double kWorkPerDraw = 64;
 
 // The values that go into one element of an op's result.
 int64_t TermsPerOutput(const ops::Op& op) {
@@ -58,6 +59,7 @@ int64_t PlaceValues(ops::Program& program) {
     }
   };
   for (const ops::Carry& state : program.states) reserve(state.current);
+  for (const ops::Draw& draw : program.draws) reserve(draw.buffer);
   for (const ops::Op& op : program.ops) {
     for (const BufferId output : op.outputs) reserve(output);
     for (const BufferId input : op.inputs) {
@@ -117,22 +119,33 @@ Normalizers Normalizers::Of(const Graph& graph) {
   return normalizers;
 }
 
+int64_t Plan::noise_size() const {
+  int64_t size = 0;
+  for (const ops::Draw& draw : program.draws)
+    size += program.buffers[draw.buffer].size;
+  return size;
+}
+
 double WorkOf(const ops::Program& program, const ops::Op& op) {
   return static_cast<double>(program.buffers[op.outputs[0]].size) *
          (kWorkPerOutput + static_cast<double>(TermsPerOutput(op)));
 }
 
 absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source,
-                                                     Acting /*acting*/) {
+                                                     Acting acting) {
   auto plan = std::make_shared<Plan>();
   plan->graph = std::make_shared<const Graph>(std::move(source));
   const Graph& graph = *plan->graph;
+  plan->acting = acting;
   plan->normalizers = Normalizers::Of(graph);
 
-  ASSIGN_OR_RETURN(Lowered lowered, LowerGraph(graph));
+  ASSIGN_OR_RETURN(Lowered lowered,
+                   LowerGraph(graph, {.explores = acting == Acting::kExploring,
+                                      .may_draw = true}));
   ops::Program& program = plan->program = std::move(lowered.program);
   DropUnusedOps(program);
   Fuse(program, Fusion::kAll);
+  plan->draws = !program.draws.empty();
   ReleaseUnusedConstants(program);
   plan->arena_size = PlaceValues(program);
   if (plan->arena_size > kMaxArenaSize) {
@@ -153,7 +166,8 @@ absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source,
                                state.initial->values.end());
   }
 
-  auto work = static_cast<double>(plan->output_size());
+  auto work = static_cast<double>(plan->output_size()) +
+              kWorkPerDraw * static_cast<double>(plan->noise_size());
   for (const ops::Op& op : program.ops) work += WorkOf(program, op);
   if (work > kMaxWorkPerRow) {
     return Invalid("one row takes %.3g multiply-adds; the limit is %.3g", work,

@@ -29,11 +29,15 @@ struct PlannedPort {
   float highest = 0;
 };
 
+// Whether a policy samples its action, or gives the mean or the likeliest one.
+enum class Acting { kPlain, kExploring };
+
 // A graph lowered for serving, on any device: unused ops dropped, others fused
 // and folded, and every value given a place in one arena. No op mixes rows, and
 // none is a gradient. Immutable.
 struct Plan {
   std::shared_ptr<const Graph> graph;
+  Acting acting = Acting::kPlain;
   ops::Program program;
   std::vector<PlannedPort> inputs;
   std::vector<PlannedPort> outputs;
@@ -48,6 +52,8 @@ struct Plan {
   int64_t state_size() const { return std::ssize(initial_state); }
   int64_t input_size() const { return TotalSize(inputs); }
   int64_t output_size() const { return TotalSize(outputs); }
+  // The floats that are drawn for one row.
+  int64_t noise_size() const;
 
  private:
   static int64_t TotalSize(const std::vector<PlannedPort>& ports) {
@@ -61,9 +67,6 @@ struct Plan {
 inline constexpr int64_t kArenaAlignment = 16;
 inline constexpr int64_t kMaxArenaSize = int64_t{1} << 28;
 inline constexpr int64_t kMaxWorkPerRow = int64_t{1} << 38;
-
-// Whether a policy samples its action, or gives the mean or the likeliest one.
-enum class Acting { kPlain, kExploring };
 
 absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(
     Graph graph, Acting acting = Acting::kPlain);

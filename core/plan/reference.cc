@@ -7,6 +7,7 @@
 #include "core/ops/reference.h"
 #include "core/plan/host_engine.h"
 #include "core/plan/lower.h"
+#include "core/plan/slab_share.h"
 
 namespace reflexd {
 namespace {
@@ -64,6 +65,10 @@ class ReferenceLane final : public Lane {
       std::copy_n(batch.inputs[i] + row * value.size(), value.size(),
                   value.begin());
     }
+    for (const ops::Draw& draw : program_.draws) {
+      std::vector<float>& value = values_[draw.buffer];
+      DrawRows(draw, std::ssize(value), batch, row, 1, value.data());
+    }
     size_t offset = 0;
     for (const ops::Carry& state : program_.states) {
       std::vector<float>& value = values_[state.current];
@@ -119,14 +124,14 @@ class ReferenceEngine final : public HostEngine {
 class ReferenceExecutable final : public Executable {
  public:
   ReferenceExecutable(std::shared_ptr<const Plan> plan, ops::Program program,
-                      std::unique_ptr<HostSlab> slab)
+                      std::shared_ptr<HostSlab> slab)
       : plan_(std::move(plan)),
         program_(std::move(program)),
         slab_(std::move(slab)) {}
 
   const Plan& plan() const override { return *plan_; }
   Slab& slab() override { return *slab_; }
-  int64_t bytes() const override { return slab_->bytes(); }
+  int64_t bytes() const override { return slab_.bytes(); }
 
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
     int64_t size = 0;
@@ -143,7 +148,7 @@ class ReferenceExecutable final : public Executable {
  private:
   std::shared_ptr<const Plan> plan_;
   ops::Program program_;
-  std::unique_ptr<HostSlab> slab_;
+  SlabShare<HostSlab> slab_;
 };
 
 class ReferenceBackend final : public Backend {
@@ -153,9 +158,14 @@ class ReferenceBackend final : public Backend {
 
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       std::shared_ptr<const Plan> plan,
-      const CompileOptions& /*options*/) override {
-    ASSIGN_OR_RETURN(auto slab, HostSlab::Create(plan->initial_state));
-    ASSIGN_OR_RETURN(Lowered lowered, LowerGraph(*plan->graph));
+      const CompileOptions& options) override {
+    ASSIGN_OR_RETURN(auto slab, SlabShare<HostSlab>::Find(*plan, options, [&] {
+                       return HostSlab::Create(plan->initial_state);
+                     }));
+    ASSIGN_OR_RETURN(Lowered lowered,
+                     LowerGraph(*plan->graph,
+                                {.explores = plan->acting == Acting::kExploring,
+                                 .may_draw = true}));
     return std::make_unique<ReferenceExecutable>(
         std::move(plan), std::move(lowered.program), std::move(slab));
   }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/graph/builder.h"
@@ -23,7 +24,17 @@ int64_t RowsPerBatch(const Plan& plan) {
                     int64_t{1}, kMaxBatchRows);
 }
 
+uint64_t KeyAt(const Sequences& sequences, int64_t position) {
+  if (!sequences.step_keys.empty()) return sequences.step_keys[position];
+  return SequenceStepKey(sequences.noise_key, position % sequences.rows,
+                         position / sequences.rows);
+}
+
 }  // namespace
+
+uint64_t SequenceStepKey(uint64_t noise_key, int64_t row, int64_t step) {
+  return ops::StepKey(noise_key, absl::AlphaNum(row).Piece(), step);
+}
 
 absl::Status RunSequences(Executable& executable, Lane& lane,
                           const Sequences& sequences) {
@@ -39,6 +50,7 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
   const absl::Cleanup free_slots = [&] { executable.slab().Free(slots); };
   const std::vector<Slot> initial(block, kInitialSlot);
   std::vector<uint8_t> finite(block);
+  std::vector<uint64_t> keys(plan.draws ? block : 0);
   std::vector<const float*> inputs(plan.inputs.size());
   std::vector<float*> outputs(plan.outputs.size());
 
@@ -48,7 +60,8 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
                 .outputs = outputs.data(),
                 .from = initial.data(),
                 .normalizers = sequences.normalizers,
-                .finite = finite.data()};
+                .finite = finite.data(),
+                .step_keys = keys.data()};
     for (int64_t step = 0; step < steps; ++step) {
       if (sequences.keep_going) RETURN_IF_ERROR(sequences.keep_going());
       const int64_t position = step * rows + first;
@@ -57,6 +70,9 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
       }
       for (size_t i = 0; i < outputs.size(); ++i) {
         outputs[i] = sequences.outputs[i] + position * plan.outputs[i].size;
+      }
+      for (int64_t row = 0; plan.draws && row < batch.rows; ++row) {
+        keys[row] = KeyAt(sequences, position + row);
       }
       batch.to = slots.data() + (step % 2) * block;
       RETURN_IF_ERROR(lane.Run(batch));
@@ -79,7 +95,8 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
 }
 
 absl::StatusOr<std::vector<Tensor>> RunSequences(
-    Executable& executable, absl::Span<const Tensor> inputs) {
+    Executable& executable, absl::Span<const Tensor> inputs,
+    uint64_t noise_key) {
   const Graph& graph = *executable.plan().graph;
   if (inputs.size() != graph.inputs().size()) {
     return Invalid("the model takes %d inputs but got %d",
@@ -91,7 +108,8 @@ absl::StatusOr<std::vector<Tensor>> RunSequences(
   }
   Sequences sequences{.steps = inputs[0].shape[0],
                       .rows = inputs[0].shape[1],
-                      .normalizers = &executable.plan().normalizers};
+                      .normalizers = &executable.plan().normalizers,
+                      .noise_key = noise_key};
   const auto shape_of = [&](const Port& port) -> absl::StatusOr<Shape> {
     Shape shape = {sequences.steps, sequences.rows};
     for (const int64_t size : graph.shape(port.value)) shape.push_back(size);

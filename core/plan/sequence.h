@@ -17,7 +17,12 @@ struct Sequences {
   const Normalizers* normalizers = nullptr;
   // If set, called between batches. An error from it ends the run.
   std::function<absl::Status()> keep_going;
+  // For a plan that draws. Each row's key at each step is SequenceStepKey's.
+  uint64_t noise_key = 0;
+  absl::Span<const uint64_t> step_keys;  // [steps, rows], if not those.
 };
+
+uint64_t SequenceStepKey(uint64_t noise_key, int64_t row, int64_t step);
 
 // Borrows slots from the executable's slab for the call. A non-finite result
 // is OUT_OF_RANGE.
@@ -27,6 +32,7 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
 // The same, for a tensor [T, B, ...] for each input port in the graph's order.
 // Returns such a tensor for each output port.
 absl::StatusOr<std::vector<Tensor>> RunSequences(
-    Executable& executable, absl::Span<const Tensor> inputs);
+    Executable& executable, absl::Span<const Tensor> inputs,
+    uint64_t noise_key = 0);
 
 }  // namespace reflexd

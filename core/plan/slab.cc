@@ -43,6 +43,21 @@ int64_t Slab::bytes() const {
   return capacity_ * row_size_ * int64_t{sizeof(float)};
 }
 
+void Slab::AddHolder(const void* holder) {
+  const MutexLock lock(mutex_);
+  holders_.push_back(holder);
+}
+
+void Slab::RemoveHolder(const void* holder) {
+  const MutexLock lock(mutex_);
+  std::erase(holders_, holder);
+}
+
+bool Slab::IsOldestHolder(const void* holder) const {
+  const MutexLock lock(mutex_);
+  return holders_.front() == holder;
+}
+
 absl::Status Slab::Initialize(absl::Span<const float> initial_state) {
   if (row_size_ == 0) return absl::OkStatus();
   Slot first = kInitialSlot;

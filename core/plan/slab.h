@@ -17,7 +17,7 @@ namespace reflexd {
 //
 // A step reads one slot and writes another. The old state is therefore intact
 // until the caller keeps the new slot, and a failed step has nothing to undo.
-class Slab {
+class Slab : public std::enable_shared_from_this<Slab> {
  public:
   virtual ~Slab() = default;
 
@@ -44,6 +44,13 @@ class Slab {
 
   int64_t row_size() const { return row_size_; }
   int64_t bytes() const;
+  // With whatever else it holds on its device.
+  virtual int64_t held_bytes() const { return bytes(); }
+
+  // For SlabShare.
+  void AddHolder(const void* holder);
+  void RemoveHolder(const void* holder);
+  bool IsOldestHolder(const void* holder) const;
 
  protected:
   explicit Slab(int64_t row_size) : row_size_(row_size) {}
@@ -60,6 +67,7 @@ class Slab {
   const int64_t row_size_;
   mutable Mutex mutex_;
   std::vector<Slot> free_ ABSL_GUARDED_BY(mutex_);
+  std::vector<const void*> holders_ ABSL_GUARDED_BY(mutex_);
   int chunks_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t capacity_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -515,11 +515,47 @@ def checks() -> Iterator[Json]:
     yield case("range_check", {"lowest": -2, "highest": 2}, [rows(3)], torch.clone)
 
 
+def samples() -> Iterator[Json]:
+    """Plain steps, which take no sample."""
+    normal, a, b = torch.distributions.Normal, rows(2, 5), rows(2, 5)
+    yield case(
+        "sample gaussian",
+        {"distribution": "gaussian"},
+        [a],
+        lambda x, log_stddev: normal(x, log_stddev.exp()).mean,
+        log_stddev=draw(5),
+    )
+    yield case(
+        "sample squashed",
+        {"distribution": "squashed_gaussian"},
+        [a, b],
+        lambda x, y: normal(x, y.exp()).mean.tanh(),
+    )
+    categorical = torch.distributions.Categorical
+    layer: Json = {"distribution": "categorical"}
+    yield case("sample categorical", layer, [a], lambda x: categorical(logits=x).mode)
+    yield case(
+        "sample choices",
+        {**layer, "choices": [2, 3]},
+        [a],
+        lambda x: torch.stack(
+            [categorical(logits=part).mode for part in x.split([2, 3], -1)], -1
+        ),
+    )
+    layers: list[Json] = [
+        {"type": "noise", "name": "u", "inputs": [], "distribution": "uniform"}
+        | {"shape": [5]},
+        {"type": "arithmetic", "operation": "multiply", "inputs": ["a", "u"]},
+    ]
+    median = torch.distributions.Uniform(0, 1).icdf(torch.tensor(0.5))
+    yield record("noise", layers, [a[None]], lambda x: x * median, {})
+
+
 def main() -> None:
     torch.manual_seed(1)
     torch.set_default_dtype(torch.float64)
     groups = [activations, elementwise, linear_maps, norms, scalings, shapes]
-    groups += [embeddings, attention, pools, recurrent, checks]
+    groups += [embeddings, attention, pools, recurrent, checks, samples]
     cases = [each for group in groups for each in group()]
     lines = ",\n".join(json.dumps(each, separators=(",", ":")) for each in cases)
     text = f'{{"torch": "{torch.__version__}", "cases": [\n{lines}\n]}}\n'
