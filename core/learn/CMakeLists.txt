@@ -1,4 +1,6 @@
 reflexd_folder(learn
-  SOURCES head.cc mlp.cc network.cc numbers.cc running_normalizer.cc
+  SOURCES distribution.cc ppo.cc ppo_actor.cc ppo_critic.cc ppo_graphs.cc
+          ppo_parts.cc ppo_policy.cc ppo_tuning.cc rollout.cc untrained.cc
+          head.cc mlp.cc network.cc numbers.cc running_normalizer.cc
           settings.cc
   PUBLIC reflexd::train)

@@ -258,7 +258,6 @@ class Ppo final : public Algorithm {
   }
 
   void AdaptRate(double target, double last_divergence) {
-    if (getenv("VERBOSE")) printf("kl %.4f steps %ld rate %.2g ent %.2f closs %.3f\n", round_.recent_divergence, round_.policy_steps, course_.rate, figures_.entropy, figures_.critic_loss);
     wild_rounds_ = last_divergence > kWildDivergence ? wild_rounds_ + 1 : 0;
     // For small steps, the divergence grows with the square of the rate.
     const double factor =
@@ -371,8 +370,8 @@ absl::StatusOr<std::unique_ptr<Algorithm>> NewTunedPpo(Backend& backend,
                    start.numbers.empty()
                        ? PrepareForPpo(start.policy, settings)
                        : ResumedPolicy(start.policy, reader, settings));
-  ASSIGN_OR_RETURN(PpoParts parts, PpoParts::Create(backend, policy.graph,
-                                                    settings, tuning));
+  ASSIGN_OR_RETURN(PpoParts parts,
+                   PpoParts::Create(backend, policy.graph, settings, tuning));
   auto ppo = std::make_unique<Ppo>(std::move(policy), std::move(parts),
                                    start.revision, settings.seed);
   if (!start.numbers.empty()) RETURN_IF_ERROR(ppo->Resume(reader));

@@ -50,7 +50,8 @@ PpoActor::PpoActor(const Graph& policy, Graph replay_graph,
       inputs_(PortBatch::OfInputs(training_graph_)),
       starts_(PortBatch::OfStates(training_graph_)) {
   if (!distribution_.is_categorical())
-    log_stddevs_size_ = training_graph_.size(training_graph_.outputs()[1].value);
+    log_stddevs_size_ =
+        training_graph_.size(training_graph_.outputs()[1].value);
 }
 
 absl::StatusOr<std::unique_ptr<PpoActor>> PpoActor::Create(
@@ -72,7 +73,8 @@ absl::StatusOr<std::unique_ptr<PpoActor>> PpoActor::Create(
       policy, replay_graph, std::move(training_graph), std::move(network)));
   actor->capacity_ = options.capacity;
   options.frozen.clear();
-  for (const Node& node : replay_graph.nodes()) options.frozen.insert(node.name);
+  for (const Node& node : replay_graph.nodes())
+    options.frozen.insert(node.name);
   ASSIGN_OR_RETURN(actor->replay_,
                    Backprop::Create(backend, std::move(replay_graph), options));
   return actor;
@@ -80,7 +82,8 @@ absl::StatusOr<std::unique_ptr<PpoActor>> PpoActor::Create(
 
 int64_t PpoActor::bytes() const {
   int64_t floats = 3 * distribution_.size() + replay_graph_.StateSize() + 1;
-  for (const auto* ports : {&replay_graph_.inputs(), &replay_graph_.outputs()}) {
+  for (const auto* ports :
+       {&replay_graph_.inputs(), &replay_graph_.outputs()}) {
     for (const Port& port : *ports) floats += replay_graph_.size(port.value);
   }
   // Each Backprop has a graph, whose first weights stay on the host.
@@ -111,7 +114,8 @@ absl::StatusOr<std::vector<Tensor>> PpoActor::Run(
         inputs_.Put(place, choices_[row], inputs_.tensors().size() - 1);
     }
   }
-  return pass.Forward({.inputs = inputs_.tensors(), .starts = starts_.tensors()});
+  return pass.Forward(
+      {.inputs = inputs_.tensors(), .starts = starts_.tensors()});
 }
 
 void PpoActor::Select(const std::vector<Tensor>& outputs, size_t place) {
@@ -229,8 +233,9 @@ absl::StatusOr<PpoActor::Losses> PpoActor::Measure(
     gradients_[i].shape = outputs[i].shape;
     gradients_[i].values.assign(outputs[i].values.size(), 0);
   }
-  const float share = 1 / static_cast<float>(std::ssize(places_) -
-                                             std::ranges::count(places_, kNone));
+  const float share =
+      1 / static_cast<float>(std::ssize(places_) -
+                             std::ranges::count(places_, kNone));
   const auto range = static_cast<float>(clip_range);
   Losses losses;
   for (size_t place = 0; place < places_.size(); ++place) {
@@ -245,9 +250,9 @@ absl::StatusOr<PpoActor::Losses> PpoActor::Measure(
     // The clip is around the round's first policy and not the acting one, so a
     // row that lags is still of use (Hilton, Cobbe and Schulman, 2022).
     const float advantage =
-        row.advantage *
-        std::min(std::exp(row.first_log_probability - row.acting_log_probability),
-                 kMostImportance);
+        row.advantage * std::min(std::exp(row.first_log_probability -
+                                          row.acting_log_probability),
+                                 kMostImportance);
     const float gain = advantage * ratio;
     const float clipped = advantage * std::clamp(ratio, 1 - range, 1 + range);
     const bool pulls = gain <= clipped && change == log_ratio;

@@ -34,10 +34,11 @@ std::vector<ValueId> InputsFor(const Graph& critic, const Graph& policy) {
     if (policy.inputs().size() == 1 && fits(port, policy.inputs()[0].value))
       return {policy.inputs()[0].value};
     // A robot's description computes the observation from the sensors.
-    const auto first = std::ranges::find_if(policy.nodes(), [](const Node& node) {
-      return !node.inputs.empty() &&
-             (IsTrained(node) || node.layer->type() == Standardize::kType);
-    });
+    const auto first =
+        std::ranges::find_if(policy.nodes(), [](const Node& node) {
+          return !node.inputs.empty() &&
+                 (IsTrained(node) || node.layer->type() == Standardize::kType);
+        });
     if (first != policy.nodes().end() && fits(port, first->inputs[0]))
       return {first->inputs[0]};
     return {};
@@ -118,7 +119,6 @@ absl::StatusOr<CriticDesign> DesignCritic(const Graph& policy,
                                     {.inputs = size,
                                      .hidden = HiddenSizesFor(policy),
                                      .outputs = 1,
-                                     .activation = getenv("CACT") ? getenv("CACT") : "tanh",
                                      .output_gain = 0.1,
                                      .seed = seed})}};
   ASSIGN_OR_RETURN(Graph graph, draft.Build());
@@ -227,8 +227,9 @@ absl::Status PpoCritic::Estimate(Rollout& rollout, double gamma, double lambda,
   const double share = 1 / static_cast<double>(estimates_);
   const double shift = latest.mean - returns_.mean;
   returns_.mean += share * shift;
-  returns_.variance = (1 - share) * (returns_.variance + share * shift * shift) +
-                      share * latest.variance;
+  returns_.variance =
+      (1 - share) * (returns_.variance + share * shift * shift) +
+      share * latest.variance;
   const double inverse = outputs_.Deviation() / returns_.Deviation();
   targets_.clear();
   for (const Rollout::Row& row : rollout.rows) {
@@ -241,8 +242,9 @@ absl::Status PpoCritic::Estimate(Rollout& rollout, double gamma, double lambda,
 absl::StatusOr<double> PpoCritic::Step(absl::Span<const int32_t> rows,
                                        double learning_rate, double clip_norm) {
   ASSIGN_OR_RETURN(std::vector<Tensor> outputs, Run(rows));
-  const auto weight = static_cast<float>(
-      1 / (std::pow(outputs_.Deviation(), 2) * static_cast<double>(rows.size())));
+  const auto weight =
+      static_cast<float>(1 / (std::pow(outputs_.Deviation(), 2) *
+                              static_cast<double>(rows.size())));
   double loss = 0;
   for (size_t place = 0; place < rows.size(); ++place) {
     float& output = outputs[0].values[place];

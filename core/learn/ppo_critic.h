@@ -16,7 +16,7 @@ namespace reflexd::learn {
 // what a recurrent policy remembers, and what a convolution has found.
 struct CriticDesign {
   Graph graph;
-  bool is_kept = false;  // If not, its inputs are normalized for it.
+  bool is_kept = false;        // If not, its inputs are normalized for it.
   std::vector<ValueId> shown;  // The values of the policy that it reads.
   bool reads_changes = false;  // Whether Rollout::changes follow those.
   std::vector<std::string> notices;

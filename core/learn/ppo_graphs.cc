@@ -36,7 +36,8 @@ bool ReachesState(const Graph& graph, Flow (*flow_at)(const Node&)) {
 bool IsSample(const Node& node) { return node.layer->type() == Sample::kType; }
 
 // `graph` with the parameters of the nodes of the same names in `source`.
-absl::StatusOr<Graph> WithNamesakes(const Graph& source, const Graph& graph, bool only_trained) {
+absl::StatusOr<Graph> WithNamesakes(const Graph& source, const Graph& graph,
+                                    bool only_trained) {
   std::map<absl::string_view, const Node*> by_name;
   for (const Node& node : source.nodes()) by_name[node.name] = &node;
   std::vector<Node> nodes = graph.nodes();
@@ -46,7 +47,7 @@ absl::StatusOr<Graph> WithNamesakes(const Graph& source, const Graph& graph, boo
     for (size_t p = 0; p < node.parameters.size(); ++p) {
       if (only_trained && !node.parameters[p].trained) continue;
       node.parameters[p].tensor = found->second->parameters[p].tensor;
-}
+    }
   }
   return graph.WithValues(std::move(nodes), graph.states());
 }
@@ -68,11 +69,11 @@ class Derivation {
     if (node_.inputs.size() == 1) {
       log_stddevs_ = node_.name;
     } else {
-      log_stddevs_ = AddLayer(
-          draft_, "log_stddevs", Bound::kType, {},
-          {policy.values()[node_.inputs[1]].name},
-          {{"lower", Tensor::Filled(width, Sample::kLeastLogStddev)},
-           {"upper", Tensor::Filled(width, Sample::kMostLogStddev)}});
+      log_stddevs_ =
+          AddLayer(draft_, "log_stddevs", Bound::kType, {},
+                   {policy.values()[node_.inputs[1]].name},
+                   {{"lower", Tensor::Filled(width, Sample::kLeastLogStddev)},
+                    {"upper", Tensor::Filled(width, Sample::kMostLogStddev)}});
     }
   }
 
@@ -100,7 +101,8 @@ class Derivation {
     if (layer_.distribution() == Sample::Distribution::kSquashedGaussian)
       result = Apply("tanh", choice);
     if (layer_.distribution() == Sample::Distribution::kCategorical)
-      result = AddLayer(draft_, "chosen", Sample::kType, layer_.options(), {choice});
+      result =
+          AddLayer(draft_, "chosen", Sample::kType, layer_.options(), {choice});
     for (size_t i = 0; i < policy_.nodes().size(); ++i)
       std::ranges::replace(draft_.layers[i].inputs, node_.name, result);
     for (GraphDraft::Memory& state : draft_.states) {
@@ -119,9 +121,10 @@ class Derivation {
       const Tensor& values = *node_.parameters[Sample::kLogStddev].tensor;
       *draft_.Find(node_.name) = {
           node_.name,
-          MakeLayer("constant",
-                    {{"shape", std::vector{static_cast<double>(values.shape[0])}},
-                     {"trained", true}})
+          MakeLayer(
+              "constant",
+              {{"shape", std::vector{static_cast<double>(values.shape[0])}},
+               {"trained", true}})
               .value(),
           {},
           {{"value", values}}};
@@ -187,7 +190,8 @@ absl::StatusOr<Graph> WithWeightsOf(const Graph& policy, const Graph& derived) {
   return WithNamesakes(policy, derived, /*only_trained=*/false);
 }
 
-absl::StatusOr<Graph> WithTrainedWeightsOf(const Graph& derived, const Graph& policy) {
+absl::StatusOr<Graph> WithTrainedWeightsOf(const Graph& derived,
+                                           const Graph& policy) {
   return WithNamesakes(derived, policy, /*only_trained=*/true);
 }
 

@@ -43,14 +43,15 @@ absl::Status FitNetworks(Backend& backend, const Graph& policy,
                          const CriticDesign& design, const Settings& settings,
                          PpoParts& parts) {
   PpoTuning& tuning = parts.tuning;
-  tuning.most_batch =
-      std::min(tuning.BatchFor(tuning.most_round), CapacityFor(tuning.most_round));
+  tuning.most_batch = std::min(tuning.BatchFor(tuning.most_round),
+                               CapacityFor(tuning.most_round));
   const int64_t room = settings.max_bytes - parts.bytes;
   while (true) {
     tuning.least_batch = std::min(tuning.least_batch, tuning.most_batch);
     const bool is_last =
         settings.batch_size || tuning.most_batch <= kSmallestBatch;
-    const bool is_spare = tuning.most_batch > tuning.BatchFor(tuning.least_round);
+    const bool is_spare =
+        tuning.most_batch > tuning.BatchFor(tuning.least_round);
     const int64_t limit = is_last    ? room
                           : is_spare ? std::min(room / 2, kModestBytes)
                                      : room / 4 * 3;
@@ -116,9 +117,9 @@ absl::StatusOr<PpoParts> PpoParts::Create(Backend& backend, const Graph& policy,
                                       values.begin(), values.end());
   }
   // The present policy, the older ones, and two while a round ends.
-  parts.bytes =
-      int64_t{kMostLag + 3} * (int64_t{sizeof(float)} * policy.ParameterCount() +
-                               MetadataBytes(policy));
+  parts.bytes = int64_t{kMostLag + 3} *
+                (int64_t{sizeof(float)} * policy.ParameterCount() +
+                 MetadataBytes(policy));
   RETURN_IF_ERROR(FitNetworks(backend, policy, design, settings, parts));
   parts.bytes += parts.actor->bytes() + parts.critic->bytes();
   RETURN_IF_ERROR(FitRounds(settings, parts));

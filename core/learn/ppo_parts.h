@@ -16,7 +16,8 @@ inline constexpr size_t kMostLag = 4;
 
 // PPO's networks and the sizes of its buffers, fitted into its memory.
 struct PpoParts {
-  // It makes batches and rounds smaller if need be, unless `settings` sets them.
+  // It makes batches and rounds smaller if need be, unless `settings` sets
+  // them.
   static absl::StatusOr<PpoParts> Create(Backend& backend, const Graph& policy,
                                          const Settings& settings,
                                          const PpoTuning& tuning);

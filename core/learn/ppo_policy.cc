@@ -18,7 +18,7 @@ namespace reflexd::learn {
 namespace {
 
 // The first stddev, as a share of half the action's range.
-const double kUntrainedNoise = getenv("NOISE") ? atof(getenv("NOISE")) : 0.6;
+constexpr double kUntrainedNoise = 0.6;
 constexpr double kTrainedNoise = 0.15;
 
 std::string NameOf(const Graph& graph, ValueId value) {
@@ -168,9 +168,10 @@ class HeadBuilder {
           Quote(NameOf(graph_, logits)), ShapeText(shape));
     }
     shape.pop_back();
-    const std::string index = AddLayer(
-        draft_, "sample", Sample::kType,
-        {{"distribution", std::string("categorical")}}, {NameOf(graph_, logits)});
+    const std::string index =
+        AddLayer(draft_, "sample", Sample::kType,
+                 {{"distribution", std::string("categorical")}},
+                 {NameOf(graph_, logits)});
     if (gives_index) {
       draft_.Redirect(NameOf(graph_, head_.y),
                       Reshaped(draft_, index, shape, graph_.shape(head_.y)));
@@ -208,8 +209,8 @@ class HeadBuilder {
           std::string(squashes ? "squashed_gaussian" : "gaussian")}},
         {Reshaped(draft_, NameOf(graph_, mean), graph_.shape(mean), {size_})});
     const std::string result =
-        Reshaped(draft_, trained_ ? sample : Stretched(sample),
-                 {size_}, graph_.shape(head_.y));
+        Reshaped(draft_, trained_ ? sample : Stretched(sample), {size_},
+                 graph_.shape(head_.y));
     draft_.Find(sample)->parameters = {{"log_stddev", FirstLogStddevs()}};
     // A cell remembers its own result, but a last action is the sampled one.
     const std::vector<GraphDraft::Memory> states = draft_.states;
@@ -232,7 +233,8 @@ class HeadBuilder {
         std::ranges::all_of(head_.offset, is(0)))
       range_ = head_.limits;
     for (int64_t i = 0; i < size_; ++i) {
-      if (given_->low[i] >= range_.high[i] || given_->high[i] <= range_.low[i]) {
+      if (given_->low[i] >= range_.high[i] ||
+          given_->high[i] <= range_.low[i]) {
         return Invalid(
             "element %d of the action %s lies from %g to %g, which the bounds "
             "%g and %g leave no room in; check --action-min and --action-max",
@@ -274,8 +276,8 @@ class HeadBuilder {
     const double share = trained_ ? kTrainedNoise : kUntrainedNoise;
     std::vector<float> logs;
     for (int64_t i = 0; i < size_; ++i) {
-      const double stddev =
-          settings_.noise.value_or(share * (HalfRange(i) > 0 ? HalfRange(i) : 1));
+      const double stddev = settings_.noise.value_or(
+          share * (HalfRange(i) > 0 ? HalfRange(i) : 1));
       logs.push_back(
           static_cast<float>(std::log(stddev / std::abs(head_.scale[i]))));
     }

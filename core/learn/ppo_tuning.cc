@@ -34,9 +34,9 @@ PpoTuning PpoTuning::Of(const Settings& settings, const Graph& policy) {
   t.least_round =
       std::min(t.least_round, std::max<int64_t>(settings.total_steps / 4, 1));
   t.least_round = std::max(t.least_round, settings.batch_size.value_or(1));
-  t.most_round = std::max(t.least_round,
-                          std::clamp(even, kLeastHorizon * kMostRobots,
-                                     kMostHorizon * kMostRobots));
+  t.most_round =
+      std::max(t.least_round, std::clamp(even, kLeastHorizon * kMostRobots,
+                                         kMostHorizon * kMostRobots));
   if (settings.steps_per_round)
     t.least_round = t.most_round = *settings.steps_per_round;
 

@@ -131,7 +131,8 @@ void StandardizeAdvantages(absl::Span<Rollout::Row> rows) {
     rounding = std::max(rounding, 1e-7 * std::abs(row.value));
   const double gain = 1 / (std::sqrt(moments.Variance(0)) + rounding);
   for (Rollout::Row& row : rows)
-    row.advantage = static_cast<float>(gain * (row.advantage - moments.mean[0]));
+    row.advantage =
+        static_cast<float>(gain * (row.advantage - moments.mean[0]));
 }
 
 std::vector<Stretch> CutIntoStretches(absl::Span<const Rollout::Row> rows,

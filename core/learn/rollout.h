@@ -106,7 +106,8 @@ void EstimateAdvantages(double gamma, double lambda,
 // Gives the advantages of the rows that learn a mean of 0 and a stddev of 1.
 void StandardizeAdvantages(absl::Span<Rollout::Row> rows);
 
-// Some steps of one robot, along Row::next. They run from the first one's state.
+// Some steps of one robot, along Row::next. They run from the first one's
+// state.
 struct Stretch {
   int32_t first = 0;
   int32_t steps = 1;

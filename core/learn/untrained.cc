@@ -52,7 +52,8 @@ bool LooksUntrained(const Graph& graph) {
   bool is_telling = false;
   for (const Node& node : graph.nodes()) {
     std::vector<Shape> shapes;
-    for (const ValueId input : node.inputs) shapes.push_back(graph.shape(input));
+    for (const ValueId input : node.inputs)
+      shapes.push_back(graph.shape(input));
     const absl::StatusOr<Signature> signature = node.layer->Resolve(shapes);
     if (!signature.ok()) return false;
     bool is_drawn = false;
@@ -91,12 +92,12 @@ void RedrawDenseLayers(const Graph& graph, ValueId output,
     auto& parameters = draft.Find(node->name)->parameters;
     Tensor& weights = parameters.at("weights");
     // The old weights take part, so that a description's seed still counts.
-    Random random(seed ^ uint64_t{std::bit_cast<uint32_t>(weights.values[0])}
-                             << 32,
-                  node->name);
-    weights = OrthogonalMatrix(weights.shape[0], weights.shape[1],
-                               is_last ? kOutputGain : std::numbers::sqrt2,
-                               random);
+    Random random(
+        seed ^ uint64_t{std::bit_cast<uint32_t>(weights.values[0])} << 32,
+        node->name);
+    weights =
+        OrthogonalMatrix(weights.shape[0], weights.shape[1],
+                         is_last ? kOutputGain : std::numbers::sqrt2, random);
     if (parameters.contains("bias"))
       std::ranges::fill(parameters.at("bias").values, 0.0F);
   }
