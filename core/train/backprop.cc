@@ -43,6 +43,11 @@ absl::StatusOr<Tensor> Backprop::Get(const float* data, Shape leading,
   return tensor;
 }
 
+void Backprop::UseWeights(float* block) {
+  for (const Trained& tensor : trained_)
+    addresses_[tensor.buffer] = block + tensor.offset;
+}
+
 absl::Status Backprop::Load(const Window& window) {
   RETURN_IF_ERROR(CheckCount("inputs", window.inputs.size(), inputs_.size()));
   const Shape& first = window.inputs[0].shape;
@@ -189,7 +194,8 @@ absl::Status Backprop::Run(const std::vector<train::Stage>& stages,
 absl::Status Backprop::RunAsOne(absl::Span<const train::Stage> stages,
                                 bool against_time) {
   if (stages.empty()) return absl::OkStatus();
-  Routine routine{stages.data(), {std::ssize(stages), steps_, rows_}};
+  Routine routine{stages.data(),
+                  {std::ssize(stages), steps_, rows_, by_targets_ ? 1 : 0}};
   for (const WholeCell& cell : whole_cells_) {
     if (against_time) routine.variant.push_back(cell.ran ? 1 : 0);
   }
@@ -241,7 +247,13 @@ absl::Status Backprop::RunStage(const train::Stage& stage, bool against_time) {
 absl::StatusOr<std::vector<Tensor>> Backprop::Forward(const Window& window) {
   phase_ = Phase::kNothing;
   RETURN_IF_ERROR(Load(window));
-  RETURN_IF_ERROR(Run(forward_stages_, /*against_time=*/false));
+  by_targets_ = window.by_targets;
+  if (by_targets_ && targets_ == nullptr)
+    return absl::FailedPreconditionError("set target_weights first");
+  if (by_targets_) UseWeights(targets_);
+  const absl::Status ran = Run(forward_stages_, /*against_time=*/false);
+  if (by_targets_) UseWeights(weights_);
+  RETURN_IF_ERROR(ran);
   std::vector<Tensor> outputs;
   for (const Terminal& output : outputs_) {
     ASSIGN_OR_RETURN(outputs.emplace_back(),
@@ -251,10 +263,15 @@ absl::StatusOr<std::vector<Tensor>> Backprop::Forward(const Window& window) {
   return outputs;
 }
 
-absl::Status Backprop::Backward(absl::Span<const Tensor> output_gradients) {
-  if (phase_ != Phase::kForward) {
+absl::Status Backprop::Backward(absl::Span<const Tensor> output_gradients,
+                                Toward toward) {
+  if (phase_ != Phase::kForward || by_targets_) {
     return absl::FailedPreconditionError(
-        "each Backward needs a Forward before it");
+        "each Backward needs a Forward before it, by the trained weights");
+  }
+  if (toward != Toward::kAll && !graph_.states().empty()) {
+    return absl::FailedPreconditionError(
+        "a model with state takes all of its gradients at once");
   }
   RETURN_IF_ERROR(
       CheckCount("outputs", output_gradients.size(), backward_.seeds.size()));
@@ -265,7 +282,21 @@ absl::Status Backprop::Backward(absl::Span<const Tensor> output_gradients) {
             {steps_, rows_}, output_gradients[i]));
   }
   phase_ = Phase::kBackward;
-  return Run(backward_stages_, /*against_time=*/true);
+  toward_ = toward;
+  return Run(toward == Toward::kAll       ? backward_stages_
+             : toward == Toward::kWeights ? stages_to_weights_
+                                          : stages_to_inputs_,
+             /*against_time=*/true);
+}
+
+absl::Status Backprop::MoveTargets(double share) {
+  if (targets_ == nullptr)
+    return absl::FailedPreconditionError("set target_weights first");
+  return engine_->Update({.size = trained_size_,
+                          .weights = targets_,
+                          .gradients = weights_,
+                          .kept = static_cast<float>(1 - share),
+                          .rate = static_cast<float>(share)});
 }
 
 bool Backprop::has_gradients() const {
@@ -293,7 +324,8 @@ absl::StatusOr<std::map<std::string, Tensor>> Backprop::Gradients() const {
 }
 
 absl::StatusOr<std::vector<Tensor>> Backprop::InputGradients() const {
-  if (phase_ != Phase::kBackward || input_gradients_.empty()) {
+  if (phase_ != Phase::kBackward || toward_ == Toward::kWeights ||
+      input_gradients_.empty()) {
     return absl::FailedPreconditionError(
         "set input_gradients, and run Backward first");
   }

@@ -39,6 +39,8 @@ struct BackpropOptions {
   // states and a window's `starts`.
   bool input_gradients = false;
   bool state_gradients = false;
+  // Whether to keep a second set of the trained weights, for a target network.
+  bool target_weights = false;
   int64_t max_bytes = int64_t{1} << 34;  // On the device.
   Precision precision = Precision::kFp32;
   // If set, its result is the only output, and its inputs follow the model's.
@@ -66,6 +68,7 @@ struct Window {
   uint64_t key = 0;  // Dropout depends on nothing else.
   // They take the place of resets, and likewise pass no gradient.
   absl::Span<const GivenState> given_states;
+  bool by_targets = false;  // Whether the target weights compute it.
 };
 
 // A graph's forward and backward pass over windows, with its own copy of the
@@ -79,8 +82,13 @@ class Backprop {
   // Returns a tensor [steps, rows, ...] for each output port.
   absl::StatusOr<std::vector<Tensor>> Forward(const Window& window);
   // Takes a gradient for each of those, once, and adds to the parameters'.
-  absl::Status Backward(absl::Span<const Tensor> output_gradients);
+  // A model without state can spare itself the weights' or the inputs' part.
+  enum class Toward { kAll, kWeights, kInputs };
+  absl::Status Backward(absl::Span<const Tensor> output_gradients,
+                        Toward toward = Toward::kAll);
   absl::Status ZeroGradients();
+  // Moves the target weights this share of the way to the trained ones.
+  absl::Status MoveTargets(double share);
 
   // By "<layer>.<parameter>", and by a state's name for its initial value.
   absl::StatusOr<std::map<std::string, Tensor>> Gradients() const;
@@ -105,8 +113,11 @@ class Backprop {
     float* weights;
     float* gradients;
     int64_t size;
+    float* targets;  // A third block, or null.
   };
-  Flat flat() const { return {*engine_, weights_, gradients_, trained_size_}; }
+  Flat flat() const {
+    return {*engine_, weights_, gradients_, trained_size_, targets_};
+  }
   int64_t bytes() const { return bytes_; }
   // False if every way from the weights to the outputs is cut, as by an argmax.
   bool has_gradients() const;
@@ -142,6 +153,7 @@ class Backprop {
   void Connect(const Objective& objective);
   absl::Status Derive(const BackpropOptions& options);
   absl::Status Allocate(const BackpropOptions& options);
+  void UseWeights(float* block);
   absl::Status Load(const Window& window);
   absl::Status LoadGivenStates(const Window& window,
                                std::vector<float>& resets);
@@ -184,6 +196,8 @@ class Backprop {
   train::Backward backward_;
   std::vector<train::Stage> forward_stages_;
   std::vector<train::Stage> backward_stages_;
+  std::vector<train::Stage> stages_to_weights_;  // Parts of the backward ones.
+  std::vector<train::Stage> stages_to_inputs_;
   std::vector<Trained> trained_;
   std::vector<ops::BufferId> input_gradients_;
   std::vector<ops::BufferId> start_gradients_;
@@ -197,14 +211,17 @@ class Backprop {
   std::vector<float*> addresses_;  // For each buffer.
   float* weights_ = nullptr;
   float* gradients_ = nullptr;
+  float* targets_ = nullptr;
 
   // Of the last window.
   int64_t steps_ = 0;
   int64_t rows_ = 0;
   uint64_t key_ = 0;
+  bool by_targets_ = false;
   bool resets_midway_ = false;
   std::vector<GivenState> given_states_;  // In the order of their steps.
   enum class Phase { kNothing, kForward, kBackward } phase_ = Phase::kNothing;
+  Toward toward_ = Toward::kAll;
   std::vector<ops::Argument> arguments_;
 };
 

@@ -121,6 +121,12 @@ absl::Status Backprop::Derive(const BackpropOptions& options) {
   forward_stages_ = train::Schedule(all.first(forward_ops), program_.states);
   backward_stages_ =
       train::Schedule(all.subspan(forward_ops), backward_.carries);
+  if (graph_.states().empty()) {
+    stages_to_weights_ =
+        train::StagesFor({backward_.gradients.begin(), rest}, backward_stages_);
+    stages_to_inputs_ = train::StagesFor(
+        {input_gradients_.begin(), input_gradients_.end()}, backward_stages_);
+  }
   for (const train::Stage& stage : forward_stages_) {
     for (const ops::Op* op : stage.ops) {
       const auto* norm = op->As<ops::BatchNorm>();
@@ -174,6 +180,8 @@ absl::Status Backprop::Allocate(const BackpropOptions& options) {
           std::exchange(shared_size, shared_size + Aligned(buffer.size));
     }
   }
+  const int64_t targets_offset = shared_size;
+  if (options.target_weights) shared_size += trained_size_;
   double scratch = 0;
   for (const ops::Op& op : program_.ops) {
     scratch = std::max(scratch, engine_->ScratchBytes(op.primitive, capacity_));
@@ -200,6 +208,10 @@ absl::Status Backprop::Allocate(const BackpropOptions& options) {
                                          : arena + buffer.offset * capacity_);
     if (buffer.data == nullptr) continue;
     RETURN_IF_ERROR(engine_->Write(buffer.data->values, addresses_.back()));
+  }
+  if (options.target_weights && trained_size_ > 0) {
+    targets_ = weights_ + targets_offset;
+    RETURN_IF_ERROR(engine_->Copy(weights_, trained_size_, targets_));
   }
   if (normalizers.values.empty()) return absl::OkStatus();
   return engine_->Write(normalizers.values, gradients_ + trained_size_);

@@ -108,6 +108,21 @@ std::vector<Stage> Schedule(absl::Span<const ops::Op> ops,
   return stages;
 }
 
+std::vector<Stage> StagesFor(std::set<ops::BufferId> wanted,
+                             absl::Span<const Stage> stages) {
+  std::vector<Stage> needed;
+  for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) {
+    const ops::Op& op = *stage->ops[0];
+    if (std::ranges::none_of(
+            op.outputs, [&](ops::BufferId id) { return wanted.contains(id); }))
+      continue;
+    wanted.insert(op.inputs.begin(), op.inputs.end());
+    needed.push_back(*stage);
+  }
+  std::ranges::reverse(needed);
+  return needed;
+}
+
 int64_t PlaceBuffers(ops::Program& program,
                      absl::Span<const Stage* const> stages,
                      const std::vector<ops::BufferId>& kept) {

@@ -1,0 +1,179 @@
+#include "core/learn/replay.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace reflexd::learn {
+
+int64_t ReplaySpec::RowBytes() const {
+  return int64_t{sizeof(float)} * (2 * features + actions + 2);
+}
+
+int64_t ReplaySpec::EpisodeBytes() const {
+  constexpr int64_t kBookkeeping = 96;
+  return (horizon + 1) *
+         (int64_t{sizeof(float)} * (features + actions) + kBookkeeping);
+}
+
+int64_t ReplaySpec::Bytes() const {
+  return (own_rows + shown_rows) * RowBytes() + episodes * EpisodeBytes();
+}
+
+const float* Replay::Ring::row(int64_t index) const {
+  return &blocks_[index / kBlockRows][index % kBlockRows * width_];
+}
+
+float* Replay::Ring::Append() {
+  const int64_t index = added_++ % capacity_;
+  if (index / kBlockRows == std::ssize(blocks_))
+    blocks_.emplace_back(std::min(kBlockRows, capacity_ - index) * width_);
+  return &blocks_[index / kBlockRows][index % kBlockRows * width_];
+}
+
+Replay::Replay(const ReplaySpec& spec)
+    : spec_(spec),
+      own_(spec.own_rows, spec.RowBytes() / int64_t{sizeof(float)}),
+      shown_(spec.shown_rows, spec.RowBytes() / int64_t{sizeof(float)}) {}
+
+void Replay::Emit(Episode& episode, absl::Span<const float> successor,
+                  bool terminal) {
+  double reward = 0;
+  double discount = 1;
+  for (const Step& step : episode.waiting) {
+    reward += discount * step.reward;
+    discount *= spec_.gamma;
+  }
+  const Step& first = episode.waiting.front();
+  const auto write = [&](float* row) {
+    row = std::ranges::copy(first.values, row).out;
+    *row++ = static_cast<float>(reward);
+    *row++ = terminal ? 0 : static_cast<float>(discount);
+    std::ranges::copy(successor, row);
+  };
+  if (!first.demonstrated) write(own_.Append());
+  if (first.demonstrated || first.overridden) write(shown_.Append());
+  episode.waiting.erase(episode.waiting.begin());
+}
+
+void Replay::EmitAll(Episode& episode, absl::Span<const float> successor,
+                     bool terminal) {
+  while (!episode.waiting.empty()) Emit(episode, successor, terminal);
+}
+
+void Replay::CutOff(Episode& episode) {
+  if (episode.waiting.empty()) return;
+  if (episode.successor.empty()) {
+    // Nobody knows what came of the last step, but the others led to it.
+    episode.successor = std::move(episode.waiting.back().values);
+    episode.successor.resize(spec_.features);
+    episode.waiting.pop_back();
+    ++masked_;
+  }
+  EmitAll(episode, episode.successor, /*terminal=*/false);
+}
+
+void Replay::ForgetSilentEpisodes() {
+  // At most half of them can have been seen since.
+  const int64_t recently = seen_ - spec_.episodes / 2;
+  for (auto entry = episodes_.begin(); entry != episodes_.end();) {
+    if (entry->second.last_seen > recently) {
+      ++entry;
+      continue;
+    }
+    CutOff(entry->second);
+    entry = episodes_.erase(entry);
+  }
+}
+
+void Replay::Add(const Transition& step) {
+  const std::pair key(step.robot, step.demonstrated);
+  if (std::ssize(episodes_) >= spec_.episodes && !episodes_.contains(key))
+    ForgetSilentEpisodes();
+  Episode& episode = episodes_[key];
+  episode.last_seen = ++seen_;
+  if (!step.follows || episode.waiting.empty()) {
+    CutOff(episode);
+    episode.discounted_rewards = 0;
+  } else if (step.overridden && !episode.waiting.back().overridden) {
+    // The policy gets no credit for what a person makes of its mistakes.
+    EmitAll(episode, step.observation, /*terminal=*/false);
+  } else if (std::ssize(episode.waiting) == spec_.horizon) {
+    Emit(episode, step.observation, /*terminal=*/false);
+  }
+
+  Step& waiting = episode.waiting.emplace_back(
+      Step{{}, step.reward, step.overridden, step.demonstrated});
+  waiting.values.resize(spec_.features + spec_.actions);
+  std::ranges::copy(
+      step.action,
+      std::ranges::copy(step.observation, waiting.values.data()).out);
+  episode.successor.assign(step.next_observation.begin(),
+                           step.next_observation.end());
+
+  double& sum = episode.discounted_rewards;
+  sum = spec_.gamma * sum + step.reward;
+  returns_.Add({static_cast<float>(sum)});
+  largest_return_ = std::max(largest_return_, std::abs(sum));
+
+  if (!step.terminated && !step.truncated) return;
+  if (step.terminated) EmitAll(episode, step.observation, /*terminal=*/true);
+  CutOff(episode);
+  episodes_.erase(key);
+}
+
+void Replay::Skip(const Transition& step) {
+  ++masked_;
+  const auto entry = episodes_.find({step.robot, step.demonstrated});
+  if (entry == episodes_.end()) return;
+  CutOff(entry->second);
+  episodes_.erase(entry);
+}
+
+void Replay::Draw(int64_t rows, Random& random, ReplayBatch& batch) const {
+  const int64_t features = spec_.features;
+  for (Tensor* tensor : {&batch.observations, &batch.successors}) {
+    tensor->shape = {1, rows, features};
+    tensor->values.resize(rows * features);
+  }
+  batch.actions.resize(rows * spec_.actions);
+  batch.rewards.resize(rows);
+  batch.discounts.resize(rows);
+  // A few rows are not worth half of each batch.
+  const int64_t shown =
+      own_.size() == 0 ? rows : std::min(rows / 2, shown_.size());
+  for (int64_t i = 0; i < rows; ++i) {
+    const Ring& ring = i < shown ? shown_ : own_;
+    const float* row = ring.row(random.Below(ring.size()));
+    std::copy_n(row, features, &batch.observations.values[i * features]);
+    row += features;
+    std::copy_n(row, spec_.actions, &batch.actions[i * spec_.actions]);
+    row += spec_.actions;
+    batch.rewards[i] = *row++;
+    batch.discounts[i] = *row++;
+    std::copy_n(row, features, &batch.successors.values[i * features]);
+  }
+}
+
+double Replay::ReturnScale() const {
+  // A rare reward adds little to the deviation, and would be blown up by it.
+  constexpr double kMostDeviations = 5;
+  return std::max(std::sqrt(returns_.Variance(0)),
+                  largest_return_ / kMostDeviations);
+}
+
+void Replay::Save(NumberWriter& writer) const {
+  writer.Whole(masked_);
+  for (const double number :
+       {returns_.count, returns_.mean[0], returns_.squares[0], largest_return_})
+    writer.Real(number);
+}
+
+void Replay::Restore(NumberReader& reader) {
+  masked_ = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
+  returns_.count = std::max(reader.Real(), 0.0);
+  returns_.mean[0] = reader.Real();
+  returns_.squares[0] = std::max(reader.Real(), 0.0);
+  largest_return_ = reader.Real();
+}
+
+}  // namespace reflexd::learn
