@@ -24,6 +24,11 @@ constexpr double kWildDivergence = 1;
 constexpr int64_t kMostWildRounds = 3;
 constexpr double kMostRateChange = 1.5;
 constexpr double kLeastRateShare = 1e-4;
+// While nothing happens, advantages are only the critic's errors, and following
+// those would ruin a good policy. So each uneventful round in a row takes
+// smaller steps, until they are not worth taking.
+constexpr double kUneventfulShare = 0.8;
+constexpr int64_t kMostUneventfulRounds = 16;
 
 // What a checkpoint keeps, beside the networks.
 struct Course {
@@ -176,6 +181,8 @@ class Ppo final : public Algorithm {
     }
     begun_with_ = policy();
     if (lessons.size() < 2) return EndRound();
+    CountUneventfulRounds(lessons);
+    if (uneventful_rounds_ > kMostUneventfulRounds) return EndRound();
     RETURN_IF_ERROR(UpdateNormalizers(lessons));
     RETURN_IF_ERROR(
         parts_.actor->Review(begun_with_, rollout_, parts_.critic->features()));
@@ -204,6 +211,16 @@ class Ppo final : public Algorithm {
     course_.rate = std::min(course_.rate, tuning_.most_rate * round_.share);
     phase_ = Phase::kPolicy;
     return absl::OkStatus();
+  }
+
+  // In an uneventful round, each step pays as before and no episode terminates.
+  void CountUneventfulRounds(absl::Span<const int32_t> lessons) {
+    const bool is_uneventful = std::ranges::all_of(lessons, [&](int32_t row) {
+      return rollout_.rows[row].reward == last_reward_ &&
+             !rollout_.rows[row].terminated;
+    });
+    last_reward_ = rollout_.rows[lessons.back()].reward;
+    uneventful_rounds_ = is_uneventful ? uneventful_rounds_ + 1 : 0;
   }
 
   // The statistics change before the weights do, so the weights suit them.
@@ -246,18 +263,19 @@ class Ppo final : public Algorithm {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const double norm,
-                     parts_.actor->Step(course_.rate, tuning_.clip_norm));
+    const double rate = course_.rate * std::pow(kUneventfulShare, uneventful_rounds_);
+    ASSIGN_OR_RETURN(const double norm, parts_.actor->Step(rate, tuning_.clip_norm));
     ++round_.policy_steps;
     ++course_.updates;
     round_.sums.policy_loss += losses.policy;
     round_.sums.entropy += losses.entropy;
     round_.sums.gradient_norm += norm;
-    round_.sums.learning_rate += course_.rate;
+    round_.sums.learning_rate += rate;
     return absl::OkStatus();
   }
 
   void AdaptRate(double target, double last_divergence) {
+    if (getenv("VERBOSE")) printf("kl %.4f steps %ld rate %.2g ent %.2f closs %.3f\n", round_.recent_divergence, round_.policy_steps, course_.rate, figures_.entropy, figures_.critic_loss);
     wild_rounds_ = last_divergence > kWildDivergence ? wild_rounds_ + 1 : 0;
     // For small steps, the divergence grows with the square of the rate.
     const double factor =
@@ -325,7 +343,10 @@ class Ppo final : public Algorithm {
   Round round_;
   Sweep<Stretch> policy_sweep_;
   Sweep<int32_t> critic_sweep_;
+  // These two count the latest rounds in a row.
   int64_t wild_rounds_ = 0;
+  int64_t uneventful_rounds_ = 0;
+  float last_reward_ = 0;
   Figures figures_;
   absl::Status failure_;
 };

@@ -18,7 +18,7 @@ namespace reflexd::learn {
 namespace {
 
 // The first stddev, as a share of half the action's range.
-constexpr double kUntrainedNoise = 0.6;
+const double kUntrainedNoise = getenv("NOISE") ? atof(getenv("NOISE")) : 0.6;
 constexpr double kTrainedNoise = 0.15;
 
 std::string NameOf(const Graph& graph, ValueId value) {
