@@ -2,7 +2,8 @@
 # docker build -t reflexd:cuda --target cuda .   for NVIDIA GPUs as well
 #
 # An image listens on all interfaces, so it starts only with --tokens,
-# --tls-client-ca or --allow-anonymous. See docs/install.md.
+# --tls-client-ca or --allow-anonymous. See docs/install.md. Add
+# --websocket-listen=0.0.0.0:8000 for openpi's clients.
 
 FROM mambaorg/micromamba:2.3.2 AS micromamba
 
@@ -26,7 +27,7 @@ ENV REFLEXD_LISTEN=0.0.0.0:50051 \
     REFLEXD_METRICS_LISTEN=0.0.0.0:9464 \
     REFLEXD_DATA_DIR=/var/lib/reflexd
 VOLUME /var/lib/reflexd
-EXPOSE 50051 50052 9464
+EXPOSE 50051 50052 9464 8000
 HEALTHCHECK --interval=10s --start-period=2m \
     CMD ["reflexctl", "health", "--server=127.0.0.1:50052"]
 ENTRYPOINT ["reflexd"]
@@ -50,7 +51,7 @@ ENV REFLEXD_LISTEN=0.0.0.0:50051 \
     REFLEXD_METRICS_LISTEN=0.0.0.0:9464 \
     REFLEXD_DATA_DIR=/var/lib/reflexd
 VOLUME /var/lib/reflexd
-EXPOSE 50051 50052 9464
+EXPOSE 50051 50052 9464 8000
 HEALTHCHECK --interval=10s --start-period=2m \
     CMD ["reflexctl", "health", "--server=127.0.0.1:50052"]
 ENTRYPOINT ["reflexd"]

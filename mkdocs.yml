@@ -34,6 +34,7 @@ nav:
       - ros2.md
       - same-computer.md
       - triton.md
+      - openpi.md
       - lifecycle.md
       - rollouts.md
       - a-robot-fell.md

@@ -2,7 +2,7 @@
 
 option(REFLEXD_CUDA "Build the CUDA backend if CUDA 12 or 13 is found" ON)
 
-# The modules that reflexd loads at run time. Empty without CUDA.
+# The modules that reflexd loads at run time.
 add_custom_target(reflexd_modules)
 
 # reflexd_cuda_module(target file_name sources...) makes lib<file_name>.so: the

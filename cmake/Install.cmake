@@ -1,5 +1,5 @@
 # What `cmake --install` puts in place, and the Debian package of the same.
-# Folders are not GNUInstallDirs': reflexd finds its CUDA module at ../lib.
+# Folders are not GNUInstallDirs': reflexd finds its modules at ../lib.
 
 include(CMakePackageConfigHelpers)
 
@@ -29,6 +29,9 @@ endif()
 install(TARGETS reflexd reflexctl RUNTIME DESTINATION bin)
 if(REFLEXD_HAVE_CUDA)
   install(TARGETS reflexd_cuda_module LIBRARY DESTINATION lib)
+endif()
+if(REFLEXD_HAVE_WEBSOCKET)
+  install(TARGETS reflexd_websocket_module LIBRARY DESTINATION lib)
 endif()
 install(FILES deploy/systemd/reflexd.service DESTINATION lib/systemd/system)
 install(FILES deploy/systemd/sysusers.conf DESTINATION lib/sysusers.d

@@ -16,7 +16,15 @@ from runtime_versions import drop_new_versions, symbols_with_two_meanings
 CUDA_MODULE = "lib/libreflexd_cuda.so"
 
 # Their code is compiled into the programs, so no library file leads to them.
-HEADER_PACKAGES = ("cli11", "fmt", "libhwy", "nlohmann_json", "xxhash")
+HEADER_PACKAGES = (
+    "cli11",
+    "fmt",
+    "libboost-headers",
+    "libhwy",
+    "msgpack-cxx",
+    "nlohmann_json",
+    "xxhash",
+)
 
 NOTICE = """\
 Reflexd is under the licence in LICENSE. It comes with the packages below, from
@@ -50,7 +58,7 @@ def write_licences(environment: Environment, libraries: set[str], bundle: Path) 
 
 
 def make_bundle(environment: Environment, build: Path, bundle: Path) -> None:
-    own = ["bin/reflexd", "bin/reflexctl"]
+    own = ["bin/reflexd", "bin/reflexctl", "lib/libreflexd_websocket.so"]
     if (build / CUDA_MODULE).exists():
         own.append(CUDA_MODULE)
     libraries = environment.libraries_of(build / file for file in own)

@@ -10,6 +10,7 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/devices/module_path.h"
 
 namespace reflexd {
 namespace {
@@ -33,9 +34,7 @@ std::string CudaModulePath() {
   if (const char* chosen = ChosenModule()) {
     return std::filesystem::absolute(chosen, ignored);
   }
-  const auto program = std::filesystem::read_symlink("/proc/self/exe", ignored);
-  // With no /proc this is in /lib, and never relative to the working directory.
-  return "/" / program.parent_path().parent_path() / "lib/libreflexd_cuda.so";
+  return ModulePath("libreflexd_cuda.so");
 }
 
 bool GpuSeemsPresent() {

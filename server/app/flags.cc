@@ -138,8 +138,11 @@ Setter AddressOrOff(std::optional<Address>& target) {
 std::vector<Flag> FlagsOf(ServerOptions& o) {
   return {
       {"listen", "HOST:PORT", "127.0.0.1:50051",
-       "Where to serve gRPC, or 'off' to serve on --unix-socket alone",
+       "Where to serve gRPC, or 'off' to serve on the other listeners alone",
        AddressOrOff(o.listen)},
+      {"websocket-listen", "HOST:PORT", "off",
+       "Where to serve openpi's WebSocket protocol",
+       AddressOrOff(o.websocket_listen)},
       {"metrics-listen", "HOST:PORT", "127.0.0.1:9464",
        "Where to serve /metrics, or 'off'", AddressOrOff(o.metrics_listen)},
       {"health-listen", "HOST:PORT", "off",
@@ -334,7 +337,8 @@ absl::StatusOr<std::variant<ServerOptions, HelpText>> ParseFlags(
                    Printable(what.substr(0, what.find("://"))));
   }
   for (const Flag& flag : flags) RETURN_IF_ERROR(Apply(flag));
-  if (!options.listen && options.unix_socket.empty())
+  if (!options.listen && !options.websocket_listen &&
+      options.unix_socket.empty())
     return Invalid(
         "--listen is off, so no client could connect; give --unix-socket too");
   if (!options.store.empty()) {

@@ -15,6 +15,7 @@ namespace reflexd {
 struct ServerOptions {
   std::optional<Address> listen;
   std::string unix_socket;
+  std::optional<Address> websocket_listen;
   std::optional<Address> health_listen;
   std::optional<Address> metrics_listen;
   int64_t max_connections = 0;  // 0 for as many as memory allows.

@@ -8,7 +8,9 @@
 #include "core/base/machine.h"
 #include "core/base/status.h"
 #include "server/app/repeat.h"
+#include "server/app/websocket_module.h"
 #include "server/observe/log.h"
+#include "server/transport/route_metrics.h"
 
 namespace reflexd {
 namespace {
@@ -28,6 +30,22 @@ int64_t ConnectionsThatMemoryAllows() {
   return std::max<int64_t>(AvailableMemoryBytes() / (int64_t{256} << 10), 1024);
 }
 
+absl::string_view ExposedFlag(const ServerOptions& options) {
+  if (options.listen && !IsLoopback(*options.listen)) return "--listen";
+  if (options.websocket_listen && !IsLoopback(*options.websocket_listen))
+    return "--websocket-listen";
+  return "";
+}
+
+// gRPC lets one thread poll at a time, so more loops mean more hand-overs.
+int LoopCount(const ServerOptions& options) {
+  return std::max(options.threads / 2, 1);
+}
+
+int MessageThreadCount(const ServerOptions& options) {
+  return std::max(options.threads, 2);
+}
+
 }  // namespace
 
 absl::Status FrontDoor::Open() {
@@ -37,8 +55,8 @@ absl::Status FrontDoor::Open() {
                                                      Wildcard::kIpv4AndIpv6)));
     address_ = socket_->name();
   }
-  RETURN_IF_ERROR(security_.Load(
-      options_.security, options_.listen && !IsLoopback(*options_.listen)));
+  RETURN_IF_ERROR(security_.Load(options_.security, ExposedFlag(options_)));
+  RETURN_IF_ERROR(Within("--websocket-listen", BindWebSocket()));
   reloading_ =
       Repeat(std::chrono::milliseconds(500), [this] { security_.Reload(); });
   trimming_ = Repeat(std::chrono::seconds(1), [this] { budgets_.TrimHeap(); });
@@ -69,6 +87,16 @@ absl::Status FrontDoor::Open() {
   return Within("--health-listen", ServeProbes());
 }
 
+absl::Status FrontDoor::BindWebSocket() {
+  if (!options_.websocket_listen) return absl::OkStatus();
+  ASSIGN_OR_RETURN(websocket_module_, LoadWebSocketModule());
+  ASSIGN_OR_RETURN(websocket_socket_,
+                   ServerSocket::BindTcp(*options_.websocket_listen,
+                                         Wildcard::kIpv4AndIpv6));
+  websocket_address_ = websocket_socket_->name();
+  return absl::OkStatus();
+}
+
 absl::Status FrontDoor::ServeProbes() {
   if (!options_.health_listen) return absl::OkStatus();
   RpcOptions rpc{.max_request_bytes = 4096};
@@ -91,6 +119,9 @@ absl::StatusOr<FrontDoor::Metrics> FrontDoor::ServeMetrics(
                          collect(sink);
                          acceptor_->connections().Collect(sink);
                          budgets_.Collect(sink);
+                         if (websocket_module_ == nullptr) return;
+                         CollectRoute(websocket_route_, "openpi", "infer",
+                                      /*is_stream=*/true, sink);
                        }));
   MetricsServer* const server = metrics.server.get();
   ASSIGN_OR_RETURN(
@@ -106,10 +137,8 @@ absl::StatusOr<FrontDoor::Metrics> FrontDoor::ServeMetrics(
 absl::StatusOr<std::unique_ptr<RpcServer>> FrontDoor::Serve(Router& router) {
   RpcOptions rpc{
       .tcp = std::move(socket_),
-      // gRPC lets one thread poll at a time, so more loops mean more
-      // hand-overs.
-      .loops = std::max(options_.threads / 2, 1),
-      .background_threads = std::max(options_.threads, 2),
+      .loops = LoopCount(options_),
+      .background_threads = MessageThreadCount(options_),
       .max_request_bytes = static_cast<int>(options_.max_request_bytes),
       .spin = options_.spin,
       .certificates = security_.certificates(),
@@ -120,6 +149,28 @@ absl::StatusOr<std::unique_ptr<RpcServer>> FrontDoor::Serve(Router& router) {
         Within("--unix-socket", ServerSocket::BindUnix(options_.unix_socket)));
   }
   return RpcServer::Start(std::move(rpc), router, *acceptor_, budgets_);
+}
+
+absl::StatusOr<std::unique_ptr<WebSocketDoor>> FrontDoor::ServeWebSockets(
+    Dispatcher& dispatcher) {
+  if (websocket_module_ == nullptr) return nullptr;
+  const auto is_ready = [this] {
+    return health_.condition() == HealthService::Condition::kReady;
+  };
+  return Within(
+      "--websocket-listen",
+      websocket_module_->start(
+          std::move(websocket_socket_),
+          {.dispatcher = dispatcher,
+           .route = websocket_route_,
+           .acceptor = *acceptor_,
+           .budgets = budgets_,
+           .certificates = security_.certificates(),
+           .tokens = security_.tokens(),
+           .is_ready = is_ready,
+           .max_request_bytes = static_cast<size_t>(options_.max_request_bytes),
+           .loops = LoopCount(options_),
+           .background_threads = MessageThreadCount(options_)}));
 }
 
 }  // namespace reflexd

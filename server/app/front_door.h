@@ -11,6 +11,7 @@
 #include "server/transport/call_memory.h"
 #include "server/transport/router.h"
 #include "server/transport/rpc_server.h"
+#include "server/websocket/door.h"
 
 namespace reflexd {
 
@@ -34,21 +35,28 @@ class FrontDoor {
   absl::StatusOr<Metrics> ServeMetrics(
       std::function<void(MetricSink&)> collect);
   absl::StatusOr<std::unique_ptr<RpcServer>> Serve(Router& router);
+  // Null without --websocket-listen.
+  absl::StatusOr<std::unique_ptr<WebSocketDoor>> ServeWebSockets(
+      Dispatcher& dispatcher);
 
   HealthService& health() { return health_; }
   int64_t max_connections() const { return acceptor_->connections().limit(); }
   // Each is HOST:PORT with the port that was bound, or "off".
   const std::string& address() const { return address_; }
+  const std::string& websocket_address() const { return websocket_address_; }
   const std::string& metrics_address() const { return metrics_address_; }
   const std::string& health_address() const { return health_address_; }
 
  private:
+  absl::Status BindWebSocket();
   absl::Status ServeProbes();
 
   const ServerOptions& options_;
   std::unique_ptr<ServerSocket> socket_;
+  std::unique_ptr<ServerSocket> websocket_socket_;
   std::unique_ptr<ServerSocket> metrics_socket_;
   std::string address_ = "off";
+  std::string websocket_address_ = "off";
   std::string metrics_address_ = "off";
   std::string health_address_ = "off";
 
@@ -60,6 +68,10 @@ class FrontDoor {
   HealthService health_;
   Router probes_;
   std::unique_ptr<RpcServer> probe_server_;
+  const WebSocketModule* websocket_module_ = nullptr;
+  // It has no gRPC method, which only the refusal of a robot's token would
+  // name.
+  Route websocket_route_{.role = Role::kRobot};
 };
 
 }  // namespace reflexd

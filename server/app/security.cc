@@ -7,17 +7,18 @@
 namespace reflexd {
 namespace {
 
-absl::Status CheckSecurityFlags(const SecurityFlags& flags, bool exposed) {
+absl::Status CheckSecurityFlags(const SecurityFlags& flags,
+                                absl::string_view exposed) {
   if (flags.tls_cert.empty() != flags.tls_key.empty())
     return Invalid("--tls-cert and --tls-key go together; give both");
   if (!flags.tls_client_ca.empty() && flags.tls_cert.empty())
     return Invalid("--tls-client-ca needs --tls-cert and --tls-key");
-  if (exposed && flags.tokens.empty() && flags.tls_client_ca.empty() &&
+  if (!exposed.empty() && flags.tokens.empty() && flags.tls_client_ca.empty() &&
       !flags.allow_anonymous) {
     return Invalid(
-        "--listen is beyond loopback, where anyone who reaches it could "
-        "replace "
-        "a model; give --tokens or --tls-client-ca, or else --allow-anonymous");
+        "%s is beyond loopback, where anyone who reaches it could %s a model; "
+        "give --tokens or --tls-client-ca, or else --allow-anonymous",
+        exposed, exposed == "--listen" ? "replace" : "run");
   }
   for (const std::string& path :
        {flags.tls_cert, flags.tls_key, flags.tls_client_ca, flags.tokens}) {
@@ -31,7 +32,8 @@ absl::Status CheckSecurityFlags(const SecurityFlags& flags, bool exposed) {
 
 }  // namespace
 
-absl::Status Security::Load(const SecurityFlags& flags, bool exposed) {
+absl::Status Security::Load(const SecurityFlags& flags,
+                            absl::string_view exposed) {
   RETURN_IF_ERROR(CheckSecurityFlags(flags, exposed));
   if (!flags.tls_cert.empty()) {
     const auto parse = [mutual = !flags.tls_client_ca.empty()](
@@ -54,7 +56,7 @@ absl::Status Security::Load(const SecurityFlags& flags, bool exposed) {
   RETURN_IF_ERROR(Within("--tokens", tokens_->Load()));
   // Later, removing the last one shuts everybody out.
   RETURN_IF_ERROR(Within("--tokens", tokens_->value()->CheckNotEmpty()));
-  if (exposed && !certificates_) {
+  if (!exposed.empty() && !certificates_) {
     Log(LogLevel::kWarning, "tokens_in_plaintext",
         {{"remedy", "give --tls-cert, unless the network encrypts them"}});
   }

@@ -21,8 +21,8 @@ struct SecurityFlags {
 // The server's certificates and tokens.
 class Security {
  public:
-  // `exposed` says that the server listens beyond loopback.
-  absl::Status Load(const SecurityFlags& flags, bool exposed);
+  // `exposed` is the flag of a listener beyond loopback, or empty.
+  absl::Status Load(const SecurityFlags& flags, absl::string_view exposed);
   // Takes up the files that have changed.
   void Reload();
 

@@ -129,6 +129,8 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   ASSIGN_OR_RETURN(const FrontDoor::Metrics metrics,
                    door.ServeMetrics(collect));
 
+  // Its sessions are always new, so it need not wait for the saved ones.
+  ASSIGN_OR_RETURN(auto websockets, door.ServeWebSockets(dispatcher));
   ASSIGN_OR_RETURN(
       const int64_t resumed,
       Within("cannot resume the saved sessions",
@@ -149,6 +151,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", door.address()},
+       {"websocket_listen", door.websocket_address()},
        {"unix_socket", options.unix_socket},
        {"metrics_listen", door.metrics_address()},
        {"health_listen", door.health_address()},
@@ -166,6 +169,8 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   // Traffic still arrives for a while after Kubernetes sends SIGTERM. A person
   // who presses Ctrl-C, or signals again, does not want to wait.
   if (signal == SIGTERM) signals.WaitAtMost(options.drain);
+  // Their sessions end with their connections, and so are not worth saving.
+  websockets.reset();
   // Before the server stops, which may wait for a conversion.
   return Suspend(dispatcher, store, options);
 }

@@ -1,6 +1,7 @@
 reflexd_folder(models
-  SOURCES evaluation.cc fleet_moments.cc gatherer.cc guard_settings.cc guards.cc
+  SOURCES action_port.cc
+          evaluation.cc fleet_moments.cc gatherer.cc guard_settings.cc guards.cc
           input_features.cc inputs.cc joint_order.cc model.cc
-          observation_sample.cc state_origin.cc version.cc
+          observation_sample.cc packed_elements.cc state_origin.cc version.cc
   PUBLIC reflexd::devices reflexd::formats reflexd::observe
   PRIVATE reflexd::cpu reflexd::train absl::flat_hash_map)

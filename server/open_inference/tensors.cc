@@ -1,149 +1,46 @@
 #include "server/open_inference/tensors.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
-#include <cstring>
-#include <limits>
-#include <type_traits>
-#include <utility>
 
-#include "core/base/float16.h"
-#include "core/base/narrow.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/graph/builder.h"
+#include "server/models/packed_elements.h"
 
 namespace reflexd::open_inference {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
 using Contents = inference::InferTensorContents;
 using Input = inference::ModelInferRequest::InferInputTensor;
 
-struct Boolean {
-  explicit operator float() const { return byte == 0 ? 0 : 1; }
-  uint8_t byte;
-};
-
-// `bytes` holds packed elements of type T.
 template <typename T>
-absl::Status Widen(absl::string_view bytes, std::vector<float>& values) {
-  if (bytes.size() % sizeof(T) != 0) {
-    return Invalid("it has %d bytes, but each element has %d", bytes.size(),
-                   sizeof(T));
-  }
-  values.resize(bytes.size() / sizeof(T));
-  for (size_t i = 0; i < values.size(); ++i) {
-    T element;
-    std::memcpy(&element, &bytes[i * sizeof(T)], sizeof(T));
-    if constexpr (std::is_integral_v<T> && sizeof(T) >= sizeof(float)) {
-      constexpr auto kLargest = static_cast<int32_t>(kLargestWhole);
-      if (std::cmp_greater(element, kLargest) ||
-          std::cmp_less(element, -kLargest)) {
-        return Invalid("element %d is %d, beyond the limit of +-%d", i, element,
-                       kLargest);
-      }
-    }
-    values[i] = static_cast<float>(element);
-  }
-  return absl::OkStatus();
+absl::Status ReadField(ElementType type,
+                       const google::protobuf::RepeatedField<T>& field,
+                       std::vector<float>& values) {
+  return UnpackElements(
+      type,
+      {reinterpret_cast<const char*>(field.data()), field.size() * sizeof(T)},
+      values);
 }
 
-template <typename T>
-absl::Status Widen(const google::protobuf::RepeatedField<T>& field,
-                   std::vector<float>& values) {
-  return Widen<T>(absl::string_view(reinterpret_cast<const char*>(field.data()),
-                                    field.size() * sizeof(T)),
-                  values);
-}
-
-template <typename T>
-T ElementOf(float value) {
-  if constexpr (std::is_same_v<T, Half>) {
-    return {RoundToHalf(value)};
-  } else if constexpr (std::is_same_v<T, Bfloat16>) {
-    return {RoundToBfloat16(value)};
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return value;
-  } else {
-    // The range keeps the conversion defined, whatever a model computes.
-    constexpr float kLimit = 0x1p62F;
-    return static_cast<T>(
-        static_cast<int64_t>(std::clamp(value, -kLimit, kLimit)));
-  }
-}
-
-// Packs `values` as elements of type T.
-template <typename T>
-void Narrow(absl::Span<const float> values, std::string& bytes) {
-  bytes.resize(values.size() * sizeof(T));
-  for (size_t i = 0; i < values.size(); ++i) {
-    const T element = ElementOf<T>(values[i]);
-    std::memcpy(&bytes[i * sizeof(T)], &element, sizeof(T));
-  }
-}
-
-// How the protocol names and packs each type of port.
+// How the protocol names each type of port.
 constexpr struct WireType {
   ElementType type;
   Datatype datatype;
-  absl::Status (*read)(absl::string_view, std::vector<float>&);
-  void (*write)(absl::Span<const float>, std::string&);
 } kWireTypes[] = {
-    {ElementType::kFloat32,
-     {"FP32", inference::TYPE_FP32},
-     Widen<float>,
-     Narrow<float>},
-    {ElementType::kUint8,
-     {"UINT8", inference::TYPE_UINT8},
-     Widen<uint8_t>,
-     Narrow<uint8_t>},
-    {ElementType::kFloat64,
-     {"FP64", inference::TYPE_FP64},
-     Widen<double>,
-     Narrow<double>},
-    {ElementType::kFloat16,
-     {"FP16", inference::TYPE_FP16},
-     Widen<Half>,
-     Narrow<Half>},
-    {ElementType::kBfloat16,
-     {"BF16", inference::TYPE_BF16},
-     Widen<Bfloat16>,
-     Narrow<Bfloat16>},
-    {ElementType::kBool,
-     {"BOOL", inference::TYPE_BOOL},
-     Widen<Boolean>,
-     Narrow<bool>},
-    {ElementType::kInt8,
-     {"INT8", inference::TYPE_INT8},
-     Widen<int8_t>,
-     Narrow<int8_t>},
-    {ElementType::kInt16,
-     {"INT16", inference::TYPE_INT16},
-     Widen<int16_t>,
-     Narrow<int16_t>},
-    {ElementType::kInt32,
-     {"INT32", inference::TYPE_INT32},
-     Widen<int32_t>,
-     Narrow<int32_t>},
-    {ElementType::kInt64,
-     {"INT64", inference::TYPE_INT64},
-     Widen<int64_t>,
-     Narrow<int64_t>},
-    {ElementType::kUint16,
-     {"UINT16", inference::TYPE_UINT16},
-     Widen<uint16_t>,
-     Narrow<uint16_t>},
-    {ElementType::kUint32,
-     {"UINT32", inference::TYPE_UINT32},
-     Widen<uint32_t>,
-     Narrow<uint32_t>},
-    {ElementType::kUint64,
-     {"UINT64", inference::TYPE_UINT64},
-     Widen<uint64_t>,
-     Narrow<uint64_t>},
+    {ElementType::kFloat32, {"FP32", inference::TYPE_FP32}},
+    {ElementType::kUint8, {"UINT8", inference::TYPE_UINT8}},
+    {ElementType::kFloat64, {"FP64", inference::TYPE_FP64}},
+    {ElementType::kFloat16, {"FP16", inference::TYPE_FP16}},
+    {ElementType::kBfloat16, {"BF16", inference::TYPE_BF16}},
+    {ElementType::kBool, {"BOOL", inference::TYPE_BOOL}},
+    {ElementType::kInt8, {"INT8", inference::TYPE_INT8}},
+    {ElementType::kInt16, {"INT16", inference::TYPE_INT16}},
+    {ElementType::kInt32, {"INT32", inference::TYPE_INT32}},
+    {ElementType::kInt64, {"INT64", inference::TYPE_INT64}},
+    {ElementType::kUint16, {"UINT16", inference::TYPE_UINT16}},
+    {ElementType::kUint32, {"UINT32", inference::TYPE_UINT32}},
+    {ElementType::kUint64, {"UINT64", inference::TYPE_UINT64}},
 };
 
 const WireType& WireTypeOf(ElementType type) {
@@ -160,23 +57,30 @@ absl::Status NoSuchDatatype(absl::string_view datatype) {
 absl::Status ReadRaw(absl::string_view datatype, absl::string_view bytes,
                      std::vector<float>& values) {
   for (const WireType& wire : kWireTypes) {
-    if (datatype == wire.datatype.name) return wire.read(bytes, values);
+    if (datatype == wire.datatype.name)
+      return UnpackElements(wire.type, bytes, values);
   }
   return NoSuchDatatype(datatype);
 }
 
 absl::Status ReadTyped(absl::string_view datatype, const Contents& contents,
                        std::vector<float>& values) {
-  if (datatype == "FP32") return Widen(contents.fp32_contents(), values);
-  if (datatype == "FP64") return Widen(contents.fp64_contents(), values);
-  if (datatype == "BOOL") return Widen(contents.bool_contents(), values);
-  if (datatype == "INT64") return Widen(contents.int64_contents(), values);
-  if (datatype == "UINT64") return Widen(contents.uint64_contents(), values);
+  using enum ElementType;
+  if (datatype == "FP32")
+    return ReadField(kFloat32, contents.fp32_contents(), values);
+  if (datatype == "FP64")
+    return ReadField(kFloat64, contents.fp64_contents(), values);
+  if (datatype == "BOOL")
+    return ReadField(kBool, contents.bool_contents(), values);
+  if (datatype == "INT64")
+    return ReadField(kInt64, contents.int64_contents(), values);
+  if (datatype == "UINT64")
+    return ReadField(kUint64, contents.uint64_contents(), values);
   if (datatype == "INT8" || datatype == "INT16" || datatype == "INT32") {
-    return Widen(contents.int_contents(), values);
+    return ReadField(kInt32, contents.int_contents(), values);
   }
   if (datatype == "UINT8" || datatype == "UINT16" || datatype == "UINT32") {
-    return Widen(contents.uint_contents(), values);
+    return ReadField(kUint32, contents.uint_contents(), values);
   }
   if (datatype == "FP16" || datatype == "BF16") {
     return Invalid("%s goes only in raw_input_contents", datatype);
@@ -282,8 +186,7 @@ void WriteOutputs(const Graph& graph, absl::Span<const absl::string_view> names,
     tensor.set_datatype(DatatypeOf(port.type).name);
     for (const int64_t size : leading_axes) tensor.add_shape(size);
     for (const int64_t size : graph.shape(port.value)) tensor.add_shape(size);
-    WireTypeOf(port.type).write(values[index],
-                                *response.add_raw_output_contents());
+    PackElements(port.type, values[index], *response.add_raw_output_contents());
   }
 }
 

@@ -66,6 +66,13 @@ std::string PeerFromUri(std::string uri) {
                       rest.substr(std::min(rest.rfind(':'), rest.size())));
 }
 
+std::string PeerOfSocket(int socket) {
+  sockaddr_storage name{};
+  socklen_t size = sizeof(name);
+  getpeername(socket, reinterpret_cast<sockaddr*>(&name), &size);
+  return OriginOf(socket, name, nullptr).peer;
+}
+
 absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Start(
     ConnectionLimits limits) {
   const int epoll = epoll_create1(EPOLL_CLOEXEC);

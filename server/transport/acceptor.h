@@ -79,5 +79,7 @@ class Acceptor {
 
 // The Connection::Origin::peer of a connection that gRPC calls `uri`.
 std::string PeerFromUri(std::string uri);
+// The same, of a connected socket.
+std::string PeerOfSocket(int socket);
 
 }  // namespace reflexd

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/observe/log.h"
+#include "server/transport/route_metrics.h"
 
 namespace reflexd {
 
@@ -39,26 +40,11 @@ std::vector<std::string> Router::services() const {
 
 void Router::Collect(MetricSink& sink) const {
   for (const auto& [path, route] : routes_) {
-    const MetricSink::Labels labels = {
-        {"service", std::string(route.method->service()->full_name())},
-        {"method", std::string(route.method->name())}};
-    for (int code = 0; code < Route::kStatusCodes; ++code) {
-      const int64_t count = route.outcomes[code].value();
-      if (code != 0 && count == 0) continue;
-      MetricSink::Labels with_code = labels;
-      with_code.emplace_back("code", absl::StatusCodeToString(
-                                         static_cast<absl::StatusCode>(code)));
-      sink.AddCounter("reflexd_requests_total",
-                      "Calls, and messages of two-way streams, by status.",
-                      with_code, count);
-    }
-    sink.AddHistogram("reflexd_request_duration_seconds",
-                      "From reading a request to having its reply.", labels,
-                      route.latency);
-    if (route.method->client_streaming() || route.method->server_streaming()) {
-      sink.AddGauge("reflexd_streams_open", "Open streams.", labels,
-                    static_cast<double>(route.open_streams.value()));
-    }
+    CollectRoute(
+        route, std::string(route.method->service()->full_name()),
+        std::string(route.method->name()),
+        route.method->client_streaming() || route.method->server_streaming(),
+        sink);
   }
 }
 

@@ -3,7 +3,7 @@ reflexd_folder(fuzz_targets
   SOURCES file_targets.cc request_targets.cc shared_memory_rig.cc targets.cc
   PUBLIC reflexd::base reflexd::transport
   PRIVATE reflexd::arrays reflexd::cpu reflexd::formats reflexd::open_inference
-          reflexd::services PkgConfig::xxhash)
+          reflexd::openpi reflexd::services PkgConfig::xxhash)
 
 if(REFLEXD_SANITIZE MATCHES fuzzer)
   add_executable(fuzzer fuzzer.cc)

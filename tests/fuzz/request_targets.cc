@@ -7,6 +7,7 @@
 #include "core/formats/json.h"
 #include "reflex/v1/inference.pb.h"
 #include "server/open_inference/service.h"
+#include "server/openpi/conversation.h"
 #include "server/services/health_service.h"
 #include "server/services/services.h"
 #include "server/sessions/dispatcher.h"
@@ -100,6 +101,7 @@ class Served {
     return *kServed;
   }
 
+  Dispatcher& dispatcher() { return dispatcher_; }
   Router& router() { return router_; }
   Route& route(size_t method) { return *router_.Find(kMethods[method]); }
 
@@ -172,6 +174,28 @@ bool Requests(absl::string_view bytes) {
                              message.substr(1));
   }
   return all;
+}
+
+bool Openpi(absl::string_view bytes) {
+  const std::vector<absl::string_view> parts =
+      absl::StrSplit(bytes, "\nNEXT\n");
+  openpi::Conversation conversation(Served::Fresh().dispatcher(),
+                                    {.role = Role::kRobot}, parts[0], 1);
+  Require(!conversation.Greeting().empty(), "the server speaks first");
+  OneExchange receiver;
+  for (const absl::string_view part : absl::MakeSpan(parts).subspan(1)) {
+    // A copy, so that a read beyond its end is noticed.
+    const std::vector<char> message(part.begin(), part.end());
+    const auto answered = std::make_shared<std::promise<absl::Status>>();
+    conversation.Answer({message.data(), message.size()}, receiver,
+                        [answered](const absl::StatusOr<openpi::Reply>& reply) {
+                          answered->set_value(reply.status());
+                        });
+    const absl::Status status = answered->get_future().get();
+    Require(!absl::IsInternal(status), "a refusal names its cause");
+    if (!status.ok()) return false;
+  }
+  return true;
 }
 
 bool SharedMemory(absl::string_view bytes) {

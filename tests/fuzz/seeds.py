@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import h5py
+import msgpack
 import numpy as np
 from tritonclient.grpc import service_pb2
 
@@ -163,7 +164,25 @@ def shared_memory():
     return [b"\nNEXT\n".join([hello, *mailboxes[:end]]) for end in (0, 1, len(steps))]
 
 
+def openpi():
+    def array(values, dtype):
+        values = np.array(values, dtype)
+        fields = {b"dtype": values.dtype.str, b"shape": values.shape}
+        return {b"__ndarray__": True, b"data": values.tobytes(), **fields}
+
+    scalar = {b"__npgeneric__": True, b"data": 3, b"dtype": "<i8"}
+    messages = [
+        {"x": array([1, 2], "<f8"), "ids": scalar, "prompt": "go", "session_id": "a"},
+        {"endpoint": "reset", "session_id": "a"},
+        {"observation": {"x": [1, -2.5], "ids": array([[4]], ">u2")}},
+        {"endpoint": "infer", "a.x": array([0, 1], "|b1"), "b/ids": [True]},
+    ]
+    for path in b"/gru", b"/guarded", b"/two":
+        yield b"\nNEXT\n".join([path, *map(msgpack.packb, messages)])
+
+
 SEEDS = {
+    "openpi": openpi,
     "shared": shared_memory,
     "onnx": onnx_files,
     "json": descriptions,

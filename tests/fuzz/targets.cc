@@ -10,7 +10,8 @@ Target FindTarget(absl::string_view name) {
   constexpr std::pair<absl::string_view, Target> kTargets[] = {
       {"native", NativeFile}, {"json", JsonFile},     {"tar", TarFile},
       {"onnx", OnnxFile},     {"npz", NumpyFile},     {"csv", CsvFile},
-      {"token", Token},       {"requests", Requests}, {"shared", SharedMemory}};
+      {"token", Token},       {"requests", Requests}, {"shared", SharedMemory},
+      {"openpi", Openpi}};
   for (const auto& [own, target] : kTargets) {
     if (own == name) return target;
   }

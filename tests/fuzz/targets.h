@@ -22,6 +22,9 @@ bool Requests(absl::string_view bytes);
 // What a client writes, parted as above: its hello, and then each time the
 // beginning of its mailbox, from the label on.
 bool SharedMemory(absl::string_view bytes);
+// The messages of one connection in openpi's protocol, parted as above. The
+// first is the path.
+bool Openpi(absl::string_view bytes);
 
 using Target = bool (*)(absl::string_view);
 

@@ -114,7 +114,7 @@ class Pod:
 
 
 def free_ports():
-    return {port: free_port() for port in (50051, 50052, 9464, 8404)}
+    return {port: free_port() for port in (50051, 50052, 9464, 8404, 8000)}
 
 
 @contextlib.contextmanager

@@ -36,6 +36,8 @@ VALUES = {
         "imagePullSecrets": [{"name": "mine"}],
         "podDisruptionBudget": {"maxUnavailable": "25%"},
         "service": {"type": "LoadBalancer", "port": 8001, "annotations": {"a": "b"}},
+        "websocket": {"enabled": True, "service": {"type": "NodePort", "port": 443}},
+        "networkPolicy": {"enabled": True, "clients": [{"podSelector": {}}]},
         "monitoring": {
             "serviceMonitor": True,
             "alerts": True,

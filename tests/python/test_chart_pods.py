@@ -12,7 +12,7 @@ import pytest
 import reflexd
 from authority import Authority
 from chart_support import Pod, contents, free_ports, nameserver, render
-from harness import CARTPOLE, PATIENCE, http_status, tool, wait_for
+from harness import CARTPOLE, PATIENCE, http_status, run, tool, wait_for
 
 OBSERVATION = np.array([0, 0.05], np.float32)
 
@@ -75,6 +75,40 @@ def test_the_defaults_serve_securely_and_drain(tmp_path):
         wait_for("readiness to end", lambda: not passes(pod, "readinessProbe"))
         assert passes(pod, "livenessProbe")
     assert (tmp_path / "pod/data/reflexd.db").exists()
+
+
+def test_openpis_clients_have_a_service_and_pass_the_network_policy(
+    tmp_path, monkeypatch
+):
+    openpi = pytest.importorskip("openpi_support")
+    assert ("Service", "reflexd-websocket") not in render()
+    peers = [{"namespaceSelector": {"matchLabels": {"team": "arms"}}}]
+    objects = render(
+        {
+            "websocket": {"enabled": True},
+            "networkPolicy": {"enabled": True, "clients": peers},
+            "extraArgs": [f"--model=pole={CARTPOLE}"],
+        }
+    )
+    (port,) = objects["Service", "reflexd-websocket"]["spec"]["ports"]
+    rule = objects["NetworkPolicy", "reflexd"]["spec"]["ingress"][0]
+    assert rule["from"] == peers and {"port": port["targetPort"]} in rule["ports"]
+    robot = credentials(objects, "robot", tmp_path)
+    monkeypatch.setenv("SSL_CERT_FILE", str(robot["tls_ca"]))
+    with server_pod(objects, tmp_path / "pod") as pod:
+        numbers = {p["name"]: p["containerPort"] for p in pod.container["ports"]}
+        address = f"wss://{pod.address(numbers[port['targetPort']])}"
+        policy = openpi.Policy(address, api_key=robot["token"])
+        assert policy.infer({"observation": OBSERVATION})["actions"].shape == (1, 1)
+        with pytest.raises(Exception, match="HTTP 401"):
+            openpi.Policy(address)
+        # The client checks the Service's name against the certificate.
+        secret = contents(objects["Secret", "reflexd-tls"])
+        names = run(
+            *(tool("openssl"), "x509", "-noout", "-ext", "subjectAltName"),
+            input=secret["tls.crt"].decode(),
+        )
+        assert "DNS:reflexd-websocket.robots.svc," in names.stdout
 
 
 def test_client_certificates_in_place_of_tokens(tmp_path):

@@ -59,7 +59,7 @@ def test_the_package_holds_working_programs(
     monkeypatch.chdir(tmp_path)
     for root in usr, prefix:
         monkeypatch.setattr(harness, "BIN", root / "bin")
-        server = serve()
+        server = serve("--websocket-listen=127.0.0.1:0")  # It needs its module.
         server.ctl("upload", "cartpole", CARTPOLE)
         assert "force: " in server.ctl("step", "cartpole", "--reset", "0,0.05").stdout
         for binary in [*root.glob("bin/*"), *root.glob("lib/*.so")]:

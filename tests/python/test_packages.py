@@ -126,6 +126,12 @@ def test_bundled_libraries_keep_their_licences(unpacked):
         assert not licence.startswith("GPL") or "GCC-exception" in licence
 
 
+def test_the_websocket_module_fits_the_packaged_server(unpacked, serve, monkeypatch):
+    monkeypatch.setattr(harness, "BIN", unpacked / "bin")
+    address = serve("--websocket-listen=127.0.0.1:0").ready["websocket_listen"]
+    assert harness.http_status(f"http://{address}/healthz") == (200, "OK\n")
+
+
 def test_the_cuda_module_fits_the_packaged_server(unpacked):
     if not (unpacked / "lib/libreflexd_cuda.so").exists():
         pytest.skip("this build has no CUDA backend")

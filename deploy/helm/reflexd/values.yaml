@@ -84,6 +84,23 @@ service:
   port: 50051
   annotations: {}
 
+# openpi's protocol, with the same tokens and TLS, on a Service of its own.
+websocket:
+  enabled: false
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+
+# Closes every port but those below. Each list holds peers of a NetworkPolicy,
+# and an empty one admits everyone.
+networkPolicy:
+  enabled: false
+  # For gRPC and openpi's protocol.
+  clients: []
+  # For metrics.
+  monitoring: []
+
 # HAProxy, in front of several replicas.
 proxy:
   # Turn it off only for a mesh that hashes on the `reflex-session` header.

@@ -28,11 +28,11 @@ groups:
       # are refused with FAILED_PRECONDITION and do no harm.
       - alert: ReflexdStepsRefused
         expr: |
-          sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer", code!~"OK|FAILED_PRECONDITION"}[5m]))
-            / sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer"}[5m]))
+          sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer|infer", code!~"OK|FAILED_PRECONDITION"}[5m]))
+            / sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer|infer"}[5m]))
             > 0.01
-          or sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer", code!="OK"}[5m]))
-            / sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer"}[5m]))
+          or sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer|infer", code!="OK"}[5m]))
+            / sum by (job) (rate(reflexd_requests_total{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer|infer"}[5m]))
             > 0.25
         for: 5m
         labels: {severity: critical}
@@ -42,7 +42,7 @@ groups:
       - alert: ReflexdStepsSlow
         expr: |
           histogram_quantile(0.99, sum by (job, instance, le) (
-            rate(reflexd_request_duration_seconds_bucket{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer"}[5m])
+            rate(reflexd_request_duration_seconds_bucket{job="reflexd", method=~"EvaluateStep|StreamSteps|ModelInfer|ModelStreamInfer|infer"}[5m])
           )) > 0.01
         for: 10m
         labels: {severity: warning}

@@ -24,6 +24,11 @@ data:
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $secret).data | default dict }}
 {{- $host := include "reflexd.host" . }}
 {{- $own := list $name (print $name "." .Release.Namespace) $host (print $host "." .Values.clusterDomain) }}
+{{- if .Values.websocket.enabled }}
+{{- $socket := print $name "-websocket" }}
+{{- $inside := print $socket "." .Release.Namespace }}
+{{- $own = concat $own (list $socket $inside (print $inside ".svc") (print $inside ".svc." .Values.clusterDomain)) }}
+{{- end }}
 {{- $hosts := concat $own (list "localhost" "127.0.0.1" .Values.tls.serverName) .Values.tls.hosts | compact | uniq }}
 {{- $listed := join "," $hosts | b64enc }}
 {{- if ne (get $kept "hosts") $listed }}

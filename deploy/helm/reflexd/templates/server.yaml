@@ -58,6 +58,9 @@ spec:
           securityContext: {{- include "reflexd.containerSecurity" . | nindent 12 }}
           args:
             - --listen=0.0.0.0:50051
+            {{- if .Values.websocket.enabled }}
+            - --websocket-listen=0.0.0.0:8000
+            {{- end }}
             - --health-listen=0.0.0.0:50052
             - --metrics-listen=0.0.0.0:9464
             - --drain={{ .Values.shutdown.drainSeconds }}s
@@ -95,6 +98,9 @@ spec:
           {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
+            {{- if .Values.websocket.enabled }}
+            - {name: websocket, containerPort: 8000}
+            {{- end }}
             - {name: health, containerPort: 50052}
             - {name: metrics, containerPort: 9464}
           # Ten minutes to load the models.
