@@ -26,7 +26,9 @@ def url(server, path="", scheme="ws"):
 
 def raw(address, **options):
     """A connection that has read the server's first message."""
-    socket = connect(address, max_size=None, open_timeout=PATIENCE, **options)
+    socket = connect(
+        address, max_size=None, open_timeout=PATIENCE, legacy=True, **options
+    )
     packing.unpackb(socket.recv(PATIENCE))
     return socket
 
