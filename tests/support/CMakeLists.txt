@@ -1,8 +1,12 @@
 reflexd_folder(test_support
-  SOURCES corpus.cc graphs.cc playground.cc testing.cc
+  SOURCES corpus.cc graphs.cc testing.cc
   PUBLIC reflexd::plan GTest::gmock nlohmann_json::nlohmann_json)
 target_compile_definitions(reflexd_test_support
   PRIVATE REFLEXD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+reflexd_folder(playground
+  SOURCES playground.cc
+  PUBLIC reflexd::learn reflexd::test_support)
 
 # It replaces operator new, so only the tests that count link it.
 add_library(counted_allocations OBJECT allocations.cc)
