@@ -19,6 +19,7 @@ reflexd_test(core_test
           formats/rltools_test.cc
           graph/builder_test.cc layers/layers_test.cc
           layers/torch_test.cc main.cc plan/plan_test.cc
+          learn/ppo_test.cc
           train/backprop_test.cc train/trainer_test.cc
           formats/onnx_cases_test.cc formats/onnx_test.cc
   DEPS reflexd::backend_suite reflexd::cpu reflexd::onnx_file

@@ -1,16 +1,12 @@
 #include <algorithm>
 #include <cmath>
-#include <map>
 
+#include "core/base/status.h"
 #include "core/cpu/cpu_backend.h"
-#include "core/formats/checkpoint.h"
 #include "core/formats/json.h"
-#include "core/formats/trainers_noise.h"
-#include "core/learn/ppo_policy.h"
 #include "core/learn/rollout.h"
 #include "core/learn/untrained.h"
 #include "tests/core/backends/layer_cases.h"
-#include "tests/support/corpus.h"
 #include "tests/support/graphs.h"
 #include "tests/support/playground.h"
 #include "tests/support/testing.h"
@@ -274,7 +270,7 @@ TEST_F(PpoTest, TakesAnyTraffic) {
          .truncated = one_in(30),
          .overridden = one_in(20)}));
     if (one_in(500) || (ppo->wanted() == 0 && one_in(8)))
-      ASSERT_OK(ppo->Learn([&] { return one_in(2); }));
+      Must(ppo->Learn([&] { return one_in(2); }));
   }
   EXPECT_GT(ppo->revision(), 30);
   EXPECT_GT(ppo->figures().masked, 500);
