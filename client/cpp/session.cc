@@ -1,6 +1,7 @@
 #include "reflexd/session.h"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "client/cpp/episodes.h"
@@ -20,6 +21,16 @@ absl::Status RowStatus(const reflex::v1::StepError& error) {
   return {static_cast<absl::StatusCode>(error.code()), error.message()};
 }
 
+uint64_t RandomKey() {
+  std::random_device random;
+  return uint64_t{random()} << 32 | random();
+}
+
+SessionOptions ForOneRobot(SessionOptions options) {
+  options.partial = false;
+  return options;
+}
+
 }  // namespace
 
 class VectorSession::Impl {
@@ -33,9 +44,12 @@ class VectorSession::Impl {
         options_(options),
         reports_(rows.size()),
         stream_(client.transport_, queue_,
-                {.routing_key = routing_key, .rows = rows.size()}) {
+                {.routing_key = routing_key, .rows = rows.size(), .may_be_held = options.simulated}) {
     request_.set_model(std::move(model));
     request_.set_version(options.version);
+    request_.set_explore(options.explore);
+    request_.set_simulated(options.simulated);
+    request_.set_noise_key(options.seed ? *options.seed : RandomKey());
     for (std::string& id : ids) request_.add_sessions(std::move(id));
     request_.mutable_joints()->Add(options.joints.begin(),
                                    options.joints.end());
@@ -110,6 +124,7 @@ class VectorSession::Impl {
       request.add_marks(episodes.mark(row));
     reports_.OnClose();
     *request.mutable_joints() = request_.joints();
+    request.set_explore(options_.explore);
     *request.mutable_reports() = request_.reports();
     constexpr std::chrono::nanoseconds kLeastWait = std::chrono::seconds(5);
     const auto reply = client_.Unary<reflex::v1::CloseSessionsResponse>(
@@ -294,9 +309,7 @@ const std::string& VectorSession::routing_key() const {
 Session::Session(const Client& client, std::string model, std::string id,
                  const SessionOptions& options)
     : rows_(client, std::move(model), {std::move(id)},
-            {.timeout = options.timeout,
-             .version = options.version,
-             .joints = options.joints}) {}
+ForOneRobot(options)) {}
 
 absl::Status Session::Report(const Outcome& outcome) {
   const uint8_t terminated = outcome.terminated ? 1 : 0;

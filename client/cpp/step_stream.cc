@@ -46,7 +46,7 @@ StepStream::StepStream(std::shared_ptr<Transport> transport, CallQueue& queue,
       is_local_(IsUnixAddress(transport_->options().server) &&
                 transport_->options().shared_memory),
       may_resend_(!IsUnixAddress(transport_->options().server) &&
-                  transport_->options().resend),
+                  transport_->options().resend && !options_.may_be_held),
       no_reply_(Missed("no reply from " + transport_->options().server)),
       capacity_(shared_memory::ClientEnd::UsualCapacity(options_.rows)) {
   // So that the first step need not wait for the server's welcome.

@@ -21,6 +21,7 @@ class StepStream {
     size_t rows = 1;
     void* owner = nullptr;  // As in CallState.
     std::unique_ptr<Pipe> (*new_grpc_pipe)(const PipeTarget&) = NewGrpcPipe;
+    bool may_be_held = false;  // Then a late reply is no reason to resend.
   };
 
   StepStream(std::shared_ptr<Transport> transport, CallQueue& queue,

@@ -125,8 +125,10 @@ class SessionBuilder {
                       .revision = logged.run->head.revision,
                       .started = entry.started,
                       .clamped = entry.clamped,
+                      .explored = logged.run->head.explored,
                       .inputs = {entry.values, input_size_},
                       .outputs = {entry.values + input_size_, output_size_}};
+    if (logged.run->head.keyed) step.step_key = entry.step_key;
     const RunEvent* report = logged.report;
     if (report == nullptr) return step;
     step.reported = true;

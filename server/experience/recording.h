@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,8 @@ struct RecordedStep {
   bool started = false;  // As in its reply.
   bool gap = false;      // Steps before it are missing.
   GuardSet clamped = 0;
+  bool explored = false;
+  std::optional<uint64_t> step_key;  // Unless no noise could enter it.
   // Each port in turn: as the robot sent them, and as it got them.
   absl::Span<const float> inputs;
   absl::Span<const float> outputs;

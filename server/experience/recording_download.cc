@@ -134,6 +134,7 @@ absl::Status RecordingDownload::Start(
   AddPorts("", rows_, ports.inputs, &RecordedStep::inputs);
   AddPorts("", rows_, ports.outputs, &RecordedStep::outputs);
   AddFacts();
+  AddNoise();
   AddOutcomes(settings.action_output());
   if (ports.state_size > 0) AddStates();
   AddPorts("final_", finals_, ports.inputs, &RecordedStep::final_observation);
@@ -284,6 +285,18 @@ void RecordingDownload::AddFacts() {
                    [](const Cell& cell) { return cell.step->gap; });
   AddNumbers<int64_t>("clamped", rows_, [](const Cell& cell) {
     return int64_t{cell.step->clamped};
+  });
+}
+
+void RecordingDownload::AddNoise() {
+  const auto is_keyed = [](const Cell& cell) {
+    return cell.step != nullptr && cell.step->step_key;
+  };
+  if (std::ranges::none_of(rows_.cells, is_keyed)) return;
+  AddNumbers<bool>("explored", rows_,
+                   [](const Cell& cell) { return cell.step->explored; });
+  AddNumbers<int64_t>("step_key", rows_, [](const Cell& cell) {
+    return static_cast<int64_t>(cell.step->step_key.value_or(0));
   });
 }
 

@@ -62,6 +62,7 @@ class RecordingDownload {
   void AddNumbers(const char* name, const Table& table,
                   Number (*number)(const Cell&));
   void AddFacts();
+  void AddNoise();
   void AddOutcomes(const std::string& action_output);
   void AddStates();
 

@@ -17,7 +17,7 @@ absl::StatusOr<std::vector<float>> RunUpTo(const LoggedStep& last,
                                            const Normalizers& normalizers) {
   const Plan& plan = version.plan();
   ASSIGN_OR_RETURN(const LanePool::Lease lane,
-                   version.evaluation_lanes().Acquire());
+                   version.AcquireEvaluationLane(last.run->head.explored));
   Slab& slab = version.executable().slab();
   std::array<Slot, 2> slots{};
   RETURN_IF_ERROR(slab.Allocate(absl::MakeSpan(slots)));
@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<float>> RunUpTo(const LoggedStep& last,
                                .from = &from,
                                .to = &slots[1],
                                .normalizers = &normalizers,
-                               .finite = &finite}));
+                               .finite = &finite, .step_keys = &step.entry().step_key}));
     if (step.entry().clamped == 0 &&
         std::memcmp(values, outputs.data(), outputs.size() * sizeof(float)) !=
             0)

@@ -104,6 +104,7 @@ class BlockEncoder {
       message_.add_step_times(TimeSince(step_time_, step.time));
       message_.add_step_marks(step.mark);
       message_.add_step_flags(2 * step.clamped + (step.started ? 1 : 0));
+      if (run.head.keyed) message_.add_step_keys(step.step_key);
       before == nullptr
           ? AddValues({step.values, row_size_})
           : XorBits(step.values, before, row_size_, Extend(row_size_));
@@ -179,6 +180,8 @@ class BlockEncoder {
     if (head.earlier_step) stored.set_earlier_step(*head.earlier_step);
     stored.set_marked(head.marked);
     stored.set_from_token(head.from_token);
+    stored.set_explored(head.explored);
+    stored.set_keyed(head.keyed);
     stored.set_has_state(!head.state.empty());
   }
 
@@ -272,6 +275,8 @@ class BlockDecoder {
     if (std::cmp_greater(stored.steps(), message_.step_marks_size() - step_) ||
         std::cmp_greater(stored.events(),
                          message_.event_marks_size() - event_) ||
+        (stored.keyed() &&
+         std::cmp_greater(stored.steps(), message_.step_keys_size() - key_)) ||
         stored.steps() > RunHead::kMaxSteps)
       return SenselessBlock();
     const size_t state_size = stored.has_state() ? ports_->state_size : 0;
@@ -301,7 +306,8 @@ class BlockDecoder {
     run.head.state = take(state_size);
     for (uint32_t i = 0; i < stored.steps(); ++i, ++step_) {
       step_time_ += message_.step_times(step_);
-      if (is_wanted) AddStep(take(row_size_), run);
+      const uint64_t key = stored.keyed() ? message_.step_keys(key_++) : 0;
+      if (is_wanted) AddStep(take(row_size_), key, run);
     }
     for (uint32_t i = 0; i < stored.events(); ++i) {
       const RunEvent event = NextEvent(take);
@@ -348,7 +354,7 @@ class BlockDecoder {
                                 ? std::optional(stored.earlier_step())
                                 : std::nullopt,
             .marked = stored.marked(),
-            .from_token = stored.from_token()};
+            .from_token = stored.from_token(), .explored = stored.explored(), .keyed = stored.keyed()};
   }
 
   // The next `size` values, with the bits that they are stored with.
@@ -363,7 +369,7 @@ class BlockDecoder {
     return values;
   }
 
-  void AddStep(absl::Span<float> values, LoggedRun& run) const {
+  void AddStep(absl::Span<float> values, uint64_t key, LoggedRun& run) const {
     if (!run.steps.empty()) {
       auto* const bytes = reinterpret_cast<unsigned char*>(values.data());
       const auto* before =
@@ -374,7 +380,7 @@ class BlockDecoder {
     const uint32_t flags = message_.step_flags(step_);
     run.steps.push_back({static_cast<int64_t>(step_time_), values.data(),
                          message_.step_marks(step_), flags % 2 != 0,
-                         static_cast<GuardSet>(flags / 2)});
+                         static_cast<GuardSet>(flags / 2), key});
   }
 
   RunEvent NextEvent(absl::FunctionRef<absl::Span<float>(size_t)> take) {
@@ -402,6 +408,7 @@ class BlockDecoder {
   size_t row_size_ = 0;
   // The next entries of the columns, and the next value.
   int step_ = 0;
+  int key_ = 0;
   int event_ = 0;
   int sized_ = 0;
   size_t value_ = 0;

@@ -109,12 +109,16 @@ absl::StatusOr<SessionImage> Read(const ModelSnapshot& snapshot,
   return image;
 }
 
+int64_t FloatsOfSession(const Version& version) {
+  return version.plan().state_size() + version.plan().output_size();
+}
+
 size_t SessionsPerMessage(const ModelSnapshot& snapshot) {
   int64_t floats = 0;
-  for (const auto& [number, version] : snapshot.versions) {
-    floats = std::max(
-        floats, version->plan().state_size() + version->plan().output_size());
-  }
+  for (const auto& [number, version] : snapshot.versions)
+    floats = std::max(floats, FloatsOfSession(*version));
+  if (const VersionPtr& learning = snapshot.learning)
+    floats = std::max(floats, FloatsOfSession(*learning));
   return std::max<int64_t>(kChunkBytes / (kSessionBytes + 4 * floats), 1);
 }
 

@@ -68,7 +68,7 @@ void StoredSessionSource::AskFor(std::vector<FetchRequest> requests) {
   const bool behind =
       std::ranges::any_of(requests, &FetchRequest::lacks_weights) ||
       std::ranges::any_of(claimed.sessions(), [&](const auto& session) {
-        return !snapshot->versions.contains(session.version());
+        return snapshot->Kept(session.version()) == nullptr;
       });
   auto finish = [this, stepper, behind, answer, news = std::move(news),
                  claimed = std::move(claimed),

@@ -1,6 +1,6 @@
 reflexd_folder(models
-  SOURCES evaluation.cc fleet_moments.cc gatherer.cc guard_settings.cc guards.cc
-          input_features.cc inputs.cc joint_order.cc model.cc
+  SOURCES evaluation.cc explorer.cc fleet_moments.cc gatherer.cc
+          guard_settings.cc guards.cc input_features.cc inputs.cc joint_order.cc model.cc
           observation_sample.cc state_origin.cc version.cc
   PUBLIC reflexd::devices reflexd::formats reflexd::observe
   PRIVATE reflexd::cpu reflexd::train absl::flat_hash_map)

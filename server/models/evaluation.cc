@@ -10,7 +10,7 @@ namespace reflexd {
 
 absl::StatusOr<Evaluation> Evaluation::Prepare(
     const ModelSnapshot& snapshot, uint64_t version,
-    absl::Span<const InputTensor> inputs) {
+    absl::Span<const InputTensor> inputs, uint64_t noise_key) {
   Evaluation evaluation;
   ASSIGN_OR_RETURN(evaluation.version_, snapshot.Find(version));
   RETURN_IF_ERROR(
@@ -27,6 +27,7 @@ absl::StatusOr<Evaluation> Evaluation::Prepare(
   ASSIGN_OR_RETURN(evaluation.guards_, snapshot.GuardsOf(*evaluation.version_));
   evaluation.violations_ = snapshot.violations;
   evaluation.reset_every_ = snapshot.reset_every;
+  evaluation.noise_key_ = noise_key;
   evaluation.revision_ = evaluation.version_->revision();
   evaluation.version_->MarkUsed(Clock().Now());
   return evaluation;
@@ -112,13 +113,16 @@ absl::Status Evaluation::RunModel(
   absl::InlinedVector<float*, 8> to(outputs.begin(), outputs.end());
   for (int64_t first = 0; first < steps; first += period) {
     const int64_t count = std::min(period, steps - first);
+    // Each run counts its steps from 0, and must not repeat the noise.
+    const uint64_t key =
+        first == 0 ? noise_key_ : SequenceStepKey(noise_key_, -1, first);
     RETURN_IF_ERROR(RunSequences(version_->executable(), *lane,
                                  {.steps = count,
                                   .rows = rows,
                                   .inputs = from,
                                   .outputs = to,
                                   .normalizers = &revision_->normalizers,
-                                  .keep_going = keep_going}));
+                                  .keep_going = keep_going, .noise_key = key}));
     for (size_t port = 0; port < from.size(); ++port)
       from[port] += count * rows * plan.inputs[port].size;
     for (size_t port = 0; port < to.size(); ++port)

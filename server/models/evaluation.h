@@ -14,7 +14,7 @@ class Evaluation {
   // Checks the request. It borrows the inputs' values until Run returns.
   static absl::StatusOr<Evaluation> Prepare(
       const ModelSnapshot& snapshot, uint64_t version,
-      absl::Span<const InputTensor> inputs);
+      absl::Span<const InputTensor> inputs, uint64_t noise_key = 0);
 
   const Version& version() const { return *version_; }
   uint64_t revision() const { return revision_->number; }
@@ -41,6 +41,7 @@ class Evaluation {
   RevisionPtr revision_;
   BoundInputs inputs_;
   uint64_t reset_every_ = 0;
+  uint64_t noise_key_ = 0;
   std::shared_ptr<const Guards> guards_;  // May be null.
   std::shared_ptr<GuardCounts> violations_;
   std::vector<GuardSet> clamped_;

@@ -20,6 +20,13 @@ absl::StatusOr<std::shared_ptr<const Guards>> FitGuards(
 
 }  // namespace
 
+const Version* ModelSnapshot::Kept(uint64_t number) const {
+  if (learning != nullptr && learning->number() == number)
+    return learning.get();
+  const auto found = versions.find(number);
+  return found == versions.end() ? nullptr : found->second.get();
+}
+
 absl::StatusOr<VersionPtr> ModelSnapshot::Find(uint64_t number) const {
   if (number == 0) return active;
   const auto found = versions.find(number);
@@ -34,7 +41,10 @@ absl::StatusOr<VersionPtr> ModelSnapshot::Find(uint64_t number) const {
 absl::StatusOr<std::shared_ptr<const Guards>> ModelSnapshot::GuardsOf(
     const Version& version) const {
   if (guard_settings.empty()) return nullptr;
-  const auto found = guards.find(version.number());
+  // Two learning versions of one job have the same number.
+  const auto found = version.learning() && &version != learning.get()
+                         ? guards.end()
+                         : guards.find(version.number());
   // A session may outlast its version's place in the model.
   const auto fitted =
       found != guards.end() ? found->second : FitGuards(*this, version);
@@ -45,6 +55,12 @@ absl::StatusOr<std::shared_ptr<const Guards>> ModelSnapshot::GuardsOf(
 
 absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
                            uint64_t active) {
+  if (IsLearningVersion(number)) {
+    return absl::NotFoundError(absl::StrFormat(
+        "version %d stands for the changing weights of a learning job, which "
+        "only exploring sessions run; the active version of model '%s' is %d",
+        number, model, active));
+  }
   return absl::NotFoundError(
       absl::StrFormat("model '%s' has no version %d; the active one is %d",
                       model, number, active));
@@ -60,6 +76,8 @@ std::shared_ptr<const ModelSnapshot> Model::Complete(
   if (!snapshot.guard_settings.empty()) {
     for (const auto& [number, version] : snapshot.versions)
       snapshot.guards[number] = FitGuards(snapshot, *version);
+    if (const VersionPtr& learning = snapshot.learning)
+      snapshot.guards[learning->number()] = FitGuards(snapshot, *learning);
   }
   return std::make_shared<const ModelSnapshot>(std::move(snapshot));
 }
@@ -70,10 +88,25 @@ std::shared_ptr<const ModelSnapshot> Model::snapshot() const {
 }
 
 void Model::Publish(ModelSnapshot snapshot) {
+  const MutexLock lock(changing_);
+  snapshot.learning = this->snapshot()->learning;
+  Replace(Complete(std::move(snapshot)));
+}
+
+absl::Status Model::SetLearning(VersionPtr version) {
+  const MutexLock lock(changing_);
+  ModelSnapshot changed = *snapshot();
+  if (version != nullptr && !changed.guard_settings.empty())
+    RETURN_IF_ERROR(FitGuards(changed, *version).status());
+  changed.learning = std::move(version);
+  Replace(Complete(std::move(changed)));
+  return absl::OkStatus();
+}
+
+void Model::Replace(std::shared_ptr<const ModelSnapshot> snapshot) {
   // The old one is released after the lock, as that may free a version.
-  auto replacement = Complete(std::move(snapshot));
   const MutexLock lock(mutex_);
-  snapshot_.swap(replacement);
+  snapshot_.swap(snapshot);
 }
 
 absl::Status CheckModelName(absl::string_view name) {

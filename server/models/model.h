@@ -34,7 +34,9 @@ struct ModelSnapshot {
   uint64_t deleted_through = 0;  // The last version before its last deletion.
   GuardSettings guard_settings;  // In the active version's order of joints.
 
-  // The Model fills these two in. Without guards, the first is empty.
+  // The Model fills these three in. The first is null unless a job learns from
+  // rewards, and it is not among `versions`. Without guards, the second is empty.
+  VersionPtr learning;
   std::map<uint64_t, absl::StatusOr<std::shared_ptr<const Guards>>> guards;
   std::shared_ptr<GuardCounts> violations;
 
@@ -42,6 +44,13 @@ struct ModelSnapshot {
   bool bounds_change() const {
     return !guard_settings.bounds[kMaxActionChange].empty();
   }
+
+  // The learning version if such a request follows it, or else null.
+  const Version* LearningFor(bool explores, uint64_t asked_version) const {
+    return explores && asked_version == 0 ? learning.get() : nullptr;
+  }
+  // Any that it has, even a revoked or the learning one, or else null.
+  const Version* Kept(uint64_t number) const;
 
   // A version that may run. 0 means the active one.
   absl::StatusOr<VersionPtr> Find(uint64_t number) const;
@@ -57,14 +66,20 @@ class Model {
 
   const std::string& name() const { return name_; }
   std::shared_ptr<const ModelSnapshot> snapshot() const;
+  // It keeps the learning version.
   void Publish(ModelSnapshot snapshot);
+  // Null for none. It refuses a version that the guards do not fit.
+  absl::Status SetLearning(VersionPtr version);
 
  private:
   std::shared_ptr<const ModelSnapshot> Complete(ModelSnapshot snapshot) const;
+  void Replace(std::shared_ptr<const ModelSnapshot> snapshot)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
 
   const std::string name_;
   const std::shared_ptr<GuardCounts> violations_ =
       std::make_shared<GuardCounts>();
+  Mutex changing_;  // Each change builds on the snapshot before it.
   mutable Mutex mutex_;
   std::shared_ptr<const ModelSnapshot> snapshot_ ABSL_GUARDED_BY(mutex_);
 };

@@ -39,6 +39,9 @@ uint32_t StatisticsId(const Graph& graph) {
 
 const VersionPtr* FindVersion(const ModelSnapshot& snapshot,
                               const StateOrigin& origin, uint64_t preferred) {
+  if (snapshot.learning != nullptr &&
+      absl::StartsWith(snapshot.learning->digest(), origin.digest))
+    return &snapshot.learning;
   const auto named = snapshot.versions.find(preferred);
   if (named != snapshot.versions.end() && Continues(*named->second, origin))
     return &named->second;

@@ -24,6 +24,7 @@ struct StateOrigin {
 // The version that can go on from such a state, or null. It has the weights,
 // and it either has those statistics or is the same version at another
 // revision. Of several, that is `preferred`, or else one that is not revoked.
+// A learning version goes on from any state that its job's weights made.
 const VersionPtr* FindVersion(const ModelSnapshot& snapshot,
                               const StateOrigin& origin, uint64_t preferred);
 

@@ -14,6 +14,10 @@
 namespace reflexd {
 namespace {
 
+uint64_t ShortHash(absl::string_view text) {
+  return std::stoull(Sha256Hex(text).substr(0, 16), nullptr, 16);
+}
+
 uint64_t PortsId(const Graph& graph, const Interface& interface) {
   std::string text;  // No name has a control character.
   for (const auto& [ports, names] :
@@ -27,16 +31,40 @@ uint64_t PortsId(const Graph& graph, const Interface& interface) {
     }
     text += '\n';
   }
-  return std::stoull(Sha256Hex(text).substr(0, 16), nullptr, 16);
+  return ShortHash(text);
+}
+
+bool HaveSameLayout(const Graph& a, const Graph& b) {
+  const auto same_port = [&](const Port& x, const Port& y) {
+    return x.name == y.name && a.shape(x.value) == b.shape(y.value);
+  };
+  const auto same_node = [&](const Node& x, const Node& y) {
+    return x.layer->type() == y.layer->type() &&
+           a.shape(x.outputs[0]) == b.shape(y.outputs[0]);
+  };
+  return std::ranges::equal(a.inputs(), b.inputs(), same_port) &&
+         std::ranges::equal(a.outputs(), b.outputs(), same_port) &&
+         std::ranges::equal(a.nodes(), b.nodes(), same_node);
 }
 
 }  // namespace
+
+uint64_t LearningVersionNumber(absl::string_view job_id) {
+  return kFirstLearningVersion + ShortHash(job_id) % kFirstLearningVersion;
+}
 
 Revision::Revision(uint64_t number, Graph graph)
     : number(number),
       graph(std::move(graph)),
       normalizers(Normalizers::Of(this->graph)),
       statistics_id(StatisticsId(this->graph)) {}
+
+Revision::Revision(uint64_t number, Graph graph, std::unique_ptr<Explorer> weights)
+    : number(number),
+      graph(std::move(graph)),
+      normalizers(weights->executable().plan().normalizers),
+      statistics_id(number % UINT32_MAX + 1),
+      weights(std::move(weights)) {}
 
 absl::StatusOr<VersionPtr> Version::Load(Graph graph, Devices& devices,
                                          const PlacementOptions& options) {
@@ -47,20 +75,41 @@ absl::StatusOr<VersionPtr> Version::Load(Graph graph, Devices& devices,
 absl::StatusOr<VersionPtr> Version::Load(std::shared_ptr<const Plan> plan,
                                          Devices& devices,
                                          const PlacementOptions& options) {
+  std::string digest = WeightsDigest(*plan->graph);
+  return LoadAs(std::move(digest), std::move(plan), devices, options);
+}
+
+absl::StatusOr<VersionPtr> Version::LoadForLearning(
+    Graph policy, uint64_t revision, absl::string_view job_id, Devices& devices,
+    const PlacementOptions& options) {
+  ASSIGN_OR_RETURN(auto plan, MakePlan(policy));
+  ASSIGN_OR_RETURN(VersionPtr version,
+                   LoadAs(Sha256Hex(absl::StrCat("learning ", job_id)),
+                          std::move(plan), devices, options));
+  version->number_ = LearningVersionNumber(job_id);
+  version->ready_to_explore_ = true;
+  RETURN_IF_ERROR(version->SetWeights(std::move(policy), revision));
+  return version;
+}
+
+absl::StatusOr<VersionPtr> Version::LoadAs(std::string digest,
+                                           std::shared_ptr<const Plan> plan,
+                                           Devices& devices,
+                                           const PlacementOptions& options) {
   ASSIGN_OR_RETURN(Interface interface, Interface::Of(*plan->graph));
   ASSIGN_OR_RETURN(Placement placement,
                    devices.Place(std::move(plan), options));
-  VersionPtr version(new Version(std::move(placement), std::move(interface)));
+  VersionPtr version(new Version(std::move(placement), std::move(interface), std::move(digest)));
   RETURN_IF_ERROR(version->Warm());
   return version;
 }
 
-Version::Version(Placement placement, Interface interface)
+Version::Version(Placement placement, Interface interface, std::string digest)
     : placement_(std::move(placement)),
       plan_(executable().plan()),
       interface_(std::move(interface)),
       ports_id_(PortsId(graph(), interface_)),
-      digest_(WeightsDigest(graph())),
+      digest_(std::move(digest)),
       uploaded_statistics_id_(StatisticsId(graph())),
       step_lanes_(executable()),
       evaluation_lanes_(executable()),
@@ -82,6 +131,62 @@ void Version::set_revision(RevisionPtr revision) {
                         : std::ssize(revision->normalizers.values);
   const MutexLock lock(mutex_);
   revision_.swap(revision);
+}
+
+absl::Status Version::SetWeights(Graph policy, uint64_t revision) {
+  if (!learning())
+    return Invalid("version %d is stored, so its weights are fixed", number_);
+  // Guards find a normalizer by its place among the layers.
+  if (!HaveSameLayout(graph(), policy)) {
+    return Invalid(
+        "a learning version's new weights must keep its ports and its layers");
+  }
+  ASSIGN_OR_RETURN(auto weights, Explorer::Compile(policy, placement_, /*lanes=*/1));
+  // What it then holds is freed after the lock.
+  auto swapped = std::make_shared<const Revision>(revision, std::move(policy), std::move(weights));
+  const MutexLock lock(mutex_);
+  revision_.swap(swapped);
+  replaced_weights_.swap(swapped);
+  return absl::OkStatus();
+}
+
+const absl::StatusOr<bool>& Version::has_noise() const {
+  std::call_once(noise_found_, [this] {
+    const auto noisy = ExploringGraph(graph());
+    has_noise_ = noisy.ok() ? absl::StatusOr<bool>(noisy->has_value())
+                            : noisy.status();
+  });
+  return has_noise_;
+}
+
+absl::Status Version::PrepareToExplore() {
+  const MutexLock lock(preparing_);
+  if (ready_to_explore()) return absl::OkStatus();
+  // A model whose noise cannot be sampled acts plainly, as `describe` says.
+  if (const std::optional<Graph> noisy =
+          ExploringGraph(graph()).value_or(std::nullopt)) {
+    ASSIGN_OR_RETURN(
+        explorer_,
+        Within(absl::StrFormat("preparing version %d to explore", number_),
+               Explorer::Compile(*noisy, placement_,
+                                 placement_.backend->concurrency())));
+  }
+  ready_to_explore_.store(true, std::memory_order_release);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<LanePool::Lease> Version::AcquireEvaluationLane(bool explores) {
+  if (explores) RETURN_IF_ERROR(PrepareToExplore());
+  return explores && explorer_ != nullptr
+             ? explorer_->evaluation_lanes().Acquire()
+             : evaluation_lanes_.Acquire();
+}
+
+int64_t Version::bytes() const {
+  const RevisionPtr in_force = revision();
+  const Explorer* explorer = ExplorerFor(*in_force, ready_to_explore());
+  return executable().bytes() +
+         (explorer == nullptr ? 0 : explorer->executable().bytes());
 }
 
 void Version::set_gathering(bool on) {

@@ -9,6 +9,7 @@
 #include "core/devices/devices.h"
 #include "core/formats/interface.h"
 #include "core/plan/lane_pool.h"
+#include "server/models/explorer.h"
 #include "server/models/gatherer.h"
 #include "server/models/input_features.h"
 #include "server/models/observation_sample.h"
@@ -16,14 +17,26 @@
 
 namespace reflexd {
 
-// A version's normalization statistics at one time. Immutable.
+// A job that learns from rewards serves its newest weights as a version that is
+// not stored. Its number is the same on every replica and after a restart.
+inline constexpr uint64_t kFirstLearningVersion = 1'000'000'000;
+uint64_t LearningVersionNumber(absl::string_view job_id);
+inline bool IsLearningVersion(uint64_t number) {
+  return number >= kFirstLearningVersion;
+}
+
+// A version's normalization statistics at one time, or for a learning version
+// also its weights. Immutable.
 struct Revision {
   Revision(uint64_t number, Graph graph);
+  Revision(uint64_t number, Graph graph, std::unique_ptr<Explorer> weights);
 
   uint64_t number;
   Graph graph;  // The version's, with these statistics.
   Normalizers normalizers;
-  uint32_t statistics_id;  // See StatisticsId.
+  // See StatisticsId. A learning version's stands for its weights too.
+  uint32_t statistics_id;
+  std::unique_ptr<Explorer> weights;  // Null but for a learning version.
 };
 
 using RevisionPtr = std::shared_ptr<const Revision>;
@@ -39,6 +52,16 @@ class Version {
   static absl::StatusOr<std::shared_ptr<Version>> Load(
       std::shared_ptr<const Plan> plan, Devices& devices,
       const PlacementOptions& options);
+
+  // A learning version always explores. Its digest follows from `job_id` alone,
+  // so that its sessions and their tokens outlast changes of its weights.
+  static absl::StatusOr<std::shared_ptr<Version>> LoadForLearning(
+      Graph policy, uint64_t revision, absl::string_view job_id,
+      Devices& devices, const PlacementOptions& options);
+  // Gives a learning version other weights, from its next batch on. `policy`
+  // keeps its ports, layers and states, and `revision` is a new number.
+  absl::Status SetWeights(Graph policy, uint64_t revision);
+  bool learning() const { return IsLearningVersion(number_); }
 
   uint64_t number() const { return number_; }
   // Once, before it is shared: only a version that loaded takes a number.
@@ -57,6 +80,28 @@ class Version {
   // or allocates.
   LanePool& step_lanes() { return step_lanes_; }
   LanePool& evaluation_lanes() { return evaluation_lanes_; }
+
+  // Whether a step's result may depend on its key.
+  bool IsKeyed(bool explores) const { return explores || plan_.draws; }
+  // Whether exploring changes its actions, or why its trainer's noise cannot be
+  // sampled. Slow at its first call.
+  const absl::StatusOr<bool>& has_noise() const;
+  // Compiles the model with its noise, if it has any. It is slow at its first
+  // call, and a version that nobody explores never pays for it.
+  absl::Status PrepareToExplore();
+  bool ready_to_explore() const {
+    return ready_to_explore_.load(std::memory_order_acquire);
+  }
+  // What runs a step in place of `executable`, or null. One that explores needs
+  // `ready_to_explore`.
+  Explorer* ExplorerFor(const Revision& revision, bool explores) const {
+    if (revision.weights != nullptr) return revision.weights.get();
+    return explores ? explorer_.get() : nullptr;
+  }
+  // For running a stored version's steps again. It prepares what it needs.
+  absl::StatusOr<LanePool::Lease> AcquireEvaluationLane(bool explores);
+  // Device memory now held for weights, lanes and state.
+  int64_t bytes() const;
 
   double EstimateSeconds(int64_t rows) const {
     return placement_.seconds_per_batch +
@@ -110,7 +155,10 @@ class Version {
   const std::atomic<int64_t>& sessions() const { return sessions_; }
 
  private:
-  Version(Placement placement, Interface interface);
+  Version(Placement placement, Interface interface, std::string digest);
+  static absl::StatusOr<std::shared_ptr<Version>> LoadAs(
+      std::string digest, std::shared_ptr<const Plan> plan, Devices& devices,
+      const PlacementOptions& options);
   absl::Status Warm();
 
   uint64_t number_ = 0;
@@ -131,8 +179,15 @@ class Version {
   mutable absl::StatusOr<std::vector<InputFeature>> input_features_;
   Gatherer gatherer_;
   ObservationSample sample_;
+  mutable std::once_flag noise_found_;
+  mutable absl::StatusOr<bool> has_noise_;
+  Mutex preparing_;
+  std::unique_ptr<Explorer> explorer_;  // Set once, before the flag.
+  std::atomic<bool> ready_to_explore_ = false;
   mutable Mutex mutex_;
   RevisionPtr revision_ ABSL_GUARDED_BY(mutex_);
+  // Kept until the next change, so that a step seldom has to free weights.
+  RevisionPtr replaced_weights_ ABSL_GUARDED_BY(mutex_);
 };
 
 using VersionPtr = std::shared_ptr<Version>;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <random>
 
 #include "absl/strings/match.h"
 #include "core/base/status.h"
@@ -24,6 +25,26 @@ absl::Span<const int64_t> LeadingAxesFor(const InputTensor& input,
       (port == graph.inputs().end() ? graph.inputs()[0] : *port).value);
   return input.shape.size() > row.size() ? absl::MakeConstSpan(bound)
                                          : absl::Span<const int64_t>();
+}
+
+// Triton's clients use their ids again and start each sequence at step 0, so a
+// fixed key would repeat the noise in every episode.
+uint64_t NoiseKeyFor(const Parameters& parameters,
+                     absl::Span<const InputTensor> inputs) {
+  if (parameters.noise_key) return *parameters.noise_key;
+  if (!parameters.step) {
+    thread_local std::mt19937_64 random = [] {
+      std::random_device device;
+      return std::mt19937_64(uint64_t{device()} << 32 | device());
+    }();
+    return random();
+  }
+  // A numbered step may be sent again, and must then draw the same.
+  Fingerprint all;
+  for (const InputTensor& input : inputs)
+    all += Fingerprint::Of(input.values.data(),
+                           input.values.size() * sizeof(float));
+  return all.low;
 }
 
 class InferHandler final : public Handler {
@@ -68,6 +89,8 @@ class InferHandler final : public Handler {
     RETURN_IF_ERROR(read);
     RETURN_IF_ERROR(buffers_->reader.Read(message, request.inputs));
     RETURN_IF_ERROR(ReadOutputNames(message, request.outputs));
+    request.explore = parameters.explore;
+    request.noise_key = NoiseKeyFor(parameters, request.inputs);
     request.deadline = std::min(parameters.deadline, call.deadline());
     return parameters.sequence.empty() ? SubmitEvaluation(call, *snapshot_)
                                        : SubmitStep(call, *snapshot_);
@@ -84,7 +107,7 @@ class InferHandler final : public Handler {
     const StepRequest& request = buffers_->job.request;
     RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
     ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(snapshot, request.version,
-                                                      request.inputs));
+ request.inputs, request.noise_key));
     passage_.queued = Clock().Now();
     return endpoint_.Evaluate(
         call.caller(), evaluation_, request.deadline, call, [this, &call] {

@@ -43,7 +43,10 @@ absl::Status ReadParameter(absl::string_view name, const InferParameter& value,
   if (name == "sequence_id") return ReadSequenceId(value, parameters.sequence);
   if (name == "sequence_start") return ReadFlag(value, parameters.start);
   if (name == "sequence_end") return ReadFlag(value, parameters.end);
-  if (name == "step") {
+  if (name == "explore") return ReadFlag(value, parameters.explore);
+  if (name == "noise_key") {
+    ASSIGN_OR_RETURN(parameters.noise_key, WholeNumber(value));
+  } else if (name == "step") {
     ASSIGN_OR_RETURN(parameters.step, WholeNumber(value));
   } else if (name == "timeout") {
     constexpr uint64_t kLongestMicroseconds = uint64_t{1} << 50;
@@ -60,8 +63,9 @@ absl::Status ReadParameter(absl::string_view name, const InferParameter& value,
 absl::Status Parameters::Read(const inference::ModelInferRequest& request,
                               TimePoint now) {
   sequence.clear();
-  start = end = false;
+  start = end = explore = false;
   step.reset();
+  noise_key.reset();
   deadline = kNever;
   absl::Status result;
   for (const auto& [name, value] : request.parameters()) {
@@ -73,6 +77,8 @@ absl::Status Parameters::Read(const inference::ModelInferRequest& request,
         "sequence_start and sequence_end need a sequence_id that is not 0 or "
         "empty");
   }
+  if (result.ok() && sequence.empty() && explore)
+    return Invalid("explore needs a sequence_id that is not 0 or empty");
   return result;
 }
 

@@ -16,6 +16,8 @@ struct Parameters {
   bool start = false;
   bool end = false;
   std::optional<uint64_t> step;
+  bool explore = false;
+  std::optional<uint64_t> noise_key;
   TimePoint deadline = kNever;
 
   // Reusing one allocates nothing. After an error it holds those that were

@@ -92,6 +92,11 @@ absl::StatusOr<RecordingReplay::Versions> RecordingReplay::FitVersions(
   if (latest == 0) return Invalid("the recording has no steps");
 
   const uint64_t asked = request_.version();
+  if (asked == 0 && recorded.empty() && IsLearningVersion(latest)) {
+    return absl::NotFoundError(
+        "the recording is from a learning job's weights, which are not kept; "
+        "name a version to replay on");
+  }
   if (asked == 0 && recorded.empty()) {
     return absl::NotFoundError(absl::StrFormat(
         "the recording is from version %d, which model '%s' does not have; "

@@ -13,6 +13,10 @@ constexpr size_t kMostVersionsNamed = 8;
 }  // namespace
 
 void ReplayNotices::AddWithoutVersion(const UploadedStep& step) {
+  if (IsLearningVersion(step.version)) {
+    ++of_learning_job_;
+    return;
+  }
   ++without_version_;
   if (missing_versions_.size() < kMostVersionsNamed)
     missing_versions_.insert(step.version);
@@ -35,6 +39,8 @@ void ReplayNotices::Add(const UploadedStep& step, const ReplayedStep& result,
   } else if (is_own_version && differs) {
     ++((result.clamped | step.clamped) != 0 ? guarded_otherwise_
                                             : unexplained_);
+  } else if (step.explored && differs) {
+    ++explored_elsewhere_;
   }
 }
 
@@ -50,6 +56,14 @@ void ReplayNotices::Write(const api::ReplayRecordingRequest& request,
       absl::StrFormat("the model no longer has version %s. Name a version to "
                       "replay on.",
                       absl::StrJoin(missing_versions_, " or ")));
+  say(of_learning_job_, "skipped",
+      "a learning job's weights ran there, and those are not kept. Name a "
+      "version to replay on.");
+  say(explored_elsewhere_, "different, and exploring",
+      absl::StrFormat(
+          "the robot's action was a sample, and version %d drew with the same "
+          "key from its own noise, if it has any.",
+          request.version()));
   say(bounded_by_unknown_, "skipped",
       "max-action-change bounded the action from one that is not in the "
       "recording. Select an earlier start.");

@@ -20,6 +20,7 @@ class ReplayNotices {
              api::ReplayRecordingResponse& response) const;
 
  private:
+  int64_t of_learning_job_ = 0;
   int64_t without_version_ = 0;
   std::set<uint64_t> missing_versions_;
   int64_t without_any_state_ = 0;
@@ -28,6 +29,7 @@ class ReplayNotices {
   int64_t without_last_action_ = 0;
   int64_t bounded_by_unknown_ = 0;
   int64_t guarded_otherwise_ = 0;
+  int64_t explored_elsewhere_ = 0;
   int64_t unexplained_ = 0;
   int64_t refused_ = 0;
   UploadedStep first_refused_;

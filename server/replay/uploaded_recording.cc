@@ -67,6 +67,8 @@ absl::Status UploadedRecording::FindColumns(const ModelSnapshot& model) {
                  {"revision", revision_},
                  {"time", time_},
                  {"clamped", clamped_},
+                 {"explored", explored_},
+                 {"step_key", step_key_},
                  {"gap", gap_},
                  {"terminated", terminated_},
                  {"truncated", truncated_},
@@ -92,6 +94,11 @@ absl::Status UploadedRecording::FindColumns(const ModelSnapshot& model) {
         "array '%s' has the shape %s; it needs that of 'session', which is [N] "
         "or [T, N]",
         name, ShapeText(array->shape));
+  }
+  if (step_key_ != nullptr && step_key_->dtype != api::DATA_TYPE_INT64) {
+    if (!ports.contains("step_key"))
+      return Invalid("array 'step_key' has lost bits; keep it as int64");
+    step_key_ = explored_ = nullptr;
   }
   states_ = find("states");
   state_sizes_ = find("state_sizes");
@@ -121,6 +128,7 @@ UploadedStep UploadedRecording::StepAt(int64_t row) const {
       .session = session_->Integer(row),
       .step = static_cast<uint64_t>(step_->Integer(row)),
       .version = static_cast<uint64_t>(version_->Integer(row)),
+      .explored = IsSet(explored_, row),
       .started = IsSet(started_, row),
       .gap = IsSet(gap_, row),
       .resets = IsSet(resets_, row),
@@ -130,6 +138,8 @@ UploadedStep UploadedRecording::StepAt(int64_t row) const {
   if (time_ != nullptr) step.time = time_->Real(row);
   if (clamped_ != nullptr)
     step.clamped = static_cast<GuardSet>(clamped_->Integer(row));
+  if (step_key_ != nullptr && step_key_->Integer(row) != 0)
+    step.step_key = step_key_->Integer(row);
   if (state_index_ != nullptr) step.state_index = state_index_->Integer(row);
   return step;
 }

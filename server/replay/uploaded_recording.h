@@ -20,6 +20,9 @@ struct UploadedStep {
   double time = 0;
   GuardSet clamped = 0;
 
+  bool explored = false;
+  std::optional<uint64_t> step_key;  // Unless no noise could enter it.
+
   bool started = false;
   bool gap = false;     // Steps before it are missing.
   bool resets = false;  // It does not go on from the state of the step before.
@@ -71,6 +74,8 @@ class UploadedRecording {
   const UploadedArray* revision_ = nullptr;
   const UploadedArray* time_ = nullptr;
   const UploadedArray* clamped_ = nullptr;
+  const UploadedArray* explored_ = nullptr;
+  const UploadedArray* step_key_ = nullptr;
   const UploadedArray* gap_ = nullptr;
   const UploadedArray* terminated_ = nullptr;
   const UploadedArray* truncated_ = nullptr;

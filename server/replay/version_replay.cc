@@ -5,6 +5,7 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/plan/sequence.h"
 #include "server/lifecycle/revisions.h"
 
 namespace reflexd {
@@ -39,7 +40,6 @@ absl::StatusOr<std::unique_ptr<VersionReplay>> VersionReplay::Fit(
   const std::string what = absl::StrFormat("version %d", loaded.number());
   RETURN_IF_ERROR(Within(what, replay->FitInputs()));
   RETURN_IF_ERROR(Within(what, replay->FitOutputs(request.output())));
-  ASSIGN_OR_RETURN(replay->lane_, loaded.evaluation_lanes().Acquire());
   RETURN_IF_ERROR(
       loaded.executable().slab().Allocate(absl::MakeSpan(replay->slots_)));
   return replay;
@@ -138,16 +138,22 @@ absl::StatusOr<GuardVerdict> VersionReplay::Run(const UploadedStep& step) {
           0);
     }
   }
+  LanePool::Lease& lane = lanes_[step.explored ? 1 : 0];
+  if (lane == nullptr) {
+    ASSIGN_OR_RETURN(lane, version_->AcquireEvaluationLane(step.explored));
+  }
+  const uint64_t key = step.step_key.value_or(
+      SequenceStepKey(0, step.session, static_cast<int64_t>(step.step)));
   const Slot next = to();
   uint8_t finite = 0;
   RETURN_IF_ERROR(
-      lane_->Run({.rows = 1,
+      lane->Run({.rows = 1,
                   .inputs = clamped_inputs_.Or(inputs_.ports).data(),
                   .outputs = output_ports_.data(),
                   .from = &from_,
                   .to = &next,
                   .normalizers = &revision_->normalizers,
-                  .finite = &finite}));
+                  .finite = &finite, .step_keys = &key}));
   if (finite == 0)
     verdict.refusal = absl::OutOfRangeError("the result is not finite");
   return verdict;

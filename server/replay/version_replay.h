@@ -84,7 +84,7 @@ class VersionReplay {
   std::vector<float*> output_ports_;
   const UploadedArray* recorded_action_ = nullptr;
 
-  LanePool::Lease lane_;
+  std::array<LanePool::Lease, 2> lanes_;  // Plain and exploring, once needed.
   std::array<Slot, 2> slots_{kInitialSlot, kInitialSlot};
   Slot from_ = kInitialSlot;
 };

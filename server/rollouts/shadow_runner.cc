@@ -161,10 +161,12 @@ absl::Status ShadowRunner::Compute() {
 
   std::vector<Slot> from;
   std::vector<Slot> to;
+  std::vector<uint64_t> keys;
   for (const Row& row : rows_) {
     from.push_back(row.step->started ? kInitialSlot
                                      : row.follower->before.slot);
     to.push_back(row.follower->after.slot);
+    keys.push_back(row.step->key);
   }
   const RevisionPtr revision = version.revision();
   ASSIGN_OR_RETURN(const LanePool::Lease lane,
@@ -175,7 +177,7 @@ absl::Status ShadowRunner::Compute() {
                     .from = from.data(),
                     .to = to.data(),
                     .normalizers = &revision->normalizers,
-                    .finite = finite_.data()});
+                    .finite = finite_.data(), .step_keys = keys.data()});
 }
 
 void ShadowRunner::Guard(size_t index, const Guards& guards, float* action) {

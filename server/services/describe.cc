@@ -88,6 +88,10 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
   if (kept.record.has_provenance())
     *info.mutable_provenance() = kept.record.provenance();
   WritePlacement(version.placement(), *info.mutable_placement());
+  info.mutable_noise()->set_always_draws(version.plan().draws);
+  const absl::StatusOr<bool>& explores = version.has_noise();
+  info.mutable_noise()->set_explores(explores.value_or(false));
+  info.mutable_noise()->set_notice(std::string(explores.status().message()));
 }
 
 void WriteDetails(const Graph& graph, api::ModelInfo& info) {

@@ -140,6 +140,9 @@ class StepHandler final : public Handler {
     request.logs_steps = message.has_logged_steps();
     request.logged_steps = message.logged_steps();
     request.partial = message.partial();
+    request.explore = message.explore();
+    request.simulated = message.simulated();
+    request.noise_key = message.noise_key();
     request.channel = call.channel();
     return absl::OkStatus();
   }
@@ -183,7 +186,7 @@ class EvaluateHandler final : public Handler {
     std::vector<InputTensor> inputs;
     RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
     ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(
-                                      *snapshot, request_.version(), inputs));
+                                      *snapshot, request_.version(), inputs, request_.noise_key()));
     return endpoint_.Evaluate(call.caller(), evaluation_, call.deadline(), call,
                               [this, &call] {
                                 const absl::Status status = Run(call);
@@ -227,7 +230,7 @@ class CloseHandler final : public Handler {
     StepEndpoint::CloseRequest request{
         .model = request_.model(),
         .marks = request_.marks(),
-        .reports = reports_.Read(request_.reports())};
+        .reports = reports_.Read(request_.reports()), .explore = request_.explore()};
     ViewStrings(request_.sessions(), request.sessions);
     ViewStrings(request_.joints(), request.joints);
     if (request_.has_owner()) request.owner = request_.owner();

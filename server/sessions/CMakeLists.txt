@@ -6,7 +6,7 @@ reflexd_folder(sessions
           session_table.cc shadow_feed.cc state_token.cc step_checks.cc
           step_endpoint.cc step_guards.cc step_job.cc step_observer.cc
           step_queue.cc step_reply.cc step_rules.cc step_scan.cc stepper.cc
-          token_schedule.cc
+          token_schedule.cc version_choice.cc
   PUBLIC reflexd::access reflexd::models absl::flat_hash_map
          absl::inlined_vector
   PRIVATE PkgConfig::xxhash)

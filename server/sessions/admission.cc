@@ -4,38 +4,15 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/ops/keyed_noise.h"
 #include "server/sessions/replica_lookup.h"
 #include "server/sessions/step_rules.h"
 #include "server/sessions/step_scan.h"
 #include "server/sessions/token_schedule.h"
+#include "server/sessions/version_choice.h"
 
 namespace reflexd {
 namespace {
-
-absl::StatusOr<const VersionPtr*> VersionOfToken(const ModelSnapshot& snapshot,
-                                                 const StateToken& token,
-                                                 uint64_t asked) {
-  const VersionPtr* version =
-      FindVersion(snapshot, token.origin(), asked != 0 ? asked : token.version);
-  // A token of format 1 does not name its statistics.
-  const bool may_be_deleted =
-      token.statistics == 0 && token.version <= snapshot.deleted_through;
-  if (version != nullptr && !may_be_deleted &&
-      (*version)->plan().state_size() == std::ssize(token.state)) {
-    return version;
-  }
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "its state token is for weights or statistics that model '%s' does not "
-      "have: another model's, or a removed version's; reset the session",
-      snapshot.name));
-}
-
-bool IsInCanary(const ModelSnapshot& snapshot, const std::string& session) {
-  if (snapshot.canary == nullptr) return false;
-  if (snapshot.canary_sessions.contains(session)) return true;
-  const uint64_t hash = Fingerprint::Of(session.data(), session.size()).low;
-  return static_cast<double>(hash >> 11) * 0x1p-53 < snapshot.canary_share;
-}
 
 // Decides one job's rows, whose sessions it has claimed.
 class RowAdmission {
@@ -44,7 +21,7 @@ class RowAdmission {
                const VersionPtr& asked, TimePoint now, StepJob& job)
       : table_(table),
         snapshot_(snapshot),
-        asked_(asked),
+        choice_(snapshot, job.request, asked),
         now_(now),
         job_(job),
         request_(job.request),
@@ -85,7 +62,7 @@ class RowAdmission {
     for (size_t i = 0; i < job_.size(); ++i) {
       if (!result_.rows[i].refused()) continue;
       const Session* session = job_.claims.rows[i].session;
-      Hold(session != nullptr && session->open() ? session->version : asked_);
+      Hold(session != nullptr && session->open() ? session->version : choice_.usual());
     }
     absl::Status first_error;
     for (VersionPtr& version : result_.versions) {
@@ -148,12 +125,15 @@ class RowAdmission {
     if (session.version == nullptr) {
       // Without a number, a new robot and one whose state is gone look alike.
       facts.may_open = !request_.opens_only_at_reset &&
-                       (facts.number || !HasState(*NewEpisodeVersion(session)));
+                       (facts.number || !HasState(*choice_.ForNewEpisode(session.id)));
       return facts;
     }
     facts.last = session.last.number;
-    facts.repeats_last = scanned.fingerprint == session.last.request &&
-                         !session.last.outputs.empty();
+    Fingerprint request = scanned.fingerprint;
+    if (session.version->IsKeyed(request_.explore))
+      request += FingerprintOfNoise(request_);
+    facts.repeats_last =
+        request == session.last.request && !session.last.outputs.empty();
     facts.doubt = DoubtAbout(session, index);
     return facts;
   }
@@ -186,19 +166,13 @@ class RowAdmission {
     return Doubt::kNone;
   }
 
-  const VersionPtr& NewEpisodeVersion(const Session& session) const {
-    return request_.version == 0 && IsInCanary(snapshot_, session.id)
-               ? snapshot_.canary
-               : asked_;
-  }
-
   absl::Status Accept(size_t index, Verdict verdict) {
     RowResult& row = result_.rows[index];
     RowClaim& claim = job_.claims.rows[index];
     const Session& session = *claim.session;
     const LastStep& last = session.last;
     if (verdict == Verdict::kRetry) {
-      RETURN_IF_ERROR(CheckAsked(session.version));
+      RETURN_IF_ERROR(choice_.CheckAsked(session.version));
       row.version = Hold(session.version);
       row.revision = last.revision;
       row.mark = last.mark;
@@ -213,19 +187,23 @@ class RowAdmission {
 
     ASSIGN_OR_RETURN(const Origin origin, OriginOf(index, verdict));
     const bool stays =
-        origin.version != nullptr && !MustLeave(**origin.version, session);
+        origin.version != nullptr && !choice_.MustLeave(**origin.version, session.id);
     if (stays) {
-      RETURN_IF_ERROR(CheckAsked(*origin.version));
-      RETURN_IF_ERROR(CheckNotRevoked(**origin.version));
+      RETURN_IF_ERROR(choice_.CheckAsked(*origin.version));
+      RETURN_IF_ERROR(choice_.CheckNotRevoked(**origin.version));
       row.version = Hold(*origin.version);
       row.started = snapshot_.reset_every != 0 &&
                     origin.steps % snapshot_.reset_every == 0;
       claim.episode_steps = origin.steps + 1;
     } else {
-      row.version = Hold(NewEpisodeVersion(session));
+      row.version = Hold(choice_.ForNewEpisode(session.id));
       row.started = verdict == Verdict::kRestart || row.version->recurrent() ||
                     origin.version != nullptr;
       claim.episode_steps = 1;
+    }
+    if (row.version->IsKeyed(request_.explore)) {
+      row.step_key = ops::StepKey(request_.noise_key, session.id, row.step);
+      job_.scan.rows[index].fingerprint += FingerprintOfNoise(request_);
     }
     claim.follows_action = verdict != Verdict::kRestart;
     // A new episode needs no state, but may need the log's last action.
@@ -246,42 +224,16 @@ class RowAdmission {
     }
     const StateToken* token = job_.scan.rows[index].token;
     if (verdict != Verdict::kResume || token->state.empty()) return Origin();
-    const auto version = VersionOfToken(snapshot_, *token, request_.version);
-    if (!version.ok() && request_.version == 0 &&
-        snapshot_.vacated.contains(token->version))
-      return Origin();
-    RETURN_IF_ERROR(version.status());
+    ASSIGN_OR_RETURN(const VersionPtr* version, choice_.ForToken(*token));
+    if (version == nullptr) return Origin();
     // A step that was missed, but never ran, must not cost a replay.
     if (token->log.steps > 0 && last.mark != 0 &&
         token->log.last_mark == last.mark &&
-        request_.mark(index) == last.mark && session.version == **version) {
+        request_.mark(index) == last.mark && session.version == *version) {
       job_.scan.logged_steps -= token->log.steps;
       job_.scan.rows[index].token = nullptr;
     }
-    return Origin{*version, token->episode_steps};
-  }
-
-  // A robot that asks for its version keeps it.
-  bool MustLeave(const Version& version, const Session& session) const {
-    return !snapshot_.vacated.empty() && request_.version == 0 &&
-           snapshot_.vacated.contains(version.number()) &&
-           NewEpisodeVersion(session).get() != &version;
-  }
-
-  absl::Status CheckAsked(const VersionPtr& version) const {
-    if (request_.version == 0 || version == asked_) return absl::OkStatus();
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "it is on version %d, not %d; a session changes version at a reset",
-        version->number(), request_.version));
-  }
-
-  absl::Status CheckNotRevoked(const Version& version) const {
-    if (snapshot_.revoked.empty() ||
-        !snapshot_.revoked.contains(version.number()))
-      return absl::OkStatus();
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "it is on version %d, which is revoked; reset the session",
-        version.number()));
+    return Origin{version, token->episode_steps};
   }
 
   // Keeps the version alive for as long as the result.
@@ -342,7 +294,7 @@ class RowAdmission {
 
   SessionTable& table_;
   const ModelSnapshot& snapshot_;
-  const VersionPtr& asked_;
+  const VersionChoice choice_;
   const TimePoint now_;
   StepJob& job_;
   const StepRequest& request_;
@@ -431,6 +383,11 @@ bool Admit(SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
   rows.TakeQuota();
   job.claims.token_interval = TokenInterval(job);
   return true;
+}
+
+bool AwaitsExplorer(const StepJob& job) {
+  return job.request.explore && !job.refused() &&
+         !std::ranges::all_of(job.result.versions, &Version::ready_to_explore);
 }
 
 }  // namespace reflexd

@@ -9,6 +9,9 @@ namespace reflexd {
 bool Admit(SessionTable& table, const ModelSnapshot& snapshot, TimePoint now,
            StepJob& job);
 
+// Whether an admitted job explores a version that is not yet ready for that.
+bool AwaitsExplorer(const StepJob& job);
+
 // Keeps the new state of each row that ran, unless the job was refused, and
 // gives back all that its admission and its run took.
 void Commit(SessionTable& table, TimePoint now, StepJob& job);

@@ -82,7 +82,7 @@ bool BatchRunner::Enlist(StepJob& job) {
       job.RefuseRow(next_row_, from.status());
       continue;
     }
-    Group& group = GroupFor(row.version);
+    Group& group = GroupFor(row.version, job.request.explore);
     if (job.claims.rows[next_row_].guards != nullptr) {
       GuardInputs(job, next_row_, *group.revision);
       if (row.refused()) continue;
@@ -95,6 +95,8 @@ bool BatchRunner::Enlist(StepJob& job) {
     ++ranges.back().count;
     group.from.push_back(*from);
     group.to.push_back(job.next_slot(next_row_));
+    if (row.version->IsKeyed(group.explores))
+      group.keys.push_back(row.step_key);
     if (const Slot slot = job.claims.rows[next_row_].token_slot;
         slot != kInitialSlot) {
       group.given_states.push_back(
@@ -110,18 +112,20 @@ bool BatchRunner::Enlist(StepJob& job) {
   return true;
 }
 
-BatchRunner::Group& BatchRunner::GroupFor(Version* version) {
+BatchRunner::Group& BatchRunner::GroupFor(Version* version, bool explores) {
   for (size_t i = 0; i < used_; ++i) {
-    if (groups_[i].version == version) return groups_[i];
+    if (groups_[i].version == version && groups_[i].explores == explores) return groups_[i];
   }
   if (used_ == groups_.size()) groups_.emplace_back();
   Group& group = groups_[used_++];
   group.version = version;
+  group.explores = explores;
   group.revision = version->revision();
   group.room = RowsInSlice(version->placement());
   group.ranges.clear();
   group.from.clear();
   group.to.clear();
+  group.keys.clear();
   group.given_states.clear();
   group.given_slots.clear();
   group.wants_states = false;
@@ -171,7 +175,13 @@ absl::Status BatchRunner::Start(Group& group) {
         group.given_slots, group.given_states));
   }
 
-  ASSIGN_OR_RETURN(group.lane, group.version->step_lanes().Acquire());
+  Explorer* const explorer =
+      group.version->ExplorerFor(*group.revision, group.explores);
+  if (explorer != nullptr && explorer->initial_slot() != kInitialSlot)
+    std::ranges::replace(group.from, kInitialSlot, explorer->initial_slot());
+  LanePool& lanes = explorer != nullptr ? explorer->step_lanes()
+                                        : group.version->step_lanes();
+  ASSIGN_OR_RETURN(group.lane, lanes.Acquire());
   return group.lane->Start({.rows = rows,
                             .inputs = group.inputs.data(),
                             .outputs = group.outputs.data(),
@@ -181,7 +191,8 @@ absl::Status BatchRunner::Start(Group& group) {
                             .finite = group.finite.data(),
                             .state_copies = group.wants_states
                                                 ? group.state_copies.data()
-                                                : nullptr});
+                                                : nullptr,
+ .step_keys = group.keys.empty() ? nullptr : group.keys.data()});
 }
 
 void BatchRunner::Finish(Group& group) {

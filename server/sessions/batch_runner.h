@@ -25,14 +25,16 @@ class BatchRunner {
     int64_t count;
   };
 
-  // The rows of one version.
+  // The rows of one version that explore, or those that do not.
   struct Group {
     Version* version = nullptr;
+    bool explores = false;
     RevisionPtr revision;
     int64_t room = 0;  // For further rows in this slice.
     std::vector<RowRange> ranges;
     std::vector<Slot> from;
     std::vector<Slot> to;
+    std::vector<uint64_t> keys;  // Empty unless its version is keyed.
     std::vector<uint8_t> finite;
     // The states that came in tokens, and the slots that they go to.
     std::vector<const float*> given_states;
@@ -50,7 +52,7 @@ class BatchRunner {
 
   // Adds the job's rows from `next_row_` on. Returns whether all had room.
   bool Enlist(StepJob& job);
-  Group& GroupFor(Version* version);
+  Group& GroupFor(Version* version, bool explores);
   static absl::Status Start(Group& group);
   static void Finish(Group& group);
 

@@ -30,6 +30,8 @@ void KeepStep(SessionTable& table, StepJob& job, size_t index) {
   last.statistics = claim.statistics;
   last.mark = row.mark;
   last.started = row.started;
+  last.explored =
+      job.request.explore || (last.explored && !job.request.reset(index));
   last.clamped = row.clamped;
   last.needs_mark = false;
   const Plan& plan = row.version->plan();

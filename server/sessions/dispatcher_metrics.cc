@@ -48,7 +48,7 @@ void CollectVersion(const ModelSnapshot& snapshot, Version& version,
   labels.emplace_back("device", DeviceChoiceName(placement.device));
   sink.AddGauge("reflexd_version_memory_bytes",
                 "Device memory held for weights, working space and state.",
-                labels, static_cast<double>(version.executable().bytes()));
+                labels, static_cast<double>(version.bytes()));
   labels.emplace_back("precision", PrecisionName(placement.precision));
   labels.emplace_back("reason", placement.reason);
   sink.AddGauge("reflexd_version_info", "Where a version runs, and why.",

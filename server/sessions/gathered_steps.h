@@ -28,6 +28,8 @@ struct RunHead {
   std::optional<uint64_t> earlier_step;
   bool marked = false;  // The robot sent its marks.
   bool from_token = false;
+  bool explored = false;
+  bool keyed = false;  // Its steps have keys. See Version::IsKeyed.
   absl::Span<const float> state;  // Empty for the initial one.
 };
 
@@ -39,6 +41,7 @@ struct RunStep {
   uint32_t mark = 0;
   bool started = false;
   GuardSet clamped = 0;
+  uint64_t step_key = 0;  // For ops::DrawNoise.
 };
 
 // What a robot said of a step afterwards: its outcome, or that it was its last.

@@ -69,6 +69,7 @@ void OutcomeTally::Configure(const ModelSnapshot& snapshot) {
 }
 
 void OutcomeTally::Observe(const StepJob& job) {
+  if (job.request.explore) return;
   const size_t bucket =
       LatencyCounts::BucketOf(clock_.Now() - job.result.arrived);
   for (const VersionPtr& version : job.result.versions) {
@@ -84,6 +85,7 @@ void OutcomeTally::Observe(const StepJob& job) {
 }
 
 void OutcomeTally::ObserveViolations(const StepJob& job) {
+  if (job.request.explore) return;
   const MutexLock lock(mutex_);
   for (const RowResult& row : job.result.rows) {
     const bool clamped = row.clamped != 0 && !job.refused() && row.runs();
@@ -97,6 +99,7 @@ void OutcomeTally::ObserveViolations(const StepJob& job) {
 void OutcomeTally::ObserveOutcomes(absl::Span<const Outcome> outcomes) {
   const MutexLock lock(mutex_);
   for (const Outcome& outcome : outcomes) {
+    if (outcome.explored) continue;
     StepTally& tally = period_.versions[outcome.version];
     ++tally.reports;
     if (!outcome.episode) continue;

@@ -150,11 +150,13 @@ absl::Status Outcomes::ReadReport(const ModelSnapshot& snapshot,
       outcome.episode = (episode++)->second;
     if (outcome.version == 0) continue;
     outcome.fingerprint = FingerprintOf(outcome);
+    const bool learning = IsLearningVersion(outcome.version);
+    outcome.explored = rows.explore || learning;
     // A replica may be a little behind, but robots do not choose metrics'
     // labels.
     constexpr uint64_t kVersionsBehind = 16;
     const absl::Status added =
-        outcome.version > snapshot.versions.rbegin()->first + kVersionsBehind
+        !learning && outcome.version > snapshot.versions.rbegin()->first + kVersionsBehind
             ? NoSuchVersion(snapshot.name, outcome.version,
                             snapshot.active->number())
             : Add(outcome, standing_of(row));
@@ -177,10 +179,10 @@ absl::Status Outcomes::ReadDetails(const ModelSnapshot& snapshot,
   // The rows of one reply have the same ports. If its versions have all been
   // removed, nothing can use these tensors any more.
   const auto number = std::ranges::find_if(report.versions, [&](uint64_t n) {
-    return snapshot.versions.contains(n);
+    return snapshot.Kept(n) != nullptr;
   });
   if (number == report.versions.end()) return absl::OkStatus();
-  const Version& version = *snapshot.versions.at(*number);
+  const Version& version = *snapshot.Kept(*number);
   RETURN_IF_ERROR(order_.Prepare(version, rows.joints));
 
   if (report.executed) {
@@ -236,6 +238,7 @@ absl::Status Outcomes::Add(const Outcome& outcome, const Standing& standing) {
   }
   covered_[outcome.row] = true;
   fresh_.push_back(outcome);
+  fresh_.back().explored |= standing.explored;
   fresh_.back().may_be_copy = is_stale || outcome.step >= standing.steps_here;
   return absl::OkStatus();
 }

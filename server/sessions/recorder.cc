@@ -75,7 +75,7 @@ class RowGatherer {
       append(job_.claims.inputs.ports[port], plan_.inputs[port].size);
     for (size_t port = 0; port < plan_.outputs.size(); ++port)
       append(job_.result.outputs[port].data(), plan_.outputs[port].size);
-    GatheredSteps::Append({time, values, row.mark, row.started, row.clamped},
+    GatheredSteps::Append({time, values, row.mark, row.started, row.clamped, row.step_key},
                           run->steps, gathered_.steps);
   }
 
@@ -100,7 +100,7 @@ class RowGatherer {
     return run.steps.size < RunHead::kMaxSteps &&
            row.step == run.head.first_step + run.steps.size &&
            row.version->number() == run.head.version &&
-           row.revision == run.head.revision && session.version != nullptr &&
+           row.revision == run.head.revision && job_.request.explore == run.head.explored && session.version != nullptr &&
            session.last.mark == last.mark &&
            job_.scan.rows[index].token == nullptr &&
            mark == (run.head.marked ? last.mark : 0) &&
@@ -119,6 +119,8 @@ class RowGatherer {
     head.earlier_mark = job_.request.mark(index);
     head.marked = head.earlier_mark != 0;
     head.from_token = token != nullptr;
+    head.explored = job_.request.explore;
+    head.keyed = row.version->IsKeyed(head.explored);
     if (token != nullptr) {
       head.earlier_step = token->step;
     } else if (session.version != nullptr &&

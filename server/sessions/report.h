@@ -37,6 +37,7 @@ struct ReportedRows {
   absl::Span<const uint32_t> marks;  // Empty, or one for each session.
   absl::Span<const absl::string_view> joints;
   absl::Span<const Report> reports;
+  bool explore = false;
 };
 
 // What came of one robot's step.
@@ -56,6 +57,7 @@ struct Outcome {
   absl::Span<const float> executed;
   size_t executed_port = 0;
   std::optional<Episode> episode;  // That it ends, if the robot saw it start.
+  bool explored = false;  // Then it says nothing of how good a version is.
   // Its step did not run here, or its session has closed since, so nothing here
   // can tell whether it has been counted before.
   bool may_be_copy = false;

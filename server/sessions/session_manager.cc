@@ -41,22 +41,30 @@ SessionManager::SessionManager(const Options& options)
       oldest_use_(options.clock.Now()) {}
 
 void SessionManager::Admit(const ModelSnapshot& snapshot,
-                           std::vector<StepJob*>& jobs, Fetches& fetches) {
+                           std::vector<StepJob*>& jobs, Detours& detours) {
   const MutexLock lock(mutex_);
   const TimePoint now = options_.clock.Now();
   size_t kept = 0;
   for (StepJob* job : jobs) {
     job->result.admitted = now;
-    if (options_.stopped) {
+    if (job->refused()) {
+      // Its detour has failed, and only a batch can answer it.
+    } else if (options_.stopped) {
       job->result.refusal = {CheckNotStopped()};
     } else if (auto fetch =
                    options_.has_replicas
                        ? lookup_.RequestFor(table_, snapshot, now, *job)
                        : std::nullopt) {
-      fetches.emplace_back(job, *std::move(fetch));
+      detours.fetches.emplace_back(job, *std::move(fetch));
       continue;
     } else if (!reflexd::Admit(table_, snapshot, now, *job)) {
       blocked_.push_back(job);
+      continue;
+    } else if (AwaitsExplorer(*job)) {
+      // A refused job gives back all that its admission took.
+      job->result.refusal = {absl::AbortedError("")};
+      reflexd::Commit(table_, now, *job);
+      detours.to_prepare.push_back(job);
       continue;
     }
     jobs[kept++] = job;
@@ -84,7 +92,8 @@ absl::StatusOr<int64_t> SessionManager::Close(
         if (!standings.empty()) {
           standings[i] = {
               .counted = session->reported,
-              .steps_here = session->open() ? session->last.number + 1 : 0};
+              .steps_here = session->open() ? session->last.number + 1 : 0,
+ .explored = session->last.explored};
         }
         if (CloseIfOpen(table, now, *session)) ++closed;
       }));

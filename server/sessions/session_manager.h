@@ -26,15 +26,21 @@ class SessionManager {
     const std::atomic<bool>& stopped;
     bool has_replicas = false;
   };
-  using Fetches = std::vector<std::pair<StepJob*, SessionSource::FetchRequest>>;
+  // Jobs that need something slow before they can be admitted.
+  struct Detours {
+    // An answer from the other replicas.
+    std::vector<std::pair<StepJob*, SessionSource::FetchRequest>> fetches;
+    // Version::PrepareToExplore, for the versions of their results.
+    std::vector<StepJob*> to_prepare;
+  };
 
   explicit SessionManager(const Options& options);
 
   // Admits or refuses the jobs, and takes two kinds out of `jobs`. One that
-  // needs an answer from the other replicas goes into `fetches`. One whose
+  // needs something slow goes into `detours`, and holds nothing. One whose
   // session is in flight is kept until the next Commit.
   void Admit(const ModelSnapshot& snapshot, std::vector<StepJob*>& jobs,
-             Fetches& fetches);
+             Detours& detours);
   // Adds the jobs that Admit kept to `unblocked`, in their order.
   void Commit(absl::Span<StepJob* const> jobs,
               std::vector<StepJob*>& unblocked);

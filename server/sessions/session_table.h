@@ -35,6 +35,7 @@ struct LastStep {
   uint32_t statistics = 0;  // That revision's StatisticsId; 0 if unknown.
   uint32_t mark = 0;        // Names the state that it left; 0 if unknown.
   bool started = false;
+  bool explored = false;    // This step did, or one since the last reset.
   bool needs_mark = false;  // The robot may have had later steps elsewhere.
   // Whether the robot's latest token has all that a replay from it needs.
   bool log_may_follow = false;

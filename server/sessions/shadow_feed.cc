@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/ops/keyed_noise.h"
+
 namespace reflexd {
 namespace {
 
@@ -54,7 +56,8 @@ bool ShadowFeed::HasRoom() const {
 }
 
 void ShadowFeed::Observe(const StepJob& job) {
-  if (!on_.load(std::memory_order_relaxed)) return;
+  // The noise of an exploring step would pass for a difference.
+  if (!on_.load(std::memory_order_relaxed) || job.request.explore) return;
   const MutexLock lock(mutex_);
   const Version* shadow = waiting_.target.version.get();
   if (shadow == nullptr || !shadow->HasSamePorts(*job.result.versions.front()))
@@ -76,6 +79,8 @@ void ShadowFeed::Observe(const StepJob& job) {
     waiting_.steps.push_back(
         {.session = claim.session->key_hash,
          .number = row.step,
+         .key = plan.draws ? ops::StepKey(job.request.noise_key, id, row.step)
+                           : 0,
          .earlier_mark = job.request.mark(i),
          .mark = row.mark,
          .id_start = static_cast<uint32_t>(waiting_.ids.size()),

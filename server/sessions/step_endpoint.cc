@@ -11,9 +11,11 @@
 namespace reflexd {
 namespace {
 
-// At least the size of the reply, if every row is on the active version.
+// At least the size of the reply, if no row is on an older version or a canary.
 size_t ReplyBytes(const ModelSnapshot& snapshot, const StepRequest& request) {
-  const Version& version = *snapshot.active;
+  const Version* learning =
+      snapshot.LearningFor(request.explore, request.version);
+  const Version& version = learning != nullptr ? *learning : *snapshot.active;
   constexpr int64_t kNumbersBytes = 28;
   const Plan& plan = version.plan();
   int64_t row = kNumbersBytes + plan.output_size() * int64_t{sizeof(float)};
@@ -90,7 +92,7 @@ void StepEndpoint::Close(const Caller& caller, CloseRequest request,
   fetch.then = [stepper = *stepper, owner, request = std::move(request),
                 then = std::move(then)](const SessionSource::Answer&) {
     then(stepper->Close({owner, request.sessions, request.marks, request.joints,
-                         request.reports}));
+                         request.reports, request.explore}));
   };
   source == nullptr ? fetch.then({}) : source->Fetch(std::move(fetch));
 }

@@ -25,6 +25,7 @@ class StepEndpoint {
     absl::Span<const uint32_t> marks;
     std::vector<absl::string_view> joints;
     absl::Span<const Report> reports;
+    bool explore = false;
   };
   using Closed = std::function<void(absl::StatusOr<Stepper::Closed>)>;
 

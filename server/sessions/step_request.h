@@ -33,6 +33,9 @@ struct StepRequest {
   int64_t max_log_bytes =
       0;  // Of all its robots, so that one request holds it.
   bool partial = false;
+  bool explore = false;
+  bool simulated = false;
+  uint64_t noise_key = 0;
   TimePoint deadline = kNever;
   // Identifies its stream, or the connection of a single call. That is all
   // that tells two clients apart when they send no marks.

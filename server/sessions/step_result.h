@@ -23,6 +23,7 @@ struct RowResult {
   Version* version = nullptr;  // One of StepResult::versions.
   uint64_t step = 0;
   uint64_t revision = 0;
+  uint64_t step_key = 0;   // For ops::DrawNoise, if it ran and is keyed.
   int64_t batch_rows = 0;  // Of the batch that ran it.
   uint32_t mark = 0;
   bool started = false;     // It ran from the initial state.

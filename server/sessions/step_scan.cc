@@ -9,6 +9,7 @@ namespace {
 // fingerprints staying the same.
 constexpr uint64_t kResetSeed = 1;
 constexpr uint64_t kStateSeed = 2;
+constexpr uint64_t kNoiseSeed = 4;   // To 7.
 constexpr uint64_t kJointSeed = 16;  // And upward.
 
 absl::Status CheckCounts(const StepRequest& request) {
@@ -93,6 +94,12 @@ absl::Status CheckSessionId(absl::string_view id) {
   if (!id.empty() && id.size() <= kMaxBytes) return absl::OkStatus();
   return Invalid("a session id must have 1 to %d bytes, not %d", kMaxBytes,
                  id.size());
+}
+
+Fingerprint FingerprintOfNoise(const StepRequest& request) {
+  return Fingerprint::Of(
+      &request.noise_key, sizeof(request.noise_key),
+      kNoiseSeed + (request.explore ? 1 : 0) + (request.simulated ? 2 : 0));
 }
 
 void ScanRequest(const Version& active, StepJob& job) {

@@ -23,12 +23,10 @@ double EstimateSeconds(absl::Span<StepJob* const> jobs) {
   return seconds;
 }
 
-void Clear(StepJob& job, TimePoint now) {
+void Clear(StepJob& job) {
   job.result.refusal = {};
   job.result.versions.clear();
-  job.result.arrived = now;
   job.scan.logged_steps = 0;
-  job.lookup = {};
   job.claims.rows.clear();
   job.claims.guards.clear();
   job.claims.clamped_inputs.Clear();
@@ -43,7 +41,9 @@ Outcomes::Standing StandingOfRow(const StepJob& job, size_t index) {
   const RowResult& row = job.result.rows[index];
   if (row.refused()) return {.is_accepted = false};
   const Session& session = *job.claims.rows[index].session;
-  Outcomes::Standing standing{.counted = session.reported, .end = row.step};
+  Outcomes::Standing standing{.counted = session.reported,
+                              .end = row.step,
+                              .explored = session.last.explored};
   if (session.version != nullptr) standing.steps_here = session.last.number + 1;
   if (row.repeated || job.request.reset(index)) return standing;
   const StateToken* token = job.scan.rows[index].token;
@@ -66,7 +66,9 @@ Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
-  Clear(job, context_.clock.Now());
+  Clear(job);
+  job.result.arrived = context_.clock.Now();
+  job.lookup = {};
   job.receiver = receiver;
   const std::shared_ptr<const ModelSnapshot> snapshot = model_.snapshot();
   // Scanning a job is a sixth of what refusing it would cost.
@@ -127,11 +129,12 @@ void Stepper::Post(BatchSlot& slot) {
 
 void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
   queue_.Take(snapshot, slot);
-  SessionManager::Fetches fetches;
-  sessions_.Admit(snapshot, slot.jobs, fetches);
+  SessionManager::Detours detours;
+  sessions_.Admit(snapshot, slot.jobs, detours);
   for (const StepJob* job : slot.jobs)
     metrics_.queue_time.Observe(job->result.admitted - job->result.arrived);
-  for (auto& [job, fetch] : fetches) {
+  for (StepJob* job : detours.to_prepare) PrepareToExplore(*job);
+  for (auto& [job, fetch] : detours.fetches) {
     fetch.stepper = shared_from_this();
     fetch.then = [this, job = job](const SessionSource::Answer& answer) {
       job->lookup.confirmed = answer.confirmed;
@@ -142,6 +145,20 @@ void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
     };
     context_.source->Fetch(std::move(fetch));
   }
+}
+
+void Stepper::PrepareToExplore(StepJob& job) {
+  context_.workers.Post(
+      StepWorkers::Pace::kSlow, [self = shared_from_this(), &job] {
+        absl::Status status;
+        for (const VersionPtr& version : job.result.versions)
+          status.Update(version->PrepareToExplore());
+        Clear(job);
+        ScanRequest(*self->model_.snapshot()->active, job);
+        if (!status.ok()) job.result.refusal = {std::move(status)};
+        self->PutBack({&job});
+        self->context_.workers.Finished();
+      });
 }
 
 void Stepper::Run(BatchSlot& slot) {
@@ -188,7 +205,7 @@ void Stepper::Observe(StepJob& job) {
     job.result.report_error = job.outcomes.Read(
         *model_.snapshot(),
         {request.owner, request.sessions, request.marks, request.joints,
-         request.reports},
+         request.reports, request.explore},
         [&job](size_t row) { return StandingOfRow(job, row); });
     for (StepObserver* observer : observers_)
       observer->ObserveOutcomes(job.outcomes.fresh());

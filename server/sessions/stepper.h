@@ -44,6 +44,12 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   // that have already arrived there may share its batch.
   void Submit(StepJob& job, Receiver* receiver = nullptr);
 
+  // Exploring sessions that name no version go to this learning version at
+  // their next step, or with null leave it. The model's guards must fit it.
+  absl::Status SetLearning(VersionPtr version) {
+    return model_.SetLearning(std::move(version));
+  }
+
   struct Closed {
     int64_t sessions = 0;  // That were open.
     absl::Status report_error;
@@ -59,6 +65,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   void Post(BatchSlot& slot);
 
   void Admit(BatchSlot& slot, const ModelSnapshot& snapshot);
+  void PrepareToExplore(StepJob& job);
   void Run(BatchSlot& slot);
   void Finish(BatchSlot& slot);
   void Observe(StepJob& job);

@@ -27,6 +27,14 @@ struct SessionOptions {
   // The robot's own order of joints. Each port whose elements have these names
   // takes or returns them in this order.
   std::vector<std::string> joints;
+  // Samples the actions, with the newest weights of a job that learns from
+  // rewards, or else with the version's own noise.
+  bool explore = false;
+  // The robots are not real, so such a job may hold a step back for up to half
+  // of its time.
+  bool simulated = false;
+  // The same seed and ids give the same noise. Unset, it is random.
+  std::optional<uint64_t> seed;
 };
 
 // What came of a robot's last step.

@@ -288,10 +288,13 @@ class AsyncClient(BaseClient):
         version: int = 0,
         output: str | None = None,
         joints: Sequence[str] | None = None,
+        explore: bool = False,
+        simulated: bool = False,
+        seed: int | None = None,
         state: bytes = b"",
     ) -> AsyncSession:
         """See `Client.session`."""
-        options = StepOptions(timeout, version, output, joints)
+        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
         return AsyncSession(self, Group.of_one(model, id, state, options))
 
     def vector_session(
@@ -303,12 +306,15 @@ class AsyncClient(BaseClient):
         version: int = 0,
         output: str | None = None,
         joints: Sequence[str] | None = None,
+        explore: bool = False,
+        simulated: bool = False,
+        seed: int | None = None,
         states: Sequence[bytes] | None = None,
         partial: bool = False,
         routing_key: str | None = None,
     ) -> AsyncVectorSession:
         """See `Client.vector_session`."""
-        options = StepOptions(timeout, version, output, joints)
+        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
         group = Group.of_many(model, ids, states, routing_key, options, partial)
         return AsyncVectorSession(self, group)
 

@@ -15,6 +15,7 @@ from reflexd import _shared, v1
 from reflexd._calls import Plan, Retries, Rpc, call, new_id
 from reflexd._endpoint import Endpoint, FilePath, Metadata, tls_credentials
 from reflexd._errors import Error
+from reflexd._inference import noise_key
 from reflexd._paths import Openers, Paths, Stream, StreamT
 from reflexd._reports import Outcomes
 from reflexd._steps import Stepper, StepResult
@@ -102,10 +103,12 @@ class BaseClient:
             self._shared_streams.add(stream)
             return stream
 
+        # A server may hold a simulator's step back on purpose.
+        resends = self._resends and not group.options.simulated
         return Openers(
             lambda number: grpc_stream(number, self._metadata(group.routing_key)),
             open_shared if self._shares_memory else None,
-            self._connect if self._resends else None,
+            self._connect if resends else None,
         )
 
     def _begin_closing(self) -> None:
@@ -130,6 +133,12 @@ class StepOptions:
     version: int
     output: str | None
     joints: Sequence[str] | None
+    explore: bool
+    simulated: bool
+    seed: int | None
+
+    def noise_key(self) -> int:
+        return secrets.randbits(64) if self.seed is None else noise_key(self.seed)
 
     def joint_names(self) -> list[str]:
         if isinstance(self.joints, str):
@@ -198,6 +207,9 @@ class BaseSession(Generic[StreamT]):
             sessions=group.ids,
             return_states=True,
             partial=group.partial,
+            explore=group.options.explore,
+            simulated=group.options.simulated,
+            noise_key=group.options.noise_key(),
         )
         self._group = group
         self._joints = list(template.joints)
@@ -267,6 +279,7 @@ class BaseSession(Generic[StreamT]):
             marks=np.frombuffer(self._stepper.memory.marks, "<u4").tolist(),
             reports=reports,
             joints=self._joints,
+            explore=self._group.options.explore,
         )
         rpc.repeatable = bool(reports)
         try:

@@ -242,6 +242,9 @@ class Client(BaseClient):
         version: int = 0,
         output: str | None = None,
         joints: Sequence[str] | None = None,
+        explore: bool = False,
+        simulated: bool = False,
+        seed: int | None = None,
         state: bytes = b"",
     ) -> Session:
         """Makes a session for one robot. Its first step starts an episode.
@@ -254,9 +257,14 @@ class Client(BaseClient):
             output: The output that is the action, if the model has several.
             joints: The robot's own order of joints. Each port whose elements have
                 these names takes or returns them in this order.
+            explore: Samples the actions, with the newest weights of a job that
+                learns from rewards, or else with the version's own noise.
+            simulated: The robot is not real, so such a job may hold a step back
+                for up to half of its `timeout`.
+            seed: The same seed and id give the same noise. Default: a random one.
             state: The `state` of an earlier session with this id, to go on from.
         """
-        options = StepOptions(timeout, version, output, joints)
+        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
         return Session(self, Group.of_one(model, id, state, options))
 
     def vector_session(
@@ -268,6 +276,9 @@ class Client(BaseClient):
         version: int = 0,
         output: str | None = None,
         joints: Sequence[str] | None = None,
+        explore: bool = False,
+        simulated: bool = False,
+        seed: int | None = None,
         states: Sequence[bytes] | None = None,
         partial: bool = False,
         routing_key: str | None = None,
@@ -279,7 +290,7 @@ class Client(BaseClient):
                 others go on. Otherwise it makes the whole step raise.
             routing_key: What a proxy chooses the replica by. Default: the first id.
         """
-        options = StepOptions(timeout, version, output, joints)
+        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
         group = Group.of_many(model, ids, states, routing_key, options, partial)
         return VectorSession(self, group)
 

@@ -1,5 +1,6 @@
 """Plans for the unary calls of the service Inference."""
 
+import operator
 from collections.abc import Sequence
 
 from reflexd import v1
@@ -7,29 +8,38 @@ from reflexd._calls import Plan, Rpc, call
 from reflexd._tensors import Floats, Inputs, choose_output, to_array, to_tensors
 
 
-def _evaluate(model: str, inputs: Inputs, version: int) -> Plan[v1.EvaluateResponse]:
+def noise_key(seed: int) -> int:
+    if not 0 <= (key := operator.index(seed)) < 2**64:
+        raise ValueError(f"the seed must be from 0 to 2**64 - 1, not {seed}")
+    return key
+
+
+def _evaluate(
+    model: str, inputs: Inputs, version: int, seed: int
+) -> Plan[v1.EvaluateResponse]:
     request = v1.EvaluateRequest(
-        model=model, version=version, inputs=to_tensors(inputs)
+        model=model, version=version, inputs=to_tensors(inputs), noise_key=noise_key(seed)
     )
     return call(Rpc("Inference/Evaluate", v1.EvaluateResponse, request))
 
 
 def evaluate(
-    model: str, inputs: Inputs, *, version: int = 0, output: str | None = None
+    model: str, inputs: Inputs, *, version: int = 0, output: str | None = None, seed: int = 0
 ) -> Plan[Floats]:
     """Runs [B, ...] rows or [T, B, ...] sequences from the initial state.
 
-    `output` names the one to return, if the model has several.
+    `output` names the one to return, if the model has several. `seed` decides the
+    noise of a model that starts from noise.
     """
-    reply = yield from _evaluate(model, inputs, version)
+    reply = yield from _evaluate(model, inputs, version, seed)
     return to_array(reply.outputs[choose_output(reply, output)])
 
 
 def evaluate_all(
-    model: str, inputs: Inputs, *, version: int = 0
+    model: str, inputs: Inputs, *, version: int = 0, seed: int = 0
 ) -> Plan[dict[str, Floats]]:
     """Like `evaluate`, but returns every output by name."""
-    reply = yield from _evaluate(model, inputs, version)
+    reply = yield from _evaluate(model, inputs, version, seed)
     return {tensor.name: to_array(tensor) for tensor in reply.outputs}
 
 

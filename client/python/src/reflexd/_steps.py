@@ -64,7 +64,7 @@ class StepResult:
 
     @property
     def revisions(self) -> list[int]:
-        """Of the normalization statistics."""
+        """Of the normalization statistics, or of a learning job's weights."""
         return list(self._reply.revisions)
 
     @property
