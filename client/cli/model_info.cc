@@ -97,6 +97,16 @@ void PrintSection(absl::string_view title, const Table& table) {
   PrintTable(table, "  ");
 }
 
+std::string NoiseText(const reflex::v1::NoiseInfo& noise) {
+  if (noise.always_draws()) {
+    return noise.explores()
+               ? "every step draws, and an exploring one draws more"
+               : "every step draws";
+  }
+  if (noise.explores()) return "an exploring step samples its action";
+  return noise.notice().empty() ? "" : "it cannot explore: " + noise.notice();
+}
+
 }  // namespace
 
 ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
@@ -170,6 +180,8 @@ void PrintModel(Table facts, const ModelInfo& model) {
   facts.push_back({"State", PortsText(model.states())});
   if (model.control_period() > 0)
     facts.push_back({"Period", absl::StrCat(model.control_period(), " s")});
+  if (const std::string noise = NoiseText(model.noise()); !noise.empty())
+    facts.push_back({"Noise", noise});
   facts.push_back({"Parameters", absl::StrCat(model.parameter_count())});
   facts.push_back({"Digest", model.weights_digest()});
   PrintTable(facts);

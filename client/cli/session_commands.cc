@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <optional>
+#include <random>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -70,6 +71,14 @@ class StepCommand : public Command {
     arguments.Flag("--reset",
                    "Start a new episode, as a session's first step must",
                    reset_);
+    arguments.Flag("--explore", "Sample the action", explore_);
+    arguments.Value(
+        "--seed", "N",
+        "Decides the noise, with the session and the step (default: "
+        "random, or 0 with --step)",
+        Count::kOptional, [this](const std::string& text) {
+          return ParseUnsigned(text, seed_.emplace());
+        });
     arguments.ModelVersion(version_);
   }
 
@@ -95,6 +104,9 @@ class StepCommand : public Command {
     reflex::v1::EvaluateStepRequest request;
     request.set_model(model_);
     request.set_version(version_);
+    request.set_explore(explore_);
+    // A numbered step that is sent again is a retry, which needs the same key.
+    request.set_noise_key(seed_.value_or(step_ ? 0 : std::random_device()()));
     for (const std::string& session : sessions_) {
       request.add_sessions(session);
       if (step_.has_value()) request.add_steps(*step_);
@@ -141,6 +153,8 @@ class StepCommand : public Command {
   std::vector<std::string> sessions_;
   std::optional<uint64_t> step_;
   bool reset_ = false;
+  bool explore_ = false;
+  std::optional<uint64_t> seed_;
   uint64_t version_ = 0;
 };
 

@@ -77,7 +77,8 @@ std::vector<arrays::CsvPort> TrainingColumns(
 
 // What training reads besides the ports.
 std::vector<std::string> OptionalArrays(const api::ModelInfo& model) {
-  std::vector<std::string> names = {"resets", "mask", "weights"};
+  std::vector<std::string> names = {"resets", "mask", "weights",
+                                    RowArrayName(model, "explored")};
   if (model.states().empty()) return names;
   for (const char* name : {"states", "state_index", "state_sizes"})
     names.push_back(RowArrayName(model, name));

@@ -44,7 +44,9 @@ class VectorSession::Impl {
         options_(options),
         reports_(rows.size()),
         stream_(client.transport_, queue_,
-                {.routing_key = routing_key, .rows = rows.size(), .may_be_held = options.simulated}) {
+                {.routing_key = routing_key,
+                 .rows = rows.size(),
+                 .may_be_held = options.simulated}) {
     request_.set_model(std::move(model));
     request_.set_version(options.version);
     request_.set_explore(options.explore);
@@ -308,8 +310,7 @@ const std::string& VectorSession::routing_key() const {
 
 Session::Session(const Client& client, std::string model, std::string id,
                  const SessionOptions& options)
-    : rows_(client, std::move(model), {std::move(id)},
-ForOneRobot(options)) {}
+    : rows_(client, std::move(model), {std::move(id)}, ForOneRobot(options)) {}
 
 absl::Status Session::Report(const Outcome& outcome) {
   const uint8_t terminated = outcome.terminated ? 1 : 0;

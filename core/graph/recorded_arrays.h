@@ -15,9 +15,9 @@ bool IsRecordedArray(const std::string& name, const Arrays& arrays) {
   // Other data has these names too, and its owner should learn they are
   // ignored.
   constexpr std::string_view kBesideFinalIndex[] = {
-      "clamped",  "executed",   "gap",         "reported",
-      "revision", "reward",     "state_index", "state_sizes",
-      "states",   "terminated", "time",        "truncated"};
+      "clamped", "executed",    "gap",         "reported", "revision",
+      "reward",  "state_index", "state_sizes", "states",   "terminated",
+      "time",    "truncated",   "explored",    "step_key"};
   // An array has a suffix if a port has its name.
   const std::string stem = name.substr(0, name.find_last_not_of('_') + 1);
   return std::ranges::count(kInEveryRecording, stem) > 0 ||

@@ -78,6 +78,7 @@ class Dataset::Reader {
                           : Add(target.name, target.shape, 0));
     }
     RETURN_IF_ERROR(ReadResetsAndWeights());
+    RETURN_IF_ERROR(LeaveOutExploring(notices));
     RETURN_IF_ERROR(ReadGivenStates(notices));
     for (const auto& [name, array] : arrays_) {
       if (uses_.contains(name) || IsRecordedArray(name, arrays_) ||
@@ -209,6 +210,29 @@ class Dataset::Reader {
     for (size_t i = 0; i < mask.size(); ++i) data_.weights_[i] *= mask[i];
     if (data_.TotalWeight() > 0) return absl::OkStatus();
     return Invalid("'mask' and 'weights' leave no rows to train on");
+  }
+
+  // Those actions are samples, perhaps of a policy that had learned nothing
+  // yet.
+  absl::Status LeaveOutExploring(std::vector<std::string>& notices) {
+    const std::string name = BesidePorts("explored");
+    ASSIGN_OR_RETURN(const std::vector<float> explored, ReadPerRow(name, 0));
+    int64_t rows = 0;
+    for (size_t i = 0; i < explored.size(); ++i) {
+      if (explored[i] != 0 && std::exchange(data_.weights_[i], 0) > 0) ++rows;
+    }
+    if (rows == 0) return absl::OkStatus();
+    if (data_.TotalWeight() == 0) {
+      return Invalid(
+          "every row is of an exploring step, whose action is only a sample; "
+          "to imitate those all the same, remove the array %s",
+          Quote(name));
+    }
+    notices.push_back(absl::StrFormat(
+        "%d rows are of exploring steps, and are not imitated. To use them, "
+        "remove the array %s.",
+        rows, Quote(name)));
+    return absl::OkStatus();
   }
 
   // A port keeps its name, so a recording's own array may have a suffix.

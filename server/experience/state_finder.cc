@@ -46,7 +46,8 @@ absl::StatusOr<std::vector<float>> RunUpTo(const LoggedStep& last,
                                .from = &from,
                                .to = &slots[1],
                                .normalizers = &normalizers,
-                               .finite = &finite, .step_keys = &step.entry().step_key}));
+                               .finite = &finite,
+                               .step_keys = &step.entry().step_key}));
     if (step.entry().clamped == 0 &&
         std::memcmp(values, outputs.data(), outputs.size() * sizeof(float)) !=
             0)

@@ -354,7 +354,9 @@ class BlockDecoder {
                                 ? std::optional(stored.earlier_step())
                                 : std::nullopt,
             .marked = stored.marked(),
-            .from_token = stored.from_token(), .explored = stored.explored(), .keyed = stored.keyed()};
+            .from_token = stored.from_token(),
+            .explored = stored.explored(),
+            .keyed = stored.keyed()};
   }
 
   // The next `size` values, with the bits that they are stored with.

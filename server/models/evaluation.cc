@@ -122,7 +122,8 @@ absl::Status Evaluation::RunModel(
                                   .inputs = from,
                                   .outputs = to,
                                   .normalizers = &revision_->normalizers,
-                                  .keep_going = keep_going, .noise_key = key}));
+                                  .keep_going = keep_going,
+                                  .noise_key = key}));
     for (size_t port = 0; port < from.size(); ++port)
       from[port] += count * rows * plan.inputs[port].size;
     for (size_t port = 0; port < to.size(); ++port)

@@ -53,9 +53,9 @@ absl::StatusOr<std::unique_ptr<Explorer>> Explorer::Compile(
   const Plan& other = beside.executable->plan();
   const std::vector<float> initial = InitialStateOf(graph);
   const bool starts_elsewhere = initial != other.initial_state;
-  ASSIGN_OR_RETURN(Graph compiled,
-                   starts_elsewhere ? WithInitialState(graph, *other.graph)
-                                    : graph);
+  ASSIGN_OR_RETURN(Graph compiled, starts_elsewhere
+                                       ? WithInitialState(graph, *other.graph)
+                                       : graph);
   ASSIGN_OR_RETURN(auto plan,
                    MakePlan(std::move(compiled), Acting::kExploring));
   ASSIGN_OR_RETURN(

@@ -35,7 +35,8 @@ struct ModelSnapshot {
   GuardSettings guard_settings;  // In the active version's order of joints.
 
   // The Model fills these three in. The first is null unless a job learns from
-  // rewards, and it is not among `versions`. Without guards, the second is empty.
+  // rewards, and it is not among `versions`. Without guards, the second is
+  // empty.
   VersionPtr learning;
   std::map<uint64_t, absl::StatusOr<std::shared_ptr<const Guards>>> guards;
   std::shared_ptr<GuardCounts> violations;

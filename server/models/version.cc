@@ -59,7 +59,8 @@ Revision::Revision(uint64_t number, Graph graph)
       normalizers(Normalizers::Of(this->graph)),
       statistics_id(StatisticsId(this->graph)) {}
 
-Revision::Revision(uint64_t number, Graph graph, std::unique_ptr<Explorer> weights)
+Revision::Revision(uint64_t number, Graph graph,
+                   std::unique_ptr<Explorer> weights)
     : number(number),
       graph(std::move(graph)),
       normalizers(weights->executable().plan().normalizers),
@@ -99,7 +100,8 @@ absl::StatusOr<VersionPtr> Version::LoadAs(std::string digest,
   ASSIGN_OR_RETURN(Interface interface, Interface::Of(*plan->graph));
   ASSIGN_OR_RETURN(Placement placement,
                    devices.Place(std::move(plan), options));
-  VersionPtr version(new Version(std::move(placement), std::move(interface), std::move(digest)));
+  VersionPtr version(new Version(std::move(placement), std::move(interface),
+                                 std::move(digest)));
   RETURN_IF_ERROR(version->Warm());
   return version;
 }
@@ -141,9 +143,11 @@ absl::Status Version::SetWeights(Graph policy, uint64_t revision) {
     return Invalid(
         "a learning version's new weights must keep its ports and its layers");
   }
-  ASSIGN_OR_RETURN(auto weights, Explorer::Compile(policy, placement_, /*lanes=*/1));
+  ASSIGN_OR_RETURN(auto weights,
+                   Explorer::Compile(policy, placement_, /*lanes=*/1));
   // What it then holds is freed after the lock.
-  auto swapped = std::make_shared<const Revision>(revision, std::move(policy), std::move(weights));
+  auto swapped = std::make_shared<const Revision>(revision, std::move(policy),
+                                                  std::move(weights));
   const MutexLock lock(mutex_);
   revision_.swap(swapped);
   replaced_weights_.swap(swapped);
@@ -153,8 +157,8 @@ absl::Status Version::SetWeights(Graph policy, uint64_t revision) {
 const absl::StatusOr<bool>& Version::has_noise() const {
   std::call_once(noise_found_, [this] {
     const auto noisy = ExploringGraph(graph());
-    has_noise_ = noisy.ok() ? absl::StatusOr<bool>(noisy->has_value())
-                            : noisy.status();
+    has_noise_ =
+        noisy.ok() ? absl::StatusOr<bool>(noisy->has_value()) : noisy.status();
   });
   return has_noise_;
 }

@@ -106,8 +106,9 @@ class InferHandler final : public Handler {
     }
     const StepRequest& request = buffers_->job.request;
     RETURN_IF_ERROR(CheckOutputNames(*asked_, request.outputs));
-    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(snapshot, request.version,
- request.inputs, request.noise_key));
+    ASSIGN_OR_RETURN(evaluation_,
+                     Evaluation::Prepare(snapshot, request.version,
+                                         request.inputs, request.noise_key));
     passage_.queued = Clock().Now();
     return endpoint_.Evaluate(
         call.caller(), evaluation_, request.deadline, call, [this, &call] {

@@ -146,14 +146,14 @@ absl::StatusOr<GuardVerdict> VersionReplay::Run(const UploadedStep& step) {
       SequenceStepKey(0, step.session, static_cast<int64_t>(step.step)));
   const Slot next = to();
   uint8_t finite = 0;
-  RETURN_IF_ERROR(
-      lane->Run({.rows = 1,
-                  .inputs = clamped_inputs_.Or(inputs_.ports).data(),
-                  .outputs = output_ports_.data(),
-                  .from = &from_,
-                  .to = &next,
-                  .normalizers = &revision_->normalizers,
-                  .finite = &finite, .step_keys = &key}));
+  RETURN_IF_ERROR(lane->Run({.rows = 1,
+                             .inputs = clamped_inputs_.Or(inputs_.ports).data(),
+                             .outputs = output_ports_.data(),
+                             .from = &from_,
+                             .to = &next,
+                             .normalizers = &revision_->normalizers,
+                             .finite = &finite,
+                             .step_keys = &key}));
   if (finite == 0)
     verdict.refusal = absl::OutOfRangeError("the result is not finite");
   return verdict;

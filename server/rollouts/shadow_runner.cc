@@ -177,7 +177,8 @@ absl::Status ShadowRunner::Compute() {
                     .from = from.data(),
                     .to = to.data(),
                     .normalizers = &revision->normalizers,
-                    .finite = finite_.data(), .step_keys = keys.data()});
+                    .finite = finite_.data(),
+                    .step_keys = keys.data()});
 }
 
 void ShadowRunner::Guard(size_t index, const Guards& guards, float* action) {

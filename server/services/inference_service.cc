@@ -185,8 +185,9 @@ class EvaluateHandler final : public Handler {
                      endpoint_.Find(call.caller(), request_.model()));
     std::vector<InputTensor> inputs;
     RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
-    ASSIGN_OR_RETURN(evaluation_, Evaluation::Prepare(
-                                      *snapshot, request_.version(), inputs, request_.noise_key()));
+    ASSIGN_OR_RETURN(evaluation_,
+                     Evaluation::Prepare(*snapshot, request_.version(), inputs,
+                                         request_.noise_key()));
     return endpoint_.Evaluate(call.caller(), evaluation_, call.deadline(), call,
                               [this, &call] {
                                 const absl::Status status = Run(call);
@@ -230,7 +231,8 @@ class CloseHandler final : public Handler {
     StepEndpoint::CloseRequest request{
         .model = request_.model(),
         .marks = request_.marks(),
-        .reports = reports_.Read(request_.reports()), .explore = request_.explore()};
+        .reports = reports_.Read(request_.reports()),
+        .explore = request_.explore()};
     ViewStrings(request_.sessions(), request.sessions);
     ViewStrings(request_.joints(), request.joints);
     if (request_.has_owner()) request.owner = request_.owner();

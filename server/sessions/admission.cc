@@ -62,7 +62,8 @@ class RowAdmission {
     for (size_t i = 0; i < job_.size(); ++i) {
       if (!result_.rows[i].refused()) continue;
       const Session* session = job_.claims.rows[i].session;
-      Hold(session != nullptr && session->open() ? session->version : choice_.usual());
+      Hold(session != nullptr && session->open() ? session->version
+                                                 : choice_.usual());
     }
     absl::Status first_error;
     for (VersionPtr& version : result_.versions) {
@@ -124,8 +125,9 @@ class RowAdmission {
     if (scanned.token != nullptr) facts.token_step = scanned.token->step;
     if (session.version == nullptr) {
       // Without a number, a new robot and one whose state is gone look alike.
-      facts.may_open = !request_.opens_only_at_reset &&
-                       (facts.number || !HasState(*choice_.ForNewEpisode(session.id)));
+      facts.may_open =
+          !request_.opens_only_at_reset &&
+          (facts.number || !HasState(*choice_.ForNewEpisode(session.id)));
       return facts;
     }
     facts.last = session.last.number;
@@ -186,8 +188,8 @@ class RowAdmission {
     }
 
     ASSIGN_OR_RETURN(const Origin origin, OriginOf(index, verdict));
-    const bool stays =
-        origin.version != nullptr && !choice_.MustLeave(**origin.version, session.id);
+    const bool stays = origin.version != nullptr &&
+                       !choice_.MustLeave(**origin.version, session.id);
     if (stays) {
       RETURN_IF_ERROR(choice_.CheckAsked(*origin.version));
       RETURN_IF_ERROR(choice_.CheckNotRevoked(**origin.version));

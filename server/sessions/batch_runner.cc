@@ -114,7 +114,8 @@ bool BatchRunner::Enlist(StepJob& job) {
 
 BatchRunner::Group& BatchRunner::GroupFor(Version* version, bool explores) {
   for (size_t i = 0; i < used_; ++i) {
-    if (groups_[i].version == version && groups_[i].explores == explores) return groups_[i];
+    if (groups_[i].version == version && groups_[i].explores == explores)
+      return groups_[i];
   }
   if (used_ == groups_.size()) groups_.emplace_back();
   Group& group = groups_[used_++];
@@ -182,17 +183,16 @@ absl::Status BatchRunner::Start(Group& group) {
   LanePool& lanes = explorer != nullptr ? explorer->step_lanes()
                                         : group.version->step_lanes();
   ASSIGN_OR_RETURN(group.lane, lanes.Acquire());
-  return group.lane->Start({.rows = rows,
-                            .inputs = group.inputs.data(),
-                            .outputs = group.outputs.data(),
-                            .from = group.from.data(),
-                            .to = group.to.data(),
-                            .normalizers = &group.revision->normalizers,
-                            .finite = group.finite.data(),
-                            .state_copies = group.wants_states
-                                                ? group.state_copies.data()
-                                                : nullptr,
- .step_keys = group.keys.empty() ? nullptr : group.keys.data()});
+  return group.lane->Start(
+      {.rows = rows,
+       .inputs = group.inputs.data(),
+       .outputs = group.outputs.data(),
+       .from = group.from.data(),
+       .to = group.to.data(),
+       .normalizers = &group.revision->normalizers,
+       .finite = group.finite.data(),
+       .state_copies = group.wants_states ? group.state_copies.data() : nullptr,
+       .step_keys = group.keys.empty() ? nullptr : group.keys.data()});
 }
 
 void BatchRunner::Finish(Group& group) {

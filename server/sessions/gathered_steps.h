@@ -29,7 +29,7 @@ struct RunHead {
   bool marked = false;  // The robot sent its marks.
   bool from_token = false;
   bool explored = false;
-  bool keyed = false;  // Its steps have keys. See Version::IsKeyed.
+  bool keyed = false;             // Its steps have keys. See Version::IsKeyed.
   absl::Span<const float> state;  // Empty for the initial one.
 };
 

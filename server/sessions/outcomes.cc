@@ -156,7 +156,8 @@ absl::Status Outcomes::ReadReport(const ModelSnapshot& snapshot,
     // labels.
     constexpr uint64_t kVersionsBehind = 16;
     const absl::Status added =
-        !learning && outcome.version > snapshot.versions.rbegin()->first + kVersionsBehind
+        !learning && outcome.version >
+                         snapshot.versions.rbegin()->first + kVersionsBehind
             ? NoSuchVersion(snapshot.name, outcome.version,
                             snapshot.active->number())
             : Add(outcome, standing_of(row));
@@ -178,9 +179,8 @@ absl::Status Outcomes::ReadDetails(const ModelSnapshot& snapshot,
     return absl::OkStatus();
   // The rows of one reply have the same ports. If its versions have all been
   // removed, nothing can use these tensors any more.
-  const auto number = std::ranges::find_if(report.versions, [&](uint64_t n) {
-    return snapshot.Kept(n) != nullptr;
-  });
+  const auto number = std::ranges::find_if(
+      report.versions, [&](uint64_t n) { return snapshot.Kept(n) != nullptr; });
   if (number == report.versions.end()) return absl::OkStatus();
   const Version& version = *snapshot.Kept(*number);
   RETURN_IF_ERROR(order_.Prepare(version, rows.joints));

@@ -21,7 +21,7 @@ class Outcomes {
     uint64_t first = 0;
     uint64_t end = UINT64_MAX;
     uint64_t steps_here = 0;  // One more than its last step, if it is open.
-    bool explored = false;  // As in LastStep.
+    bool explored = false;    // As in LastStep.
   };
   using StandingOf = absl::FunctionRef<Standing(size_t row)>;
 

@@ -75,8 +75,9 @@ class RowGatherer {
       append(job_.claims.inputs.ports[port], plan_.inputs[port].size);
     for (size_t port = 0; port < plan_.outputs.size(); ++port)
       append(job_.result.outputs[port].data(), plan_.outputs[port].size);
-    GatheredSteps::Append({time, values, row.mark, row.started, row.clamped, row.step_key},
-                          run->steps, gathered_.steps);
+    GatheredSteps::Append(
+        {time, values, row.mark, row.started, row.clamped, row.step_key},
+        run->steps, gathered_.steps);
   }
 
   // Returns how many steps are lost because the device did not give their
@@ -100,8 +101,9 @@ class RowGatherer {
     return run.steps.size < RunHead::kMaxSteps &&
            row.step == run.head.first_step + run.steps.size &&
            row.version->number() == run.head.version &&
-           row.revision == run.head.revision && job_.request.explore == run.head.explored && session.version != nullptr &&
-           session.last.mark == last.mark &&
+           row.revision == run.head.revision &&
+           job_.request.explore == run.head.explored &&
+           session.version != nullptr && session.last.mark == last.mark &&
            job_.scan.rows[index].token == nullptr &&
            mark == (run.head.marked ? last.mark : 0) &&
            (last.clamped & SetOf(kMaxInputDeviation)) == 0;

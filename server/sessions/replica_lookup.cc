@@ -72,7 +72,8 @@ std::optional<SessionSource::FetchRequest> ReplicaLookup::RequestFor(
       fetch.sessions.push_back({request.sessions[row], Need::kSaved});
     }
     const StateToken* token = job.scan.rows[row].token;
-    if (token != nullptr && token->version > snapshot.versions.rbegin()->first &&
+    if (token != nullptr &&
+        token->version > snapshot.versions.rbegin()->first &&
         snapshot.Kept(token->version) == nullptr)
       fetch.lacks_weights = true;
   }

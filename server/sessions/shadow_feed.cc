@@ -79,8 +79,8 @@ void ShadowFeed::Observe(const StepJob& job) {
     waiting_.steps.push_back(
         {.session = claim.session->key_hash,
          .number = row.step,
-         .key = plan.draws ? ops::StepKey(job.request.noise_key, id, row.step)
-                           : 0,
+         .key =
+             plan.draws ? ops::StepKey(job.request.noise_key, id, row.step) : 0,
          .earlier_mark = job.request.mark(i),
          .mark = row.mark,
          .id_start = static_cast<uint32_t>(waiting_.ids.size()),

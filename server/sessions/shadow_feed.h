@@ -24,7 +24,7 @@ struct ShadowSteps {
   struct Step {
     uint64_t session = 0;  // Its Session::key_hash.
     uint64_t number = 0;
-    uint64_t key = 0;  // For a shadow that draws noise.
+    uint64_t key = 0;           // For a shadow that draws noise.
     uint32_t earlier_mark = 0;  // Of the step that it follows; 0 if not said.
     uint32_t mark = 0;
     uint32_t id_start = 0;  // In `ids`.

@@ -148,17 +148,18 @@ void Stepper::Admit(BatchSlot& slot, const ModelSnapshot& snapshot) {
 }
 
 void Stepper::PrepareToExplore(StepJob& job) {
-  context_.workers.Post(
-      StepWorkers::Pace::kSlow, [self = shared_from_this(), &job] {
-        absl::Status status;
-        for (const VersionPtr& version : job.result.versions)
-          status.Update(version->PrepareToExplore());
-        Clear(job);
-        ScanRequest(*self->model_.snapshot()->active, job);
-        if (!status.ok()) job.result.refusal = {std::move(status)};
-        self->PutBack({&job});
-        self->context_.workers.Finished();
-      });
+  context_.workers.Post(StepWorkers::Pace::kSlow,
+                        [self = shared_from_this(), &job] {
+                          absl::Status status;
+                          for (const VersionPtr& version : job.result.versions)
+                            status.Update(version->PrepareToExplore());
+                          Clear(job);
+                          ScanRequest(*self->model_.snapshot()->active, job);
+                          if (!status.ok())
+                            job.result.refusal = {std::move(status)};
+                          self->PutBack({&job});
+                          self->context_.workers.Finished();
+                        });
 }
 
 void Stepper::Run(BatchSlot& slot) {

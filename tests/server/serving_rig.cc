@@ -27,6 +27,8 @@ PendingStep::PendingStep(std::vector<Row> rows, const StepOptions& options)
   request.return_states = true;
   request.version = options.version;
   request.partial = options.partial;
+  request.explore = options.explore;
+  request.noise_key = options.noise_key;
   request.deadline = options.deadline;
   // The promise outlives this object, which the waiter may destroy at once.
   job.done = [this] { std::shared_ptr(answered_)->set_value(); };

@@ -39,6 +39,8 @@ struct StepOptions {
   uint64_t channel = 1;
   bool sequence = false;  // As on a stream of the Open Inference Protocol.
   absl::string_view owner;
+  bool explore = false;
+  uint64_t noise_key = 0;
 };
 
 // A request that owns its data, and after Wait its result.

@@ -294,7 +294,9 @@ class AsyncClient(BaseClient):
         state: bytes = b"",
     ) -> AsyncSession:
         """See `Client.session`."""
-        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
+        options = StepOptions(
+            timeout, version, output, joints, explore, simulated, seed
+        )
         return AsyncSession(self, Group.of_one(model, id, state, options))
 
     def vector_session(
@@ -314,7 +316,9 @@ class AsyncClient(BaseClient):
         routing_key: str | None = None,
     ) -> AsyncVectorSession:
         """See `Client.vector_session`."""
-        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
+        options = StepOptions(
+            timeout, version, output, joints, explore, simulated, seed
+        )
         group = Group.of_many(model, ids, states, routing_key, options, partial)
         return AsyncVectorSession(self, group)
 

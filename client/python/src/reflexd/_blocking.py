@@ -264,7 +264,9 @@ class Client(BaseClient):
             seed: The same seed and id give the same noise. Default: a random one.
             state: The `state` of an earlier session with this id, to go on from.
         """
-        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
+        options = StepOptions(
+            timeout, version, output, joints, explore, simulated, seed
+        )
         return Session(self, Group.of_one(model, id, state, options))
 
     def vector_session(
@@ -290,7 +292,9 @@ class Client(BaseClient):
                 others go on. Otherwise it makes the whole step raise.
             routing_key: What a proxy chooses the replica by. Default: the first id.
         """
-        options = StepOptions(timeout, version, output, joints, explore, simulated, seed)
+        options = StepOptions(
+            timeout, version, output, joints, explore, simulated, seed
+        )
         group = Group.of_many(model, ids, states, routing_key, options, partial)
         return VectorSession(self, group)
 

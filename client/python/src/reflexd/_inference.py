@@ -18,13 +18,21 @@ def _evaluate(
     model: str, inputs: Inputs, version: int, seed: int
 ) -> Plan[v1.EvaluateResponse]:
     request = v1.EvaluateRequest(
-        model=model, version=version, inputs=to_tensors(inputs), noise_key=noise_key(seed)
+        model=model,
+        version=version,
+        inputs=to_tensors(inputs),
+        noise_key=noise_key(seed),
     )
     return call(Rpc("Inference/Evaluate", v1.EvaluateResponse, request))
 
 
 def evaluate(
-    model: str, inputs: Inputs, *, version: int = 0, output: str | None = None, seed: int = 0
+    model: str,
+    inputs: Inputs,
+    *,
+    version: int = 0,
+    output: str | None = None,
+    seed: int = 0,
 ) -> Plan[Floats]:
     """Runs [B, ...] rows or [T, B, ...] sequences from the initial state.
 
