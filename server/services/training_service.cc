@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cstring>
 #include <atomic>
 
 #include "core/base/status.h"
@@ -73,6 +75,24 @@ class JobStartHandler final : public Handler {
   api::Job response_;
 };
 
+// A dataset holds floats, and refuses whole numbers that those would round. Some
+// of a recording's are that large, but only a replay needs them exactly.
+void RoundRecordedNumbers(api::Tensor& piece) {
+  const std::string& name = piece.name();
+  const std::string stem = name.substr(0, name.find_last_not_of('_') + 1);
+  const std::string& raw = piece.raw();
+  if (piece.dtype() != api::DATA_TYPE_INT64 || !piece.values().empty() ||
+      raw.size() % sizeof(int64_t) != 0 ||
+      (stem != "version" && stem != "revision" && stem != "step_key"))
+    return;
+  for (size_t at = 0; at < raw.size(); at += sizeof(int64_t)) {
+    int64_t number = 0;
+    std::memcpy(&number, raw.data() + at, sizeof(number));
+    piece.add_values(static_cast<float>(number));
+  }
+  piece.clear_raw();
+}
+
 class DatasetUploadHandler final : public Handler {
  public:
   DatasetUploadHandler(Jobs& jobs, WorkQueue& queue)
@@ -96,6 +116,7 @@ class DatasetUploadHandler final : public Handler {
  private:
   absl::Status AddPieces() {
     if (!request_.request_id().empty()) request_id_ = request_.request_id();
+    std::ranges::for_each(*request_.mutable_arrays(), RoundRecordedNumbers);
     std::vector<InputTensor> pieces;
     RETURN_IF_ERROR(reader_.Read(request_.arrays(), pieces));
     for (const InputTensor& piece : pieces)

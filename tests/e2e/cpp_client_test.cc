@@ -78,6 +78,36 @@ class CppClientTest : public testing::Test {
   std::mt19937 random_{7};
 };
 
+TEST_F(CppClientTest, ASeedDecidesTheNoise) {
+  const Client client = ClientOf(address_);
+  Must(UploadBytes(client, "walker", R"({
+      "inputs": [{"name": "input", "shape": [1]}],
+      "states": [{"name": "sum", "shape": [1], "next": "total"}],
+      "layers": [
+        {"type": "sample", "name": "move", "distribution": "gaussian"},
+        {"type": "add", "name": "total", "inputs": ["move", "sum"]}]})"));
+  const auto walk = [&](bool explore, std::optional<uint64_t> seed) {
+    Session robot(client, "walker", "r",
+                  {.timeout = kPatient.timeout,
+                   .explore = explore,
+                   .simulated = true,
+                   .seed = seed});
+    Floats places;
+    for (int step = 0; step < 4; ++step) {
+      // The server forgets the session, as in a crash.
+      if (step == 2) Must(Session(client, "walker", "r", kPatient).Close());
+      places.push_back(Must(robot.Step({1.0F}))[0]);
+    }
+    Must(robot.Close());
+    return places;
+  };
+  EXPECT_THAT(walk(false, 1), ElementsAre(1, 2, 3, 4));
+  const Floats seeded = walk(true, 1);
+  EXPECT_EQ(walk(true, 1), seeded);
+  EXPECT_NE(walk(true, 2), seeded);
+  EXPECT_NE(walk(true, std::nullopt), walk(true, std::nullopt));
+}
+
 TEST_F(CppClientTest, AFrozenOrDeadServerCostsOnlyTheMissedSteps) {
   Session robot(ClientOf(address_), "m", "robot/\u00e9 1", kPatient);
   Floats history;

@@ -39,12 +39,6 @@ def upload_dataset(
 ) -> Plan[v1.Dataset]:
     """Stores an array for each port, and perhaps `resets`, `mask` and `weights`."""
     checked = {name: numbers(name, value) for name, value in arrays.items()}
-    if "final_index" in checked:
-        # A dataset holds float32. Training does not read these arrays of a
-        # recording, so their large numbers may be rounded.
-        for name, array in checked.items():
-            if name.rstrip("_") in ("version", "revision", "step_key"):
-                checked[name] = array.astype("<f4")
     first = v1.UploadDatasetRequest(request_id=new_id(request_id))
 
     def requests() -> Iterator[v1.UploadDatasetRequest]:
