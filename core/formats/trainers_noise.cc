@@ -89,15 +89,7 @@ class NoisePlacement {
     return numbers ? *numbers : std::vector<double>();
   }
 
-  // A robot's description has the policy's action inside of it.
-  absl::StatusOr<ValueId> Action() const {
-    if (noise_.Find("at") == nullptr) return graph_.outputs()[0].value;
-    ASSIGN_OR_RETURN(const std::string name, noise_.Text("at"));
-    const auto node = std::ranges::find(graph_.nodes(), name, &Node::name);
-    if (node == graph_.nodes().end() || node->inputs.size() != 1)
-      return Invalid("the model lacks the layer %s", Quote(name));
-    return node->inputs[0];
-  }
+  ValueId Action() const { return graph_.outputs()[0].value; }
 
   ValueId BeforeReshapes(ValueId value) const {
     while (Is(value, "reshape")) value = InputOf(value);
@@ -133,7 +125,7 @@ class NoisePlacement {
   }
 
   absl::Status PlaceGaussian() {
-    ASSIGN_OR_RETURN(ValueId value, Action());
+    ValueId value = Action();
     const Json* flag = noise_.Find("rescaled");
     const bool rescaled = flag && flag->As<bool>() && *flag->As<bool>();
     if (rescaled) value = BeforeRescaling(value);
@@ -158,8 +150,7 @@ class NoisePlacement {
   }
 
   absl::Status PlaceSquashed() {
-    ASSIGN_OR_RETURN(const ValueId action, Action());
-    const ValueId tanh = BeforeClips(BeforeRescaling(action), true);
+    const ValueId tanh = BeforeClips(BeforeRescaling(Action()), true);
     if (!IsActivation(tanh, "tanh")) {
       return Invalid(
           "its trainer squashed the samples but not the served action, so no "

@@ -14,6 +14,7 @@
 #include "core/onnx/decide/outputs.h"
 #include "core/onnx/decide/ports.h"
 #include "core/onnx/decide/rows.h"
+#include "core/onnx/decide/sampling.h"
 #include "core/onnx/decide/states.h"
 #include "core/onnx/element_types.h"
 #include "core/onnx/emit/emit.h"
@@ -101,7 +102,9 @@ class Conversion {
     CheckStateIsCarried();
     notices_.insert(notices_.end(), states_.notices.begin(),
                     states_.notices.end());
-    SetTerms(outputs_, Fuse(p_, TermsOf(outputs_)));
+    sampling_ = DecideOnSampling(p_, outputs_, states_);
+    if (!sampling_.notice.empty()) notices_.push_back(sampling_.notice);
+    SetTerms(outputs_, Fuse(p_, sampling_.outputs));
     DecideOnBatchAxis();
     SetTerms(outputs_,
              KeepWholeNumbersExact(p_, TermsOf(outputs_), DoublesToCheck()));
@@ -451,7 +454,7 @@ class Conversion {
     });
     for (const NamedTerm& port : ports) roots.push_back(port.term);
 
-    Emit(p_, layer_builder_, roots, names);
+    Emit(p_, layer_builder_, roots, names, sampling_.always);
     for (const auto& [state, next] : states) {
       OrRefuse(builder.SetNextState(
           state, layer_builder_.Get(next, RowMajor(next->size()),
@@ -498,6 +501,11 @@ class Conversion {
     result.notices.insert(result.notices.end(), notices_.begin(),
                           notices_.end());
     if (!annotations_.has_example()) return result;
+    if (sampling_.always) {
+      result.notices.emplace_back(
+          "The example is left out, since other random numbers made it.");
+      return result;
+    }
     const Graph& graph = result.graph;
     result.example_inputs =
         annotations_.ExampleOf(graph, graph.inputs(), "input");
@@ -516,6 +524,7 @@ class Conversion {
   std::vector<NamedTerm> inputs_;
   std::vector<NamedTerm> outputs_;
   States states_;
+  Sampling sampling_;
   bool batched_ = false;
   std::map<std::string, Ref> first_values_;  // Of states; zeros if absent.
   std::vector<std::pair<std::string, std::string>> metadata_;

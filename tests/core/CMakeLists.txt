@@ -16,10 +16,11 @@ reflexd_test(core_test
   SOURCES base/base_test.cc base/cgroup_test.cc
           cpu/cpu_backend_test.cc formats/isolated_test.cc
           formats/own_formats_test.cc formats/rltools_images_test.cc
-          formats/rltools_test.cc
+          formats/rltools_test.cc formats/trainers_noise_test.cc
           graph/builder_test.cc layers/layers_test.cc
           layers/torch_test.cc main.cc plan/plan_test.cc
           train/backprop_test.cc train/trainer_test.cc
           formats/onnx_cases_test.cc formats/onnx_test.cc
+          formats/onnx_sampling_test.cc graph/draft_test.cc layers/noise_test.cc
   DEPS reflexd::backend_suite reflexd::cpu reflexd::onnx_file
-       reflexd::rltools_file)
+       reflexd::exports reflexd::rltools_file)

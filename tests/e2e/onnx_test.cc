@@ -280,9 +280,9 @@ TEST_F(OnnxTest, ARefusedUploadChangesNothing) {
   EXPECT_TRUE(IsInvalid(
       upload("(float[N,2,2] x) => (float y) { a = Det(x) y = Unique(a) }"),
       {"'Det'", "'Unique'"}));
-  EXPECT_TRUE(
-      IsInvalid(upload("(float[N,2] x) => (float y) { y = Multinomial(x) }"),
-                {"Multinomial", "twin"}));
+  EXPECT_TRUE(IsInvalid(upload("(float[N,2] x) => (float y) <bool on = {1}> { "
+                               "y = Dropout(x, , on) }"),
+                        {"Dropout", "training mode"}));
   EXPECT_TRUE(
       IsInvalid(upload("(float[N,1] x) => (float y) <int64[2] s = {4294967296, "
                        "4294967296}> { y = Expand(x, s) }"),

@@ -1,5 +1,5 @@
 reflexd_folder(test_support
-  SOURCES corpus.cc graphs.cc playground.cc testing.cc
+  SOURCES corpus.cc graphs.cc playground.cc samples.cc testing.cc
   PUBLIC reflexd::plan GTest::gmock nlohmann_json::nlohmann_json)
 target_compile_definitions(reflexd_test_support
   PRIVATE REFLEXD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

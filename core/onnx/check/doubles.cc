@@ -10,11 +10,6 @@
 namespace reflexd::onnx_import {
 namespace {
 
-bool IsOneOf(Ref term, Op op, std::initializer_list<const char*> functions) {
-  return std::ranges::any_of(
-      functions, [&](const char* name) { return term->is(op, name); });
-}
-
 // Whether its values are its inputs', but for their signs and fractions.
 bool KeepsDigits(Ref term) {
   using enum Op;

@@ -147,6 +147,9 @@ Interval Intervals::Infer(Ref term) {
     case Op::kBound:
       return OfArithmetic("minimum", OfArithmetic("maximum", of(0), of(1)),
                           of(2));
+    case Op::kSample:
+      if (!whole) return kUnbounded;
+      return {0, static_cast<double>(std::ranges::max(term->axes) - 1)};
     case Op::kPool:
       return function == "max" ? of(0) : kUnbounded;
     case Op::kReduce: {

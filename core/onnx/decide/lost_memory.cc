@@ -68,8 +68,8 @@ std::optional<FramePlace> FindFrame(Program& p, Ref places) {
 bool JoinsFrameToConstants(Ref joined, size_t constant) {
   const Ref old = joined->inputs[constant];
   const Ref frame = joined->inputs[1 - constant];
-  return IsFloatConstant(old) && !frame->learned && frame->size() > 1 &&
-         old->size() >= 2 * frame->size() &&
+  return IsFloatConstant(old) && !frame->learned && frame->random == nullptr &&
+         frame->size() > 1 && old->size() >= 2 * frame->size() &&
          old->shape[joined->axes[0]] % frame->shape[joined->axes[0]] == 0 &&
          (IsStackedFrame(frame, joined->axes[0]) || constant == 0);
 }

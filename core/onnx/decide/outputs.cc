@@ -94,12 +94,6 @@ ChosenOutputs ChooseOutputs(const Model& model,
           Quote(name), random->function));
       continue;
     }
-    if (random != nullptr) {
-      chosen.problems.push_back(absl::StrFormat(
-          "output %s is sampled at random, by %s, and has no twin named %s; "
-          "export the deterministic policy",
-          Quote(name), random->origin, Quote("deterministic_" + name)));
-    }
     for (const auto& [unknown_operator, text] : problems) {
       if (unknown_operator) {
         chosen.unknown_operators.insert(text);

@@ -27,6 +27,15 @@ class RowFollower {
 
   // False at an obstacle.
   bool Follow(Ref term) {
+    if (term->op == Op::kRandom) {
+      // Noise may have been drawn for each row. If not, that shows later.
+      const int64_t axis =
+          std::ranges::find(term->shape, rows_) - term->shape.begin();
+      p_.set_origin(term->origin);
+      if (axis < term->rank() && Product(term->shape, 0, axis) == 1)
+        Start(term, axis);
+      return true;
+    }
     std::optional<Place> place;
     for (size_t i = 0; i < term->inputs.size(); ++i) {
       if (!batched_.contains(term->inputs[i])) continue;

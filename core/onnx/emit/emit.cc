@@ -39,8 +39,11 @@ Options EpsilonOptions(const Refs& in) {
 class Emitter {
  public:
   Emitter(Program& program, LayerBuilder& layer_builder,
-          const std::map<Ref, std::string>& input_names)
-      : p_(program), w_(layer_builder), input_names_(input_names) {}
+          const std::map<Ref, std::string>& input_names, bool always_draws)
+      : p_(program),
+        w_(layer_builder),
+        input_names_(input_names),
+        always_draws_(always_draws) {}
 
   void Emit(Ref term) {
     switch (term->op) {
@@ -52,6 +55,9 @@ class Emitter {
         }
         return;
       case Op::kRandom:
+        return Noise(term);
+      case Op::kSample:
+        return Sample(term);
       case Op::kSequence:
         Refuse("%s cannot be served", term->origin);
       case Op::kCast:
@@ -125,6 +131,31 @@ class Emitter {
     }
     if (w_.builder().shape(x).empty()) x = AnyShape(term->inputs[0], {});
     return w_.Add("activation", options, {x});
+  }
+
+  void Noise(Ref term) {
+    const bool normal = DistributionOf(term) == Distribution::kNormal;
+    const Options options = {
+        {"distribution", std::string(normal ? "normal" : "uniform")},
+        {"shape", AsOption({term->size()})},
+        {"always", always_draws_}};
+    w_.Place(term, w_.Add("noise", options, {}), RowMajor(term->size()));
+  }
+
+  void Sample(Ref term) {
+    Options options = {{"distribution", term->function}};
+    if (!term->axes.empty()) options["choices"] = AsOption(term->axes);
+    std::vector<ValueId> values;
+    LayerBuilder::Parameters parameters;
+    for (const Ref x : term->inputs) {
+      if (x->constant() && !values.empty()) {
+        parameters["log_stddev"] = x;
+      } else {
+        values.push_back(RowMajorValue(x, x->shape));
+      }
+    }
+    w_.Place(term, w_.Add("sample", options, values, parameters, "sample"),
+             RowMajor(term->size()));
   }
 
   void Transpose(Ref term) {
@@ -430,13 +461,14 @@ class Emitter {
   Program& p_;
   LayerBuilder& w_;
   const std::map<Ref, std::string>& input_names_;
+  const bool always_draws_;
 };
 
 }  // namespace
 
 void Emit(Program& program, LayerBuilder& layer_builder, const Refs& outputs,
-          const std::map<Ref, std::string>& input_names) {
-  Emitter emitter(program, layer_builder, input_names);
+          const std::map<Ref, std::string>& input_names, bool always_draws) {
+  Emitter emitter(program, layer_builder, input_names, always_draws);
   for (const Ref term : Reachable(outputs)) emitter.Emit(term);
 }
 

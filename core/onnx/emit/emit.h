@@ -11,6 +11,6 @@ namespace reflexd::onnx_import {
 // layer builder already. Each layer works in the layout that its input has,
 // where it can, so an image stays channels-last from its first convolution on.
 void Emit(Program& program, LayerBuilder& layer_builder, const Refs& outputs,
-          const std::map<Ref, std::string>& input_names);
+          const std::map<Ref, std::string>& input_names, bool always_draws);
 
 }  // namespace reflexd::onnx_import

@@ -42,7 +42,7 @@ Term& Program::NewTerm(Recipe recipe) {
   term.id = static_cast<int>(terms_.size());
   term.origin = origin_;
   term.learned = HasWeights(term.op);
-  if (term.op == Op::kRandom) term.random = &term;
+  if (term.op == Op::kRandom || term.op == Op::kSample) term.random = &term;
   for (const Ref input : term.inputs) {
     if (term.random == nullptr) term.random = input->random;
     term.learned |= input->learned;
@@ -120,6 +120,14 @@ Ref Program::Integers(const Shape& shape,
   values->ints.resize(size);
   for (int64_t i = 0; i < size; ++i) values->ints[i] = value(i);
   return Constant(type, shape, std::move(values));
+}
+
+Ref Program::Random(const std::string& op, Distribution distribution,
+                    Shape shape) {
+  return Make({.op = Op::kRandom,
+               .shape = std::move(shape),
+               .function = op,
+               .numbers = {draws_++, static_cast<int64_t>(distribution)}});
 }
 
 Ref Program::Cast(Ref x, Type type) {

@@ -35,6 +35,9 @@ class Program {
   Ref Integers(const Shape& shape, const std::function<int64_t(int64_t)>& value,
                Type type = Type::kInt64);
 
+  // Standard noise, unlike any that was drawn before.
+  Ref Random(const std::string& op, Distribution distribution, Shape shape);
+
   // What a constant was computed from, or null if the file gave it. Equal small
   // constants are one term, so it may be among its own recipe's inputs.
   const Recipe* FoldedFrom(Ref constant) const {
@@ -98,6 +101,7 @@ class Program {
   Budget& budget_;
   bool has_doubles_;
   std::string origin_;
+  int64_t draws_ = 0;
   std::deque<Term> terms_;
   std::map<Recipe, Ref> made_;
   std::map<Ref, const Recipe*> folded_;  // The recipes are keys of `made_`.

@@ -106,6 +106,11 @@ int64_t CheckedSize(const Shape& shape, int64_t limit) {
   return Contains(shape, 0) ? 0 : size;
 }
 
+bool IsOneOf(Ref term, Op op, std::initializer_list<const char*> functions) {
+  return std::ranges::any_of(
+      functions, [&](const char* name) { return term->is(op, name); });
+}
+
 Ints Iota(int64_t count) {
   Ints list(count);
   std::iota(list.begin(), list.end(), 0);

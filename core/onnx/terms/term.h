@@ -90,7 +90,7 @@ struct Values {
 enum class Op {
   kInput,        // numbers: the port's index.
   kConstant,     //
-  kRandom,       // function: the operator that drew it.
+  kRandom,       // function: the operator; numbers: its own, a Distribution.
   kSequence,     // The items of an ONNX sequence.
   kCast,         // x; function: empty, kExactCast or kQuantizedSum.
   kCarry,        // next, previous. Is `next`, and marks it as a new state.
@@ -111,6 +111,9 @@ enum class Op {
   kConvolution,  // x [N, C, ...], weights, and perhaps a bias; window.
   kPool,         // x [N, C, ...]; function; window.
   kBatchNorm,    // x [N, C, ...], gamma, beta, mean, variance; alpha: epsilon.
+  // Only DecideOnSampling makes this. Function and axes are the sample layer's
+  // distribution and choices, and the numbers are those of its kRandom.
+  kSample,  // Means and log-stddevs [n], or logits [n].
   // Only fusion makes the rest.
   kStandardize,  // x, mean, precision, and perhaps an Epsilon's three; axes.
   kBound,        // x, lower, upper: each one number, or one for each feature.
@@ -122,6 +125,9 @@ enum class Op {
   // Only KeepWholeNumbersExact makes this.
   kRangeCheck,  // x; numbers: the lowest and the highest that a row may have.
 };
+
+// Dropout in training mode stands in for its result, and is never served.
+enum class Distribution { kNormal, kUniform, kOfDropout };
 
 // Marks a cast whose float stands for a whole number, and must not round it.
 inline constexpr char kExactCast[] = "exact";
@@ -158,7 +164,7 @@ struct Recipe {
 struct Term : Recipe {
   int id = 0;                            // Higher than its inputs'.
   std::shared_ptr<const Values> values;  // Of a constant.
-  Ref random = nullptr;                  // A kRandom that it depends on.
+  Ref random = nullptr;  // A kRandom or a kSample that it depends on.
   bool learned = false;  // Whether it comes after a layer with weights.
   std::string origin;    // The file's node, for messages.
 
@@ -177,6 +183,12 @@ struct Term : Recipe {
                : static_cast<float>(number);
   }
 };
+
+bool IsOneOf(Ref term, Op op, std::initializer_list<const char*> functions);
+
+inline Distribution DistributionOf(Ref random) {
+  return static_cast<Distribution>(random->numbers[1]);
+}
 
 // The number of elements, which may be 0. Refuses a negative dimension, too
 // many axes and more than `limit` elements, without overflowing.

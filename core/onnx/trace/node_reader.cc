@@ -206,7 +206,7 @@ const Operators& AllOperators() {
          {AddElementwiseOperators, AddShapeOperators, AddIndexOperators,
           AddReductionOperators, AddProductOperators, AddImageOperators,
           AddRecurrentOperators, AddLoopOperators, AddQuantizedOperators,
-          AddFusedOperators}) {
+          AddRandomOperators, AddFusedOperators}) {
       add(*all);
     }
     return all;

@@ -105,6 +105,7 @@ void AddImageOperators(Operators& operators);
 void AddRecurrentOperators(Operators& operators);
 void AddLoopOperators(Operators& operators);
 void AddQuantizedOperators(Operators& operators);
+void AddRandomOperators(Operators& operators);
 void AddFusedOperators(Operators& operators);
 
 }  // namespace reflexd::onnx_import

@@ -1,4 +1,4 @@
-// Operators that work on each element, and those that draw random numbers.
+// Operators that work on each element.
 
 #include <algorithm>
 #include <cmath>
@@ -199,46 +199,6 @@ Ref Greater(Program& p, NodeReader& node) {
                   node.Input(0));
 }
 
-Ref Random(Program& p, NodeReader& node, Type type, Shape shape) {
-  node.Ignore({"seed", "mean", "scale", "low", "high"});
-  return p.Make({Op::kRandom,
-                 node.TypeNamed("dtype", type),
-                 std::move(shape),
-                 {},
-                 node.op()});
-}
-
-Ref RandomOfShape(Program& p, NodeReader& node) {
-  return Random(p, node, Type::kFloat, node.List("shape", {}));
-}
-
-Ref RandomLike(Program& p, NodeReader& node) {
-  return Random(p, node, node.Input(0)->type, node.Input(0)->shape);
-}
-
-Ref Multinomial(Program& p, NodeReader& node) {
-  const Ref x = node.Input(0);
-  return Random(p, node, Type::kInt32,
-                {x->shape[Axis(0, x->rank())], node.Int("sample_size", 1)});
-}
-
-Ref Dropout(Program& p, NodeReader& node) {
-  node.Ignore({"ratio", "seed"});
-  const Ref x = node.Input(0);
-  const Ref ratio = node.OptionalInput(1);
-  const bool training =
-      node.OptionalInput(2) != nullptr && node.KnownInt(2) != 0;
-  if (training && !(ratio != nullptr && ratio->constant() &&
-                    ratio->size() == 1 && ratio->at(0) == 0)) {
-    node.further_outputs = {Random(p, node, Type::kBool, x->shape)};
-    return Random(p, node, x->type, x->shape);
-  }
-  if (node.output_count() > 1) {
-    node.further_outputs = {p.Expand(p.Scalar(1, Type::kBool), x->shape)};
-  }
-  return x;
-}
-
 }  // namespace
 
 void AddElementwiseOperators(Operators& operators) {
@@ -254,7 +214,6 @@ void AddElementwiseOperators(Operators& operators) {
       {"Acosh", Acosh},
       {"Asinh", Asinh},
       {"Atanh", Atanh},
-      {"Bernoulli", RandomLike},
       {"Cast",
        [](Program& p, NodeReader& c) {
          c.Ignore({"saturate", "round_mode"});
@@ -268,7 +227,6 @@ void AddElementwiseOperators(Operators& operators) {
       {"Celu", Celu},
       {"Clip", Clip},
       {"Cosh", SinhOrCosh},
-      {"Dropout", Dropout},
       {"Elu",
        [](Program& p, NodeReader& c) {
          return p.Unary("elu", c.Input(0), c.Float("alpha", 1));
@@ -297,16 +255,11 @@ void AddElementwiseOperators(Operators& operators) {
          return p.Binary(c.Int("fmod", 0) != 0 ? "fmod" : "remainder",
                          c.Input(0), c.Input(1));
        }},
-      {"Multinomial", Multinomial},
       {"Neg",
        [](Program& p, NodeReader& c) { return p.Unary("negate", c.Input(0)); }},
       {"Not", [](Program& p, NodeReader& c) { return p.Not(c.Input(0)); }},
       {"PRelu", PRelu},
       {"Pow", Pow},
-      {"RandomNormal", RandomOfShape},
-      {"RandomNormalLike", RandomLike},
-      {"RandomUniform", RandomOfShape},
-      {"RandomUniformLike", RandomLike},
       {"Reciprocal",
        [](Program& p, NodeReader& c) {
          return p.Div(p.Scalar(1), c.Input(0));

@@ -175,18 +175,6 @@ TEST(OnnxRandom, AnOutputGivesWayToItsDeterministicTwin) {
               ElementsAre(Pair("version_number", "3")));
 }
 
-TEST(OnnxRandom, AnOutputWithoutATwinIsRefused) {
-  for (const std::string node :
-       {"Multinomial(x)", "RandomUniform<shape = [1, 2]>()",
-        "Dropout(x, , yes)"}) {
-    EXPECT_TRUE(
-        IsInvalid(ImportOnnx("(float[N,2] x) => (float act, float value) <bool "
-                             "yes = {1}> { draw = " +
-                             node + " act = Neg(draw) value = Neg(x) }"),
-                  {"'act'", "node 'draw'", node.substr(0, 7)}));
-  }
-}
-
 // Sums its observations in a state with these names.
 std::string Accumulator(const std::string& input, const std::string& output) {
   return absl::StrFormat(

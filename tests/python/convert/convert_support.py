@@ -12,6 +12,7 @@ import reflexd
 from harness import PATIENCE
 
 STEPS, ROBOTS = 10, 2
+EXPLORERS = 3000
 
 
 def observations(*shape):
@@ -44,6 +45,32 @@ def assert_serves(client, name, inputs, expected, atol=1e-4):
     assert actual.shape == expected.shape
     assert len(np.unique(expected)) > 1, "a constant would pass"
     np.testing.assert_allclose(actual, expected, atol=atol, rtol=1e-5)
+
+
+def crowd(inputs):
+    """One observation, for each of many robots."""
+    if isinstance(inputs, dict):
+        return {key: crowd(x) for key, x in inputs.items()}
+    return np.repeat(inputs[0, :1], EXPLORERS, 0)
+
+
+def explored(client, name, inputs):
+    """The first actions of a crowd."""
+    with client.vector_session(
+        name, EXPLORERS, explore=True, timeout=PATIENCE
+    ) as session:
+        return session.step(inputs if isinstance(inputs, dict) else {"input": inputs})
+
+
+def assert_samples_like(client, name, inputs, expected):
+    """Kolmogorov and Smirnov's test, which fails by chance once in a billion."""
+    actual, expected = explored(client, name, inputs), np.asarray(expected)
+    assert actual.shape == expected.shape
+    columns = (np.sort(x.reshape(EXPLORERS, -1).T) for x in (actual, expected))
+    for a, b in zip(*columns, strict=True):
+        for ours, theirs in ((a, b), (b, a)):
+            below = np.searchsorted(theirs, ours + 1e-4)  # Bounds differ by rounding.
+            assert (np.arange(EXPLORERS) - below).max() < 0.085 * EXPLORERS
 
 
 def layer_types(client, name):

@@ -7,10 +7,11 @@ import pytest
 import torch
 import yaml
 from convert_support import (
-    ROBOTS,
     assert_refused,
+    assert_samples_like,
     assert_serves,
     attachment,
+    crowd,
     noise,
     observations,
     shake,
@@ -135,16 +136,24 @@ def train(params, folder, actions=UNIT):
     return agent, folder / "nn/task.pth"
 
 
-def play(params, path, inputs, actions=UNIT):
+def play(params, path, inputs, actions=UNIT, deterministic=True):
     runner = Runner()
     runner.load({"params": copy.deepcopy(params)})
     runner.params["config"]["env_info"] = Task(actions, False).get_env_info()
     player = runner.create_player()
     player.restore(str(path))
-    player.has_batch_dimension, player.batch_size = True, ROBOTS
+    player.has_batch_dimension, player.batch_size = True, inputs.shape[1]
     player.reset()
     with torch.no_grad():
-        return np.array([player.get_action(x, True) for x in torch.tensor(inputs)])
+        return np.array(
+            [player.get_action(x, deterministic) for x in torch.tensor(inputs)]
+        )
+
+
+def assert_explores(client, name, params, path, actions=UNIT):
+    many = crowd(observations(WIDTH))
+    expected = play(params, path, many[None], actions, deterministic=False)[0]
+    assert_samples_like(client, name, many, expected)
 
 
 def rnn(name="lstm", units=10, layers=1, **settings):
@@ -199,6 +208,7 @@ def test_a_run_matches_its_player(choices, client, upload, tmp_path):
     _, path = train(params, tmp_path)
     name, expected = upload(path), play(params, path, inputs)
     assert_serves(client, name, inputs, expected)
+    assert_explores(client, name, params, path)
     info = client.models.get(name)
     assert "reflexd.attachment.critic" in info.metadata, info.notices
     if params["config"]["normalize_input"]:
@@ -219,7 +229,9 @@ def test_a_run_matches_its_player(choices, client, upload, tmp_path):
 def test_discrete_actions(space, actions, client, upload, tmp_path):
     params, inputs = configuration(space), observations(WIDTH)
     _, path = train(params, tmp_path, actions)
-    assert_serves(client, upload(path), inputs, play(params, path, inputs, actions))
+    name = upload(path)
+    assert_serves(client, name, inputs, play(params, path, inputs, actions))
+    assert_explores(client, name, params, path, actions)
 
 
 def test_other_bounds(client, upload, tmp_path):
@@ -231,7 +243,9 @@ def test_other_bounds(client, upload, tmp_path):
     )
     _, path = train(params, tmp_path, actions)
     file = reflexd.convert(path, action_min=low.tolist(), action_max=high.tolist())
-    assert_serves(client, upload(file), inputs, play(params, path, inputs, actions))
+    name = upload(file)
+    assert_serves(client, name, inputs, play(params, path, inputs, actions))
+    assert_explores(client, name, params, path, actions)
     assert_refused(path, "together", tmp_path, action_min=-2)
     assert_refused(
         path, "2 values for 3 actions", tmp_path, action_min=[0, 0], action_max=1

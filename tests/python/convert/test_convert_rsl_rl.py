@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import sys
 
 import numpy as np
@@ -11,8 +12,11 @@ import yaml
 from convert_support import (
     ROBOTS,
     assert_refused,
+    assert_samples_like,
     assert_serves,
     attachment,
+    crowd,
+    explored,
     noise,
     observations,
     shake,
@@ -170,7 +174,7 @@ def train(major, settings, folder):
     return runner
 
 
-def infer(major, runner, inputs):
+def infer(major, runner, inputs, samples=False):
     policy = runner.get_inference_policy()
     with torch.inference_mode():
         for part in (runner.alg.policy if major < 4 else policy).modules():
@@ -178,6 +182,12 @@ def infer(major, runner, inputs):
                 if hasattr(part, name):
                     setattr(part, name, None)
         steps = torch.tensor(inputs)
+        if samples and major == 2:
+            policy, steps = runner.alg.policy.act, runner.obs_normalizer(steps)
+        elif samples and major == 3:
+            policy = runner.alg.policy.act
+        elif samples:
+            policy = functools.partial(policy, stochastic_output=True)
         return np.array([policy(x if major == 2 else grouped(x, x)) for x in steps])
 
 
@@ -241,6 +251,13 @@ def test_a_run_matches_its_inference_policy(major, choices, client, upload, tmp_
     runner = train(major, configuration(major, **choices), tmp_path)
     name = upload(tmp_path / "model_1.pt")
     assert_serves(client, name, seen(), infer(major, runner, seen()), atol=2e-4)
+    many = crowd(seen())
+    if "Beta" in str(choices):
+        with pytest.raises(reflexd.Error, match="beta"):
+            explored(client, name, many)
+    else:
+        expected = infer(major, runner, many[None], samples=True)[0]
+        assert_samples_like(client, name, many, expected)
     info = client.models.get(name)
     if choices.get("normalize", True):
         assert float(info.layers[0].options["running_rows"]) > 0
@@ -271,6 +288,8 @@ def test_the_critic_and_the_noise_are_kept(major, client, upload, tmp_path):
         runner.alg.policy.std if major < 4 else runner.alg.actor.distribution.std_param
     )
     assert noise(client, name) == {"distribution": "gaussian", "std": std.tolist()}
+    actions = explored(client, name, crowd(seen()))
+    np.testing.assert_allclose(actions.std(0), std.tolist(), rtol=0.08)
     assert [port.name for port in client.models.get(name).inputs] == ["input"]
 
 

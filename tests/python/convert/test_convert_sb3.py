@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 import torch
 from convert_support import (
+    EXPLORERS,
     ROBOTS,
     STEPS,
     assert_refused,
+    assert_samples_like,
     assert_serves,
     attachment,
+    crowd,
+    explored,
     noise,
     observations,
     shake,
@@ -111,6 +115,19 @@ def predict(model, normalizer, inputs):
     return np.array(actions)
 
 
+def sample(model, normalizer, inputs):
+    """The actions with which the trainer would explore."""
+    seen = normalizer.normalize_obs(inputs) if normalizer else inputs
+    if model.use_sde:
+        getattr(model.policy, "actor", model.policy).reset_noise(EXPLORERS)
+    actions, _ = model.predict(seen, deterministic=False)
+    if model.action_noise is None:
+        return actions
+    added = [model.action_noise() for _ in actions]
+    scaled = model.policy.scale_action(actions) + added
+    return model.policy.unscale_action(scaled.clip(-1, 1))
+
+
 SDE = {"run": {"use_sde": True}}
 LSTM = {"algorithm": RecurrentPPO, "lstm_hidden_size": 6}
 CASES = {
@@ -195,6 +212,12 @@ def test_a_model_matches_predict(case, client, upload, tmp_path):
     name = upload(reflexd.convert(tmp_path / "model.zip", normalizer=statistics))
     inputs = inputs_for(model.observation_space)
     assert_serves(client, name, inputs, predict(model, normalizer, inputs))
+    if case == "multi-binary":
+        with pytest.raises(reflexd.Error, match="bernoulli"):
+            explored(client, name, crowd(inputs))
+    elif case not in ("dqn", "image"):  # One keeps no noise, and the other is large.
+        many = crowd(inputs)
+        assert_samples_like(client, name, many, sample(model, normalizer, many))
     info = client.models.get(name)
     assert ("reflexd.attachment.critic" in info.metadata) == (case != "dqn"), (
         info.notices
