@@ -52,11 +52,6 @@ std::vector<Row> Rows() {
     {"bound", {"[2, 19]"}, R"({"type": "bound", "parameters": {"lower": -0.7, "upper": 0.3}})"},
     {"range_check", {"[2, 19]"}, R"({"type": "range_check", "lowest": -100, "highest": 100})"},
     {"sample_and_squash", {"[2, 38]"}, R"({"type": "sample_and_squash"})"},
-    {"sample_gaussian", {"[2, 19]"}, R"({"type": "sample", "distribution": "gaussian"})"},
-    {"sample_squashed", {"[19]", "[19]"}, R"({"type": "sample", "distribution": "squashed_gaussian", "inputs": ["a", "b"]})"},
-    {"sample_categorical", {"[2, 19]"}, R"({"type": "sample", "distribution": "categorical", "choices": [3, 16]})"},
-    {"noise", {"[2, 19]"}, R"({"type": "noise", "distribution": "uniform", "shape": [19], "inputs": [], "name": "u"},
-        {"type": "arithmetic", "operation": "multiply", "inputs": ["a", "u"]})"},
     {"gru", {"[11]"}, R"({"type": "gru", "hidden": 19})"},
     {"gru_wide", {"[5]"}, R"({"type": "gru", "hidden": 70})"},
     {"gru_fast_tanh", {"[11]"}, R"({"type": "gru", "hidden": 19, "fast_tanh": true})"},
@@ -124,6 +119,16 @@ std::vector<Row> Rows() {
     {"pool3d", {"[4, 9]"}, R"({"type": "pool3d"})"},
     {"pool3d_masked_max", {"[3, 9]", "[3] bool"}, R"({"type": "pool3d", "inputs": ["a", "b"]})"},
     {"pool3d_masked_average", {"[3, 9]", "[3] bool"}, R"({"type": "pool3d", "method": "average", "inputs": ["a", "b"]})"},
+  };
+}
+
+std::vector<Row> SamplingRows() {
+  return {
+    {"sample_gaussian", {"[2, 19]"}, R"({"type": "sample", "distribution": "gaussian"})"},
+    {"sample_squashed", {"[19]", "[19]"}, R"({"type": "sample", "distribution": "squashed_gaussian", "inputs": ["a", "b"]})"},
+    {"sample_categorical", {"[2, 19]"}, R"({"type": "sample", "distribution": "categorical", "choices": [3, 16]})"},
+    {"noise", {"[2, 19]"}, R"({"type": "noise", "distribution": "uniform", "shape": [19], "inputs": [], "name": "u"},
+        {"type": "arithmetic", "operation": "multiply", "inputs": ["a", "u"]})"},
   };
 }
 // clang-format on
@@ -373,6 +378,7 @@ const std::vector<LayerCase>& LayerCases() {
   static const auto* const kCases = [] {
     std::vector<Row> rows = Rows();
     AddFunctionRows(rows);
+    std::ranges::copy(SamplingRows(), std::back_inserter(rows));
     auto* cases = new std::vector<LayerCase>;
     for (const Row& row : rows) {
       cases->push_back({row.name,

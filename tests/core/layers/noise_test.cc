@@ -118,7 +118,7 @@ TEST(KeyedNoise, NeighboursInAnyDirectionAreIndependent) {
 Graph Sampling(int features, const std::string& layers) {
   return Must(
              ReadJson(absl::StrFormat(
-                 R"({"inputs": [{"name": "x", "shape": [%d]}], "layers": [%s]})",
+                 R"({"seed": 1, "inputs": [{"name": "x", "shape": [%d]}], "layers": [%s]})",
                  features, layers)))
       .graph;
 }
