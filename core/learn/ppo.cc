@@ -36,6 +36,8 @@ struct Course {
   int64_t masked = 0;
   int64_t updates = 0;
   int64_t warm_up_rounds = 0;  // That are left.
+  int64_t uneventful_rounds = 0;  // The latest, in a row.
+  double last_reward = 0;
   double rate = 0;             // The policy's.
 };
 
@@ -112,10 +114,12 @@ class Ppo final : public Algorithm {
     writer.Whole(normalizers_.size());
     for (const auto& [node, unused] : normalizers_) writer.Whole(node);
     for (const int64_t count : {course_.steps, course_.masked, course_.updates,
-                                course_.warm_up_rounds}) {
+                                course_.warm_up_rounds, course_.uneventful_rounds}) {
       writer.Whole(count);
     }
+    writer.Real(course_.last_reward);
     writer.Real(course_.rate);
+    for (const auto& [node, normalizer] : normalizers_) normalizer.Save(writer);
     RETURN_IF_ERROR(
         parts_.actor->network().Save(writer, /*with_weights=*/false));
     RETURN_IF_ERROR(parts_.critic->Save(writer));
@@ -125,10 +129,12 @@ class Ppo final : public Algorithm {
   // Reads what follows the part that ResumedPolicy has read.
   absl::Status Resume(NumberReader& reader) {
     for (int64_t* count : {&course_.steps, &course_.masked, &course_.updates,
-                           &course_.warm_up_rounds}) {
+                           &course_.warm_up_rounds, &course_.uneventful_rounds}) {
       *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
     }
+    course_.last_reward = reader.Real();
     course_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
+    for (auto& [node, normalizer] : normalizers_) normalizer.Restore(reader);
     RETURN_IF_ERROR(
         parts_.actor->network().Restore(reader, /*with_weights=*/false));
     RETURN_IF_ERROR(parts_.critic->Restore(reader));
@@ -182,7 +188,7 @@ class Ppo final : public Algorithm {
     begun_with_ = policy();
     if (lessons.size() < 2) return EndRound();
     CountUneventfulRounds(lessons);
-    if (uneventful_rounds_ > kMostUneventfulRounds) return EndRound();
+    if (course_.uneventful_rounds > kMostUneventfulRounds) return EndRound();
     RETURN_IF_ERROR(UpdateNormalizers(lessons));
     RETURN_IF_ERROR(
         parts_.actor->Review(begun_with_, rollout_, parts_.critic->features()));
@@ -216,11 +222,11 @@ class Ppo final : public Algorithm {
   // In an uneventful round, each step pays as before and no episode terminates.
   void CountUneventfulRounds(absl::Span<const int32_t> lessons) {
     const bool is_uneventful = std::ranges::all_of(lessons, [&](int32_t row) {
-      return rollout_.rows[row].reward == last_reward_ &&
+      return rollout_.rows[row].reward == course_.last_reward &&
              !rollout_.rows[row].terminated;
     });
-    last_reward_ = rollout_.rows[lessons.back()].reward;
-    uneventful_rounds_ = is_uneventful ? uneventful_rounds_ + 1 : 0;
+    course_.last_reward = rollout_.rows[lessons.back()].reward;
+    course_.uneventful_rounds = is_uneventful ? course_.uneventful_rounds + 1 : 0;
   }
 
   // The statistics change before the weights do, so the weights suit them.
@@ -263,7 +269,7 @@ class Ppo final : public Algorithm {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
     }
-    const double rate = course_.rate * std::pow(kUneventfulShare, uneventful_rounds_);
+    const double rate = course_.rate * std::pow(kUneventfulShare, course_.uneventful_rounds);
     ASSIGN_OR_RETURN(const double norm, parts_.actor->Step(rate, tuning_.clip_norm));
     ++round_.policy_steps;
     ++course_.updates;
@@ -343,10 +349,7 @@ class Ppo final : public Algorithm {
   Round round_;
   Sweep<Stretch> policy_sweep_;
   Sweep<int32_t> critic_sweep_;
-  // These two count the latest rounds in a row.
-  int64_t wild_rounds_ = 0;
-  int64_t uneventful_rounds_ = 0;
-  float last_reward_ = 0;
+  int64_t wild_rounds_ = 0;  // The latest, in a row.
   Figures figures_;
   absl::Status failure_;
 };

@@ -8,6 +8,8 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/layers/bound.h"
+#include "core/layers/noise.h"
+#include "core/layers/registry.h"
 #include "core/layers/sample.h"
 #include "core/layers/sample_and_squash.h"
 #include "core/learn/head.h"
@@ -49,16 +51,31 @@ void Replace(GraphDraft& draft, size_t first_new, const std::string& from,
     draft.layers[first_new + i].inputs = added[i].inputs;
 }
 
+// Puts the median in place of a Noise layer, as a plain step does.
+absl::Status Silence(const Graph& graph, const Node& node, GraphDraft& draft) {
+  if (static_cast<const Noise&>(*node.layer).always()) {
+    return Invalid(
+        "the policy starts from the noise of layer %s, so its actions have no "
+        "probability that PPO can compute; learn a residual on it, with "
+        "--algorithm sac --residual X",
+        Quote(node.name));
+  }
+  const Options options = node.layer->options();
+  const bool is_normal = OptionReader(options).Text("distribution", "") == "normal";
+  *draft.Find(node.name) = {
+      node.name,
+      MakeLayer("constant", {{"shape", options.at("shape")}}).value(),
+      {},
+      {{"value", Tensor::Filled(graph.shape(node.outputs[0]), is_normal ? 0 : 0.5F)}}};
+  return absl::OkStatus();
+}
+
 // Leaves Sample as the only kind of layer that draws.
 absl::StatusOr<Graph> WithPlainSampling(const Graph& graph) {
   GraphDraft draft = GraphDraft::Of(graph);
   for (const Node& node : graph.nodes()) {
-    if (node.layer->type() == "noise") {
-      return Invalid(
-          "layer %s draws noise whose probability PPO cannot tell; export a "
-          "policy that gives its mean or its logits",
-          Quote(node.name));
-    }
+    if (node.layer->type() == Noise::kType)
+      RETURN_IF_ERROR(Silence(graph, node, draft));
     if (node.layer->type() != SampleAndSquash::kType) continue;
     const auto count = static_cast<double>(graph.shape(node.outputs[0]).back());
     const auto half = [&](const char* suffix, double start) {

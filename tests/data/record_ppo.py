@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.distributions import Categorical, Normal
 
 GAMMA, LAMBDA, CLIP, ENTROPY, RATE, EPOCHS = 0.9, 0.8, 0.2, 0.01, 0.02, 3
+# A smaller one would magnify the rounding of gradients that are exactly 0.
+EPSILON = 1e-3
 INPUTS, HIDDEN, ACTIONS, CHOICES = 3, 4, 2, [2, 3]
 # Each episode's length and end. The third step of the first is overridden.
 EPISODES = [(7, "terminated"), (5, "final"), (6, "truncated"), (1, "final")]
@@ -132,7 +134,7 @@ class Ppo:
             for weights in [policy.weights, critic]
         )
         self.actor_adam, self.critic_adam = (
-            torch.optim.Adam(weights.values(), RATE, eps=1e-5)
+            torch.optim.Adam(weights.values(), RATE, eps=EPSILON)
             for weights in [self.actor, self.critic]
         )
         self.all_returns: list[Tensor] = []

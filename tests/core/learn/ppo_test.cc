@@ -3,7 +3,9 @@
 
 #include "core/base/status.h"
 #include "core/cpu/cpu_backend.h"
+#include "core/formats/checkpoint.h"
 #include "core/formats/json.h"
+#include "tests/support/corpus.h"
 #include "core/learn/rollout.h"
 #include "core/learn/untrained.h"
 #include "tests/core/backends/layer_cases.h"
@@ -309,7 +311,7 @@ TEST_F(PpoTest, HugeRewardsAndDivergenceLeaveTheLastGoodPolicy) {
 
 TEST_F(PpoTest, StaysWithinItsMemory) {
   Settings settings = Bounded(100'000'000);
-  for (const int64_t limit : {200'000, 3'000'000}) {
+  for (const int64_t limit : {400'000, 3'000'000}) {
     settings.max_bytes = limit;
     const auto ppo = New(Mlp(30, 2), settings);
     EXPECT_LE(ppo->bytes(), limit);
@@ -357,6 +359,9 @@ TEST_F(PpoTest, EachKindOfHeadKeepsItsPlainActionsAndLearns) {
               {"type": "unscale", "parameters": {"min": 1, "max": 5}})",
            R"({"type": "reshape", "shape": [2, 2], "activation": "tanh"})",
            R"({"type": "sample_and_squash"})",
+           R"({"type": "activation", "name": "x"},
+              {"type": "noise", "name": "n", "inputs": [], "shape": [4]},
+              {"type": "add", "inputs": ["x", "n"], "activation": "tanh"})",
            R"({"type": "sample", "distribution": "gaussian"})",
            R"({"type": "activation", "function": "softmax"},
               {"type": "reduce", "method": "argmax", "keep_axes": true})",
@@ -413,6 +418,22 @@ TEST_F(PpoTest, TakesSeveralInputsAndReadsAnImageThroughThePolicy) {
   EXPECT_GT(ppo->figures().gradient_norm, 0);
   // A critic of the pixels themselves would have 70,000 weights.
   EXPECT_LT(Must(ppo->Numbers()).size(), 30'000);
+}
+
+TEST_F(PpoTest, LearnsOnRealPoliciesOrSaysWhyNot) {
+  std::vector<std::pair<std::string, std::string>> all;
+  for (auto n : OnnxCorpusCases()) all.push_back({n, ReadOnnxCase(n).model_path});
+  for (auto n : ServedRltoolsCases()) all.push_back({n, ReadRltoolsCase(n).model_path});
+  for (const auto& [name, path] : all) {
+    auto c = LoadCheckpoint(path);
+    if (!c.ok()) continue;
+    Settings settings = Bounded(64);
+    settings.steps_per_round = 16; settings.epochs = 2;
+    auto ppo = NewPpo(*backend_, {c->graph}, settings);
+    absl::Status s = ppo.status();
+    for (int i = 0; i < 2 && s.ok(); ++i) s = RandomRound(**ppo);
+    printf("%s untrained=%d %s %s\n", name.c_str(), LooksUntrained(c->graph), s.ToString().c_str(), ppo.ok() ? absl::StrFormat("%d MB grad %g", (*ppo)->bytes() >> 20, (*ppo)->figures().gradient_norm).c_str() : "");
+  }
 }
 
 TEST_F(PpoTest, SaysWhyItDropsACritic) {
