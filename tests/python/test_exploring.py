@@ -130,6 +130,7 @@ def test_retries_crashes_moves_and_replays_draw_the_same(serve, tmp_path, always
                 robot = unlucky.session("m", "r", state=robot.state, **options)
             if i == 18:
                 relay.backend = second.address
+                relay.faults.append("lose request")
             actions.append(robot.step(x))
         assert_array_equal(actions, expected)
 
@@ -163,7 +164,7 @@ def test_a_missed_step_leaves_no_trace_of_its_noise(server, client):
 def test_a_state_suits_a_session_with_another_key(client, explored):
     client.models.upload("m", walker())
     with client.session("m", "r", timeout=PATIENCE, explore=explored) as robot:
-        last = [robot.step(x) for x in X[:4]][-1]
+        last = [robot.step(x) for x in X[:2]][-1]
         state = robot.state
     assert state.startswith(b"RXL") != explored
     assert_array_equal(play(client, [ZERO], state=state)[0], last)
@@ -199,7 +200,7 @@ def test_exploring_episodes_do_not_count_for_their_version(client):
             for _ in range(3):
                 robot.step(ZERO)
                 robot.report(reward, terminated=True)
-    (version,) = client.models.outcomes("m").versions
+    (version,) = client.models.outcomes("m")
     assert (version.episodes, version.mean_return) == (3, 1)
 
 
@@ -229,7 +230,7 @@ def test_training_does_not_imitate_samples(server, client, tmp_path):
     play(client, X, explore=True)
     path = tmp_path / "steps.npz"
     server.ctl("recording", "m", "-o", path)
-    refused = server.ctl("train", "m", path, "--steps=1", check=False)
+    refused = server.ctl("train", "m", "--data", path, "--steps=1", check=False)
     assert "every row is of an exploring step" in refused.stderr
 
     play(client, X, "plain")

@@ -16,7 +16,6 @@ from convert_support import (
     assert_serves,
     attachment,
     crowd,
-    explored,
     noise,
     observations,
     shake,
@@ -253,8 +252,7 @@ def test_a_run_matches_its_inference_policy(major, choices, client, upload, tmp_
     assert_serves(client, name, seen(), infer(major, runner, seen()), atol=2e-4)
     many = crowd(seen())
     if "Beta" in str(choices):
-        with pytest.raises(reflexd.Error, match="beta"):
-            explored(client, name, many)
+        assert "beta" in client.models.get(name).noise.notice
     else:
         expected = infer(major, runner, many[None], samples=True)[0]
         assert_samples_like(client, name, many, expected)

@@ -17,7 +17,6 @@ from convert_support import (
     assert_serves,
     attachment,
     crowd,
-    explored,
     noise,
     observations,
     shake,
@@ -213,8 +212,7 @@ def test_a_model_matches_predict(case, client, upload, tmp_path):
     inputs = inputs_for(model.observation_space)
     assert_serves(client, name, inputs, predict(model, normalizer, inputs))
     if case == "multi-binary":
-        with pytest.raises(reflexd.Error, match="bernoulli"):
-            explored(client, name, crowd(inputs))
+        assert "bernoulli" in client.models.get(name).noise.notice
     elif case not in ("dqn", "image"):  # One keeps no noise, and the other is large.
         many = crowd(inputs)
         assert_samples_like(client, name, many, sample(model, normalizer, many))
