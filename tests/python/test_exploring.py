@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 import reflexd
 from client_support import Relay, miss_a_step, observations
-from harness import PATIENCE, emulated_gpu
+from harness import PATIENCE, emulated_gpu, wait_for
 from small_policies import JOINTS, policy
 from triton_support import client_of, tensors
 
@@ -200,7 +200,11 @@ def test_exploring_episodes_do_not_count_for_their_version(client):
             for _ in range(3):
                 robot.step(ZERO)
                 robot.report(reward, terminated=True)
-    (version,) = client.models.outcomes("m")
+
+    def counted():
+        return [v for v in client.models.outcomes("m") if v.episodes >= 3]
+
+    (version,) = wait_for("the plain episodes", counted)
     assert (version.episodes, version.mean_return) == (3, 1)
 
 
@@ -230,7 +234,7 @@ def test_training_does_not_imitate_samples(server, client, tmp_path):
     play(client, X, explore=True)
     path = tmp_path / "steps.npz"
     server.ctl("recording", "m", "-o", path)
-    refused = server.ctl("train", "m", "--data", path, "--steps=1", check=False)
+    refused = server.ctl("train", "m", "--data", path, "--max-steps=1", check=False)
     assert "every row is of an exploring step" in refused.stderr
 
     play(client, X, "plain")

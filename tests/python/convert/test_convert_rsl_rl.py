@@ -16,6 +16,7 @@ from convert_support import (
     assert_serves,
     attachment,
     crowd,
+    explored,
     noise,
     observations,
     shake,
