@@ -35,10 +35,10 @@ struct Course {
   int64_t steps = 0;
   int64_t masked = 0;
   int64_t updates = 0;
-  int64_t warm_up_rounds = 0;  // That are left.
+  int64_t warm_up_rounds = 0;     // That are left.
   int64_t uneventful_rounds = 0;  // The latest, in a row.
   double last_reward = 0;
-  double rate = 0;             // The policy's.
+  double rate = 0;  // The policy's.
 };
 
 class Ppo final : public Algorithm {
@@ -113,8 +113,9 @@ class Ppo final : public Algorithm {
     writer.Whole(parts_.keeps_critic ? 1 : 0);
     writer.Whole(normalizers_.size());
     for (const auto& [node, unused] : normalizers_) writer.Whole(node);
-    for (const int64_t count : {course_.steps, course_.masked, course_.updates,
-                                course_.warm_up_rounds, course_.uneventful_rounds}) {
+    for (const int64_t count :
+         {course_.steps, course_.masked, course_.updates,
+          course_.warm_up_rounds, course_.uneventful_rounds}) {
       writer.Whole(count);
     }
     writer.Real(course_.last_reward);
@@ -128,8 +129,9 @@ class Ppo final : public Algorithm {
 
   // Reads what follows the part that ResumedPolicy has read.
   absl::Status Resume(NumberReader& reader) {
-    for (int64_t* count : {&course_.steps, &course_.masked, &course_.updates,
-                           &course_.warm_up_rounds, &course_.uneventful_rounds}) {
+    for (int64_t* count :
+         {&course_.steps, &course_.masked, &course_.updates,
+          &course_.warm_up_rounds, &course_.uneventful_rounds}) {
       *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
     }
     course_.last_reward = reader.Real();
@@ -226,7 +228,8 @@ class Ppo final : public Algorithm {
              !rollout_.rows[row].terminated;
     });
     course_.last_reward = rollout_.rows[lessons.back()].reward;
-    course_.uneventful_rounds = is_uneventful ? course_.uneventful_rounds + 1 : 0;
+    course_.uneventful_rounds =
+        is_uneventful ? course_.uneventful_rounds + 1 : 0;
   }
 
   // The statistics change before the weights do, so the weights suit them.
@@ -269,8 +272,10 @@ class Ppo final : public Algorithm {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
     }
-    const double rate = course_.rate * std::pow(kUneventfulShare, course_.uneventful_rounds);
-    ASSIGN_OR_RETURN(const double norm, parts_.actor->Step(rate, tuning_.clip_norm));
+    const double rate =
+        course_.rate * std::pow(kUneventfulShare, course_.uneventful_rounds);
+    ASSIGN_OR_RETURN(const double norm,
+                     parts_.actor->Step(rate, tuning_.clip_norm));
     ++round_.policy_steps;
     ++course_.updates;
     round_.sums.policy_loss += losses.policy;
@@ -281,7 +286,6 @@ class Ppo final : public Algorithm {
   }
 
   void AdaptRate(double target, double last_divergence) {
-    if (getenv("VERBOSE")) printf("kl %.4f steps %ld rate %.2g ent %.2f closs %.3f\n", round_.recent_divergence, round_.policy_steps, course_.rate, figures_.entropy, figures_.critic_loss);
     wild_rounds_ = last_divergence > kWildDivergence ? wild_rounds_ + 1 : 0;
     // For small steps, the divergence grows with the square of the rate.
     const double factor =

@@ -119,8 +119,8 @@ absl::StatusOr<CriticDesign> DesignCritic(const Graph& policy,
                                     {.inputs = size,
                                      .hidden = HiddenSizesFor(policy),
                                      .outputs = 1,
-                                     .activation = getenv("CACT") ? getenv("CACT") : "tanh",
-.output_gain = 0.1,
+                                     .activation = "relu",
+                                     .output_gain = 0.1,
                                      .seed = seed})}};
   ASSIGN_OR_RETURN(Graph graph, draft.Build());
   return CriticDesign{std::move(graph), false, std::move(shown), reads_changes,

@@ -20,7 +20,7 @@ namespace reflexd::learn {
 namespace {
 
 // The first stddev, as a share of half the action's range.
-const double kUntrainedNoise = getenv("NOISE") ? atof(getenv("NOISE")) : 0.6;
+constexpr double kUntrainedNoise = 0.6;
 constexpr double kTrainedNoise = 0.15;
 
 std::string NameOf(const Graph& graph, ValueId value) {
@@ -61,12 +61,14 @@ absl::Status Silence(const Graph& graph, const Node& node, GraphDraft& draft) {
         Quote(node.name));
   }
   const Options options = node.layer->options();
-  const bool is_normal = OptionReader(options).Text("distribution", "") == "normal";
+  const bool is_normal =
+      OptionReader(options).Text("distribution", "") == "normal";
   *draft.Find(node.name) = {
       node.name,
       MakeLayer("constant", {{"shape", options.at("shape")}}).value(),
       {},
-      {{"value", Tensor::Filled(graph.shape(node.outputs[0]), is_normal ? 0 : 0.5F)}}};
+      {{"value",
+        Tensor::Filled(graph.shape(node.outputs[0]), is_normal ? 0 : 0.5F)}}};
   return absl::OkStatus();
 }
 

@@ -31,8 +31,8 @@ struct PpoTuning {
   int64_t most_batch = 0;
   int64_t batches = 16;  // In an epoch, if their size allows.
   int64_t window = 1;    // The most steps that a gradient goes back.
-  int64_t epochs = 8;
-  int64_t critic_epochs = 8;
+  int64_t epochs = 6;
+  int64_t critic_epochs = 6;
 
   // The policy's rate adapts so that a round moves it about this far, in
   // Kullback and Leibler's divergence.

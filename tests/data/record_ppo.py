@@ -226,7 +226,9 @@ class Ppo:
             errors = self.rescaled(value(self.critic, x)) - returns
             critic_loss = (errors**2).mean() / torch.cat(self.all_returns).var(False)
             optimize(self.critic_adam, critic_loss)
-            figures.append([loss.item(), critic_loss.item(), norm, entropy.mean().item()])
+            figures.append(
+                [loss.item(), critic_loss.item(), norm, entropy.mean().item()]
+            )
         self.revisions.append({k: x.detach().clone() for k, x in self.actor.items()})
         return {
             "transitions": sorted(transitions, key=lambda each: each["step"]),

@@ -3,9 +3,7 @@
 
 #include "core/base/status.h"
 #include "core/cpu/cpu_backend.h"
-#include "core/formats/checkpoint.h"
 #include "core/formats/json.h"
-#include "tests/support/corpus.h"
 #include "core/learn/rollout.h"
 #include "core/learn/untrained.h"
 #include "tests/core/backends/layer_cases.h"
@@ -111,9 +109,9 @@ class PpoTest : public testing::Test {
 
 TEST_F(PpoTest, BalancesTheCartPoleWithOneRobotOrMany) {
   for (const int64_t robots : {1, 64}) {
-    EXPECT_GT(Learned(Mlp(4, 2), Discrete(30'000), MakerOf<gym::CartPole>(),
-                      robots),
-              150)  // Random actions get 22.
+    EXPECT_GT(
+        Learned(Mlp(4, 2), Discrete(30'000), MakerOf<gym::CartPole>(), robots),
+        150)  // Random actions get 22.
         << robots;
   }
 }
@@ -303,9 +301,9 @@ TEST_F(PpoTest, HugeRewardsAndDivergenceLeaveTheLastGoodPolicy) {
     absl::Status status;
     while (status.ok() && ppo->revision() < 10) status = RandomRound(*ppo);
     EXPECT_TRUE(IsError(status, StatusCode::kOutOfRange, {"--learning-rate"}));
-    EXPECT_LT(gym::MeanReturn(*backend_, ppo->policy(),
-                              MakerOf<gym::Pendulum>(), 2),
-              0);
+    EXPECT_LT(
+        gym::MeanReturn(*backend_, ppo->policy(), MakerOf<gym::Pendulum>(), 2),
+        0);
   }
 }
 
@@ -360,7 +358,8 @@ TEST_F(PpoTest, EachKindOfHeadKeepsItsPlainActionsAndLearns) {
            R"({"type": "reshape", "shape": [2, 2], "activation": "tanh"})",
            R"({"type": "sample_and_squash"})",
            R"({"type": "activation", "name": "x"},
-              {"type": "noise", "name": "n", "inputs": [], "shape": [4]},
+              {"type": "noise", "name": "n", "inputs": [], "shape": [4],
+               "distribution": "normal"},
               {"type": "add", "inputs": ["x", "n"], "activation": "tanh"})",
            R"({"type": "sample", "distribution": "gaussian"})",
            R"({"type": "activation", "function": "softmax"},
@@ -370,8 +369,9 @@ TEST_F(PpoTest, EachKindOfHeadKeepsItsPlainActionsAndLearns) {
        }) {
     SCOPED_TRACE(head);
     const Graph policy = Mlp(3, 4, ", " + head);
-    const auto ppo = New(
-        policy, {.total_steps = 200, .steps_per_round = 32, .frozen = {"first"}});
+    const auto ppo =
+        New(policy,
+            {.total_steps = 200, .steps_per_round = 32, .frozen = {"first"}});
     const std::vector<Tensor> inputs = RandomInputs(policy, 1, 20, random_);
     const Tensor expected = RunReference(policy, inputs)[0];
     EXPECT_EQ(RunReference(ppo->policy(), inputs)[0], expected);
@@ -420,22 +420,6 @@ TEST_F(PpoTest, TakesSeveralInputsAndReadsAnImageThroughThePolicy) {
   EXPECT_LT(Must(ppo->Numbers()).size(), 30'000);
 }
 
-TEST_F(PpoTest, LearnsOnRealPoliciesOrSaysWhyNot) {
-  std::vector<std::pair<std::string, std::string>> all;
-  for (auto n : OnnxCorpusCases()) all.push_back({n, ReadOnnxCase(n).model_path});
-  for (auto n : ServedRltoolsCases()) all.push_back({n, ReadRltoolsCase(n).model_path});
-  for (const auto& [name, path] : all) {
-    auto c = LoadCheckpoint(path);
-    if (!c.ok()) continue;
-    Settings settings = Bounded(64);
-    settings.steps_per_round = 16; settings.epochs = 2;
-    auto ppo = NewPpo(*backend_, {c->graph}, settings);
-    absl::Status s = ppo.status();
-    for (int i = 0; i < 2 && s.ok(); ++i) s = RandomRound(**ppo);
-    printf("%s untrained=%d %s %s\n", name.c_str(), LooksUntrained(c->graph), s.ToString().c_str(), ppo.ok() ? absl::StrFormat("%d MB grad %g", (*ppo)->bytes() >> 20, (*ppo)->figures().gradient_norm).c_str() : "");
-  }
-}
-
 TEST_F(PpoTest, SaysWhyItDropsACritic) {
   Settings settings = Bounded();
   settings.noise = 0.1;
@@ -472,7 +456,7 @@ TEST(Rollout, EachKindOfEndHasItsOwnFuture) {
   add({.robot = 3, .truncated = true}, 10);
   add({.robot = 4, .next_observation = final_observation, .truncated = true},
       10);
-  add({.robot = 5}, 10);  // It vanishes.
+  add({.robot = 5}, 10);                 // It vanishes.
   add({.robot = 1, .revision = 1}, 10);  // The first one's successor is lost.
   add({.robot = 1, .follows = true, .revision = 1}, 20);
   rollout.PassOn(/*oldest_revision=*/1, next);
