@@ -75,7 +75,7 @@ absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
       used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
               2 * MetadataBytes(kept->loaded->graph()) +
               kept->loaded->sample().bytes() +
-              kept->loaded->executable().bytes() -
+              kept->loaded->bytes() -
               kept->loaded->executable().slab().bytes();
     }
   }
