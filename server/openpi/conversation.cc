@@ -117,6 +117,7 @@ absl::Status Conversation::Infer(Receiver& receiver) {
   // With it, a replica need not ask the others whether the robot has moved.
   request.marks = absl::MakeConstSpan(&mark_, 1);
   request.channel = channel_;
+  request.noise_key = noise_key_;
   request.order_stands_for_numbers = true;
   job.done = [this] { Finish(ReplyToStep()); };
   has_submitted_ = true;

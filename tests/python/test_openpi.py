@@ -236,6 +236,22 @@ def test_guards_hold_or_the_model_is_refused(server, client):
     assert "chunk_session" in refusal(server, "chunked", {})
 
 
+def test_each_connection_and_step_has_noise_of_its_own(server, client):
+    layers = [
+        {
+            "type": "noise",
+            "name": "drawn",
+            "shape": [3],
+            "always": True,
+            "distribution": "normal",
+        },
+        {"type": "add", "inputs": ["input", "drawn"]},
+    ]
+    client.models.upload("noisy", policy(layers=layers))
+    robots = [Policy(url(server, "noisy")) for _ in range(2)]
+    assert len({r.infer(ONES)["actions"].tobytes() for r in robots * 2}) == 4
+
+
 def test_an_episode_keeps_its_version_until_a_reset(server, client):
     client.models.upload("moving", policy(recurrent=True))
     with raw(url(server, "moving")) as socket:
