@@ -2,8 +2,8 @@ reflexd_folder(app
   SOURCES flags.cc front_door.cc replication.cc security.cc serve.cc upkeep.cc
           websocket_module.cc
   PUBLIC reflexd::lifecycle reflexd::transport reflexd::websocket
-  PRIVATE reflexd::open_inference reflexd::services CLI11::CLI11 absl::time
-          ${CMAKE_DL_LIBS})
+  PRIVATE reflexd::learning reflexd::open_inference reflexd::services
+          CLI11::CLI11 absl::time ${CMAKE_DL_LIBS})
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}")
 

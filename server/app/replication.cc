@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "server/app/repeat.h"
+#include "server/learning/explorations.h"
 #include "server/observe/log.h"
 #include "server/store/shared_store.h"
 #include "server/training/jobs.h"
@@ -17,7 +18,7 @@ constexpr std::chrono::seconds kUsePeriod(2);
 
 }  // namespace
 
-Replication::Replication(Catalog& catalog, Jobs& jobs, Store& store,
+Replication::Replication(Catalog& catalog, Jobs& jobs, Explorations& explorations, Store& store,
                          Duration session_ttl)
     : catalog_(catalog),
       jobs_(jobs),
@@ -25,6 +26,9 @@ Replication::Replication(Catalog& catalog, Jobs& jobs, Store& store,
       session_ttl_(session_ttl),
       following_models_(Repeat(kNewsPeriod, [this] { FollowModels(); })),
       following_jobs_(Repeat(4 * kNewsPeriod, [this] { FollowJobs(); })),
+      following_weights_(Repeat(kNewsPeriod, [&jobs, &explorations] {
+        explorations.Follow(jobs.List(), /*patience=*/8 * kNewsPeriod);
+      })),
       reporting_(Repeat(kUsePeriod, [this] { ReportUse(); })) {}
 
 void Replication::FollowModels() {

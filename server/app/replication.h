@@ -12,13 +12,14 @@ namespace reflexd {
 
 class Catalog;
 class Jobs;
+class Explorations;
 class Store;
 
 // Until it is destroyed, keeps this replica in step with the others on its
 // store: it takes up their changes, and tells them which versions it uses.
 class Replication {
  public:
-  Replication(Catalog& catalog, Jobs& jobs, Store& store, Duration session_ttl);
+  Replication(Catalog& catalog, Jobs& jobs, Explorations& explorations, Store& store, Duration session_ttl);
 
  private:
   void FollowModels();
@@ -46,6 +47,7 @@ class Replication {
   ThreadPool loaders_{"reflexd-follow", 8};
   std::jthread following_models_;
   std::jthread following_jobs_;
+  std::jthread following_weights_;
   std::jthread reporting_;
 };
 

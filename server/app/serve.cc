@@ -10,6 +10,7 @@
 #include "server/app/upkeep.h"
 #include "server/experience/recording.h"
 #include "server/experience/step_stream.h"
+#include "server/learning/reward_learner.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
@@ -90,8 +91,6 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
                     Dispatcher& dispatcher, const ServerOptions& options,
                     FrontDoor& door, const StopSignals& signals) {
   HealthService& health = door.health();
-  Jobs jobs(catalog, store, devices, options.max_training_bytes);
-  RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
   SharedStore* const shared = store.shared();
   MemoryBudget transfers(
       std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
@@ -99,8 +98,15 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   StepStream latest_steps(Recorder::kMemory);
   OutcomeProducer outcomes;
   Shadows shadows(dispatcher, catalog.options().recent);
-  ExperienceLog log(catalog, dispatcher, store,
-                    {&stored_steps, &latest_steps, &outcomes, &shadows});
+  ExplorationStream explored_steps;
+  ExperienceLog log(
+      catalog, dispatcher, store,
+      {&stored_steps, &latest_steps, &outcomes, &shadows, &explored_steps});
+  Explorations explorations(catalog, store, devices, dispatcher, log);
+  Jobs jobs(catalog, store, devices, options.max_training_bytes,
+            LearnerFactoryWith(explorations));
+  RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
+  if (shared != nullptr) explorations.Follow(jobs.List(), Duration::zero());
   Recordings recordings(log, catalog, dispatcher, store);
   CanaryWatch canaries(catalog, dispatcher, log);
   Router router;
@@ -147,7 +153,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
       "reflexd-canary", kRolloutPeriod, [&] { canaries.Look(); });
   std::optional<Replication> replication;
   if (shared != nullptr)
-    replication.emplace(catalog, jobs, store, options.session_ttl);
+    replication.emplace(catalog, jobs, explorations, store, options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", door.address()},

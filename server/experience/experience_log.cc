@@ -101,6 +101,14 @@ absl::StatusOr<int64_t> ExperienceLog::Read(const std::string& model,
   return damaged;
 }
 
+void ExperienceLog::Discard(const std::string& model,
+                            const std::string& stream) {
+  const StreamKey key{
+      model, catalog_.StateOrBlank(model)->record.deleted_through(), stream};
+  const MutexLock lock(mutex_);
+  discarded_.insert(key);
+}
+
 int64_t ExperienceLog::Dropped(const std::string& model,
                                const std::string& stream) const {
   const StreamKey key{
@@ -177,6 +185,7 @@ bool ExperienceLog::IsAnyFilling() {
 }
 
 absl::Status ExperienceLog::FlushAll() {
+  RemoveDiscarded();
   absl::Status status;
   std::set<StreamKey> served;
   for (const auto& stepper : dispatcher_.List()) {
@@ -306,6 +315,16 @@ void ExperienceLog::Count(const StreamKey& key, const Counts& added) {
   Counts& counts = counts_[key];
   counts.stored_bytes += added.stored_bytes;
   counts.dropped_records += added.dropped_records;
+}
+
+// After a failure, the stream's own bounds still remove it in time.
+void ExperienceLog::RemoveDiscarded() {
+  std::set<StreamKey> keys;
+  {
+    const MutexLock lock(mutex_);
+    keys.swap(discarded_);
+  }
+  for (const StreamKey& key : keys) durable_.Trim(key, {}).IgnoreError();
 }
 
 // A model's `deleted_through` only grows, so a replica that is behind removes

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -62,6 +63,9 @@ class ExperienceLog {
                                const std::string& stream, BlockQuery query,
                                const Visitor& visit) const;
 
+  // Has the next flush empty the stream, whichever replica wrote it.
+  void Discard(const std::string& model, const std::string& stream);
+
   // The records that this replica could not store since it started, because the
   // disk was full or the store stayed out of reach.
   int64_t Dropped(const std::string& model, const std::string& stream) const;
@@ -103,6 +107,7 @@ class ExperienceLog {
   static void NoteResult(const StreamKey& key, const absl::Status& status,
                          Outbox& outbox);
   void Count(const StreamKey& key, const Counts& added);
+  void RemoveDiscarded();
   void RemoveObsolete(SegmentStore& segments);
 
   Catalog& catalog_;
@@ -124,6 +129,7 @@ class ExperienceLog {
   uint64_t flushes_ended_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status last_flush_ ABSL_GUARDED_BY(mutex_);
   std::map<StreamKey, Counts> counts_ ABSL_GUARDED_BY(mutex_);
+  std::set<StreamKey> discarded_ ABSL_GUARDED_BY(mutex_);
 
   // Last, since they use the rest until they are gone. The timer hands a flush
   // to the writer and waits for it, so they act as one thread.

@@ -14,9 +14,6 @@ constexpr uint64_t kDefaultRecordSeconds = uint64_t{7} * 24 * 3600;
 constexpr uint64_t kLargestRecordBytes = uint64_t{1} << 60;
 constexpr uint64_t kLongestRecordSeconds = uint64_t{1} << 32;
 
-// Then the steps are still in the processor's cache when they are encoded.
-constexpr int64_t kFillingBytes = 4 << 20;
-
 uint64_t SettingOr(uint64_t setting, uint64_t usual, uint64_t largest) {
   return setting == 0 ? usual : std::min(setting, largest);
 }

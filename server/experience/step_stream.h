@@ -9,6 +9,9 @@ namespace reflexd {
 // Brings the steps that recorders have gathered for one destination to the log.
 class StepStream final : public LogProducer {
  public:
+  // Then the steps are still in the processor's cache when they are encoded.
+  static constexpr int64_t kFillingBytes = 4 << 20;
+
   explicit StepStream(Recorder::Destination destination)
       : destination_(destination) {}
 

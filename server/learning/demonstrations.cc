@@ -65,7 +65,7 @@ class DemonstratedRows {
     }
     int64_t state_size = 0;
     for (const auto& state : policy_.states())
-      state_size += policy_.size(state.value);
+      state_size += policy_.size(state.current);
     if (state_size == 0) {
       state_index_ = {};
     } else {

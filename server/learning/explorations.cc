@@ -84,6 +84,10 @@ absl::StatusOr<Explorations::Place> Explorations::Lead(const api::Job& job,
 void Explorations::StopLeading(const api::Job& job) {
   const bool is_shared = store_.shared() != nullptr;
   const bool is_running = job.state() == api::JOB_STATE_RUNNING;
+  // First, so that Follow cannot bring them back. If they stay, the model's
+  // next job replaces them.
+  if (is_shared && !is_running)
+    store_.RemoveObject({kSharedWeightsKind, job.model()}, {}).IgnoreError();
   {
     const MutexLock lock(mutex_);
     const auto found = entries_.find(job.model());
@@ -95,9 +99,6 @@ void Explorations::StopLeading(const api::Job& job) {
     Close(job.model());
   }
   DiscardLogIfOver(job);
-  // If it stays, the model's next job replaces it.
-  if (is_shared)
-    store_.RemoveObject({kSharedWeightsKind, job.model()}, {}).IgnoreError();
 }
 
 std::vector<const api::Job*> Explorations::JobsToFollow(

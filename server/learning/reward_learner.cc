@@ -14,6 +14,7 @@
 #include "server/learning/return_verdict.h"
 #include "server/rollouts/outcome_stream.h"
 #include "server/training/publishing.h"
+#include "server/training/supervised_learner.h"
 #include "server/training/training_settings.h"
 
 namespace reflexd {
@@ -330,12 +331,16 @@ absl::StatusOr<std::string> RewardLearner::ReasonToHold() {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Learner>> MakeRewardLearner(
-    Explorations& explorations, const TrainingContext& context,
-    stored::Job& record, const JobCheckpoint& start) {
-  auto learner = std::make_unique<RewardLearner>(explorations, context, record);
-  RETURN_IF_ERROR(learner->Initialize(start));
-  return learner;
+LearnerFactory LearnerFactoryWith(Explorations& explorations) {
+  return [&explorations](const TrainingContext& context, stored::Job& record,
+                         const JobCheckpoint& start)
+             -> absl::StatusOr<std::unique_ptr<Learner>> {
+    if (!record.job().settings().has_learning())
+      return MakeSupervisedLearner(context, record, start);
+    auto learner = std::make_unique<RewardLearner>(explorations, context, record);
+    RETURN_IF_ERROR(learner->Initialize(start));
+    return learner;
+  };
 }
 
 }  // namespace reflexd

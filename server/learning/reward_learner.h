@@ -5,10 +5,9 @@
 
 namespace reflexd {
 
-// With `explorations` bound, a LearnerFactory. Its learner improves a policy by
-// the rewards that exploring sessions report. `explorations` must outlive it.
-absl::StatusOr<std::unique_ptr<Learner>> MakeRewardLearner(
-    Explorations& explorations, const TrainingContext& context,
-    stored::Job& record, const JobCheckpoint& start);
+// A job with `learning` in its settings gets a learner that improves its policy
+// by the rewards that exploring sessions report, and any other a supervised
+// one. `explorations` must outlive them.
+LearnerFactory LearnerFactoryWith(Explorations& explorations);
 
 }  // namespace reflexd

@@ -33,7 +33,7 @@ void Dispatcher::Publish(ModelSnapshot snapshot) {
   const auto stepper = std::make_shared<Stepper>(
       std::move(snapshot),
       StepperContext{clock_, options_.session_ttl, quota_, step_workers_,
-                     stopped_, source_, options_.max_queue_time});
+                     stopped_, source_, options_.max_queue_time, &pacer_});
   const MutexLock lock(mutex_);
   steppers_[stepper->model().name()] = stepper;
 }
@@ -54,6 +54,7 @@ void Dispatcher::PostChore(std::function<void()> chore) {
 
 void Dispatcher::Stop() {
   stopped_ = true;
+  pacer_.Stop();
   for (const auto& stepper : List()) {
     while (!stepper->idle())
       std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -70,6 +70,7 @@ class Dispatcher {
 
   StepWorkers step_workers_;
   EvaluationQueue evaluations_;
+  Pacer pacer_;  // After the workers, since it hands them what it has held.
 };
 
 }  // namespace reflexd

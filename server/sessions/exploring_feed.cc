@@ -47,7 +47,7 @@ bool ExploringFeed::Count(absl::Span<const Outcome> outcomes) {
 }
 
 void ExploringFeed::Observe(const StepJob& job) {
-  if (!job.request.explore || !on_) return;
+  if (!on_) return;
   {
     const MutexLock lock(mutex_);
     for (Recorder* recorder : {&for_learner_, &for_log_}) {

@@ -51,8 +51,10 @@ void AddEvent(const SessionKey& key, const RunEvent& event,
 // Adds one job's rows to their sessions' runs.
 class RowGatherer {
  public:
-  RowGatherer(const StepJob& job, GatheredSteps& gathered)
+  RowGatherer(const StepJob& job, absl::Span<const float* const> inputs,
+              GatheredSteps& gathered)
       : job_(job),
+        inputs_(inputs),
         gathered_(gathered),
         plan_(job.result.versions.front()->plan()),
         row_size_(plan_.input_size() + plan_.output_size()) {}
@@ -72,7 +74,7 @@ class RowGatherer {
       next = std::copy_n(all + index * size, size, next);
     };
     for (size_t port = 0; port < plan_.inputs.size(); ++port)
-      append(job_.claims.inputs.ports[port], plan_.inputs[port].size);
+      append(inputs_[port], plan_.inputs[port].size);
     for (size_t port = 0; port < plan_.outputs.size(); ++port)
       append(job_.result.outputs[port].data(), plan_.outputs[port].size);
     GatheredSteps::Append(
@@ -145,6 +147,7 @@ class RowGatherer {
   }
 
   const StepJob& job_;
+  const absl::Span<const float* const> inputs_;
   GatheredSteps& gathered_;
   const Plan& plan_;
   const size_t row_size_;
@@ -160,6 +163,12 @@ void Recorder::Configure(const ModelSnapshot& snapshot) {
   destination_ = snapshot.record ? kStore : kMemory;
   on_ = snapshot.record || snapshot.record_rows > 0;
   if (!was_in_memory) memory_since_ = TakeTimes(1);
+}
+
+void Recorder::GatherOnly(uint64_t version) {
+  const MutexLock lock(mutex_);
+  only_version_ = version;
+  on_ = version != 0;
 }
 
 GatheredSteps* Recorder::Room() {
@@ -189,10 +198,14 @@ void Recorder::Observe(const StepJob& job) {
     dropped += std::ranges::count_if(job.result.rows, &RowResult::runs);
     return;
   }
-  RowGatherer rows(job, *gathered);
+  const absl::Span<const float* const> sent = job.claims.inputs.ports;
+  RowGatherer rows(
+      job, only_version_ == 0 ? sent : job.claims.clamped_inputs.Or(sent),
+      *gathered);
   int64_t time = TakeTimes(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
-    if (job.result.rows[i].runs()) rows.Add(i, time++);
+    const RowResult& row = job.result.rows[i];
+    if (row.runs() && Takes(row.version->number())) rows.Add(i, time++);
   }
   dropped += rows.ReadStates();
 }
@@ -204,6 +217,7 @@ void Recorder::ObserveOutcomes(absl::Span<const Outcome> outcomes) {
   if (gathered == nullptr) return;
   const int64_t time = TakeTimes(1);
   for (const Outcome& outcome : outcomes) {
+    if (!Takes(outcome.version)) continue;
     AddEvent(
         {outcome.owner, outcome.session},
         {.time = time,

@@ -22,6 +22,9 @@ class Recorder final : public StepObserver {
   static constexpr int64_t kMaxBytes = int64_t{256} << 20;
 
   void Configure(const ModelSnapshot& snapshot);
+  // In place of Configure: it gathers only that version's steps, with their
+  // inputs as the guards left them, or with 0 nothing.
+  void GatherOnly(uint64_t version);
 
   void Observe(const StepJob& job) override;
   void ObserveOutcomes(absl::Span<const Outcome> outcomes) override;
@@ -43,6 +46,9 @@ class Recorder final : public StepObserver {
     int64_t dropped = 0;
   };
 
+  bool Takes(uint64_t version) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return only_version_ == 0 || version == only_version_;
+  }
   // Null if it is full.
   GatheredSteps* Room() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The first of `count` times that no other entry has.
@@ -51,6 +57,7 @@ class Recorder final : public StepObserver {
   std::atomic<bool> on_ = false;
   mutable Mutex mutex_;
   Destination destination_ ABSL_GUARDED_BY(mutex_) = kStore;
+  uint64_t only_version_ ABSL_GUARDED_BY(mutex_) = 0;
   std::array<Shelf, 2> shelves_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<GatheredSteps> spare_ ABSL_GUARDED_BY(mutex_);
   int64_t next_time_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -66,10 +66,26 @@ Stepper::Stepper(ModelSnapshot snapshot, const StepperContext& context)
 }
 
 void Stepper::Submit(StepJob& job, Receiver* receiver) {
+  job.receiver = receiver;
+  if (!job.request.simulated || !HoldForLearner(job)) Enqueue(job, receiver);
+}
+
+// A held job is not yet in the queue, so its wait is no sign of overload.
+bool Stepper::HoldForLearner(StepJob& job) {
+  const StepRequest& request = job.request;
+  if (!request.explore || request.version != 0 || context_.pacer == nullptr ||
+      !exploring_feed_.spent())
+    return false;
+  return context_.pacer->Hold(
+      exploring_feed_.spent(),
+      Pacer::LimitFor(request.deadline - context_.clock.Now()),
+      [self = shared_from_this(), &job] { self->Enqueue(job, nullptr); });
+}
+
+void Stepper::Enqueue(StepJob& job, Receiver* receiver) {
   Clear(job);
   job.result.arrived = context_.clock.Now();
   job.lookup = {};
-  job.receiver = receiver;
   const std::shared_ptr<const ModelSnapshot> snapshot = model_.snapshot();
   // Scanning a job is a sixth of what refusing it would cost.
   if (queue_.overloaded())
@@ -212,6 +228,7 @@ void Stepper::Observe(StepJob& job) {
       observer->ObserveOutcomes(job.outcomes.fresh());
   }
   for (StepObserver* observer : observers_) observer->Observe(job);
+  if (job.request.explore) exploring_feed_.Observe(job);
 }
 
 absl::StatusOr<Stepper::Closed> Stepper::Close(const ReportedRows& rows) {
@@ -238,6 +255,7 @@ absl::StatusOr<Stepper::Closed> Stepper::Close(const ReportedRows& rows) {
                              rows.marks.empty() ? 0 : rows.marks[i]);
     }
   }
+  exploring_feed_.ObserveClose(rows, outcomes.fresh());
   return closed;
 }
 

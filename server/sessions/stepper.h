@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/base/receiver.h"
+#include "server/sessions/exploring_feed.h"
 #include "server/sessions/outcome_tally.h"
 #include "server/sessions/recorder.h"
 #include "server/sessions/session_manager.h"
@@ -23,6 +24,7 @@ struct StepperContext {
   const std::atomic<bool>& stopped;  // See Dispatcher::Stop.
   SessionSource* source = nullptr;   // Null for a server on its own.
   Duration max_queue_time{};         // Zero for no limit.
+  Pacer* pacer = nullptr;            // Null to hold no step.
 };
 
 // Takes one model's steps through their stages: scan, queue, admit, run, check,
@@ -35,6 +37,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   Model& model() { return model_; }
   SessionManager& sessions() { return sessions_; }
   Recorder& recorder() { return recorder_; }
+  ExploringFeed& exploring_feed() { return exploring_feed_; }
   OutcomeTally& outcome_tally() { return outcome_tally_; }
   ShadowFeed& shadow_feed() { return shadow_feed_; }
   const StepMetrics& metrics() const { return metrics_; }
@@ -58,6 +61,10 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   absl::StatusOr<Closed> Close(const ReportedRows& rows);
 
  private:
+  // Returns whether the pacer has taken the job, to Enqueue it later.
+  bool HoldForLearner(StepJob& job);
+  // `receiver` is null unless this is its thread.
+  void Enqueue(StepJob& job, Receiver* receiver);
   // These three run a batch from its start: on a worker, or on this thread if
   // it should take under `limit` seconds.
   void StartLater(BatchSlot& slot, Receiver& receiver);
@@ -81,6 +88,7 @@ class Stepper : public std::enable_shared_from_this<Stepper> {
   ObservationFeed feed_;
   OutcomeTally outcome_tally_{context_.clock};
   ShadowFeed shadow_feed_;
+  ExploringFeed exploring_feed_{context_.pacer};
   const std::array<StepObserver*, 5> observers_{&metrics_, &recorder_, &feed_,
                                                 &outcome_tally_, &shadow_feed_};
 };

@@ -13,6 +13,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -46,11 +47,17 @@ struct LogBlock {
   std::vector<size_t> breaks;
 };
 
+// For each replica, the serial of the last block that a reader has had.
+using BlockCursor = std::map<std::string, int64_t>;
+
 struct BlockQuery {
   // Blocks that may have a record from `since` to before `until`.
   int64_t since = 0;
   int64_t until = std::numeric_limits<int64_t>::max();
   std::vector<uint32_t> keys;  // Sorted. If any, only blocks with one of them.
+  // If set, a store that replicas share leaves out the blocks up to it, and
+  // moves it past those that it gives. No other store has a use for it.
+  BlockCursor* cursor = nullptr;
 
   bool Overlaps(int64_t first_time, int64_t last_time) const {
     return last_time >= since && first_time < until;

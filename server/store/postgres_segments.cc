@@ -80,23 +80,39 @@ absl::Status PostgresSegments::Read(const StreamKey& key,
     lists.back().bytes += row.Integer(2);
     return absl::OkStatus();
   };
+  std::vector<std::string> known_replicas;
+  std::vector<int64_t> known_serials;
+  if (query.cursor != nullptr) {
+    for (const auto& [replica, serial] : *query.cursor) {
+      known_replicas.push_back(replica);
+      known_serials.push_back(serial);
+    }
+  }
   RETURN_IF_ERROR(link_.Use([&](Sql& database) {
     return database.Run(
         "SELECT replica, serial, bytes FROM log_blocks WHERE " REFLEXD_IN_STREAM
         " AND last_time >= $4 AND first_time < $5 "
         "AND (cardinality($6::bigint[]) = 0 OR keys && $6::bigint[]) "
+        "AND serial > COALESCE("
+        "($8::bigint[])[array_position($7::text[], replica)], -1) "
         "ORDER BY replica, serial",
         {key.model, key.generation, key.stream, query.since, query.until,
-         Sql::Blob{ArrayOfKeys(query.keys)}},
+         Sql::Blob{ArrayOfKeys(query.keys)},
+         Sql::Blob{Postgres::ArrayOfTexts(known_replicas)},
+         Sql::Blob{Postgres::ArrayOfIntegers(known_serials)}},
         add);
   }));
   for (const BlockList& list : lists) {
     RETURN_IF_ERROR(link_.Use([&](Sql& database) {
       return database.Run(
-          "SELECT data FROM log_blocks WHERE replica = $1 "
+          "SELECT data, serial FROM log_blocks WHERE replica = $1 "
           "AND serial = ANY($2::bigint[]) ORDER BY serial",
           {list.replica, Sql::Blob{Postgres::ArrayOfIntegers(list.serials)}},
-          [&](const Sql::Row& row) { return visit(row.Bytes(0)); });
+          [&](const Sql::Row& row) {
+            if (query.cursor != nullptr)
+              (*query.cursor)[list.replica] = row.Integer(1);
+            return visit(row.Bytes(0));
+          });
     }));
   }
   return absl::OkStatus();

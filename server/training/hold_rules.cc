@@ -64,4 +64,28 @@ std::string OperatorsObjection(const ModelState& model, const stored::Job& job,
   return "";
 }
 
+std::string ObjectionToOtherPorts(const ModelState& model,
+                                  const stored::Job& job, bool has_replicas) {
+  const uint64_t number = model.record.active_version();
+  const Version& active = *model.versions.at(number)->loaded;
+  const auto elsewhere = model.used_elsewhere.find(number);
+  const bool has_sessions =
+      active.sessions() > 0 ||
+      (elsewhere != model.used_elsewhere.end() && elsewhere->second > 0);
+  // Evaluate leaves no session. On a replica, any change counts as a use.
+  constexpr std::chrono::seconds kRecent(2);
+  const api::Job& started = job.job();
+  const Duration age = std::chrono::nanoseconds(UnixNanos()) -
+                       std::chrono::seconds(started.created().seconds()) -
+                       std::chrono::nanoseconds(started.created().nanos());
+  const bool was_called =
+      !has_replicas &&
+      active.last_used() > Clock().Now() - std::min<Duration>(kRecent, age);
+  if (!has_sessions && !was_called) return "";
+  return absl::StrFormat(
+      "its ports differ from those of version %d, which robots are using; once "
+      "they are ready, activate it with allow_port_change",
+      number);
+}
+
 }  // namespace reflexd

@@ -14,4 +14,8 @@ namespace reflexd {
 std::string OperatorsObjection(const ModelState& model, const stored::Job& job,
                                const Graph& policy);
 
+// Why the ports of the model's active version must not change, in the same way.
+std::string ObjectionToOtherPorts(const ModelState& model,
+                                  const stored::Job& job, bool has_replicas);
+
 }  // namespace reflexd

@@ -23,8 +23,9 @@ constexpr std::chrono::milliseconds kReportPeriod(100);
 constexpr std::chrono::seconds kSharingPeriod(1);
 constexpr std::chrono::seconds kHandOverPatience(30);
 
-bool IsDue(uint64_t step, uint64_t every) {
-  return every != 0 && step % every == 0;
+// Whether the steps after `before` have reached a multiple of `every`.
+bool IsDue(uint64_t before, uint64_t step, uint64_t every) {
+  return every != 0 && step / every > before / every;
 }
 
 // The next step after which there is something to do.
@@ -90,6 +91,14 @@ void Job::Announce() {
     return;
   shared_at_ = announced_at_;
   SaveJob(context_.store, record_).IgnoreError();
+}
+
+bool Job::HasNews() const {
+  const std::shared_ptr<const api::Job> last = report();
+  const api::Job& job = record_.job();
+  return job.progress().SerializeAsString() !=
+             last->progress().SerializeAsString() ||
+         !std::ranges::equal(job.notices(), last->notices());
 }
 
 bool Job::Observe(const api::Job& stored) {
@@ -217,9 +226,9 @@ void Job::Adopt() {
 
 absl::Status Job::TrainSlice() {
   if (!learner_->waits_for_data()) {
-    RETURN_IF_ERROR(
-        learner_->Train(NextMilestone(record_.job(), learner_->steps())));
-    return AfterSteps();
+    const uint64_t before = learner_->steps();
+    RETURN_IF_ERROR(learner_->Train(NextMilestone(record_.job(), before)));
+    return AfterSteps(before);
   }
   // While it waits, it saves and reports the steps that it has taken.
   if (record_.job().settings().checkpoint_every() == 0 &&
@@ -230,19 +239,19 @@ absl::Status Job::TrainSlice() {
   return absl::OkStatus();
 }
 
-absl::Status Job::AfterSteps() {
+absl::Status Job::AfterSteps(uint64_t before) {
   const uint64_t step = learner_->steps();
   if (step == record_.job().total_steps()) return Succeed();
   const uint64_t every = record_.job().settings().checkpoint_every();
   record_.set_publish_due(
-      IsDue(step, record_.job().settings().publish().every_steps()));
+      IsDue(before, step, record_.job().settings().publish().every_steps()));
   if (record_.publish_due() ||
-      (every != 0 ? IsDue(step, every)
+      (every != 0 ? IsDue(before, step, every)
                   : Clock().Now() - saved_at_ >= kCheckpointPeriod)) {
     RETURN_IF_ERROR(Checkpoint());
     RETURN_IF_ERROR(PublishIfDue());
   }
-  if (Clock().Now() - announced_at_ >= kReportPeriod) Announce();
+  if (Clock().Now() - announced_at_ >= kReportPeriod && HasNews()) Announce();
   return absl::OkStatus();
 }
 
@@ -276,7 +285,8 @@ absl::Status Job::LastCheckpoint() {
 absl::Status Job::Succeed(const RequestKey& request) {
   record_.set_finishing(true);
   RETURN_IF_ERROR(learner_->Flush());
-  record_.set_publish_due(record_.job().settings().has_publish() &&
+  const api::TrainingSettings& settings = record_.job().settings();
+  record_.set_publish_due((settings.has_publish() || settings.has_learning()) &&
                           learner_->steps() > 0);
   RETURN_IF_ERROR(Checkpoint());
   RETURN_IF_ERROR(PublishIfDue());
@@ -286,9 +296,9 @@ absl::Status Job::Succeed(const RequestKey& request) {
 absl::Status Job::Stop(api::JobState state, absl::string_view error,
                        const RequestKey& request) {
   api::Job& job = *record_.mutable_job();
+  job.set_state(state);  // First, so that the learner knows why it ends.
   learner_ = nullptr;
   malloc_trim(0);  // Its threads' arenas would keep the freed data.
-  job.set_state(state);
   job.set_error(Printable(error));
   if (state == api::JOB_STATE_DIVERGED &&
       std::ranges::any_of(job.published(), &api::Publication::active)) {
@@ -362,8 +372,9 @@ absl::Status Job::StartLearner(Graph policy, const Cancelled& cancelled) {
   first.record.mutable_job()->set_state(api::JOB_STATE_RUNNING);
   ASSIGN_OR_RETURN(stored::Job running,
                    SaveCheckpoint(context_.store, std::move(first)));
-  SetRunning(std::move(running), std::move(learner));
-  return absl::OkStatus();
+  const absl::Status status = SetRunning(std::move(running), std::move(learner));
+  if (!status.ok()) context_.store.RemoveObject(key_, {}).IgnoreError();
+  return status;
 }
 
 absl::Status Job::RestoreLearner(const RequestKey& request) {
@@ -383,12 +394,12 @@ absl::Status Job::RestoreLearner(const RequestKey& request) {
   running.mutable_job()->set_state(api::JOB_STATE_RUNNING);
   running.mutable_job()->clear_error();
   RETURN_IF_ERROR(SaveJob(context_.store, running, request));
-  SetRunning(std::move(running), std::move(learner));
-  return absl::OkStatus();
+  return SetRunning(std::move(running), std::move(learner));
 }
 
-void Job::SetRunning(stored::Job record, std::unique_ptr<Learner> learner) {
+absl::Status Job::SetRunning(stored::Job record, std::unique_ptr<Learner> learner) {
   record_ = std::move(record);
+  RETURN_IF_ERROR(learner->Begin());
   learner_ = std::move(learner);
   saved_at_ = Clock().Now();
   const api::Job& job = record_.job();
@@ -398,6 +409,7 @@ void Job::SetRunning(stored::Job record, std::unique_ptr<Learner> learner) {
        {"step", learner_->steps()},
        {"device", job.device_description()}});
   Announce();
+  return absl::OkStatus();
 }
 
 absl::Status Job::ResumeFromCheckpoint(const RequestKey& request) {
@@ -500,7 +512,7 @@ void Job::Feed(absl::Span<const InputTensor> batch,
     response.set_loss(*loss);
     response.set_step(learner_->steps());
     return response.step() == before ? absl::OkStatus()
-                                     : EndOnError(AfterSteps());
+                                     : EndOnError(AfterSteps(before));
   };
   Enqueue({feed, std::move(done)});
 }

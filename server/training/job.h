@@ -75,6 +75,7 @@ class Job {
   void Enqueue(Command command);
   void Work();
   void Announce();
+  bool HasNews() const;
   void SetReport(const api::Job& job);
 
   // The rest runs on the job's thread. A `request` gets its receipt together
@@ -85,11 +86,11 @@ class Job {
   void Pause(bool save);
   absl::Status StartLearner(Graph policy, const Cancelled& cancelled);
   absl::Status RestoreLearner(const RequestKey& request);
-  void SetRunning(stored::Job record, std::unique_ptr<Learner> learner);
+  absl::Status SetRunning(stored::Job record, std::unique_ptr<Learner> learner);
   // Restores the learner, and does what was due after its checkpoint.
   absl::Status ResumeFromCheckpoint(const RequestKey& request);
   absl::Status TrainSlice();
-  absl::Status AfterSteps();
+  absl::Status AfterSteps(uint64_t before);
   absl::Status Checkpoint();
   absl::Status LastCheckpoint();
   absl::Status PublishIfDue();

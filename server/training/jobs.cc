@@ -33,6 +33,22 @@ bool IsRunning(const std::shared_ptr<const api::Job>& job) {
   return job->state() == api::JOB_STATE_RUNNING;
 }
 
+void CollectLearning(const api::Progress& progress,
+                     const MetricSink::Labels& labels, MetricSink& sink) {
+  sink.AddGauge("reflexd_learning_episodes",
+                "A running job's exploring episodes.", labels,
+                static_cast<double>(progress.episodes()));
+  sink.AddGauge("reflexd_learning_masked_steps",
+                "Reported steps that a running job could not learn from.",
+                labels, static_cast<double>(progress.masked_steps()));
+  sink.AddGauge("reflexd_learning_updates", "A running job's optimizer steps.",
+                labels, static_cast<double>(progress.updates()));
+  if (!progress.has_mean_return()) return;
+  sink.AddGauge("reflexd_learning_return",
+                "The mean return of a running job's latest episodes.", labels,
+                progress.mean_return());
+}
+
 }  // namespace
 
 absl::Status Jobs::Load() {
@@ -46,8 +62,15 @@ absl::Status Jobs::Load() {
         jobs_[id] = {std::make_shared<Job>(context_, make_learner_, record),
                      {record.request_id(), record.request_sha256()}};
     // One that cannot go on is marked as failed, and logged.
-    if (IsRunning(entry.job->report()))
+    if (!IsRunning(entry.job->report())) continue;
+    if (record.job().settings().has_learning()) {
+      // Its exploring sessions must find its weights at their first step.
+      Await([&](Job::Done done) {
+        entry.job->Resume({}, std::move(done));
+      }).IgnoreError();
+    } else {
       entry.job->Resume({}, [](const absl::Status&) {});
+    }
   }
   return absl::OkStatus();
 }
@@ -131,8 +154,19 @@ std::vector<std::shared_ptr<const api::Job>> Jobs::List() const {
   return reports;
 }
 
-absl::Status Jobs::CheckRoomToRun() const {
-  if (std::ranges::count_if(List(), IsRunning) < kMaxRunningJobs)
+absl::Status Jobs::CheckRoomToRun(const std::string& model,
+                                  const api::TrainingSettings& settings) const {
+  const auto reports = List();
+  for (const auto& job : reports) {
+    if (!settings.has_learning() || !job->settings().has_learning() ||
+        !IsRunning(job) || job->model() != model)
+      continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "job %s is learning from the rewards of model %s, and its sessions can "
+        "follow only one; wait for that job, or cancel it",
+        Quote(job->id()), Quote(model)));
+  }
+  if (std::ranges::count_if(reports, IsRunning) < kMaxRunningJobs)
     return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "%d jobs are running, which is the limit; finish or cancel one",
@@ -194,7 +228,7 @@ absl::Status Jobs::Admit(const api::StartJobRequest& request,
       return RequestIdIsTaken(key.id);
     }
   }
-  RETURN_IF_ERROR(CheckRoomToRun());
+  RETURN_IF_ERROR(CheckRoomToRun(request.model(), request.settings()));
 
   stored::Job record;
   record.set_owns_datasets(request.owns_datasets());
@@ -246,7 +280,8 @@ absl::Status Jobs::Resume(const std::string& id, const RequestKey& key,
   RETURN_IF_ERROR(Admitting([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const bool applied, WasApplied(context_.store, key));
     if (applied) return absl::OkStatus();
-    if (!IsRunning(job->report())) RETURN_IF_ERROR(CheckRoomToRun());
+    if (const auto report = job->report(); !IsRunning(report))
+      RETURN_IF_ERROR(CheckRoomToRun(report->model(), report->settings()));
     return Await([&](Job::Done done) { job->Resume(key, std::move(done)); });
   }));
   response = *job->report();
@@ -290,12 +325,13 @@ void Jobs::Collect(MetricSink& sink) const {
     const MetricSink::Labels labels = {{"model", job->model()},
                                        {"job_id", job->id()}};
     const api::Progress& progress = job->progress();
-    sink.AddGauge("reflexd_training_step", "A running job's optimizer steps.",
+    sink.AddGauge("reflexd_training_step", "A running job's steps.",
                   labels, static_cast<double>(progress.step()));
     sink.AddGauge("reflexd_training_loss", "A running job's latest loss.",
                   labels, progress.loss());
     sink.AddGauge("reflexd_training_rows_per_second", "A running job's rate.",
                   labels, progress.rows_per_second());
+    if (job->settings().has_learning()) CollectLearning(progress, labels, sink);
   }
   for (const api::JobState state :
        {api::JOB_STATE_RUNNING, api::JOB_STATE_SUCCEEDED,

@@ -59,7 +59,9 @@ class Jobs {
                      const Job::Cancelled& cancelled, api::Job& response);
   absl::Status Mirror(const std::string& id, int64_t stamp);
 
-  absl::Status CheckRoomToRun() const;
+  // For a job that is not running yet.
+  absl::Status CheckRoomToRun(const std::string& model,
+                              const api::TrainingSettings& settings) const;
   // To make room for another. Empty if there is room.
   absl::StatusOr<std::string> JobToForget() const;
   // The policy to start from. It notes in `record` how the model stands now.

@@ -31,11 +31,16 @@ class Learner {
 
   virtual ~Learner() = default;
 
+  // Called once the job is stored as running, and before all that follows. Only
+  // from here on may it change what the server does.
+  virtual absl::Status Begin() { return absl::OkStatus(); }
+
   virtual uint64_t steps() const = 0;
   // Whether Train has nothing to do. The job then asks again after a pause.
   virtual bool waits_for_data() const = 0;
 
-  // Takes steps for some tens of milliseconds, but none after step `last`.
+  // Takes steps for some tens of milliseconds, or until step `last`. Steps that
+  // come in batches may pass that, but never the job's total.
   virtual absl::Status Train(uint64_t last) = 0;
   // Checks a batch from FeedJob. One that is refused changes nothing.
   virtual absl::StatusOr<Update> Accept(

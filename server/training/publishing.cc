@@ -82,6 +82,12 @@ class Candidate {
 
   const Graph& policy() const { return version_.kept.loaded->graph(); }
 
+  bool ChangesPortsOf(const ModelState& model) const {
+    const auto active = model.Find(0);
+    return active.ok() && !version_.kept.loaded->HasSamePorts(*(*active)->loaded);
+  }
+  void AllowPortChange() { header_.set_allow_port_change(true); }
+
   // Adds it to the model, and its publication to `record` and `response`.
   absl::Status Enlist(const CatalogOptions& options, bool hold, Edit& edit,
                       stored::Job& record, api::PublishJobResponse& response) {
@@ -117,7 +123,8 @@ class Candidate {
     record.set_frozen(parent.frozen());
     record.set_rolled_back(parent.rolled_back());
     const bool has_own_statistics =
-        job.settings().accumulate_statistics() != api::RULE_UNSPECIFIED;
+        job.settings().accumulate_statistics() != api::RULE_UNSPECIFIED ||
+        job.settings().has_learning();
     if (parent.has_chosen_statistics() && !has_own_statistics &&
         WithStatistics(policy(), parent.chosen_statistics()).ok()) {
       *record.mutable_chosen_statistics() = parent.chosen_statistics();
@@ -198,6 +205,13 @@ absl::Status PublishByPolicy(Catalog& catalog, Store& store, Devices& devices,
         if (!reason.empty() && !edit.state.exists())
           return ModelWasDeleted(next.job());
         if (reason.empty()) reason = reason_to_hold;
+        // Learning may turn logits into an index.
+        if (reason.empty() && next.job().settings().has_learning() &&
+            candidate.ChangesPortsOf(edit.state)) {
+          reason = ObjectionToOtherPorts(edit.state, next,
+                                         store.shared() != nullptr);
+          candidate.AllowPortChange();
+        }
         RETURN_IF_ERROR(candidate.Enlist(catalog.options(),
                                          policy.hold() || !reason.empty(), edit,
                                          next, response));
@@ -214,6 +228,27 @@ absl::Status PublishByPolicy(Catalog& catalog, Store& store, Devices& devices,
         // From here on, a job of the first release has a count to go by.
         if (made.active())
           next.set_operator_changes(edit.state.record.operator_changes());
+        return absl::OkStatus();
+      });
+}
+
+absl::Status CreateModelIfAbsent(Catalog& catalog, Store& store,
+                                 Devices& devices, stored::Job& record) {
+  Candidate candidate;
+  RETURN_IF_ERROR(candidate.Load(catalog, store, devices, record));
+  const ActingAs author(
+      {.name = record.started_by(), .action = record.job().id()});
+  api::PublishJobResponse response;
+  return ChangeModelAndJob(
+      catalog, record, {}, response, [&](Edit& edit, stored::Job& next) {
+        if (edit.state.exists()) return absl::OkStatus();
+        RETURN_IF_ERROR(candidate.Enlist(catalog.options(), /*hold=*/false, edit,
+                                         next, response));
+        next.mutable_job()->clear_published();
+        AddNotice(*next.mutable_job(),
+                  absl::StrFormat("It created the model, with its untrained "
+                                  "policy as version %d.",
+                                  response.publication().version()));
         return absl::OkStatus();
       });
 }

@@ -16,6 +16,11 @@ absl::Status PublishByPolicy(Catalog& catalog, Store& store, Devices& devices,
                              stored::Job& record,
                              const std::string& reason_to_hold);
 
+// For a job that has begun with a description: makes its checkpoint the model's
+// first version, so that sessions can open. That is no publication.
+absl::Status CreateModelIfAbsent(Catalog& catalog, Store& store,
+                                 Devices& devices, stored::Job& record);
+
 // As a person asks, whatever has happened to the model meanwhile.
 absl::Status PublishOnRequest(Catalog& catalog, Store& store, Devices& devices,
                               stored::Job& record,
