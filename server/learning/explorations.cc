@@ -148,6 +148,8 @@ absl::Status Explorations::TakeWeights(const api::Job& job, int64_t stamp) {
                      Load(job, file.graph, shared.revision()));
     RETURN_IF_ERROR(Open(job, std::move(loaded)));
     RouteToLog(entries_[job.model()].place);
+    Log(LogLevel::kInfo, "weights_followed",
+        {{"job", job.id()}, {"model", job.model()}});
   }
   Entry& entry = entries_[job.model()];
   Version& version = *entry.place.version;

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/training/training_settings.h"
@@ -120,9 +122,11 @@ absl::StatusOr<std::unique_ptr<learn::Algorithm>> NewAlgorithm(
   auto made = algorithm == api::ALGORITHM_PPO
                   ? learn::NewPpo(backend, start, settings)
                   : learn::NewSac(backend, start, settings);
-  if (!absl::IsResourceExhausted(made.status())) return made;
-  return absl::ResourceExhaustedError(std::string(made.status().message()) +
-                                      ", or raise --max-training-bytes");
+  constexpr char kFlag[] = "--max-training-bytes";
+  const absl::string_view error = made.status().message();
+  if (!absl::IsResourceExhausted(made.status()) || absl::StrContains(error, kFlag))
+    return made;
+  return absl::ResourceExhaustedError(absl::StrCat(error, ", or raise ", kFlag));
 }
 
 }  // namespace reflexd

@@ -1,7 +1,7 @@
 #pragma once
 
 // Whether a job's returns allow its policy to replace the one that is served.
-// docs/learning-reference.md gives the rule.
+// docs/learning-rules.md gives the rule.
 
 #include <cstdint>
 #include <string>

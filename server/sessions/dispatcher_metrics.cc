@@ -83,6 +83,9 @@ void Dispatcher::Collect(MetricSink& sink) const {
     sink.AddCounter("reflexd_step_retries_total",
                     "Rows answered with their stored reply.", labels,
                     metrics.retries.value());
+    sink.AddCounter("reflexd_held_steps_total",
+                    "Simulators' rows that waited for a learner.", labels,
+                    metrics.held.value());
     CollectViolations(snapshot->name, metrics.violations, sink);
     stepper->outcome_tally().Collect(*snapshot, sink);
     sink.AddGauge("reflexd_sessions_open", "Open sessions.", labels,

@@ -33,6 +33,7 @@ struct StepMetrics final : StepObserver {
   GuardCounts& violations;
   Counter steps;
   Counter retries;
+  Counter held;  // Rows that waited for a learner.
   Histogram queue_time = Histogram::OfDurations();
   Histogram batch_rows = Histogram::OfRows();
 };

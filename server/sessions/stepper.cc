@@ -79,7 +79,10 @@ bool Stepper::HoldForLearner(StepJob& job) {
   return context_.pacer->Hold(
       exploring_feed_.spent(),
       Pacer::LimitFor(request.deadline - context_.clock.Now()),
-      [self = shared_from_this(), &job] { self->Enqueue(job, nullptr); });
+      [self = shared_from_this(), &job] {
+        self->metrics_.held.Add(std::ssize(job.request.sessions));
+        self->Enqueue(job, nullptr);
+      });
 }
 
 void Stepper::Enqueue(StepJob& job, Receiver* receiver) {

@@ -11,3 +11,5 @@ reflexd_test(server_test
 reflexd_expose_headers(server_test)
 
 reflexd_test(comparison_test SOURCES comparison_test.cc DEPS reflexd::rollouts)
+reflexd_test(learning_test SOURCES learning_test.cc
+  DEPS reflexd::learning reflexd::test_support)
