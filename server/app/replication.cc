@@ -18,7 +18,8 @@ constexpr std::chrono::seconds kUsePeriod(2);
 
 }  // namespace
 
-Replication::Replication(Catalog& catalog, Jobs& jobs, Explorations& explorations, Store& store,
+Replication::Replication(Catalog& catalog, Jobs& jobs,
+                         Explorations& explorations, Store& store,
                          Duration session_ttl)
     : catalog_(catalog),
       jobs_(jobs),
@@ -26,9 +27,11 @@ Replication::Replication(Catalog& catalog, Jobs& jobs, Explorations& exploration
       session_ttl_(session_ttl),
       following_models_(Repeat(kNewsPeriod, [this] { FollowModels(); })),
       following_jobs_(Repeat(4 * kNewsPeriod, [this] { FollowJobs(); })),
-      following_weights_(Repeat(kNewsPeriod, [&jobs, &explorations] {
-        explorations.Follow(jobs.List(), /*patience=*/8 * kNewsPeriod);
-      })),
+      following_weights_(Repeat(
+          kNewsPeriod,
+          [&jobs, &explorations] {
+            explorations.Follow(jobs.List(), /*patience=*/8 * kNewsPeriod);
+          })),
       reporting_(Repeat(kUsePeriod, [this] { ReportUse(); })) {}
 
 void Replication::FollowModels() {

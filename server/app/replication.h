@@ -19,7 +19,8 @@ class Store;
 // store: it takes up their changes, and tells them which versions it uses.
 class Replication {
  public:
-  Replication(Catalog& catalog, Jobs& jobs, Explorations& explorations, Store& store, Duration session_ttl);
+  Replication(Catalog& catalog, Jobs& jobs, Explorations& explorations,
+              Store& store, Duration session_ttl);
 
  private:
   void FollowModels();

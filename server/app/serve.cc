@@ -153,7 +153,8 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
       "reflexd-canary", kRolloutPeriod, [&] { canaries.Look(); });
   std::optional<Replication> replication;
   if (shared != nullptr)
-    replication.emplace(catalog, jobs, explorations, store, options.session_ttl);
+    replication.emplace(catalog, jobs, explorations, store,
+                        options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", door.address()},

@@ -41,12 +41,16 @@ class DemonstratedRows {
     const auto rewards = arrays_.find(FreeName("reward"));
     if (rewards == arrays_.end()) return Missing("reward");
     rows_ = std::ssize(rewards->second.values);
-    for (const auto& [name, array] :
-         {std::pair{"reward", &reward_}, {"session", &session_},
-          {"started", &started_}, {"gap", &gap_}, {"reported", &reported_},
-          {"terminated", &terminated_}, {"truncated", &truncated_},
-          {"mask", &mask_}, {"final_index", &final_index_},
-          {"state_index", &state_index_}}) {
+    for (const auto& [name, array] : {std::pair{"reward", &reward_},
+                                      {"session", &session_},
+                                      {"started", &started_},
+                                      {"gap", &gap_},
+                                      {"reported", &reported_},
+                                      {"terminated", &terminated_},
+                                      {"truncated", &truncated_},
+                                      {"mask", &mask_},
+                                      {"final_index", &final_index_},
+                                      {"state_index", &state_index_}}) {
       ASSIGN_OR_RETURN(*array, Find(FreeName(name), 1, rows_));
     }
     const Port& action = policy_.outputs()[action_port];
@@ -170,7 +174,8 @@ class DemonstratedRows {
     const RowArray array{found->second.values, size};
     if (std::ssize(array.values) != rows.value_or(array.rows()) * size) {
       return Invalid(
-          "array %s has the shape %s, which is not %d rows of %d values; record "
+          "array %s has the shape %s, which is not %d rows of %d values; "
+          "record "
           "a policy with the same ports",
           Quote(name), ShapeText(found->second.shape),
           rows.value_or(array.rows()), size);

@@ -119,8 +119,8 @@ std::vector<const api::Job*> Explorations::JobsToFollow(
   }
   for (const std::string& model : ended) {
     // The leader's discarding has missed what this replica wrote after it.
-    const auto last = std::ranges::find_if(
-        jobs.rbegin(), jobs.rend(), [&](const auto& job) {
+    const auto last =
+        std::ranges::find_if(jobs.rbegin(), jobs.rend(), [&](const auto& job) {
           return job->exploring_version() != 0 && job->model() == model;
         });
     if (last != jobs.rend()) DiscardLogIfOver(**last);
@@ -166,7 +166,8 @@ bool Explorations::SendSpentAllowances() {
   {
     const MutexLock lock(mutex_);
     for (const auto& [model, entry] : entries_)
-      is_full |= !entry.is_led && entry.place.stepper->exploring_feed().IsFull();
+      is_full |=
+          !entry.is_led && entry.place.stepper->exploring_feed().IsFull();
   }
   if (is_full) log_.Barrier(ExperienceLog::Reach::kThisReplica).IgnoreError();
   return is_full;

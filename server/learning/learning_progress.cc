@@ -75,9 +75,10 @@ void LearningProgress::Report(uint64_t step, const learn::Figures& figures,
   if (step > 0) AddToHistory(record_, progress);
   NoteSilence(now, steps_seen);
   if (step >= kEnoughToJudge && progress.masked_steps() > step / 2) {
-    AddNotice(*record_.mutable_job(),
-              "It could not learn from most of the steps so far. If a simulator "
-              "outruns it, open the sessions with `simulated`.");
+    AddNotice(
+        *record_.mutable_job(),
+        "It could not learn from most of the steps so far. If a simulator "
+        "outruns it, open the sessions with `simulated`.");
   }
 }
 

@@ -8,7 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
-#include "core/base/text.h"
+#include "server/models/action_port.h"
 #include "server/training/training_settings.h"
 
 namespace reflexd {
@@ -52,10 +52,11 @@ absl::Status CheckSuitsAlgorithm(const api::Job& job) {
         "imitate them first with `reflexctl train`");
   }
   std::set<std::string> general = {
-      "learning", "max_steps",     "learning_rate",    "batch_size", "seed",
-      "publish",  "frozen_layers", "checkpoint_every", "device",     "precision"};
-  std::set<std::string> own = {"algorithm", "action_min", "action_max",
-                               "discrete",  "gamma",      "noise",
+      "learning", "max_steps", "learning_rate", "batch_size",
+      "seed",     "publish",   "frozen_layers", "checkpoint_every",
+      "device",   "precision"};
+  std::set<std::string> own = {"algorithm",      "action_min", "action_max",
+                               "discrete",       "gamma",      "noise",
                                "steps_per_round"};
   if (is_ppo) {
     general.insert("epochs");
@@ -65,18 +66,6 @@ absl::Status CheckSuitsAlgorithm(const api::Job& job) {
   }
   RETURN_IF_ERROR(CheckOnlyHas(given, general, is_ppo ? "PPO" : "SAC"));
   return CheckOnlyHas(given.learning(), own, is_ppo ? "PPO" : "SAC");
-}
-
-absl::StatusOr<size_t> ActionPortOf(const Graph& policy,
-                                    const api::ModelSettings& model) {
-  if (model.action_output().empty()) return 0;
-  const std::vector<Port>& ports = policy.outputs();
-  const auto port = std::ranges::find(ports, model.action_output(), &Port::name);
-  if (port != ports.end()) return port - ports.begin();
-  return Invalid(
-      "the model's action-output is %s, and the policy has no such output; "
-      "change that setting",
-      Quote(model.action_output()));
 }
 
 }  // namespace
@@ -97,7 +86,9 @@ absl::StatusOr<learn::Settings> LearningSettingsOf(
       .frozen = trainer.frozen,
       .seed = general.seed(),
       .precision = trainer.precision};
-  ASSIGN_OR_RETURN(settings.action_port, ActionPortOf(policy, model));
+  ASSIGN_OR_RETURN(
+      settings.action_port,
+      Within("the policy", FindActionPort(policy, model.action_output())));
   if (general.has_learning_rate())
     settings.learning_rate = general.learning_rate();
   if (general.batch_size() != 0) settings.batch_size = general.batch_size();
@@ -124,9 +115,11 @@ absl::StatusOr<std::unique_ptr<learn::Algorithm>> NewAlgorithm(
                   : learn::NewSac(backend, start, settings);
   constexpr char kFlag[] = "--max-training-bytes";
   const absl::string_view error = made.status().message();
-  if (!absl::IsResourceExhausted(made.status()) || absl::StrContains(error, kFlag))
+  if (!absl::IsResourceExhausted(made.status()) ||
+      absl::StrContains(error, kFlag))
     return made;
-  return absl::ResourceExhaustedError(absl::StrCat(error, ", or raise ", kFlag));
+  return absl::ResourceExhaustedError(
+      absl::StrCat(error, ", or raise ", kFlag));
 }
 
 }  // namespace reflexd

@@ -81,9 +81,9 @@ int64_t ReplicaExchange::Share(const learn::Algorithm& algorithm,
 
   // Unless a simulator waits, writing takes at most a tenth of the time.
   const bool is_awaited = others > 0 && allowance > 0;
-  if (has_news_ && (is_awaited ||
-                    now - written_at_ >= std::max<Duration>(
-                                             kCalmWritePeriod, 10 * writing_took_)))
+  if (has_news_ && (is_awaited || now - written_at_ >=
+                                      std::max<Duration>(kCalmWritePeriod,
+                                                         10 * writing_took_)))
     Write(algorithm, allowance);
 
   if (others == 0 || now > round_began_ + kRoundPatience) return wanted;

@@ -54,7 +54,8 @@ class RewardLearner final : public Learner {
   absl::Status Train(uint64_t last) override;
   absl::StatusOr<Update> Accept(absl::Span<const InputTensor>) override {
     return absl::FailedPreconditionError(
-        "the job learns from rewards; step its model with `explore`, and report");
+        "the job learns from rewards; step its model with `explore`, and "
+        "report");
   }
   absl::Status Flush() override { return absl::OkStatus(); }
   absl::StatusOr<JobCheckpoint> Snapshot() override;
@@ -64,13 +65,13 @@ class RewardLearner final : public Learner {
   api::Job& job() { return *record_.mutable_job(); }
   ExploringFeed& feed() { return place_.stepper->exploring_feed(); }
   int64_t Remaining() const {
-    return static_cast<int64_t>(record_.job().total_steps() - progress_.steps());
+    return static_cast<int64_t>(record_.job().total_steps() -
+                                progress_.steps());
   }
   bool HasLearned() const { return algorithm_->revision() != first_weights_; }
   // A job that is shorter than a round still has one.
   bool IsRoundDue() const {
-    return algorithm_->wanted() == 0 ||
-           (Remaining() == 0 && !HasLearned());
+    return algorithm_->wanted() == 0 || (Remaining() == 0 && !HasLearned());
   }
 
   absl::Status MakeAlgorithm(const JobCheckpoint& start, bool is_new);
@@ -136,8 +137,9 @@ absl::Status RewardLearner::MakeAlgorithm(const JobCheckpoint& start,
     if (auto noisy = WithTrainersNoise(start.policy); noisy.ok()) {
       from.policy = *std::move(noisy);
     } else {
-      AddNotice(job(), absl::StrFormat("It does not use its trainer's noise: %s.",
-                                       noisy.status().message()));
+      AddNotice(job(),
+                absl::StrFormat("It does not use its trainer's noise: %s.",
+                                noisy.status().message()));
     }
     saved.set_action_port(settings.action_port);
   } else {
@@ -258,7 +260,8 @@ absl::Status RewardLearner::Gather(TimePoint deadline) {
     recorder.Return(std::move(gathered));
   }
   if (recorder.TakeDropped(Recorder::kStore) > 0) {
-    AddNotice(job(), "Steps came faster than it could take them, and were lost.");
+    AddNotice(job(),
+              "Steps came faster than it could take them, and were lost.");
   }
   if (!replicas_) return absl::OkStatus();
   replicas_->NoteOwnSteps(static_cast<int64_t>(progress_.steps() - before),
@@ -337,7 +340,8 @@ LearnerFactory LearnerFactoryWith(Explorations& explorations) {
              -> absl::StatusOr<std::unique_ptr<Learner>> {
     if (!record.job().settings().has_learning())
       return MakeSupervisedLearner(context, record, start);
-    auto learner = std::make_unique<RewardLearner>(explorations, context, record);
+    auto learner =
+        std::make_unique<RewardLearner>(explorations, context, record);
     RETURN_IF_ERROR(learner->Initialize(start));
     return learner;
   };

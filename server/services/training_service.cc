@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <cstring>
 #include <atomic>
+#include <cstring>
 
 #include "core/base/status.h"
 #include "server/experience/recording_download.h"
@@ -75,8 +75,8 @@ class JobStartHandler final : public Handler {
   api::Job response_;
 };
 
-// A dataset holds floats, and refuses whole numbers that those would round. Some
-// of a recording's are that large, but only a replay needs them exactly.
+// A dataset holds floats, and refuses whole numbers that those would round.
+// Some of a recording's are that large, but only a replay needs them exactly.
 void RoundRecordedNumbers(api::Tensor& piece) {
   const std::string& name = piece.name();
   const std::string stem = name.substr(0, name.find_last_not_of('_') + 1);

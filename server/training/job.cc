@@ -372,7 +372,8 @@ absl::Status Job::StartLearner(Graph policy, const Cancelled& cancelled) {
   first.record.mutable_job()->set_state(api::JOB_STATE_RUNNING);
   ASSIGN_OR_RETURN(stored::Job running,
                    SaveCheckpoint(context_.store, std::move(first)));
-  const absl::Status status = SetRunning(std::move(running), std::move(learner));
+  const absl::Status status =
+      SetRunning(std::move(running), std::move(learner));
   if (!status.ok()) context_.store.RemoveObject(key_, {}).IgnoreError();
   return status;
 }
@@ -397,7 +398,8 @@ absl::Status Job::RestoreLearner(const RequestKey& request) {
   return SetRunning(std::move(running), std::move(learner));
 }
 
-absl::Status Job::SetRunning(stored::Job record, std::unique_ptr<Learner> learner) {
+absl::Status Job::SetRunning(stored::Job record,
+                             std::unique_ptr<Learner> learner) {
   record_ = std::move(record);
   RETURN_IF_ERROR(learner->Begin());
   learner_ = std::move(learner);

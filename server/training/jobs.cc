@@ -325,8 +325,8 @@ void Jobs::Collect(MetricSink& sink) const {
     const MetricSink::Labels labels = {{"model", job->model()},
                                        {"job_id", job->id()}};
     const api::Progress& progress = job->progress();
-    sink.AddGauge("reflexd_training_step", "A running job's steps.",
-                  labels, static_cast<double>(progress.step()));
+    sink.AddGauge("reflexd_training_step", "A running job's steps.", labels,
+                  static_cast<double>(progress.step()));
     sink.AddGauge("reflexd_training_loss", "A running job's latest loss.",
                   labels, progress.loss());
     sink.AddGauge("reflexd_training_rows_per_second", "A running job's rate.",

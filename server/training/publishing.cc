@@ -84,7 +84,8 @@ class Candidate {
 
   bool ChangesPortsOf(const ModelState& model) const {
     const auto active = model.Find(0);
-    return active.ok() && !version_.kept.loaded->HasSamePorts(*(*active)->loaded);
+    return active.ok() &&
+           !version_.kept.loaded->HasSamePorts(*(*active)->loaded);
   }
   void AllowPortChange() { header_.set_allow_port_change(true); }
 
@@ -242,8 +243,8 @@ absl::Status CreateModelIfAbsent(Catalog& catalog, Store& store,
   return ChangeModelAndJob(
       catalog, record, {}, response, [&](Edit& edit, stored::Job& next) {
         if (edit.state.exists()) return absl::OkStatus();
-        RETURN_IF_ERROR(candidate.Enlist(catalog.options(), /*hold=*/false, edit,
-                                         next, response));
+        RETURN_IF_ERROR(candidate.Enlist(catalog.options(), /*hold=*/false,
+                                         edit, next, response));
         next.mutable_job()->clear_published();
         AddNotice(*next.mutable_job(),
                   absl::StrFormat("It created the model, with its untrained "
