@@ -88,7 +88,9 @@ def test_one_simulator_and_one_seed_give_the_same_bits(client, algorithm, memory
         job = from_scratch(client, algorithm, 2048, description=network(memory=memory))
         job = feed(client, job)
         assert job.progress.masked_steps == 0
-        files.append(client.models.download("aim", version=job.published[0].version))
+        files.append(
+            client.models.download("aim", version=job.published[0].version).data
+        )
         client.models.delete("aim", force=True)
     assert files[0] == files[1]
 
