@@ -208,8 +208,11 @@ def test_a_run_matches_its_player(choices, client, upload, tmp_path):
     _, path = train(params, tmp_path)
     name, expected = upload(path), play(params, path, inputs)
     assert_serves(client, name, inputs, expected)
-    assert_explores(client, name, params, path)
     info = client.models.get(name)
+    if choices.get("model") == "continuous_a2c_tanh":
+        assert "squashed the samples but not the served action" in info.noise.notice
+    else:
+        assert_explores(client, name, params, path)
     assert "reflexd.attachment.critic" in info.metadata, info.notices
     if params["config"]["normalize_input"]:
         assert float(info.layers[0].options["running_rows"]) > 0
