@@ -241,6 +241,7 @@ def test_each_connection_and_step_has_noise_of_its_own(server, client):
         {
             "type": "noise",
             "name": "drawn",
+            "inputs": [],
             "shape": [3],
             "always": True,
             "distribution": "normal",
@@ -261,6 +262,16 @@ def test_an_episode_keeps_its_version_until_a_reset(server, client):
         ask(socket, {"endpoint": "reset"})
         reply = ask(socket, ONES)
         assert (reply["actions"][0, 0], reply["model_version"]) == (10, 2)
+
+
+def test_the_client_must_send_a_history_whole(server, client):
+    marks = {"reflexd.observation_history": "2"}
+    inputs = [{"name": "input", "shape": [2, 3]}]
+    client.models.upload("history", policy(inputs=inputs, metadata=marks))
+    assert "its shape is [3]; send [2, 3]" in refusal(server, "history", ONES)
+    ticks = [[1, 2, 3], [4, 5, 6]]
+    reply = Policy(url(server, "history")).infer({"input": ticks})
+    assert reply["actions"].tolist() == ticks
 
 
 def test_a_lost_state_is_an_error_but_a_model_without_one_goes_on(serve):
