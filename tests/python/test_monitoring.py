@@ -37,7 +37,9 @@ def metrics(serve_module, tmp_path_factory):
         json.dumps({"inputs": [{"shape": [2]}], "seed": 1, "layers": layers})
     )
     server = serve_module(
-        f"--model=walk={model}", "--model-option=walk:gather-statistics=true"
+        f"--model=walk={model}",
+        "--model-option=walk:gather-statistics=true",
+        "--websocket-listen=127.0.0.1:0",
     )
     server.ctl("step", "walk", "1,2")
     np.savez(model.with_suffix(".npz"), input=np.ones((4, 2)), output=np.ones((4, 1)))
