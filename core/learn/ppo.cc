@@ -38,6 +38,7 @@ struct Course {
   int64_t warm_up_rounds = 0;     // That are left.
   int64_t uneventful_rounds = 0;  // The latest, in a row.
   double last_reward = 0;
+  double advantage_stddev = 0;
   double rate = 0;  // The policy's.
 };
 
@@ -119,6 +120,7 @@ class Ppo final : public Algorithm {
       writer.Whole(count);
     }
     writer.Real(course_.last_reward);
+    writer.Real(course_.advantage_stddev);
     writer.Real(course_.rate);
     for (const auto& [node, normalizer] : normalizers_) normalizer.Save(writer);
     RETURN_IF_ERROR(
@@ -135,6 +137,7 @@ class Ppo final : public Algorithm {
       *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
     }
     course_.last_reward = reader.Real();
+    course_.advantage_stddev = reader.Real();
     course_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
     for (auto& [node, normalizer] : normalizers_) normalizer.Restore(reader);
     RETURN_IF_ERROR(
@@ -209,7 +212,9 @@ class Ppo final : public Algorithm {
     }
     RETURN_IF_ERROR(parts_.critic->Estimate(rollout_, tuning_.gamma,
                                             tuning_.gae_lambda, false));
-    StandardizeAdvantages(absl::MakeSpan(rollout_.rows));
+    course_.advantage_stddev = StandardizeAdvantages(
+        tuning_.advantage_memory * course_.advantage_stddev,
+        absl::MakeSpan(rollout_.rows));
     std::vector<Stretch> stretches =
         CutIntoStretches(rollout_.rows, std::min(tuning_.window, batch));
     const int64_t longest =

@@ -98,6 +98,29 @@ absl::StatusOr<Graph> WithPlainSampling(const Graph& graph) {
   return draft.Build();
 }
 
+// Probabilities have the same largest element as their logits.
+ValueId BeforeSoftmax(const Graph& graph, ValueId value) {
+  const Node* const node = ProducerOf(graph, value);
+  if (node == nullptr || node->layer->type() != "activation") return value;
+  const Options options = node->layer->options();
+  return OptionReader(options).Text("function", "").ends_with("softmax")
+             ? node->inputs[0]
+             : value;
+}
+
+// The logits behind an argmax along the last axis, perhaps reshaped.
+std::optional<ValueId> LogitsBehind(const Graph& graph, ValueId index) {
+  const Node* node = ProducerOf(graph, index);
+  while (node != nullptr && node->layer->type() == "reshape")
+    node = ProducerOf(graph, node->inputs[0]);
+  if (node == nullptr || node->layer->type() != "reduce" ||
+      graph.shape(node->inputs[0]).size() != 1)
+    return std::nullopt;
+  const Options options = node->layer->options();
+  if (OptionReader(options).Text("method", "") != "argmax") return std::nullopt;
+  return BeforeSoftmax(graph, node->inputs[0]);
+}
+
 // Gives a graph its Sample layer and its bounds.
 class HeadBuilder {
  public:
@@ -115,6 +138,9 @@ class HeadBuilder {
   absl::Status Build() {
     if (head_.sample != nullptr) {
       RETURN_IF_ERROR(KeepSample());
+    } else if (const std::vector<ValueId> groups = JoinedChoices();
+               !groups.empty()) {
+      RETURN_IF_ERROR(AddCategoricals(groups));
     } else if (settings_.discrete || head_.kind == Head::Kind::kArgmax) {
       RETURN_IF_ERROR(AddCategorical());
     } else {
@@ -175,10 +201,7 @@ class HeadBuilder {
     RETURN_IF_ERROR(CheckDiscreteSettings());
     ValueId logits = gives_index ? head_.input : port_.value;
     if (head_.kind == Head::Kind::kSoftmax) logits = head_.input;
-    // Probabilities have the same largest element as their logits.
-    if (const Node* node = ProducerOf(graph_, logits);
-        node != nullptr && IsSoftmax(*node))
-      logits = node->inputs[0];
+    logits = BeforeSoftmax(graph_, logits);
     Shape shape = graph_.shape(logits);
     if (shape.empty() || shape.back() < 2) {
       return Invalid(
@@ -202,6 +225,37 @@ class HeadBuilder {
     notices.push_back(absl::StrFormat(
         "the output %s now gives the index of a choice, in place of the logits",
         Quote(port_.name)));
+    return absl::OkStatus();
+  }
+
+  // The logits of each choice, if the action joins several argmaxes.
+  std::vector<ValueId> JoinedChoices() const {
+    const Node* const node = ProducerOf(graph_, head_.y);
+    if (node == nullptr || node->layer->type() != "concat") return {};
+    std::vector<ValueId> groups;
+    for (const ValueId input : node->inputs) {
+      const std::optional<ValueId> logits = LogitsBehind(graph_, input);
+      if (!logits) return {};
+      groups.push_back(*logits);
+    }
+    return groups;
+  }
+
+  absl::Status AddCategoricals(const std::vector<ValueId>& groups) {
+    RETURN_IF_ERROR(CheckDiscreteSettings());
+    std::vector<std::string> names;
+    std::vector<double> choices;
+    for (const ValueId logits : groups) {
+      names.push_back(NameOf(graph_, logits));
+      choices.push_back(static_cast<double>(graph_.size(logits)));
+    }
+    const std::string indices = AddLayer(
+        draft_, "sample", Sample::kType,
+        {{"distribution", std::string("categorical")}, {"choices", choices}},
+        {AddLayer(draft_, "logits", "concat", {}, names)});
+    draft_.Redirect(
+        NameOf(graph_, head_.y),
+        Reshaped(draft_, indices, {std::ssize(groups)}, graph_.shape(head_.y)));
     return absl::OkStatus();
   }
 
@@ -329,12 +383,6 @@ class HeadBuilder {
 
   static bool IsWhole(ElementType type) {
     return ApiElementType(type) != ElementType::kFloat32;
-  }
-
-  static bool IsSoftmax(const Node& node) {
-    const Options options = node.layer->options();
-    return node.layer->type() == "activation" &&
-           OptionReader(options).Text("function", "").ends_with("softmax");
   }
 
   const Graph& graph_;

@@ -22,6 +22,9 @@ struct PpoTuning {
   double gae_lambda = 0.95;
   double clip_range = 0.2;
   double entropy_weight = 0;
+  // Advantages are divided by at least this share of the last round's divisor,
+  // so that a round in which little is at stake teaches little.
+  double advantage_memory = 0.8;
   double clip_norm = 0.5;
   double adam_epsilon = 1e-5;
 
