@@ -38,7 +38,6 @@ struct Course {
   int64_t warm_up_rounds = 0;     // That are left.
   int64_t uneventful_rounds = 0;  // The latest, in a row.
   double last_reward = 0;
-  double advantage_stddev = 0;
   double rate = 0;  // The policy's.
 };
 
@@ -48,6 +47,7 @@ class Ppo final : public Algorithm {
       : parts_(std::move(parts)),
         tuning_(parts_.tuning),
         seed_(seed),
+        was_trained_(policy.trained),
         revision_(revision),
         policies_{std::move(policy.graph)},
         begun_with_(policies_.back()),
@@ -111,6 +111,7 @@ class Ppo final : public Algorithm {
   absl::StatusOr<std::vector<float>> Numbers() override {
     NumberWriter writer;
     writer.Whole(kNumbersVersion);
+    writer.Whole(was_trained_ ? 1 : 0);
     writer.Whole(parts_.keeps_critic ? 1 : 0);
     writer.Whole(normalizers_.size());
     for (const auto& [node, unused] : normalizers_) writer.Whole(node);
@@ -120,7 +121,6 @@ class Ppo final : public Algorithm {
       writer.Whole(count);
     }
     writer.Real(course_.last_reward);
-    writer.Real(course_.advantage_stddev);
     writer.Real(course_.rate);
     for (const auto& [node, normalizer] : normalizers_) normalizer.Save(writer);
     RETURN_IF_ERROR(
@@ -137,7 +137,6 @@ class Ppo final : public Algorithm {
       *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
     }
     course_.last_reward = reader.Real();
-    course_.advantage_stddev = reader.Real();
     course_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
     for (auto& [node, normalizer] : normalizers_) normalizer.Restore(reader);
     RETURN_IF_ERROR(
@@ -204,17 +203,14 @@ class Ppo final : public Algorithm {
         static_cast<double>(tuning_.total_steps);
     round_ = {.share = std::max(1 - progress, tuning_.last_share)};
     Random random(seed_ + revision_, "batches");
-    critic_sweep_ = {std::move(lessons), batch, tuning_.critic_epochs,
-                     random.Next()};
+    critic_sweep_ = {std::move(lessons), batch, tuning_.epochs, random.Next()};
     if (course_.warm_up_rounds > 0) {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
     }
     RETURN_IF_ERROR(parts_.critic->Estimate(rollout_, tuning_.gamma,
                                             tuning_.gae_lambda, false));
-    course_.advantage_stddev = StandardizeAdvantages(
-        tuning_.advantage_memory * course_.advantage_stddev,
-        absl::MakeSpan(rollout_.rows));
+    StandardizeAdvantages(absl::MakeSpan(rollout_.rows));
     std::vector<Stretch> stretches =
         CutIntoStretches(rollout_.rows, std::min(tuning_.window, batch));
     const int64_t longest =
@@ -345,6 +341,7 @@ class Ppo final : public Algorithm {
   PpoParts parts_;
   const PpoTuning& tuning_;
   const uint64_t seed_;
+  const bool was_trained_;  // Before the job began.
   uint64_t revision_;
   std::deque<Graph> policies_;  // Of the latest revisions, oldest first.
   Graph begun_with_;            // The policy, with this round's statistics.
@@ -372,6 +369,7 @@ absl::StatusOr<PpoPolicy> ResumedPolicy(const Graph& graph,
               std::ranges::count(graph.nodes(), "sample", [](const Node& node) {
                 return node.layer->type();
               }) == 1;
+  policy.trained = reader.Whole() != 0;
   if (reader.Whole() == 0) settings.critic.reset();
   for (uint64_t count = reader.Whole(); fits && count > 0; --count) {
     const uint64_t node = reader.Whole();
@@ -403,6 +401,7 @@ absl::StatusOr<std::unique_ptr<Algorithm>> NewTunedPpo(Backend& backend,
                    start.numbers.empty()
                        ? PrepareForPpo(start.policy, settings)
                        : ResumedPolicy(start.policy, reader, settings));
+  if (policy.trained) tuning.least_round = tuning.least_round_if_trained;
   ASSIGN_OR_RETURN(PpoParts parts,
                    PpoParts::Create(backend, policy.graph, settings, tuning));
   auto ppo = std::make_unique<Ppo>(std::move(policy), std::move(parts),

@@ -22,29 +22,32 @@ PpoTuning PpoTuning::Of(const Settings& settings, const Graph& policy) {
   t.gae_lambda = settings.gae_lambda.value_or(t.gae_lambda);
   t.clip_range = settings.clip_range.value_or(t.clip_range);
   t.entropy_weight = settings.entropy_weight.value_or(t.entropy_weight);
-  if (settings.epochs) t.epochs = t.critic_epochs = *settings.epochs;
+  t.epochs = settings.epochs.value_or(t.epochs);
   if (settings.learning_rate) {
     t.most_rate = t.first_rate_if_trained = t.critic_rate =
         *settings.learning_rate;
   }
 
   const int64_t even = settings.total_steps / kRounds;
-  t.least_round = std::max(std::clamp<int64_t>(even, 512, 2048),
+  t.least_round = std::max(std::clamp<int64_t>(even, 1024, 2048),
                            std::min<int64_t>(even / 8, 8192));
   t.least_round =
-      std::min(t.least_round, std::max<int64_t>(settings.total_steps / 4, 1));
+      std::min(t.least_round, std::max<int64_t>(settings.total_steps / 16, 16));
   t.least_round = std::max(t.least_round, settings.batch_size.value_or(1));
   t.most_round =
       std::max(t.least_round, std::clamp(even, kLeastHorizon * kMostRobots,
                                          kMostHorizon * kMostRobots));
   if (settings.steps_per_round)
     t.least_round = t.most_round = *settings.steps_per_round;
+  t.least_round_if_trained =
+      std::clamp(std::min<int64_t>(settings.total_steps / 16, 2048),
+                 t.least_round, t.most_round);
 
   t.window = LearnsThroughTime(policy) ? 16 : 1;
   t.least_batch = settings.batch_size.value_or(t.window > 1 ? 128 : 64);
   t.most_batch = settings.batch_size.value_or(4096);
-  t.warm_up_rounds =
-      std::clamp<int64_t>(settings.total_steps / (8 * t.least_round), 1, 4);
+  t.warm_up_rounds = std::clamp<int64_t>(
+      settings.total_steps / (8 * t.least_round_if_trained), 1, 4);
   return t;
 }
 

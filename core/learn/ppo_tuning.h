@@ -22,20 +22,17 @@ struct PpoTuning {
   double gae_lambda = 0.95;
   double clip_range = 0.2;
   double entropy_weight = 0;
-  // Advantages are divided by at least this share of the last round's divisor,
-  // so that a round in which little is at stake teaches little.
-  double advantage_memory = 0.8;
   double clip_norm = 0.5;
   double adam_epsilon = 1e-5;
 
   int64_t least_round = 0;
+  int64_t least_round_if_trained = 0;  // Larger, as it has more to lose.
   int64_t most_round = 0;
   int64_t least_batch = 0;
   int64_t most_batch = 0;
   int64_t batches = 16;  // In an epoch, if their size allows.
   int64_t window = 1;    // The most steps that a gradient goes back.
-  int64_t epochs = 6;
-  int64_t critic_epochs = 6;
+  int64_t epochs = 8;
 
   // The policy's rate adapts so that a round moves it about this far, in
   // Kullback and Leibler's divergence.

@@ -120,18 +120,19 @@ void EstimateAdvantages(double gamma, double lambda,
   }
 }
 
-double StandardizeAdvantages(double least_stddev,
-                             absl::Span<Rollout::Row> rows) {
+void StandardizeAdvantages(absl::Span<Rollout::Row> rows) {
   Moments moments(1);
   for (const Rollout::Row& row : rows) {
     if (row.learns) moments.Add({row.advantage});
   }
-  const double stddev =
-      std::max({std::sqrt(moments.Variance(0)), least_stddev, 1e-20});
+  // Differences as small as the rounding of a value are no advantage.
+  double rounding = 1e-18;
+  for (const Rollout::Row& row : rows)
+    rounding = std::max(rounding, 1e-7 * std::abs(row.value));
+  const double gain = 1 / (std::sqrt(moments.Variance(0)) + rounding);
   for (Rollout::Row& row : rows)
     row.advantage =
-        static_cast<float>((row.advantage - moments.mean[0]) / stddev);
-  return stddev;
+        static_cast<float>(gain * (row.advantage - moments.mean[0]));
 }
 
 std::vector<Stretch> CutIntoStretches(absl::Span<const Rollout::Row> rows,

@@ -103,10 +103,8 @@ class Rollout {
 void EstimateAdvantages(double gamma, double lambda,
                         absl::Span<Rollout::Row> rows);
 
-// Centers the advantages of the rows that learn, and divides them by their
-// stddev or by `least_stddev`, whichever is more. Returns that divisor.
-double StandardizeAdvantages(double least_stddev,
-                             absl::Span<Rollout::Row> rows);
+// Gives the advantages of the rows that learn a mean of 0 and a stddev of 1.
+void StandardizeAdvantages(absl::Span<Rollout::Row> rows);
 
 // Some steps of one robot, along Row::next. They run from the first one's
 // state.

@@ -42,7 +42,6 @@ std::unique_ptr<learn::Algorithm> RecordedPpo(Backend& backend,
       .critic = Must(ReadJson(recorded.at("critic").dump())).graph};
   learn::PpoTuning tuning = learn::PpoTuning::Of(settings, policy);
   tuning.warm_up_rounds = 0;
-  tuning.advantage_memory = 0;
   tuning.adam_epsilon = 1e-3;
   tuning.target_divergence = 1000;  // So that the rate stays as it is.
   return Must(learn::NewTunedPpo(backend, {policy}, settings, tuning));
