@@ -120,6 +120,7 @@ std::unique_ptr<Command> NewUnfreezeNormalizationCommand();
 std::unique_ptr<Command> NewExportCommand();
 std::unique_ptr<Command> NewImportCommand();
 std::unique_ptr<Command> NewTrainCommand();
+std::unique_ptr<Command> NewLearnCommand();
 std::unique_ptr<Command> NewListJobsCommand();
 std::unique_ptr<Command> NewShowJobCommand();
 std::unique_ptr<Command> NewWatchJobCommand();

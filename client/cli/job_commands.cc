@@ -1,5 +1,7 @@
 // `job ...` and `dataset ...`.
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/job_view.h"
@@ -30,17 +32,26 @@ class ListJobsCommand : public Command {
                      server.Call<api::ListJobsResponse>(request_));
     Table table = {
         {"JOB", "MODEL", "STATE", "STEP", "LOSS", "VALIDATION", "PUBLISHED"}};
+    const bool any_learns = std::ranges::any_of(
+        response.jobs(),
+        [](const api::Job& job) { return job.settings().has_learning(); });
+    if (any_learns) table[0].emplace_back("RETURN");
     for (const api::Job& job : response.jobs()) {
       const api::Progress& progress = job.progress();
       table.push_back(
           {job.id(), job.model(), StateText(job), absl::StrCat(progress.step()),
-           absl::StrCat(progress.loss()),
+           job.settings().has_learning() ? "-" : absl::StrCat(progress.loss()),
            progress.has_validation_loss()
                ? absl::StrCat(progress.validation_loss())
                : "-",
            job.published().empty()
                ? "-"
                : absl::StrCat(job.published().rbegin()->version())});
+      if (!any_learns) continue;
+      table.back().push_back(
+          progress.has_mean_return()
+              ? absl::StrFormat("%.4g", progress.mean_return())
+              : "-");
     }
     settings.json ? PrintJson(response) : PrintTable(table);
     return absl::OkStatus();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -25,19 +26,34 @@ constexpr std::chrono::seconds kRestartPatience(120);
 
 std::atomic<bool> interrupted = false;
 
+bool Learns(const api::Job& job) { return job.settings().has_learning(); }
+
+// From 0 at the job's start to 1 at its end.
+double PlaceOf(const api::Progress& past, const api::Job& job) {
+  return static_cast<double>(past.step()) /
+         static_cast<double>(
+             std::max({job.total_steps(), job.progress().step(),
+                       job.history().rbegin()->step(), uint64_t{1}}));
+}
+
+std::vector<std::string> ReturnCurve(const api::Job& job) {
+  TextPlot plot{.legend = "return"};
+  for (const api::Progress& past : job.history()) {
+    if (past.has_mean_return())
+      plot.points.push_back({PlaceOf(past, job), past.mean_return(), '*'});
+  }
+  return plot.points.size() < 2 ? std::vector<std::string>() : plot.Lines();
+}
+
 // The training loss as '*' and the validation loss as 'o', on a logarithmic
 // scale unless a loss is not above 0.
 std::vector<std::string> LossCurve(const api::Job& job) {
   if (job.history_size() < 2) return {};
-  const auto steps =
-      static_cast<double>(std::max({job.total_steps(), job.progress().step(),
-                                    job.history().rbegin()->step()}));
   TextPlot plot{
       .logarithmic = true,
       .legend = job.progress().has_validation_loss() ? "o: valid." : "loss"};
   const auto add = [&](const api::Progress& past, double loss, char mark) {
-    plot.points.push_back(
-        {static_cast<double>(past.step()) / steps, loss, mark});
+    plot.points.push_back({PlaceOf(past, job), loss, mark});
   };
   for (const api::Progress& past : job.history()) {
     if (past.has_validation_loss()) add(past, past.validation_loss(), 'o');
@@ -46,7 +62,19 @@ std::vector<std::string> LossCurve(const api::Job& job) {
   return plot.Lines();
 }
 
-std::string LossText(const api::Progress& progress) {
+std::vector<std::string> Curve(const api::Job& job) {
+  return Learns(job) ? ReturnCurve(job) : LossCurve(job);
+}
+
+// The job's return, or its loss.
+std::string ScoreText(const api::Job& job) {
+  const api::Progress& progress = job.progress();
+  if (Learns(job)) {
+    return progress.has_mean_return()
+               ? absl::StrFormat("return %.4g after %d episodes",
+                                 progress.mean_return(), progress.episodes())
+               : "no episode has ended";
+  }
   std::string text = absl::StrFormat("loss %.6g", progress.loss());
   if (progress.has_validation_loss())
     absl::StrAppendFormat(&text, ", validation %.6g",
@@ -60,7 +88,16 @@ std::string StepText(const api::Job& job) {
   return text;
 }
 
-std::string RateText(const api::Progress& progress) {
+std::string RateText(const api::Job& job) {
+  const api::Progress& progress = job.progress();
+  if (Learns(job)) {
+    std::string text =
+        absl::StrFormat("%d updates, %.0f steps/s", progress.updates(),
+                        progress.rows_per_second());
+    if (progress.masked_steps() > 0)
+      absl::StrAppend(&text, ", ", progress.masked_steps(), " steps masked");
+    return text;
+  }
   return absl::StrFormat("gradient norm %.3g, %.0f rows/s",
                          progress.gradient_norm(), progress.rows_per_second());
 }
@@ -73,26 +110,52 @@ class JobDisplay {
 
   void Show(const api::Job& job) {
     const api::Progress& progress = job.progress();
+    if (Learns(job) && job.state() == api::JOB_STATE_RUNNING) Explain(job);
     if (progress.step() == 0) return;
     if (!picture_.on_terminal()) {
       if (SteadyClock::now() < next_line_) return;
       next_line_ = SteadyClock::now() + kPlainLinePeriod;
-      absl::FPrintF(stderr, "%s: %s, %s\n", StepText(job), LossText(progress),
-                    RateText(progress));
+      absl::FPrintF(stderr, "%s: %s, %s\n", StepText(job), ScoreText(job),
+                    RateText(job));
       return;
     }
     constexpr uint64_t kBar = 30;
-    std::vector<std::string> lines = LossCurve(job);
+    std::vector<std::string> lines = Curve(job);
     const uint64_t filled =
         job.total_steps() == 0 ? 0 : progress.step() * kBar / job.total_steps();
-    lines.push_back(absl::StrFormat("training [%-*s] %s", kBar,
-                                    std::string(std::min(filled, kBar), '#'),
-                                    StepText(job)));
-    lines.push_back(LossText(progress) + ", " + RateText(progress));
+    lines.push_back(absl::StrFormat(
+        "%s [%-*s] %s", Learns(job) ? "learning" : "training", kBar,
+        std::string(std::min(filled, kBar), '#'), StepText(job)));
+    lines.push_back(ScoreText(job) + ", " + RateText(job));
     picture_.Draw(lines);
   }
 
+  void DropShownNotices(api::Job& job) const {
+    auto& notices = *job.mutable_notices();
+    notices.erase(std::remove_if(notices.begin(), notices.end(),
+                                 [&](const std::string& notice) {
+                                   return said_.contains(notice);
+                                 }),
+                  notices.end());
+  }
+
  private:
+  // Such a job waits for robots, so what it has to say cannot wait for its end.
+  void Explain(const api::Job& job) {
+    if (std::exchange(is_first_, false) && job.progress().step() == 0) {
+      absl::FPrintF(stderr,
+                    "%s takes the reports of sessions of %s that explore\n",
+                    Printable(job.id()), Quote(job.model()));
+    }
+    for (const std::string& notice : job.notices()) {
+      if (!said_.insert(notice).second) continue;
+      picture_.Draw({});
+      PrintNotice(notice);
+    }
+  }
+
+  bool is_first_ = true;
+  std::set<std::string> said_;
   LivePicture picture_{stderr};
   SteadyClock::time_point next_line_ = SteadyClock::now() + kPlainLinePeriod;
 };
@@ -124,8 +187,10 @@ absl::StatusOr<api::Job> Watch(Settings settings, const std::string& id) {
                   });
     if (connected) heard = SteadyClock::now();
     if (interrupted ||
-        (!job.id().empty() && job.state() != api::JOB_STATE_RUNNING))
+        (!job.id().empty() && job.state() != api::JOB_STATE_RUNNING)) {
+      if (!settings.json) display.DropShownNotices(job);
       return job;
+    }
     const bool may_be_restarting =
         status.ok() || absl::IsUnavailable(status) || absl::IsCancelled(status);
     if (job.id().empty() || !may_be_restarting ||
@@ -145,10 +210,10 @@ std::string StateText(const api::Job& job) {
 
 void PrintJob(const Settings& settings, const api::Job& job) {
   if (settings.json) return PrintJson(job);
-  for (const std::string& line : LossCurve(job)) absl::PrintF("%s\n", line);
+  for (const std::string& line : Curve(job)) absl::PrintF("%s\n", line);
   absl::PrintF("%s of %s on %s: %s at %s, %s\n", Printable(job.id()),
                Quote(job.model()), Printable(job.device_description()),
-               StateText(job), StepText(job), LossText(job.progress()));
+               StateText(job), StepText(job), ScoreText(job));
   for (const api::Publication& made : job.published()) {
     absl::PrintF("published step %d as version %d (%s)\n", made.step(),
                  made.version(), made.active() ? "active" : "held, not active");

@@ -9,7 +9,7 @@ namespace reflexd::cli {
 // "running", "succeeded" and so on.
 std::string StateText(const reflex::v1::Job& job);
 
-// Its loss curve, where it stands, and what it has published.
+// Its curve of loss or of return, where it stands, and what it has published.
 void PrintJob(const Settings& settings, const reflex::v1::Job& job);
 
 // Shows a job's progress until it stops, also across a restart of the server,

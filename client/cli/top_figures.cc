@@ -131,6 +131,21 @@ Json ModelFigures(const TopReading::Model& model,
           {"versions", VersionFigures(model)}};
 }
 
+Json JobFigures(const api::Job& job) {
+  const api::Progress& progress = job.progress();
+  const bool is_ppo =
+      job.settings().learning().algorithm() == api::ALGORITHM_PPO;
+  return {{"model", job.model()},
+          {"job", job.id()},
+          {"algorithm", is_ppo ? "ppo" : "sac"},
+          {"version", job.exploring_version()},
+          {"step", progress.step()},
+          {"total_steps", job.total_steps()},
+          {"episodes", progress.episodes()},
+          {"mean_return",
+           progress.has_mean_return() ? Json(progress.mean_return()) : Json()}};
+}
+
 struct Robot {
   const std::string* model;
   const api::SessionInfo* session;
@@ -210,6 +225,9 @@ Json TopFigures(const TopReading& before, const TopReading& now,
   figures["models"] = Json::array();
   for (const auto& [name, model] : now.models)
     figures["models"].push_back(ModelFigures(model, increases, seconds));
+  figures["learning"] = Json::array();
+  for (const api::Job& job : now.learning)
+    figures["learning"].push_back(JobFigures(job));
   figures["robots"] = RobotFigures(before, now, most_robots);
   figures["notices"] = now.notices;
   return figures;

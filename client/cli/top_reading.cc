@@ -75,6 +75,22 @@ absl::StatusOr<TopReading::Model> ReadRobots(const Connection& server,
   return model;
 }
 
+void ReadLearning(const Connection& server, const std::string& model,
+                  TopReading& reading) {
+  api::ListJobsRequest request;
+  request.set_model(model);
+  const auto listed = server.Call<api::ListJobsResponse>(request);
+  if (!listed.ok()) {
+    reading.notices.push_back(
+        absl::StrFormat("jobs are missing: %s", listed.status().message()));
+    return;
+  }
+  for (const api::Job& job : listed->jobs()) {
+    if (job.settings().has_learning() && job.state() == api::JOB_STATE_RUNNING)
+      reading.learning.push_back(job);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<TopReading> TopReading::Take(const Connection& server,
@@ -112,6 +128,7 @@ absl::StatusOr<TopReading> TopReading::Take(const Connection& server,
         absl::StrFormat("returns or drift of %s are missing: %s", Quote(name),
                         status.message()));
   }
+  ReadLearning(server, model, reading);
   return reading;
 }
 

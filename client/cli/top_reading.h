@@ -32,6 +32,8 @@ struct TopReading {
   std::chrono::steady_clock::time_point time;  // Of `metrics`.
   reflex::v1::GetMetricsResponse metrics;
   std::map<std::string, Model> models;
+  // The running jobs that learn from rewards.
+  std::vector<reflex::v1::Job> learning;
   // What could not be read, although the rest could.
   std::vector<std::string> notices;
 };

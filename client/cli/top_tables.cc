@@ -74,6 +74,18 @@ Table VersionsTable(const Json& figures) {
   return table;
 }
 
+Table LearningTable(const Json& figures) {
+  Table table = {{"MODEL", "JOB", "LEARNS BY", "VERSION", "STEP", "OF",
+                  "EPISODES", "RETURN"}};
+  for (const Json& job : figures["learning"]) {
+    table.emplace_back();
+    for (const char* key : {"model", "job", "algorithm", "version", "step",
+                            "total_steps", "episodes", "mean_return"})
+      table.back().push_back(Cell(job[key]));
+  }
+  return table;
+}
+
 Table RobotsTable(const Json& figures) {
   const Json& robots = figures["robots"];
   Table table = {{"MODEL", "ROBOT", "VERSION", "STEP", "STEPS/S", "IDLE"}};
@@ -101,8 +113,8 @@ std::vector<std::string> TopLines(const Json& figures) {
   std::vector<std::string> lines = {Printable(RequestsLine(figures))};
   for (const Json& notice : figures["notices"])
     lines.push_back("notice: " + Printable(Cell(notice)));
-  for (const Table& table :
-       {ModelsTable(figures), VersionsTable(figures), RobotsTable(figures)}) {
+  for (const Table& table : {ModelsTable(figures), VersionsTable(figures),
+                             LearningTable(figures), RobotsTable(figures)}) {
     if (table.size() == 1) continue;
     lines.emplace_back();
     std::ranges::move(TableLines(table), std::back_inserter(lines));

@@ -4,19 +4,15 @@
 #include "absl/strings/str_replace.h"
 #include "client/cli/csv_arguments.h"
 #include "client/cli/job_view.h"
-#include "client/cli/model_info.h"
 #include "client/cli/model_settings.h"
+#include "client/cli/output.h"
 #include "client/cli/training_data.h"
-#include "core/base/file.h"
 #include "core/base/text.h"
-#include "core/formats/json.h"
 
 namespace reflexd::cli {
 namespace {
 
 namespace api = ::reflex::v1;
-
-constexpr int64_t kMaxDescriptionBytes = 60 << 20;
 
 // The fields of TrainingSettings that are options of the same name.
 constexpr struct {
@@ -113,13 +109,7 @@ class TrainCommand : public Command {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     const absl::StatusOr<api::Job> job = Start(server);
     if (!job.ok()) {
-      for (const std::string& id :
-           {request_.dataset(), request_.validation_dataset()}) {
-        api::DeleteDatasetRequest unused;
-        unused.set_dataset(id);
-        if (!id.empty())
-          server.Call<api::DeleteDatasetResponse>(unused).IgnoreError();
-      }
+      DeleteDatasets(server, request_);
       return job.status();
     }
     if (!detach_) return FollowJob(settings, job->id(), OnInterrupt::kCancel);
@@ -189,12 +179,7 @@ class TrainCommand : public Command {
   absl::StatusOr<api::ModelInfo> ModelToTrain(const Connection& server) {
     if (description_.empty())
       return server.GetModel(request_.model(), version_);
-    ASSIGN_OR_RETURN(const std::string text,
-                     ReadFile(description_, kMaxDescriptionBytes));
-    ASSIGN_OR_RETURN(const Checkpoint checkpoint,
-                     Within(Quote(description_), ReadJson(text)));
-    request_.set_description(text);
-    return DescribeCheckpoint(checkpoint);
+    return ReadDescription(description_, request_);
   }
 
   absl::StatusOr<api::Job> Start(const Connection& server) {

@@ -6,10 +6,13 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "client/cli/model_info.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "client/cli/row_arrays.h"
+#include "core/base/file.h"
 #include "core/base/text.h"
+#include "core/formats/json.h"
 #include "core/graph/recorded_arrays.h"
 #include "core/graph/tensor.h"
 
@@ -19,6 +22,7 @@ namespace {
 namespace api = ::reflex::v1;
 
 constexpr int64_t kValuesInAPiece = 1 << 18;
+constexpr int64_t kMaxDescriptionBytes = 60 << 20;
 
 // Some columns of an array that is seen as [rows, stride].
 struct ArrayPart {
@@ -194,6 +198,23 @@ void SendParts(const ArrayParts& parts, client::Call& call) {
   }
 }
 
+absl::StatusOr<std::string> UploadParts(const Connection& server,
+                                        const std::string& path,
+                                        const ArrayParts& parts) {
+  api::UploadDatasetRequest first;
+  first.set_request_id(RandomRequestId());
+  api::Dataset dataset;
+  RETURN_IF_ERROR(Within(Quote(path),
+                         server.Stream<api::UploadDatasetRequest, api::Dataset>(
+                             Connection::Resend::kYes, [&](client::Call& call) {
+                               if (call.Write(first)) SendParts(parts, call);
+                               while (call.Read(dataset)) {
+                               }
+                               return absl::OkStatus();
+                             })));
+  return dataset.id();
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> UploadTrainingData(
@@ -230,18 +251,48 @@ absl::StatusOr<std::string> UploadTrainingData(
     ASSIGN_OR_RETURN(
         parts, Within(Quote(path), PartsOfArchive(file, needed, optional)));
   }
-  api::UploadDatasetRequest first;
-  first.set_request_id(RandomRequestId());
-  api::Dataset dataset;
-  RETURN_IF_ERROR(Within(Quote(path),
-                         server.Stream<api::UploadDatasetRequest, api::Dataset>(
-                             Connection::Resend::kYes, [&](client::Call& call) {
-                               if (call.Write(first)) SendParts(parts, call);
-                               while (call.Read(dataset)) {
-                               }
-                               return absl::OkStatus();
-                             })));
-  return dataset.id();
+  return UploadParts(server, path, parts);
+}
+
+absl::StatusOr<std::string> UploadRecording(const Connection& server,
+                                            const std::string& path) {
+  ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path));
+  if (file.is_table) {
+    return Invalid(
+        "%s is a table, not a recording; save one with `reflexctl recording`",
+        Quote(path));
+  }
+  ArrayParts parts;
+  for (const auto& [member, unpacked] : file.arrays) {
+    // These are text.
+    if (!unpacked.ok() && member.starts_with("session_names")) continue;
+    ASSIGN_OR_RETURN(const arrays::Array* array,
+                     Within(Quote(path), file.Find(member)));
+    parts[arrays::ArrayName(member)] = {array, array->shape, 0, array->size(),
+                                        array->size()};
+  }
+  return UploadParts(server, path, parts);
+}
+
+void DeleteDatasets(const Connection& server,
+                    const api::StartJobRequest& request) {
+  for (const std::string& id :
+       {request.dataset(), request.validation_dataset()}) {
+    api::DeleteDatasetRequest unused;
+    unused.set_dataset(id);
+    if (!id.empty())
+      server.Call<api::DeleteDatasetResponse>(unused).IgnoreError();
+  }
+}
+
+absl::StatusOr<api::ModelInfo> ReadDescription(const std::string& path,
+                                               api::StartJobRequest& request) {
+  ASSIGN_OR_RETURN(const std::string text,
+                   ReadFile(path, kMaxDescriptionBytes));
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+                   Within(Quote(path), ReadJson(text)));
+  request.set_description(text);
+  return DescribeCheckpoint(checkpoint);
 }
 
 }  // namespace reflexd::cli

@@ -15,4 +15,16 @@ absl::StatusOr<std::string> UploadTrainingData(
     const arrays::CsvOptions& csv, const reflex::v1::ModelInfo& model,
     const reflex::v1::TrainingSettings& settings);
 
+// The same for all that a recording's .npz says of its steps.
+absl::StatusOr<std::string> UploadRecording(const Connection& server,
+                                            const std::string& path);
+
+// Of a job that was refused.
+void DeleteDatasets(const Connection& server,
+                    const reflex::v1::StartJobRequest& request);
+
+// Checks a JSON description, and makes `request` start from it.
+absl::StatusOr<reflex::v1::ModelInfo> ReadDescription(
+    const std::string& path, reflex::v1::StartJobRequest& request);
+
 }  // namespace reflexd::cli

@@ -1,5 +1,5 @@
 add_executable(cartpole_demo canvas.cc demo.cc expert.cc lesson.cc local_server.cc
-               shell.cc terminal.cc view.cc)
+               practice.cc shell.cc terminal.cc view.cc)
 reflexd_expose_headers(cartpole_demo)
 target_link_libraries(cartpole_demo
   PRIVATE reflexd::client reflexd::formats reflexd::load)

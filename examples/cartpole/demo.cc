@@ -29,14 +29,15 @@ constexpr char kUntrainedFile[] =
     REFLEXD_SOURCE_DIR "/examples/cartpole/untrained.json";
 constexpr char kToolsDirectory[] = REFLEXD_SOURCE_DIR "/.tools/bin";
 constexpr char kUsage[] =
-    R"(Usage: cartpole_demo [--seconds N] [--fast] [--forget] [--learn [--save FILE]]
+    R"(Usage: cartpole_demo [--seconds N] [--fast] [--forget] [--learn | --imitate] [--save FILE]
 
 Starts a server and balances a cart-pole through it. Fails if the pole falls.
 
   --seconds N  Simulated time (default 15)
   --fast       Step as fast as the server answers, instead of at 50 Hz
   --forget     Reset the session at every step, so the policy has no memory
-  --learn      Start with an untrained policy, and train it on the server
+  --learn      Start with an untrained policy, which learns from rewards alone
+  --imitate    The same, but it learns from an expert's runs
   --save FILE  Write what it has learned as a JSON description
 )";
 
@@ -50,11 +51,16 @@ constexpr int kPushSteps = kRateHz / 5;
 constexpr int kPushShownSteps = 3 * kPushSteps;
 constexpr double kPushForces[] = {8, -15, 14, -12, 17, -16};
 
+// A lesson is left to chance, so the policy may need another.
+constexpr int kMostLessons = 6;
+
+enum class Teacher { kNone, kRewards, kExpert };
+
 struct Options {
   double seconds = 15;
   bool fast = false;
   bool forget = false;
-  bool learn = false;
+  Teacher teacher = Teacher::kNone;
   std::string save;
   bool help = false;
 };
@@ -68,10 +74,11 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
     } else if (word == "--forget") {
       options.forget = true;
     } else if (word == "--learn") {
-      options.learn = true;
+      options.teacher = Teacher::kRewards;
+    } else if (word == "--imitate") {
+      options.teacher = Teacher::kExpert;
     } else if (word == "--save" && i + 1 < argc) {
       options.save = argv[++i];
-      options.learn = true;
     } else if (word == "--help" || word == "-h") {
       options.help = true;
     } else if (word == "--seconds" || word.find("--seconds=") == 0) {
@@ -87,6 +94,8 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
                               reflexd::Quote(word));
     }
   }
+  if (!options.save.empty() && options.teacher == Teacher::kNone)
+    return reflexd::Invalid("--save goes with --learn or --imitate");
   return options;
 }
 
@@ -112,40 +121,34 @@ absl::Status ControlStep(Session& policy, Scene& scene, bool reset) {
   return absl::OkStatus();
 }
 
-// The robot keeps trying, at 50 Hz, while the server trains its policy. Each
-// new try resets its session, and so gets the newest version.
-absl::Status Learn(const Options& options, const Client& client, Scene scene) {
-  Session policy(client, kModel, "learner", {.timeout = kReplyLimit});
-  std::optional<Screen> screen;
-  if (CanDraw()) screen.emplace();
-  std::optional<Lesson> lesson;
+// The robot keeps trying, at 50 Hz, during one lesson. If it explores, it runs
+// the job's newest weights. Otherwise each try gets the newest version.
+absl::Status Attend(Teacher teacher, const Client& client, Scene scene,
+                    std::optional<Screen>& screen, int& falls) {
+  const bool explores = teacher == Teacher::kRewards;
+  Session policy(client, kModel, "learner",
+                 {.timeout = kReplyLimit, .explore = explores});
+  Lesson lesson(client, kModel);
   const CartPole start = scene.cart;
   bool fallen = false;
-  int falls = 0;
-  while (StopSignal() == 0 &&
-         (!lesson || lesson->job().state() == reflex::v1::JOB_STATE_RUNNING)) {
+  while (StopSignal() == 0 && !lesson.has_ended()) {
     const auto next_tick = Clock::now() + kTick;
     RETURN_IF_ERROR(ControlStep(policy, scene, fallen));
     fallen = !scene.cart.pole_is_up() || !scene.cart.on_track();
     if (fallen) {
       scene.cart = start;
-      // The untrained policy gets two tries first.
-      if (++falls == 2) {
-        ASSIGN_OR_RETURN(lesson, Lesson::Start(client, kModel));
-      }
+      ++falls;
     }
-    scene.news = absl::StrFormat("Falls: %d. ", falls);
-    if (lesson) {
-      if (scene.steps % 5 == 0) RETURN_IF_ERROR(lesson->Refresh());
-      const reflex::v1::Job& job = lesson->job();
-      absl::StrAppendFormat(
-          &scene.news,
-          "Training step %d of %d, loss %.3g, %d versions published.",
-          job.progress().step(), job.total_steps(),
-          job.progress().validation_loss(), job.published_size());
-    } else {
-      scene.news += "The policy is untrained.";
+    // The untrained policy gets two tries first.
+    if (falls >= 2 && !lesson.has_started()) {
+      RETURN_IF_ERROR(explores ? lesson.StartFromRewards()
+                               : lesson.StartFromExpert());
     }
+    if (lesson.has_started() && scene.steps % 5 == 0)
+      RETURN_IF_ERROR(lesson.Refresh());
+    scene.news = absl::StrFormat(
+        "Falls: %d. %s", falls,
+        lesson.has_started() ? lesson.News() : "The policy is untrained.");
     if (screen.has_value()) {
       screen->Show(DrawScene(scene, Screen::size()));
     } else if (fallen || scene.steps % kRateHz == 0) {
@@ -154,8 +157,33 @@ absl::Status Learn(const Options& options, const Client& client, Scene scene) {
     std::fflush(stdout);
     std::this_thread::sleep_until(next_tick);
   }
-  return options.save.empty() || StopSignal() != 0 ? absl::OkStatus()
-                                                   : lesson->Save(options.save);
+  return absl::OkStatus();
+}
+
+// Whether the active version withstands a minute of pushes, unseen and at
+// speed.
+absl::StatusOr<bool> Rehearse(const Client& client, Scene scene) {
+  Session policy(client, kModel, "rehearsal", {.timeout = kReplyLimit});
+  while (scene.seconds() < 60) {
+    RETURN_IF_ERROR(ControlStep(policy, scene, false));
+    if (!scene.cart.pole_is_up() || !scene.cart.on_track()) return false;
+  }
+  return true;
+}
+
+absl::Status Learn(const Options& options, const Client& client,
+                   const Scene& scene) {
+  std::optional<Screen> screen;
+  if (CanDraw()) screen.emplace();
+  int falls = 0;
+  bool is_ready = false;
+  for (int i = 0; i < kMostLessons && !is_ready; ++i) {
+    RETURN_IF_ERROR(Attend(options.teacher, client, scene, screen, falls));
+    if (StopSignal() != 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(is_ready, Rehearse(client, scene));
+  }
+  return options.save.empty() ? absl::OkStatus()
+                              : SavePolicy(client, kModel, options.save);
 }
 
 // Runs until the time is up, the pole falls or a signal arrives.
@@ -226,9 +254,10 @@ void InviteToStep(const LocalServer& server) {
 
 // Returns the exit code.
 absl::StatusOr<int> Run(const Options& options) {
+  const bool learns = options.teacher != Teacher::kNone;
   ASSIGN_OR_RETURN(
       const auto server,
-      LocalServer::Start(kModel, options.learn ? kUntrainedFile : kPolicyFile));
+      LocalServer::Start(kModel, learns ? kUntrainedFile : kPolicyFile));
   ASSIGN_OR_RETURN(const Client client,
                    Client::Connect({.server = server->address(),
                                     .connect_timeout = kReplyLimit,
@@ -240,11 +269,11 @@ absl::StatusOr<int> Run(const Options& options) {
     absl::PrintF("Balancing a cart-pole through reflexd at %s\n",
                  scene.address);
   }
-  if (options.learn) RETURN_IF_ERROR(Learn(options, client, scene));
+  if (learns) RETURN_IF_ERROR(Learn(options, client, scene));
   RETURN_IF_ERROR(Balance(options, client, scene));
   if (StopSignal() != 0) return absl::CancelledError("interrupted");
   const bool balanced = PrintOutcome(scene);
-  if (!options.learn) InviteToStep(*server);
+  if (!learns) InviteToStep(*server);
   return balanced ? 0 : 1;
 }
 

@@ -5,20 +5,36 @@
 #include "core/formats/json.h"
 #include "core/formats/native.h"
 #include "examples/cartpole/expert.h"
+#include "examples/cartpole/practice.h"
 #include "reflexd/models.h"
 
 namespace cartpole {
 
 namespace api = ::reflex::v1;
 
-absl::StatusOr<Lesson> Lesson::Start(const reflexd::client::Client& client,
-                                     const std::string& model) {
-  Lesson lesson(client);
+Lesson::~Lesson() {
+  stop_ = true;
+  if (practice_.valid()) practice_.wait();
+}
+
+absl::Status Lesson::StartFromRewards() {
+  api::StartJobRequest request;
+  request.set_model(model_);
+  api::TrainingSettings& settings = *request.mutable_settings();
+  settings.set_max_steps(1'000'000);
+  settings.mutable_learning()->set_algorithm(api::ALGORITHM_PPO);
+  ASSIGN_OR_RETURN(job_, client_.Unary<api::Job>(request));
+  practice_ = std::async(std::launch::async,
+                         [this] { return Practise(client_, model_, stop_); });
+  return absl::OkStatus();
+}
+
+absl::Status Lesson::StartFromExpert() {
   ASSIGN_OR_RETURN(const auto dataset,
-                   client.Unary<api::Dataset>(ExpertRuns(2048, 80)));
+                   client_.Unary<api::Dataset>(ExpertRuns(2048, 80)));
 
   api::StartJobRequest request;
-  request.set_model(model);
+  request.set_model(model_);
   request.set_dataset(dataset.id());
   api::TrainingSettings& settings = *request.mutable_settings();
   settings.set_batch_size(32);
@@ -31,11 +47,15 @@ absl::StatusOr<Lesson> Lesson::Start(const reflexd::client::Client& client,
   settings.set_validation_share(0.05);
   settings.mutable_publish()->set_every_steps(250);
   settings.mutable_publish()->set_only_if_improved(true);
-  ASSIGN_OR_RETURN(lesson.job_, client.Unary<api::Job>(request));
-  return lesson;
+  ASSIGN_OR_RETURN(job_, client_.Unary<api::Job>(request));
+  return absl::OkStatus();
 }
 
 absl::Status Lesson::Refresh() {
+  // Only an error ends the practice before the lesson.
+  if (practice_.valid() &&
+      practice_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    return practice_.get();
   api::GetJobRequest request;
   request.set_job(job_.id());
   ASSIGN_OR_RETURN(job_, client_.Unary<api::Job>(request));
@@ -43,9 +63,23 @@ absl::Status Lesson::Refresh() {
                               : absl::AbortedError(job_.error());
 }
 
-absl::Status Lesson::Save(const std::string& path) const {
+std::string Lesson::News() const {
+  const api::Progress& progress = job_.progress();
+  if (job_.settings().has_learning()) {
+    return absl::StrFormat(
+        "Learning from rewards: step %d of %d, return %.0f of 500.",
+        progress.step(), job_.total_steps(), progress.mean_return());
+  }
+  return absl::StrFormat(
+      "Training step %d of %d, loss %.3g, %d versions published.",
+      progress.step(), job_.total_steps(), progress.validation_loss(),
+      job_.published_size());
+}
+
+absl::Status SavePolicy(const reflexd::client::Client& client,
+                        const std::string& model, const std::string& path) {
   ASSIGN_OR_RETURN(const std::string file,
-                   reflexd::client::Download(client_, job_.model()));
+                   reflexd::client::Download(client, model));
   ASSIGN_OR_RETURN(const auto checkpoint, reflexd::ReadNative(file));
   return reflexd::WriteFile(path, reflexd::WriteJson(checkpoint.graph));
 }

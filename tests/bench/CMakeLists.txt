@@ -17,6 +17,8 @@ reflexd_benchmark(neighbour_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::load)
 reflexd_benchmark(training_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::formats reflexd::load)
+reflexd_benchmark(simulator_bench reflexd::client reflexd::base
+                  nlohmann_json::nlohmann_json)
 add_subdirectory(gpu)
 
 set(prefix "${PROJECT_SOURCE_DIR}/.tools/onnxruntime")

@@ -63,11 +63,15 @@ TEST_F(DemoTest, LearnsToBalanceFromScratch) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "too much arithmetic for a sanitizer";
 #endif
-  const Finished outcome =
-      RunCommand(Demo({"--learn", "--fast", "--seconds", "60"}));
-  EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
-  EXPECT_THAT(outcome.out, AllOf(HasSubstr("Falls: 1. The policy is untrained"),
-                                 HasSubstr("Balanced for 60.0 s")));
+  for (const auto& [teacher, news] :
+       {std::pair("--learn", "from rewards"), std::pair("--imitate", "loss")}) {
+    const Finished outcome =
+        RunCommand(Demo({teacher, "--fast", "--seconds", "60"}));
+    EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+    EXPECT_THAT(outcome.out,
+                AllOf(HasSubstr("Falls: 1. The policy is untrained"),
+                      HasSubstr(news), HasSubstr("Balanced for 60.0 s")));
+  }
 }
 
 TEST_F(DemoTest, RefusesBadArguments) {

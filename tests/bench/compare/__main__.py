@@ -7,6 +7,8 @@ import sys
 
 from compare import (
     kernels,
+    learning,
+    learning_speed,
     local,
     overload,
     recording,
@@ -34,7 +36,13 @@ PARTS = {
     "replicas": replicas.measure,
     "overload": overload.measure,
     "recording": recording.measure,
+    "learning-scores": learning.scores,
+    "learning-peer": learning.beside_peer,
+    "learning-residual": learning.residual,
+    "learning-speed": learning_speed.to_the_same_score,
+    "learning-neighbour": learning_speed.neighbour,
 }
+GROUPS = {"learning": [part for part in PARTS if part.startswith("learning-")]}
 
 
 def measure(part, tries=3):
@@ -47,10 +55,12 @@ def measure(part, tries=3):
     return PARTS[part]()
 
 
-if unknown := set(sys.argv[1:]) - set(PARTS):
-    sys.exit(f"there is no part {unknown.pop()!r}; there are {', '.join(PARTS)}")
+parts = [part for word in sys.argv[1:] for part in GROUPS.get(word, [word])]
+if unknown := set(parts) - set(PARTS):
+    known = ", ".join(PARTS | GROUPS)
+    sys.exit(f"there is no part {unknown.pop()!r}; there are {known}")
 servers.prepare_policies()
-for part in sys.argv[1:] or PARTS:
+for part in parts or PARTS:
     try:
         for name, text in measure(part).items():
             print(text, end="\n\n", flush=True)

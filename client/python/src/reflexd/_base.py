@@ -350,12 +350,14 @@ class ManyRobots(BaseSession[StreamT]):
         truncated: ArrayLike = False,
         final_observation: Inputs | None = None,
         executed: ArrayLike | None = None,
+        where: ArrayLike | None = None,
     ) -> None:
         """Like `Session.report`, with a row for each robot in each array.
 
         Of `final_observation`, only the rows that end are read. With `partial`, a
         row that the step refused is not reported on, but its flags still reset it.
+        `where` leaves out the rows in which it is false, as if they had not reported.
         """
         self._report(
-            Outcomes(rewards, terminated, truncated, final_observation, executed)
+            Outcomes(rewards, terminated, truncated, final_observation, executed, where)
         )

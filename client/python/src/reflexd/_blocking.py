@@ -224,6 +224,7 @@ class Client(BaseClient):
     evaluate_all = _method(_inference.evaluate_all)
     describe_ports = _method(_inference.describe_ports)
     close_sessions = _method(_inference.close_sessions)
+    learn = _method(_training.learn)
 
     @property
     def models(self) -> Models:

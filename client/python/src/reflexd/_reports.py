@@ -22,6 +22,7 @@ class Outcomes:
     truncated: ArrayLike
     final_observation: Inputs | None
     executed: ArrayLike | None
+    where: ArrayLike | None = None
 
 
 def _floats(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
@@ -156,9 +157,15 @@ class Ledger:
                 "returns an action"
             )
         rewards = _floats("the reward", outcomes.rewards, self._leading).reshape(-1)
-        _check_finite("the reward", rewards)
         terminated = _flags("terminated", outcomes.terminated, self._leading)
         truncated = _flags("truncated", outcomes.truncated, self._leading)
+        versions = self.versions
+        if outcomes.where is not None:
+            where = _flags("where", outcomes.where, self._leading)
+            rewards = np.where(where, rewards, FLOAT32.type(0))
+            terminated, truncated = terminated & where, truncated & where
+            versions = b"".join(map(_wire.varint, (self._running * where).tolist()))
+        _check_finite("the reward", rewards)
         ended = terminated | truncated
         rows: list[int] = ended.nonzero()[0].tolist()
         rest = v1.Report()
@@ -184,7 +191,7 @@ class Ledger:
                     steps=self.steps - int(self._start[row]),
                     mixed=bool(self._mixed[row]),
                 )
-        columns = [_wire.varint(number) * len(ended), self.versions, rewards.tobytes()]
+        columns = [_wire.varint(number) * len(ended), versions, rewards.tobytes()]
         if rows:
             columns += terminated.tobytes(), truncated.tobytes()
         self.pending += _wire.report(columns, rest.SerializeToString())

@@ -13,6 +13,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
+from reflexd._endpoint import FilePath
 from reflexd._errors import Error, JobError
 from reflexd._recording import Recording
 from reflexd._tensors import Arrays, elements, fill, numbers, to_tensors
@@ -216,6 +217,67 @@ def train(
                 yield from delete_dataset(dataset)
         raise
     return (yield from wait(job, on_progress=on_progress))
+
+
+def _learning_settings(algorithm: str, given: Mapping[str, Any]) -> v1.LearningSettings:
+    fields = dict(given)
+    for name in fields.keys() & {"action_min", "action_max", "residual"}:
+        if fields[name] is not None:
+            fields[name] = numbers(name, fields[name]).reshape(-1).tolist()
+    return build(v1.LearningSettings, fields | {"algorithm": algorithm})
+
+
+def learn(
+    model: str,
+    algorithm: str,
+    steps: int,
+    *,
+    version: int = 0,
+    description: str = "",
+    demonstrations: Recording | FilePath | None = None,
+    **settings: Any,
+) -> Plan[v1.Job]:
+    """Starts a job that learns from what exploring sessions report.
+
+    It returns once the job takes experience. `training.wait` follows it to its end.
+
+    Args:
+        model: The model that it starts from and publishes to.
+        algorithm: "ppo" or "sac".
+        steps: It ends after so many reported steps.
+        version: The version to start from, instead of the active one.
+        description: A JSON description to start from. The model need not exist.
+        demonstrations: For SAC, a recording with rewards, or the path of its .npz.
+        settings: Fields of `v1.LearningSettings`, such as action_min=-2, action_max=2
+            or discrete=True, and those of `v1.TrainingSettings` that it names.
+    """
+    if steps < 1:
+        raise ValueError(f"steps must be 1 or more, not {steps}")
+    own = settings.keys() & v1.LearningSettings.DESCRIPTOR.fields_by_name.keys()
+    learning = _learning_settings(algorithm, {name: settings.pop(name) for name in own})
+    settings |= {"learning": learning, "max_steps": int(steps)}
+    _settings(settings)  # A mistake shows before the upload.
+    dataset = None
+    if demonstrations is not None:
+        if not isinstance(demonstrations, Recording):
+            demonstrations = Recording.load(demonstrations)
+        dataset = yield from upload_dataset(demonstrations.arrays)
+    try:
+        return (
+            yield from start(
+                model,
+                dataset,
+                version=version,
+                description=description,
+                owns_datasets=dataset is not None,
+                **settings,
+            )
+        )
+    except Exception:
+        if dataset is not None:
+            with contextlib.suppress(Error):
+                yield from delete_dataset(dataset)
+        raise
 
 
 def get(job: v1.Job | str) -> Plan[v1.Job]:
