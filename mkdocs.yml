@@ -39,6 +39,7 @@ nav:
       - a-robot-fell.md
       - normalization.md
       - training.md
+      - learning.md
       - exports.md
       - operating.md
       - security.md
@@ -56,6 +57,7 @@ nav:
       - layers.md
       - normalization-rules.md
       - training-rules.md
+      - ppo-and-sac.md
       - recordings.md
       - replay.md
       - export-formats.md

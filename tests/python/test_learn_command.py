@@ -1,5 +1,6 @@
 """`reflexctl learn` and `Client.learn`, and how jobs that learn are shown."""
 
+import contextlib
 import json
 import os
 import pty
@@ -7,12 +8,10 @@ import re
 import signal
 import subprocess
 
-import gymnasium
 import numpy as np
 import pytest
 
 import reflexd
-import reflexd.gym
 from harness import BIN, PATIENCE, background, program, run, wait_for
 from manual_pages import blocks, commands, shows
 from reflexd import v1
@@ -147,10 +146,8 @@ def test_on_a_terminal_it_tells_of_silence_draws_and_cancels(server, client, mod
     shown = bytearray()
 
     def has_shown(text):
-        try:
+        with contextlib.suppress(BlockingIOError):
             shown.extend(os.read(ours, 1 << 16))
-        except BlockingIOError:
-            pass
         return text in shown
 
     with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
@@ -212,7 +209,7 @@ def test_the_guide(serve, tmp_path, monkeypatch):
     monkeypatch.setenv("REFLEXD_SERVER", server.address)
     monkeypatch.setenv("PATH", f"{BIN}:/usr/bin:/bin")
     monkeypatch.chdir(tmp_path)
-    names, ran = {"gymnasium": gymnasium}, 0
+    names, ran = {}, 0
     for language, text in blocks("docs/learning.md"):
         if language == "json":
             (tmp_path / "policy.json").write_text(text)
