@@ -57,6 +57,7 @@ nav:
       - layers.md
       - normalization-rules.md
       - training-rules.md
+      - learning-rules.md
       - ppo-and-sac.md
       - recordings.md
       - replay.md

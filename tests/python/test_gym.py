@@ -249,4 +249,4 @@ def test_the_example(server):
         *(sys.executable, example, "Pendulum-v1", "swing", "--steps=2000"),
         env={"REFLEXD_SERVER": server.address},
     ).stdout
-    assert "version 1" in printed and "mean return of 20 episodes: -" in printed
+    assert "version 2" in printed and "mean return of 20 episodes: -" in printed

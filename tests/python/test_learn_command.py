@@ -152,9 +152,7 @@ def test_on_a_terminal_it_tells_of_silence_draws_and_cancels(server, client, mod
 
     with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
         try:
-            wait_for(
-                "the notice", lambda: has_shown(b"notice: ") and b"report" in shown
-            )
+            wait_for("the notice", lambda: has_shown(b"getting no reports"))
             wait_for("the curve", lambda: play(client, model, 64) or has_shown(b"+---"))
             process.send_signal(signal.SIGINT)
             wait_for("its end", lambda: has_shown(b"reflexctl job resume"))

@@ -79,7 +79,7 @@ class _Watch:
         # The job's count lags, and after a crash it goes back to a checkpoint.
         lacking = job.total_steps - job.progress.step
         self._owed = min(self._owed, lacking) if self._owed >= 0 else lacking // 16
-        return job.state == v1.JOB_STATE_RUNNING and lacking > 0
+        return job.state == v1.JOB_STATE_RUNNING
 
 
 def explore(
