@@ -10,6 +10,7 @@
 #include "server/app/upkeep.h"
 #include "server/experience/recording.h"
 #include "server/experience/step_stream.h"
+#include "server/learning/reward_learner.h"
 #include "server/lifecycle/saved_sessions.h"
 #include "server/lifecycle/stored_session_source.h"
 #include "server/observe/log.h"
@@ -90,8 +91,6 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
                     Dispatcher& dispatcher, const ServerOptions& options,
                     FrontDoor& door, const StopSignals& signals) {
   HealthService& health = door.health();
-  Jobs jobs(catalog, store, devices, options.max_training_bytes);
-  RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
   SharedStore* const shared = store.shared();
   MemoryBudget transfers(
       std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
@@ -99,8 +98,15 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   StepStream latest_steps(Recorder::kMemory);
   OutcomeProducer outcomes;
   Shadows shadows(dispatcher, catalog.options().recent);
-  ExperienceLog log(catalog, dispatcher, store,
-                    {&stored_steps, &latest_steps, &outcomes, &shadows});
+  ExplorationStream explored_steps;
+  ExperienceLog log(
+      catalog, dispatcher, store,
+      {&stored_steps, &latest_steps, &outcomes, &shadows, &explored_steps});
+  Explorations explorations(catalog, store, devices, dispatcher, log);
+  Jobs jobs(catalog, store, devices, options.max_training_bytes,
+            LearnerFactoryWith(explorations));
+  RETURN_IF_ERROR(Within("cannot read the training jobs", jobs.Load()));
+  if (shared != nullptr) explorations.Follow(jobs.List(), Duration::zero());
   Recordings recordings(log, catalog, dispatcher, store);
   CanaryWatch canaries(catalog, dispatcher, log);
   Router router;
@@ -129,6 +135,8 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   ASSIGN_OR_RETURN(const FrontDoor::Metrics metrics,
                    door.ServeMetrics(collect));
 
+  // Its sessions are always new, so it need not wait for the saved ones.
+  ASSIGN_OR_RETURN(auto websockets, door.ServeWebSockets(dispatcher));
   ASSIGN_OR_RETURN(
       const int64_t resumed,
       Within("cannot resume the saved sessions",
@@ -145,10 +153,12 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
       "reflexd-canary", kRolloutPeriod, [&] { canaries.Look(); });
   std::optional<Replication> replication;
   if (shared != nullptr)
-    replication.emplace(catalog, jobs, store, options.session_ttl);
+    replication.emplace(catalog, jobs, explorations, store,
+                        options.session_ttl);
   health.Set(HealthService::Condition::kReady);
   Log(LogLevel::kInfo, "ready",
       {{"listen", door.address()},
+       {"websocket_listen", door.websocket_address()},
        {"unix_socket", options.unix_socket},
        {"metrics_listen", door.metrics_address()},
        {"health_listen", door.health_address()},
@@ -166,6 +176,8 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   // Traffic still arrives for a while after Kubernetes sends SIGTERM. A person
   // who presses Ctrl-C, or signals again, does not want to wait.
   if (signal == SIGTERM) signals.WaitAtMost(options.drain);
+  // Their sessions end with their connections, and so are not worth saving.
+  websockets.reset();
   // Before the server stops, which may wait for a conversion.
   return Suspend(dispatcher, store, options);
 }

@@ -48,7 +48,7 @@ void CollectVersion(const ModelSnapshot& snapshot, Version& version,
   labels.emplace_back("device", DeviceChoiceName(placement.device));
   sink.AddGauge("reflexd_version_memory_bytes",
                 "Device memory held for weights, working space and state.",
-                labels, static_cast<double>(version.executable().bytes()));
+                labels, static_cast<double>(version.bytes()));
   labels.emplace_back("precision", PrecisionName(placement.precision));
   labels.emplace_back("reason", placement.reason);
   sink.AddGauge("reflexd_version_info", "Where a version runs, and why.",
@@ -83,6 +83,9 @@ void Dispatcher::Collect(MetricSink& sink) const {
     sink.AddCounter("reflexd_step_retries_total",
                     "Rows answered with their stored reply.", labels,
                     metrics.retries.value());
+    sink.AddCounter("reflexd_held_steps_total",
+                    "Simulators' rows that waited for a learner.", labels,
+                    metrics.held.value());
     CollectViolations(snapshot->name, metrics.violations, sink);
     stepper->outcome_tally().Collect(*snapshot, sink);
     sink.AddGauge("reflexd_sessions_open", "Open sessions.", labels,

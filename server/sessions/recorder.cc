@@ -51,8 +51,10 @@ void AddEvent(const SessionKey& key, const RunEvent& event,
 // Adds one job's rows to their sessions' runs.
 class RowGatherer {
  public:
-  RowGatherer(const StepJob& job, GatheredSteps& gathered)
+  RowGatherer(const StepJob& job, absl::Span<const float* const> inputs,
+              GatheredSteps& gathered)
       : job_(job),
+        inputs_(inputs),
         gathered_(gathered),
         plan_(job.result.versions.front()->plan()),
         row_size_(plan_.input_size() + plan_.output_size()) {}
@@ -72,11 +74,12 @@ class RowGatherer {
       next = std::copy_n(all + index * size, size, next);
     };
     for (size_t port = 0; port < plan_.inputs.size(); ++port)
-      append(job_.claims.inputs.ports[port], plan_.inputs[port].size);
+      append(inputs_[port], plan_.inputs[port].size);
     for (size_t port = 0; port < plan_.outputs.size(); ++port)
       append(job_.result.outputs[port].data(), plan_.outputs[port].size);
-    GatheredSteps::Append({time, values, row.mark, row.started, row.clamped},
-                          run->steps, gathered_.steps);
+    GatheredSteps::Append(
+        {time, values, row.mark, row.started, row.clamped, row.step_key},
+        run->steps, gathered_.steps);
   }
 
   // Returns how many steps are lost because the device did not give their
@@ -100,8 +103,9 @@ class RowGatherer {
     return run.steps.size < RunHead::kMaxSteps &&
            row.step == run.head.first_step + run.steps.size &&
            row.version->number() == run.head.version &&
-           row.revision == run.head.revision && session.version != nullptr &&
-           session.last.mark == last.mark &&
+           row.revision == run.head.revision &&
+           job_.request.explore == run.head.explored &&
+           session.version != nullptr && session.last.mark == last.mark &&
            job_.scan.rows[index].token == nullptr &&
            mark == (run.head.marked ? last.mark : 0) &&
            (last.clamped & SetOf(kMaxInputDeviation)) == 0;
@@ -119,6 +123,8 @@ class RowGatherer {
     head.earlier_mark = job_.request.mark(index);
     head.marked = head.earlier_mark != 0;
     head.from_token = token != nullptr;
+    head.explored = job_.request.explore;
+    head.keyed = row.version->IsKeyed(head.explored);
     if (token != nullptr) {
       head.earlier_step = token->step;
     } else if (session.version != nullptr &&
@@ -141,6 +147,7 @@ class RowGatherer {
   }
 
   const StepJob& job_;
+  const absl::Span<const float* const> inputs_;
   GatheredSteps& gathered_;
   const Plan& plan_;
   const size_t row_size_;
@@ -156,6 +163,12 @@ void Recorder::Configure(const ModelSnapshot& snapshot) {
   destination_ = snapshot.record ? kStore : kMemory;
   on_ = snapshot.record || snapshot.record_rows > 0;
   if (!was_in_memory) memory_since_ = TakeTimes(1);
+}
+
+void Recorder::GatherOnly(uint64_t version) {
+  const MutexLock lock(mutex_);
+  only_version_ = version;
+  on_ = version != 0;
 }
 
 GatheredSteps* Recorder::Room() {
@@ -185,10 +198,14 @@ void Recorder::Observe(const StepJob& job) {
     dropped += std::ranges::count_if(job.result.rows, &RowResult::runs);
     return;
   }
-  RowGatherer rows(job, *gathered);
+  const absl::Span<const float* const> sent = job.claims.inputs.ports;
+  RowGatherer rows(
+      job, only_version_ == 0 ? sent : job.claims.clamped_inputs.Or(sent),
+      *gathered);
   int64_t time = TakeTimes(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
-    if (job.result.rows[i].runs()) rows.Add(i, time++);
+    const RowResult& row = job.result.rows[i];
+    if (row.runs() && Takes(row.version->number())) rows.Add(i, time++);
   }
   dropped += rows.ReadStates();
 }
@@ -200,6 +217,7 @@ void Recorder::ObserveOutcomes(absl::Span<const Outcome> outcomes) {
   if (gathered == nullptr) return;
   const int64_t time = TakeTimes(1);
   for (const Outcome& outcome : outcomes) {
+    if (!Takes(outcome.version)) continue;
     AddEvent(
         {outcome.owner, outcome.session},
         {.time = time,

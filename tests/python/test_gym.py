@@ -190,6 +190,19 @@ def test_it_learns_cartpole_on_gymnasiums_own_vector_environment(client, model):
     assert reflexd.gym.evaluate(client, model, envs, seed=0).mean() > 100
 
 
+def test_a_seed_repeats_a_run(client, model):
+    def learned(name, seed):
+        job = reflexd.gym.learn(
+            *(client, model + name, ENVIRONMENTS["next"](), "ppo", 600),
+            seed=seed,
+            steps_per_round=128,
+        )
+        version = job.published[-1].version
+        return client.evaluate(job.model, [[1, 2]], version=version).tolist()
+
+    assert learned("a", 1) == learned("b", 1) != learned("c", 2)
+
+
 def test_an_exception_cancels_the_job_and_explore_goes_on_with_it(client, model):
     class Breaks(Drift):
         def step(self, action):

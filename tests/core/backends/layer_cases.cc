@@ -121,6 +121,16 @@ std::vector<Row> Rows() {
     {"pool3d_masked_average", {"[3, 9]", "[3] bool"}, R"({"type": "pool3d", "method": "average", "inputs": ["a", "b"]})"},
   };
 }
+
+std::vector<Row> SamplingRows() {
+  return {
+    {"sample_gaussian", {"[2, 19]"}, R"({"type": "sample", "distribution": "gaussian"})"},
+    {"sample_squashed", {"[19]", "[19]"}, R"({"type": "sample", "distribution": "squashed_gaussian", "inputs": ["a", "b"]})"},
+    {"sample_categorical", {"[2, 19]"}, R"({"type": "sample", "distribution": "categorical", "choices": [3, 16]})"},
+    {"noise", {"[2, 19]"}, R"({"type": "noise", "distribution": "uniform", "shape": [19], "inputs": [], "name": "u"},
+        {"type": "arithmetic", "operation": "multiply", "inputs": ["a", "u"]})"},
+  };
+}
 // clang-format on
 
 void AddFunctionRows(std::vector<Row>& rows) {
@@ -368,6 +378,7 @@ const std::vector<LayerCase>& LayerCases() {
   static const auto* const kCases = [] {
     std::vector<Row> rows = Rows();
     AddFunctionRows(rows);
+    std::ranges::copy(SamplingRows(), std::back_inserter(rows));
     auto* cases = new std::vector<LayerCase>;
     for (const Row& row : rows) {
       cases->push_back({row.name,

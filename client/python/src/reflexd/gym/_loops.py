@@ -88,6 +88,7 @@ def explore(
     envs: Environment,
     *,
     seed: int | None = None,
+    name: str | None = None,
     simulated: bool = True,
     on_progress: Progress | None = None,
 ) -> v1.Job:
@@ -100,6 +101,8 @@ def explore(
         job: The job or its id, as from `Client.learn` or `reflexctl learn --detach`.
         envs: The environment, which is reset first and left open.
         seed: Of that reset, and of the exploring noise.
+        name: Row i steps as the session NAME-i. Default: a random name. A run repeats
+            itself only with the same seed and name.
         simulated: Lets the learner slow the steps. Pass False for a real robot.
         on_progress: Gets the job about four times a second.
     """
@@ -108,10 +111,11 @@ def explore(
     if not job.settings.HasField("learning"):
         raise ValueError(f"{job.id} does not learn from rewards")
     watch = _Watch(client, job, on_progress)
+    rows = simulator.rows
     wanted = job.state == v1.JOB_STATE_RUNNING
     with client.vector_session(
         job.model,
-        simulator.rows,
+        rows if name is None else [f"{name}-{row}" for row in range(rows)],
         timeout=_STEP_SECONDS,
         explore=True,
         simulated=simulated,
@@ -170,7 +174,8 @@ def learn(
     as Ctrl-C, cancels the job at a checkpoint.
 
     `settings` are those of `Client.learn`. The action's bounds, or that it is
-    discrete, come from its space. The other arguments are those of `explore`.
+    discrete, come from its space. The other arguments are those of `explore`. With
+    a `seed`, a simulated run repeats itself.
     """
     settings = Simulator(envs).actions.settings() | settings
     has_start = settings.get("description") or settings.get("version")
@@ -180,7 +185,13 @@ def learn(
     job = client.learn(model, algorithm, steps, seed=seed or 0, **settings)
     try:
         return explore(
-            client, job, envs, seed=seed, simulated=simulated, on_progress=on_progress
+            client,
+            job,
+            envs,
+            seed=seed,
+            name=None if seed is None else f"seed{seed}",
+            simulated=simulated,
+            on_progress=on_progress,
         )
     except BaseException:
         with contextlib.suppress(Error):
