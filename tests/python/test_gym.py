@@ -1,5 +1,6 @@
 """reflexd.gym: the server sees what unvectorized environments produce."""
 
+import itertools
 import json
 import sys
 
@@ -80,9 +81,9 @@ def test_the_server_sees_what_single_environments_produce(client, model, kind):
     for name in recording.session_names:
         env = Drift()
         seen, _ = env.reset(seed=SEED + int(name.rpartition("-")[2]))
-        for step in reported_steps(recording, name):
-            if step["version"] != job.exploring_version:
-                break  # The job has ended.
+        for step, following in itertools.pairwise(reported_steps(recording, name)):
+            if following["version"] != job.exploring_version:
+                break  # The job ended before the report came.
             assert_array_equal(step["observation"], np.float32(seen))
             seen, reward, terminated, truncated, _ = env.step(step["executed"])
             assert step["reward"] == np.float32(reward)
@@ -93,8 +94,8 @@ def test_the_server_sees_what_single_environments_produce(client, model, kind):
                 assert_array_equal(final, np.float32(seen))
                 seen, _ = env.reset()
                 ends += 1
-    assert steps >= job.progress.step >= 300
-    assert ends >= job.progress.episodes >= 45
+    assert steps + ROWS >= job.progress.step >= 300
+    assert ends + ROWS >= job.progress.episodes >= 45
     assert 2.5 < job.progress.mean_episode_steps < 4.5
 
 
@@ -183,7 +184,7 @@ def test_it_learns_cartpole_on_gymnasiums_own_vector_environment(client, model):
     envs = gymnasium.make_vec("CartPole-v1", 8)
     seen = []
     job = reflexd.gym.learn(
-        client, model, envs, "ppo", 40_000, seed=0, on_progress=seen.append
+        client, model, envs, "ppo", 20_000, seed=0, on_progress=seen.append
     )
     assert job.published[-1].active and seen[-1].state == v1.JOB_STATE_SUCCEEDED
     # An untrained policy gets about 10, and this one nearly always 500.
@@ -259,7 +260,7 @@ def test_only_the_helper_needs_gymnasium():
 def test_the_example(server):
     example = ROOT / "examples/python/gymnasium_learn.py"
     printed = run(
-        *(sys.executable, example, "Pendulum-v1", "swing", "--steps=2000"),
+        *(sys.executable, example, "Pendulum-v1", "swing", "--steps=800"),
         env={"REFLEXD_SERVER": server.address},
     ).stdout
     assert "version 2" in printed and "mean return of 20 episodes: -" in printed

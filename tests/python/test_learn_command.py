@@ -109,8 +109,8 @@ def test_it_draws_the_return_and_says_what_became_active(
         job = started_job(client, model)
         play(client, model, 4096)
         wait_for("a return", lambda: client.training.get(job).progress.episodes)
-        top = json.loads(server.ctl("top", model, "--json", "--interval=10ms").stdout)
-        assert job.id in server.ctl("top", "--interval=10ms").stdout
+        top = json.loads(server.ctl("top", model, "--json", "--interval=100ms").stdout)
+        assert job.id in server.ctl("top", "--interval=100ms").stdout
         play(client, model, 4096)
         assert process.wait(PATIENCE) == 0
     (shown,) = top["learning"]
