@@ -119,6 +119,7 @@ absl::StatusOr<CriticDesign> DesignCritic(const Graph& policy,
                                     {.inputs = size,
                                      .hidden = HiddenSizesFor(policy),
                                      .outputs = 1,
+                                     .activation = "relu",
                                      .output_gain = 0.1,
                                      .seed = seed})}};
   ASSIGN_OR_RETURN(Graph graph, draft.Build());
