@@ -21,7 +21,7 @@ absl::Status Lesson::StartFromRewards() {
   api::StartJobRequest request;
   request.set_model(model_);
   api::TrainingSettings& settings = *request.mutable_settings();
-  settings.set_max_steps(1'000'000);
+  settings.set_max_steps(200'000);
   settings.mutable_learning()->set_algorithm(api::ALGORITHM_PPO);
   ASSIGN_OR_RETURN(job_, client_.Unary<api::Job>(request));
   practice_ = std::async(std::launch::async,

@@ -17,7 +17,7 @@ reflexd_benchmark(neighbour_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::load)
 reflexd_benchmark(training_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::formats reflexd::load)
-reflexd_benchmark(simulator_bench reflexd::client reflexd::base
+reflexd_benchmark(simulator_bench reflexd::client reflexd::test_support
                   nlohmann_json::nlohmann_json)
 add_subdirectory(gpu)
 
