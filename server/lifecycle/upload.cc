@@ -74,8 +74,7 @@ absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
     for (const auto& [number, kept] : state->versions) {
       used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
               2 * MetadataBytes(kept->loaded->graph()) +
-              kept->loaded->sample().bytes() +
-              kept->loaded->bytes() -
+              kept->loaded->sample().bytes() + kept->loaded->bytes() -
               kept->loaded->executable().slab().bytes();
     }
   }
