@@ -124,6 +124,18 @@ class NoisePlacement {
     return draft_.layers.back().name;
   }
 
+  // The import leaves axes of length one on some values.
+  absl::StatusOr<std::string> AddReshape(const std::string& value,
+                                         const Shape& from,
+                                         const Shape& shape) {
+    if (from == shape) return value;
+    ASSIGN_OR_RETURN(
+        LayerPtr reshape,
+        MakeLayer("reshape", {{"shape", std::vector<double>(shape.begin(),
+                                                            shape.end())}}));
+    return Add("stddev/reshape", std::move(reshape), {value});
+  }
+
   absl::Status PlaceGaussian() {
     ValueId value = Action();
     const Json* flag = noise_.Find("rescaled");
@@ -187,15 +199,18 @@ class NoisePlacement {
   absl::StatusOr<std::string> ReplaceBySample(Sample::Distribution distribution,
                                               ValueId mean, ValueId replaced) {
     const Shape& shape = graph_.shape(mean);
-    if (shape.size() != 1)
+    const int64_t actions = graph_.size(mean);
+    if (shape.empty() || shape.back() != actions)
       return Invalid("its means have shape %s", ShapeText(shape));
     std::vector<std::string> inputs = {NameOf(mean)};
     std::map<std::string, Tensor> parameters;
     const std::vector<double> stddevs = Numbers("std");
     if (stddevs.empty()) {
-      ASSIGN_OR_RETURN(inputs.emplace_back(), AddLogStddevs(mean));
-    } else if (stddevs.size() == 1 || std::ssize(stddevs) == shape[0]) {
-      Tensor& logs = parameters["log_stddev"] = Tensor::Filled(shape, 0);
+      ASSIGN_OR_RETURN(const std::string logs, AddLogStddevs(mean));
+      ASSIGN_OR_RETURN(inputs.emplace_back(),
+                       AddReshape(logs, {actions}, shape));
+    } else if (stddevs.size() == 1 || std::ssize(stddevs) == actions) {
+      Tensor& logs = parameters["log_stddev"] = Tensor::Filled({actions}, 0);
       for (size_t i = 0; i < logs.values.size(); ++i) {
         const double stddev = std::abs(stddevs[i % stddevs.size()]);
         logs.values[i] = std::max(static_cast<float>(std::log(stddev)),
@@ -203,7 +218,7 @@ class NoisePlacement {
       }
     } else {
       return Invalid("it has %d stddevs for %d actions", stddevs.size(),
-                     shape[0]);
+                     actions);
     }
     std::string name = Add("sample", std::make_shared<Sample>(distribution),
                            std::move(inputs));
@@ -225,14 +240,17 @@ class NoisePlacement {
       head = InputOf(head);
     if (!Is(head, "combination") || network->inputs().size() != 1 ||
         !network->states().empty() ||
-        network->shape(network->inputs()[0].value) !=
-            graph_.shape(InputOf(head))) {
+        network->size(network->inputs()[0].value) !=
+            graph_.size(InputOf(head))) {
       return Invalid("%s does not fit the actor's last layer",
                      kNoiseNetworkKey);
     }
     GraphDraft parts = GraphDraft::Of(*network);
-    std::map<std::string, std::string> names = {
-        {parts.inputs[0].name, NameOf(InputOf(head))}};
+    std::map<std::string, std::string> names;
+    ASSIGN_OR_RETURN(
+        names[parts.inputs[0].name],
+        AddReshape(NameOf(InputOf(head)), graph_.shape(InputOf(head)),
+                   parts.inputs[0].shape));
     for (GraphDraft::Part& part : parts.layers) {
       // It would move the model's own statistics in a batch's Normalizers.
       if (part.layer->type() == "standardize")

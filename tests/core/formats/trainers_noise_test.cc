@@ -2,7 +2,7 @@
 
 #include "core/formats/trainers_noise.h"
 
-#include <algorithm>
+#include <cmath>
 
 #include "absl/strings/escaping.h"
 #include "core/formats/checkpoint.h"
@@ -38,6 +38,29 @@ TEST(TrainersNoise, ComesBeforeTheClipAndTheRescaling) {
   EXPECT_TRUE(HasFrequencies(samples[1], {0.1587, 0.8413}));
   EXPECT_EQ(Must(WithTrainersNoise(noisy)).nodes().size(),
             noisy.nodes().size());
+}
+
+TEST(TrainersNoise, FitsMeansWithAnAxisOfOne) {
+  const std::string network = absl::Base64Escape(
+      OnnxFile("(float[N,2] features) => (float std) { std = Exp(features) }"));
+  const auto converted =
+      [](const std::map<std::string, std::string>& metadata) {
+        return Must(WithTrainersNoise(
+            Must(ParseCheckpoint(
+                     OnnxFile("(float[N,1,2] x) => (float action) <float[2,2] "
+                              "w = {2, 0, 0, 2}> { action = MatMul(x, w) }",
+                              17, metadata)))
+                .graph));
+      };
+  const Graph fixed = converted(
+      {{"reflexd.noise", R"({"distribution": "gaussian", "std": [1, 3]})"}});
+  EXPECT_TRUE(
+      HasMoments(SamplesOf(fixed, {1, -1}, Acting::kExploring)[1], -2, 3));
+  const Graph computed =
+      converted({{"reflexd.noise", R"({"distribution": "gaussian"})"},
+                 {"reflexd.attachment.noise", network}});
+  EXPECT_TRUE(HasMoments(SamplesOf(computed, {1, -1}, Acting::kExploring)[1],
+                         -2, std::exp(-1)));
 }
 
 TEST(TrainersNoise, WhatCannotBeSampledIsRefusedWithItsCause) {
