@@ -11,7 +11,7 @@
 #include "tests/support/playground.h"
 #include "tests/support/testing.h"
 
-namespace reflexd::learn {
+namespace reflexd::learn::ppo_test {
 namespace {
 
 using absl::StatusCode;
@@ -477,4 +477,4 @@ TEST(Rollout, EachKindOfEndHasItsOwnFuture) {
 }
 
 }  // namespace
-}  // namespace reflexd::learn
+}  // namespace reflexd::learn::ppo_test
