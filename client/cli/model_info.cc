@@ -118,6 +118,8 @@ ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
   SetElementNames(interface.inputs, *model.mutable_inputs());
   SetElementNames(interface.outputs, *model.mutable_outputs());
   model.set_control_period(interface.control_period);
+  model.set_chunk(interface.chunk);
+  model.set_observation_history(interface.observation_history);
   for (const State& state : graph.states()) {
     const Value& value = graph.values()[state.current];
     SetPort(value.name, value.shape, *model.add_states());
@@ -170,6 +172,12 @@ void PrintModel(Table facts, const ModelInfo& model) {
   facts.push_back({"State", PortsText(model.states())});
   if (model.control_period() > 0)
     facts.push_back({"Period", absl::StrCat(model.control_period(), " s")});
+  if (model.chunk() > 0)
+    facts.push_back({"Chunk", absl::StrCat(model.chunk(), " actions")});
+  if (model.observation_history() > 0) {
+    facts.push_back(
+        {"History", absl::StrCat(model.observation_history(), " ticks")});
+  }
   facts.push_back({"Parameters", absl::StrCat(model.parameter_count())});
   facts.push_back({"Digest", model.weights_digest()});
   PrintTable(facts);

@@ -11,12 +11,14 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/json_value.h"
+#include "core/graph/metadata.h"
 
 namespace reflexd {
 namespace {
 
 constexpr size_t kMaxElementNames = 65'536;
 constexpr size_t kMaxElementNameBytes = 256;
+constexpr int64_t kMaxHistoryTicks = 1024;
 
 absl::StatusOr<ElementNames> ParseElementNames(absl::string_view text) {
   const absl::StatusOr<Json> json = ParseJsonText(text);
@@ -65,6 +67,42 @@ absl::Status NamePort(const Graph& graph, absl::string_view port,
                : Invalid("the model has no port %s", Quote(port));
 }
 
+absl::StatusOr<int64_t> ReadChunk(const Graph& graph, absl::string_view text) {
+  const Port& port = graph.outputs().front();
+  if (graph.outputs().size() > 1 && !FirstOutputIsAction(graph)) {
+    return Invalid(
+        "the model has several outputs; put the chunk first, and name it in "
+        "'reflexd.action'");
+  }
+  const Shape& shape = graph.shape(port.value);
+  int64_t actions = 0;
+  if (!absl::SimpleAtoi(text, &actions) || actions < 1 || shape.empty() ||
+      actions > shape[0]) {
+    return Invalid(
+        "%s must be a number of actions, from 1 to the first axis of output %s "
+        "%s",
+        Quote(text), Quote(port.name), ShapeText(shape));
+  }
+  return actions;
+}
+
+absl::StatusOr<int64_t> ReadHistory(const Graph& graph,
+                                    absl::string_view text) {
+  int64_t ticks = 0;
+  if (!absl::SimpleAtoi(text, &ticks) || ticks < 1 ||
+      ticks > kMaxHistoryTicks) {
+    return Invalid("%s is not a number of ticks from 1 to %d", Quote(text),
+                   kMaxHistoryTicks);
+  }
+  for (const Port& port : graph.inputs()) {
+    const Shape& shape = graph.shape(port.value);
+    if (!shape.empty() && shape[0] == ticks) continue;
+    return Invalid("each input's first axis must be the %d ticks, but %s is %s",
+                   ticks, Quote(port.name), ShapeText(shape));
+  }
+  return ticks;
+}
+
 absl::Status ReadInterfaceEntry(const Graph& graph, absl::string_view key,
                                 absl::string_view text, Interface& interface) {
   if (absl::ConsumePrefix(&key, Interface::kElementsKey))
@@ -81,6 +119,10 @@ absl::Status ReadInterfaceEntry(const Graph& graph, absl::string_view key,
     if (!absl::SimpleAtod(text, &period) || !std::isfinite(period) ||
         period <= 0)
       return Invalid("%s is not a number of seconds above 0", Quote(text));
+  } else if (key == "reflexd.chunk") {
+    ASSIGN_OR_RETURN(interface.chunk, ReadChunk(graph, text));
+  } else if (key == "reflexd.observation_history") {
+    ASSIGN_OR_RETURN(interface.observation_history, ReadHistory(graph, text));
   }
   return absl::OkStatus();
 }

@@ -26,6 +26,11 @@ struct Interface {
   ElementNames features;
   std::optional<size_t> quaternion;  // The input that must have unit length.
   double control_period = 0;         // Seconds; 0 if unknown.
+  // If not 0, the first output is a chunk, with an action for each tick from
+  // the observation's on, and this many of them are played.
+  int64_t chunk = 0;
+  // If not 0, each input's first axis is this many consecutive ticks.
+  int64_t observation_history = 0;
 };
 
 // "value 3", or "'FL_knee'". `index` may run on through several rows.

@@ -77,7 +77,7 @@ absl::Status Evaluation::GuardActions(float* actions) {
     absl::Span<const float> before;
     if (guards_->bounds_change() && row >= sequences) {
       before = {actions + (row - sequences) * size, size};
-    } else {
+    } else if (row < sequences) {
       guards_->ReadPose(inputs_.ports, row, pose);
       before = pose;
     }

@@ -26,10 +26,19 @@ absl::StatusOr<size_t> FindActionPort(const Graph& graph,
                  PortsText(graph, ports));
 }
 
-// A bound for each element of the action.
-absl::StatusOr<std::vector<float>> SpreadOver(const Shape& shape, Guard guard,
+bool BoundsAction(const GuardSettings& settings) {
+  const auto& bounds = settings.bounds;
+  return !bounds[kActionMin].empty() || !bounds[kActionMax].empty() ||
+         !bounds[kMaxActionChange].empty();
+}
+
+// A bound for each element of the action, which may be a chunk of `horizon`.
+absl::StatusOr<std::vector<float>> SpreadOver(Shape shape, int64_t horizon,
+                                              Guard guard,
                                               const std::vector<float>& bounds,
                                               float unset) {
+  std::vector<float> spread(ElementCount(shape), unset);
+  if (horizon > 0) shape.erase(shape.begin());
   const int64_t size = ElementCount(shape);
   const int64_t given = std::ssize(bounds);
   if (given > 1 && given != size && (shape.empty() || given != shape.back())) {
@@ -38,8 +47,8 @@ absl::StatusOr<std::vector<float>> SpreadOver(const Shape& shape, Guard guard,
         "each",
         GuardName(guard), given, size);
   }
-  std::vector<float> spread(size, unset);
-  for (int64_t i = 0; i < size && given > 0; ++i) spread[i] = bounds[i % given];
+  for (size_t i = 0; i < spread.size() && given > 0; ++i)
+    spread[i] = bounds[i % given];
   return spread;
 }
 
@@ -141,20 +150,57 @@ absl::StatusOr<std::shared_ptr<const Guards>> Guards::Fit(
   return guards;
 }
 
+absl::StatusOr<std::shared_ptr<const Guards>> Guards::FitChunk(
+    const GuardSettings& settings, const Version& version,
+    absl::string_view output) {
+  const Graph& graph = version.graph();
+  if (!output.empty()) RETURN_IF_ERROR(CheckOutputNames(version, {output}));
+  ASSIGN_OR_RETURN(const size_t port,
+                   FindActionPort(graph, output.empty() ? settings.action_output
+                                                        : std::string(output)));
+  const std::string name = Quote(graph.outputs()[port].name);
+  if (BoundsAction(settings) &&
+      FindActionPort(graph, settings.action_output).value_or(port) != port) {
+    return Invalid(
+        "the guards bound another output than %s; play that one, or set "
+        "action-output",
+        name);
+  }
+  const Shape& shape = graph.shape(graph.outputs()[port].value);
+  if (shape.size() < 2 && (port != 0 || version.interface().chunk == 0)) {
+    return Invalid(
+        "output %s is %s, but a chunk is [horizon, actions]; step this model "
+        "with a plain session, or give it the metadata 'reflexd.chunk'",
+        name, ShapeText(shape));
+  }
+  std::shared_ptr<Guards> guards(new Guards(version, settings.refuses));
+  guards->action_port_ = port;
+  guards->horizon_ = shape[0];
+  if (BoundsAction(settings)) RETURN_IF_ERROR(guards->FitBounds(settings));
+  RETURN_IF_ERROR(guards->FitInputs(settings.bounds[kMaxInputDeviation]));
+  return guards;
+}
+
 absl::Status Guards::FitAction(const GuardSettings& settings) {
-  const auto& bounds = settings.bounds;
-  if (bounds[kActionMin].empty() && bounds[kActionMax].empty() &&
-      bounds[kMaxActionChange].empty())
-    return absl::OkStatus();
+  if (!BoundsAction(settings)) return absl::OkStatus();
   const Graph& graph = version_.graph();
   ASSIGN_OR_RETURN(action_port_, FindActionPort(graph, settings.action_output));
+  if (action_port_ == 0 && version_.interface().chunk > 0)
+    horizon_ = graph.shape(graph.outputs()[0].value)[0];
+  return FitBounds(settings);
+}
+
+absl::Status Guards::FitBounds(const GuardSettings& settings) {
+  const auto& bounds = settings.bounds;
+  const Graph& graph = version_.graph();
   for (size_t port = 0; port < action_port_; ++port)
     action_offset_ += version_.plan().outputs[port].size;
   const Shape& shape = graph.shape(graph.outputs()[action_port_].value);
-  ASSIGN_OR_RETURN(
-      lowest_, SpreadOver(shape, kActionMin, bounds[kActionMin], -kUnbounded));
-  ASSIGN_OR_RETURN(
-      highest_, SpreadOver(shape, kActionMax, bounds[kActionMax], kUnbounded));
+  const auto spread = [&](Guard guard, float unset) {
+    return SpreadOver(shape, horizon_, guard, bounds[guard], unset);
+  };
+  ASSIGN_OR_RETURN(lowest_, spread(kActionMin, -kUnbounded));
+  ASSIGN_OR_RETURN(highest_, spread(kActionMax, kUnbounded));
   for (size_t i = 0; i < lowest_.size(); ++i) {
     if (lowest_[i] <= highest_[i]) continue;
     return Invalid(
@@ -163,8 +209,7 @@ absl::Status Guards::FitAction(const GuardSettings& settings) {
         highest_[i]);
   }
   if (bounds[kMaxActionChange].empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(change_, SpreadOver(shape, kMaxActionChange,
-                                       bounds[kMaxActionChange], kUnbounded));
+  ASSIGN_OR_RETURN(change_, spread(kMaxActionChange, kUnbounded));
   return FitPose();
 }
 
@@ -173,17 +218,24 @@ absl::Status Guards::FitPose() {
   const auto port = std::ranges::find(ports, "joint_position", &Port::name);
   if (port == ports.end()) return absl::OkStatus();
   pose_port_ = port - ports.begin();
-  const int64_t size = version_.plan().inputs[pose_port_].size;
+  // Of a history, the pose is the last tick.
+  const int64_t ticks =
+      std::max<int64_t>(version_.interface().observation_history, 1);
+  const int64_t size = version_.plan().inputs[pose_port_].size / ticks;
+  const size_t moves = action_size() / std::max<int64_t>(horizon_, 1);
+  const Shape& shape =
+      version_.graph().shape(version_.graph().outputs()[action_port_].value);
   const ElementNames& read = version_.interface().inputs[pose_port_];
   const ElementNames& moved = version_.interface().outputs[action_port_];
   const bool by_name = !read.empty() && !moved.empty();
-  if (!by_name && std::cmp_not_equal(size, action_size())) {
+  if (!by_name && std::cmp_not_equal(size, moves) &&
+      (shape.empty() || size != shape.back())) {
     return Invalid(
         "max-action-change bounds a first action from 'joint_position', which "
         "has %d values for an action of %d; name the elements of both",
-        size, action_size());
+        size, moves);
   }
-  for (size_t i = 0; i < action_size(); ++i) {
+  for (size_t i = 0; i < moves; ++i) {
     const auto place =
         by_name ? std::ranges::find(read, moved[i % moved.size()]) : read.end();
     if (by_name && place == read.end()) {
@@ -192,7 +244,8 @@ absl::Status Guards::FitPose() {
           "which has no joint %s; give both the same names",
           Quote(moved[i % moved.size()]));
     }
-    pose_elements_.push_back(by_name ? place - read.begin() : i);
+    const size_t element = by_name ? place - read.begin() : i;
+    pose_elements_.push_back((ticks - 1) * size + element % size);
   }
   return absl::OkStatus();
 }
@@ -279,13 +332,17 @@ void Guards::ReadPose(absl::Span<const float* const> ports, int64_t row,
 GuardVerdict Guards::ClampAction(absl::Span<const float> before,
                                  float* action) const {
   GuardVerdict verdict;
+  const size_t size = lowest_.size() / std::max<int64_t>(horizon_, 1);
   for (size_t i = 0; i < lowest_.size(); ++i) {
     const float value = action[i];
+    // Each later action of a chunk is bounded from the one before it.
+    const float from = i >= size        ? action[i - size]
+                       : before.empty() ? value
+                                        : before[i];
     const bool jumps =
-        !before.empty() && std::abs(double{value} - before[i]) > change_[i];
+        !change_.empty() && std::abs(double{value} - from) > change_[i];
     const float reachable =
-        jumps ? StepWithin(before[i],
-                           std::copysign(change_[i], value - before[i]))
+        jumps ? StepWithin(from, std::copysign(change_[i], value - from))
               : value;
     const GuardSet broken =
         (jumps ? SetOf(kMaxActionChange) : 0) |
@@ -293,7 +350,7 @@ GuardVerdict Guards::ClampAction(absl::Span<const float> before,
         (std::max(value, reachable) > highest_[i] ? SetOf(kActionMax) : 0);
     if (broken == 0) continue;
     if (refuses_ && verdict.broken == 0)
-      verdict.refusal = RefusalOfAction(i, value, broken, before);
+      verdict.refusal = RefusalOfAction(i, value, broken, from);
     verdict.broken |= broken;
     action[i] = std::clamp(reachable, lowest_[i], highest_[i]);
   }
@@ -302,14 +359,14 @@ GuardVerdict Guards::ClampAction(absl::Span<const float> before,
 
 absl::Status Guards::RefusalOfAction(size_t element, float value,
                                      GuardSet broken,
-                                     absl::Span<const float> before) const {
+                                     float before) const {
   const std::string how =
       value < lowest_[element]
           ? absl::StrFormat("below action-min %g", lowest_[element])
       : value > highest_[element] || (broken & SetOf(kMaxActionChange)) == 0
           ? absl::StrFormat("above action-max %g", highest_[element])
           : absl::StrFormat("more than max-action-change %g from %g",
-                            change_[element], before[element]);
+                            change_[element], before);
   return absl::OutOfRangeError(absl::StrFormat(
       "%s of output %s would be %g, which is %s; check the input, or change "
       "that guard or on-violation",

@@ -24,10 +24,25 @@ class Guards {
   // result.
   static absl::StatusOr<std::shared_ptr<const Guards>> Fit(
       const GuardSettings& settings, const Version& version);
+  // The same, but `output` is a chunk whether or not the version says so. Empty
+  // means the action.
+  static absl::StatusOr<std::shared_ptr<const Guards>> FitChunk(
+      const GuardSettings& settings, const Version& version,
+      absl::string_view output);
 
   bool bounds_inputs() const { return !features_.empty(); }
   bool bounds_action() const { return !lowest_.empty(); }
-  bool bounds_change() const { return !change_.empty(); }
+  // From one step to the next. A chunk's change is bounded within the chunk,
+  // since only the robot knows how much of the last one it has played.
+  bool bounds_change() const { return !change_.empty() && horizon_ == 0; }
+
+  // The actions in a chunk, or 0 if the action is not one.
+  int64_t horizon() const { return horizon_; }
+  // For each element of the action's port, or empty.
+  const std::vector<float>& lowest() const { return lowest_; }
+  const std::vector<float>& highest() const { return highest_; }
+  const std::vector<float>& change() const { return change_; }
+  bool refuses() const { return refuses_; }
 
   // These three are for guards that bound the action.
   size_t action_port() const { return action_port_; }
@@ -55,17 +70,18 @@ class Guards {
       : version_(version), refuses_(refuses) {}
 
   absl::Status FitAction(const GuardSettings& settings);
+  absl::Status FitBounds(const GuardSettings& settings);
   absl::Status FitPose();
   absl::Status FitInputs(const std::vector<float>& bounds);
   absl::Status RefusalOfAction(size_t element, float value, GuardSet broken,
-                               absl::Span<const float> before) const;
+                               float before) const;
 
   const Version& version_;
   const bool refuses_;
 
   size_t action_port_ = 0;
   size_t action_offset_ = 0;
-  // For each element of the action, or empty.
+  int64_t horizon_ = 0;
   std::vector<float> lowest_;
   std::vector<float> highest_;
   std::vector<float> change_;

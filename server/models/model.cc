@@ -43,6 +43,14 @@ absl::StatusOr<std::shared_ptr<const Guards>> ModelSnapshot::GuardsOf(
       "%s, or go on with the active version", fitted.status().message()));
 }
 
+absl::StatusOr<std::shared_ptr<const Guards>> ModelSnapshot::ChunkGuardsOf(
+    const Version& version, absl::string_view output) const {
+  RETURN_IF_ERROR(GuardsOf(version).status());
+  ASSIGN_OR_RETURN(const GuardSettings settings,
+                   CarryOver(guard_settings, *active, version));
+  return Guards::FitChunk(settings, version, output);
+}
+
 absl::Status NoSuchVersion(absl::string_view model, uint64_t number,
                            uint64_t active) {
   return absl::NotFoundError(

@@ -48,6 +48,9 @@ struct ModelSnapshot {
   // Null if the model has no guards. A version that they do not fit cannot run.
   absl::StatusOr<std::shared_ptr<const Guards>> GuardsOf(
       const Version& version) const;
+  // For a robot that plays `output` as a chunk. Never null.
+  absl::StatusOr<std::shared_ptr<const Guards>> ChunkGuardsOf(
+      const Version& version, absl::string_view output) const;
 };
 
 // A name that robots call, and what it stands for now. Thread-safe.

@@ -74,7 +74,10 @@ GuardVerdict SessionReplay::GuardAction(const UploadedStep& step,
                                         ReplayedStep& result) {
   const Guards& guards = *replay.guards();
   std::vector<float>& action = replay.action();
-  if (!guards.bounds_change()) return guards.ClampAction({}, action.data());
+  if (!guards.bounds_change()) {
+    return guards.ClampAction(
+        step.started ? replay.Pose() : std::vector<float>(), action.data());
+  }
 
   if (last_action_.size() != action.size()) last_action_.clear();
   const std::vector<float> recorded = IsOwnVersion(step, replay)

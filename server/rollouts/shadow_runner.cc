@@ -181,13 +181,11 @@ absl::Status ShadowRunner::Compute() {
 void ShadowRunner::Guard(size_t index, const Guards& guards, float* action) {
   const Row& row = rows_[index];
   absl::Span<const float> last_action;
-  if (guards.bounds_change()) {
-    if (row.step->follows_action) {
-      last_action = row.follower->before.action;
-    } else {
-      guards.ReadPose(inputs_.ports, static_cast<int64_t>(index), pose_);
-      last_action = pose_;
-    }
+  if (!row.step->follows_action) {
+    guards.ReadPose(inputs_.ports, static_cast<int64_t>(index), pose_);
+    last_action = pose_;
+  } else if (guards.bounds_change()) {
+    last_action = row.follower->before.action;
   }
   if (guards.ClampAction(last_action, action).broken != 0)
     tally_.set_guard_violations(tally_.guard_violations() + 1);

@@ -79,6 +79,8 @@ void WriteSummary(const ModelState& state, const KeptVersion& kept,
   const Graph& graph = version.graph();
   WritePorts(version, *info.mutable_inputs(), *info.mutable_outputs());
   info.set_control_period(version.interface().control_period);
+  info.set_chunk(version.interface().chunk);
+  info.set_observation_history(version.interface().observation_history);
   for (const State& carried : graph.states()) {
     const Value& value = graph.values()[carried.current];
     AddPort(value.name, value.shape, *info.mutable_states());

@@ -54,6 +54,27 @@ void WriteStates(StepJob& job, api::EvaluateStepResponse& response) {
     states->Add()->swap(result.states[i]);
 }
 
+void WriteChunkTerms(const StepJob& job, api::ChunkTerms& terms) {
+  const Version& version = *job.result.rows.front().version;
+  const Guards& guards = *job.result.chunk_guards;
+  const size_t port = guards.action_port();
+  const int64_t played = port == 0 ? version.interface().chunk : 0;
+  terms.set_output(port);
+  terms.set_actions(played > 0 ? played : guards.horizon());
+  terms.set_whole_numbers(
+      WholeRangeOf(version.graph().outputs()[port].type).has_value());
+  terms.set_control_period(version.interface().control_period);
+  terms.set_guards_refuse(guards.refuses());
+  for (const auto& [bounds, field] :
+       {std::pair{&guards.lowest(), terms.mutable_action_min()},
+        {&guards.highest(), terms.mutable_action_max()},
+        {&guards.change(), terms.mutable_max_action_change()}}) {
+    field->Resize(static_cast<int>(bounds->size()), 0);
+    job.claims.order.OutputToCaller(port, *bounds, field->mutable_data());
+    field->Truncate(static_cast<int>(field->size() / guards.horizon()));
+  }
+}
+
 void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
   const StepResult& result = job.result;
   const Graph& graph = result.versions.front()->graph();
@@ -87,6 +108,8 @@ void WriteResult(StepJob& job, api::EvaluateStepResponse& response) {
       response.add_clamped(row.refused() ? 0 : row.clamped);
   }
   response.set_in_joint_order(!job.request.joints.empty());
+  if (job.request.chunk_output && !result.rows.front().refused())
+    WriteChunkTerms(job, *response.mutable_chunk());
   WriteStates(job, response);
 }
 
@@ -140,6 +163,8 @@ class StepHandler final : public Handler {
     request.logs_steps = message.has_logged_steps();
     request.logged_steps = message.logged_steps();
     request.partial = message.partial();
+    request.chunk_output.reset();
+    if (message.has_chunk_output()) request.chunk_output = message.chunk_output();
     request.channel = call.channel();
     return absl::OkStatus();
   }
@@ -267,6 +292,8 @@ class DescribePortsHandler final : public Handler {
                      snapshot->Find(request_.version()));
     response_.set_version(version->number());
     response_.set_control_period(version->interface().control_period);
+    response_.set_chunk(version->interface().chunk);
+    response_.set_observation_history(version->interface().observation_history);
     WritePorts(*version, *response_.mutable_inputs(),
                *response_.mutable_outputs());
     return absl::OkStatus();

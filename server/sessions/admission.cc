@@ -102,6 +102,7 @@ class RowAdmission {
   }
 
   void FindGuards() {
+    if (request_.chunk_output) return FindChunkGuards(*request_.chunk_output);
     if (snapshot_.guard_settings.empty() || job_.refused()) return;
     for (const VersionPtr& version : result_.versions) {
       const auto guards = snapshot_.GuardsOf(*version);
@@ -133,6 +134,24 @@ class RowAdmission {
   }
 
  private:
+  void FindChunkGuards(absl::string_view output) {
+    for (size_t i = 0; i < job_.size() && !job_.refused(); ++i) {
+      const RowResult& row = result_.rows[i];
+      if (row.refused()) continue;
+      const auto guards =
+          job_.size() == 1
+              ? snapshot_.ChunkGuardsOf(*row.version, output)
+              : Invalid("a request for a chunk takes one session, not %d",
+                        job_.size());
+      if (!guards.ok()) {
+        job_.RefuseRow(i, guards.status());
+        continue;
+      }
+      result_.chunk_guards = job_.claims.guards.emplace_back(*guards);
+      job_.claims.rows[i].guards = guards->get();
+    }
+  }
+
   // Where a row's state came from, if it has one.
   struct Origin {
     const VersionPtr* version = nullptr;

@@ -60,7 +60,7 @@ void GuardAction(StepJob& job, size_t index) {
               "for other ports, or its state is from before the guard was set; "
               "reset the session"));
     }
-  } else if (guards.bounds_change()) {
+  } else if (!claim.follows_action) {
     guards.ReadPose(job.claims.inputs.ports, static_cast<int64_t>(index),
                     job.claims.pose);
     before = job.claims.pose;

@@ -33,6 +33,8 @@ struct StepRequest {
   int64_t max_log_bytes =
       0;  // Of all its robots, so that one request holds it.
   bool partial = false;
+  // Set if its one robot plays that output as a chunk; empty for the action.
+  std::optional<absl::string_view> chunk_output;
   TimePoint deadline = kNever;
   // Identifies its stream, or the connection of a single call. That is all
   // that tells two clients apart when they send no marks.

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "server/models/guard_settings.h"
+#include "server/models/guards.h"
 #include "server/models/version.h"
 
 namespace reflexd {
@@ -42,6 +43,8 @@ struct StepResult {
   // For each port, [rows, size], in the versions' order of joints.
   std::vector<std::vector<float>> outputs;
   bool broke_guards = false;  // Whether any row has `clamped` or `refused_by`.
+  // Valid if the request has `chunk_output`, and its row was not refused.
+  std::shared_ptr<const Guards> chunk_guards;
   absl::Status report_error;
   // The rows that get a token, and as many tokens; any further strings are only
   // kept for their memory. Unless the request logs steps, a refused row gets an
