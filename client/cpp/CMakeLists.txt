@@ -1,5 +1,6 @@
 reflexd_folder(client
-  SOURCES call_queue.cc client.cc credentials.cc episodes.cc grpc_pipe.cc
+  SOURCES call_queue.cc chunk_schedule.cc chunk_session.cc client.cc
+          credentials.cc episodes.cc grpc_pipe.cc input_history.cc
           models.cc onnx_bundle.cc reports.cc session.cc shared_pipe.cc
           step_stream.cc tensors.cc transport.cc wire.cc
   PUBLIC reflexd::proto absl::span absl::status absl::statusor

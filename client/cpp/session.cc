@@ -82,6 +82,13 @@ class VectorSession::Impl {
 
   bool uses_shared_memory() const { return stream_.uses_shared_memory(); }
 
+  void AskForChunks(const std::string& output) {
+    request_.set_chunk_output(output);
+  }
+  const reflex::v1::ChunkTerms* chunk_terms() const {
+    return reply_.has_chunk() ? &reply_.chunk() : nullptr;
+  }
+
   absl::Status Report(const Outcomes& outcomes) {
     if (is_stepping_) {
       return absl::FailedPreconditionError(
@@ -289,6 +296,14 @@ bool VectorSession::uses_shared_memory() const {
 
 const std::string& VectorSession::routing_key() const {
   return impl_->routing_key;
+}
+
+void VectorSession::AskForChunks(const std::string& output) {
+  impl_->AskForChunks(output);
+}
+
+const reflex::v1::ChunkTerms* VectorSession::chunk_terms() const {
+  return impl_->chunk_terms();
 }
 
 Session::Session(const Client& client, std::string model, std::string id,

@@ -35,6 +35,7 @@ class Guards {
   // From one step to the next. A chunk's change is bounded within the chunk,
   // since only the robot knows how much of the last one it has played.
   bool bounds_change() const { return !change_.empty() && horizon_ == 0; }
+  bool needs_chunk_session() const { return !change_.empty() && horizon_ > 0; }
 
   // The actions in a chunk, or 0 if the action is not one.
   int64_t horizon() const { return horizon_; }

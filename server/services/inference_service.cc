@@ -65,6 +65,7 @@ void WriteChunkTerms(const StepJob& job, api::ChunkTerms& terms) {
       WholeRangeOf(version.graph().outputs()[port].type).has_value());
   terms.set_control_period(version.interface().control_period);
   terms.set_guards_refuse(guards.refuses());
+  terms.set_ports_id(version.ports_id());
   for (const auto& [bounds, field] :
        {std::pair{&guards.lowest(), terms.mutable_action_min()},
         {&guards.highest(), terms.mutable_action_max()},

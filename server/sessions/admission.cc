@@ -105,7 +105,13 @@ class RowAdmission {
     if (request_.chunk_output) return FindChunkGuards(*request_.chunk_output);
     if (snapshot_.guard_settings.empty() || job_.refused()) return;
     for (const VersionPtr& version : result_.versions) {
-      const auto guards = snapshot_.GuardsOf(*version);
+      auto guards = snapshot_.GuardsOf(*version);
+      if (guards.ok() && (*guards)->needs_chunk_session()) {
+        guards = absl::FailedPreconditionError(
+            "the action is a chunk, and only the robot can keep "
+            "max-action-change from one chunk to the next; use chunk_session, "
+            "or remove that guard");
+      }
       job_.claims.guards.push_back(guards.value_or(nullptr));
       for (size_t i = 0; i < job_.size(); ++i) {
         if (result_.rows[i].version != version.get()) continue;

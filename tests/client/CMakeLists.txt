@@ -9,7 +9,8 @@ if(Python3_FOUND)
 endif()
 
 reflexd_test(client_test
-  SOURCES arrays_test.cc csv_ports_test.cc load_test.cc onnx_bundle_test.cc
-          reports_test.cc resend_policy_test.cc saved_test.cc
+  SOURCES arrays_test.cc chunk_schedule_test.cc csv_ports_test.cc load_test.cc
+          onnx_bundle_test.cc reports_test.cc resend_policy_test.cc
+          saved_test.cc
   DEPS reflexd::arrays reflexd::client reflexd::formats reflexd::load
        reflexd::onnx_file reflexd::proto reflexd::saved reflexd::test_support)

@@ -12,6 +12,10 @@
 #include "absl/types/span.h"
 #include "reflexd/client.h"
 
+namespace reflex::v1 {
+class ChunkTerms;
+}  // namespace reflex::v1
+
 namespace reflexd::client {
 
 using Deadline = std::chrono::steady_clock::time_point;
@@ -125,6 +129,13 @@ class VectorSession {
   const std::string& routing_key() const;
 
  private:
+  friend class ChunkSession;
+
+  // Makes every step ask for `output` as a chunk. Empty means the action.
+  void AskForChunks(const std::string& output);
+  // Of the step that has just succeeded. Null if its reply has none.
+  const reflex::v1::ChunkTerms* chunk_terms() const;
+
   class Impl;
   std::unique_ptr<Impl> impl_;
 };

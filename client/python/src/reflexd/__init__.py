@@ -13,6 +13,7 @@ from reflexd._asyncio import (
     AsyncVectorSession,
 )
 from reflexd._blocking import Client, Models, Session, Training, VectorSession
+from reflexd._chunk_sessions import AsyncChunkSession, ChunkSession
 from reflexd._errors import (
     AlreadyExistsError,
     DeadlineExceededError,
@@ -36,11 +37,13 @@ from reflexd.convert import ConversionError, convert
 
 __all__ = [
     "AlreadyExistsError",
+    "AsyncChunkSession",
     "AsyncClient",
     "AsyncModels",
     "AsyncSession",
     "AsyncTraining",
     "AsyncVectorSession",
+    "ChunkSession",
     "Client",
     "ConversionError",
     "DeadlineExceededError",

@@ -19,6 +19,7 @@ from reflexd._base import (
     StepOptions,
 )
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
+from reflexd._chunk_sessions import AsyncChunkSession
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
 from reflexd._paths import CONNECTIONS, Event
@@ -311,6 +312,23 @@ class AsyncClient(BaseClient):
         options = StepOptions(timeout, version, output, joints)
         group = Group.of_many(model, ids, states, routing_key, options, partial)
         return AsyncVectorSession(self, group)
+
+    def chunk_session(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        rate: float | None,
+        blend: bool = True,
+        timeout: float = 5.0,
+        version: int = 0,
+        output: str | None = None,
+        joints: Sequence[str] | None = None,
+    ) -> AsyncChunkSession:
+        """See `Client.chunk_session`."""
+        options = StepOptions(timeout, version, output, joints, chunk_output=output or "")
+        group = Group.of_one(model, id, b"", options)
+        return AsyncChunkSession(AsyncSession(self, group), rate, blend)
 
     async def close(self) -> None:
         """Ends all calls. Sessions that are still open expire on the server."""

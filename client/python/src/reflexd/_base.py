@@ -130,6 +130,7 @@ class StepOptions:
     version: int
     output: str | None
     joints: Sequence[str] | None
+    chunk_output: str | None = None
 
     def joint_names(self) -> list[str]:
         if isinstance(self.joints, str):
@@ -198,6 +199,7 @@ class BaseSession(Generic[StreamT]):
             sessions=group.ids,
             return_states=True,
             partial=group.partial,
+            chunk_output=group.options.chunk_output,
         )
         self._group = group
         self._joints = list(template.joints)

@@ -20,6 +20,7 @@ from reflexd._base import (
     StepOptions,
 )
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
+from reflexd._chunk_sessions import ChunkSession
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
 from reflexd._paths import CONNECTIONS, Event
@@ -282,6 +283,30 @@ class Client(BaseClient):
         options = StepOptions(timeout, version, output, joints)
         group = Group.of_many(model, ids, states, routing_key, options, partial)
         return VectorSession(self, group)
+
+    def chunk_session(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        rate: float | None,
+        blend: bool = True,
+        timeout: float = 5.0,
+        version: int = 0,
+        output: str | None = None,
+        joints: Sequence[str] | None = None,
+    ) -> ChunkSession:
+        """Like `session`, for a model that plans many ticks at once: [horizon, ...].
+
+        Args:
+            rate: The ticks in a second. None is for a simulator, whose time stands
+                still: each step is then one tick, and waits if no action is left.
+            blend: A new chunk fades in over what is left of the one before it.
+            timeout: The seconds that a step which waits may take.
+        """
+        options = StepOptions(timeout, version, output, joints, chunk_output=output or "")
+        group = Group.of_one(model, id, b"", options)
+        return ChunkSession(Session(self, group), rate, blend)
 
     def close(self) -> None:
         """Ends all calls. Sessions that are still open expire on the server."""

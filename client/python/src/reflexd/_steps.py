@@ -79,6 +79,11 @@ class StepResult:
         return [[name for name, bit in _GUARDS if row & bit] for row in bits]
 
     @property
+    def chunk_terms(self) -> v1.ChunkTerms | None:
+        """In a chunk session, how the reply is to be played."""
+        return self._reply.chunk if self._reply.HasField("chunk") else None
+
+    @property
     def errors(self) -> dict[int, Error]:
         """With `partial`, why each refused row was refused."""
         return {e.row: from_refusal(e) for e in self._reply.row_errors}
