@@ -31,6 +31,7 @@ nav:
       - guards.md
       - python.md
       - cpp.md
+      - cameras.md
       - ros2.md
       - same-computer.md
       - triton.md

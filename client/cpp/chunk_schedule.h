@@ -15,7 +15,8 @@ struct Chunk {
   std::vector<float> actions;  // Row i is for i ticks after the observation.
   int64_t action_size = 1;
   uint64_t version = 0;
-  reflex::v1::ChunkTerms terms;  // Each bound has `action_size` values, or none.
+  reflex::v1::ChunkTerms
+      terms;  // Each bound has `action_size` values, or none.
 
   int64_t ticks() const { return std::ssize(actions) / action_size; }
 };

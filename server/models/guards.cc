@@ -358,8 +358,7 @@ GuardVerdict Guards::ClampAction(absl::Span<const float> before,
 }
 
 absl::Status Guards::RefusalOfAction(size_t element, float value,
-                                     GuardSet broken,
-                                     float before) const {
+                                     GuardSet broken, float before) const {
   const std::string how =
       value < lowest_[element]
           ? absl::StrFormat("below action-min %g", lowest_[element])

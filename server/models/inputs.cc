@@ -136,7 +136,8 @@ absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
                                absl::Span<const InputTensor> inputs) {
   absl::Status status = BindPorts(version.graph(), inputs, *this);
   if (status.ok()) return status;
-  if (const int64_t ticks = version.interface().observation_history; ticks > 0) {
+  if (const int64_t ticks = version.interface().observation_history;
+      ticks > 0) {
     status = Invalid(
         "%s; each input is a history of %d consecutive control ticks, which "
         "chunk_session keeps and sends",

@@ -165,7 +165,8 @@ class StepHandler final : public Handler {
     request.logged_steps = message.logged_steps();
     request.partial = message.partial();
     request.chunk_output.reset();
-    if (message.has_chunk_output()) request.chunk_output = message.chunk_output();
+    if (message.has_chunk_output())
+      request.chunk_output = message.chunk_output();
     request.channel = call.channel();
     return absl::OkStatus();
   }

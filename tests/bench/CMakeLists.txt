@@ -17,6 +17,7 @@ reflexd_benchmark(neighbour_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::load)
 reflexd_benchmark(training_bench reflexd::e2e_client reflexd::e2e_harness
                   reflexd::formats reflexd::load)
+add_dependencies(benchmarks chunk_robot)
 add_subdirectory(gpu)
 
 set(prefix "${PROJECT_SOURCE_DIR}/.tools/onnxruntime")

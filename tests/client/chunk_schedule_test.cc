@@ -14,7 +14,8 @@ namespace {
 
 absl::Status ErrorNamed(const std::string& name) {
   auto code = absl::StatusCode::kUnauthenticated;
-  while (code != absl::StatusCode::kOk && absl::StatusCodeToString(code) != name)
+  while (code != absl::StatusCode::kOk &&
+         absl::StatusCodeToString(code) != name)
     code = static_cast<absl::StatusCode>(static_cast<int>(code) - 1);
   return {code, "from the rules"};
 }
@@ -116,14 +117,14 @@ TEST(InputHistory, JoinsTheTicksOfEachInputByName) {
   InputHistory history(3);
   std::vector<float> state = {1};
   std::vector<uint8_t> pixels = {10, 11};
-  history.Add({{.name = "state", .values = state},
-               {.name = "top", .bytes = pixels}},
-              3);
+  history.Add(
+      {{.name = "state", .values = state}, {.name = "top", .bytes = pixels}},
+      3);
   state[0] = 2;
   pixels[0] = 20;
-  history.Add({{.name = "top", .bytes = pixels},
-               {.name = "state", .values = state}},
-              1);
+  history.Add(
+      {{.name = "top", .bytes = pixels}, {.name = "state", .values = state}},
+      1);
   const KeptInputs joined = Must(history.Join());
   EXPECT_THAT(joined[0].bytes, testing::ElementsAre(10, 11, 10, 11, 20, 11));
   EXPECT_THAT(joined[1].values, testing::ElementsAre(1, 1, 2));

@@ -6,6 +6,7 @@
 import sys
 
 from compare import (
+    chunks,
     kernels,
     local,
     overload,
@@ -25,6 +26,7 @@ PARTS = {
     "wrapping": wrapping.measure,
     "tokens": recovery.tokens,
     "lossy": recovery.lossy,
+    "chunks": chunks.measure,
     "triton": triton.rates,
     "policies": triton.policies,
     "fleet": triton.fleet,

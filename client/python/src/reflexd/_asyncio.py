@@ -326,7 +326,9 @@ class AsyncClient(BaseClient):
         joints: Sequence[str] | None = None,
     ) -> AsyncChunkSession:
         """See `Client.chunk_session`."""
-        options = StepOptions(timeout, version, output, joints, chunk_output=output or "")
+        options = StepOptions(
+            timeout, version, output, joints, chunk_output=output or ""
+        )
         group = Group.of_one(model, id, b"", options)
         return AsyncChunkSession(AsyncSession(self, group), rate, blend)
 

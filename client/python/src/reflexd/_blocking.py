@@ -304,7 +304,9 @@ class Client(BaseClient):
             blend: A new chunk fades in over what is left of the one before it.
             timeout: The seconds that a step which waits may take.
         """
-        options = StepOptions(timeout, version, output, joints, chunk_output=output or "")
+        options = StepOptions(
+            timeout, version, output, joints, chunk_output=output or ""
+        )
         group = Group.of_one(model, id, b"", options)
         return ChunkSession(Session(self, group), rate, blend)
 

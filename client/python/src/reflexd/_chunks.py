@@ -179,7 +179,7 @@ class Schedule:
             and not chunk.terms.whole_numbers
             and self._newest is not None
             and self._newest.version == chunk.version
-            and self._newest.actions.shape == chunk.actions.shape
+            and self._newest.actions.shape[1:] == chunk.actions.shape[1:]
         )
 
     def fail(self, error: Exception) -> None:
