@@ -23,12 +23,12 @@ double SecondsAt(Deadline time) {
   return std::chrono::duration<double>(time.time_since_epoch()).count();
 }
 
+}  // namespace
+
 struct ChunkReply {
   absl::StatusOr<Chunk> chunk;
   Deadline arrived = Deadline::clock::now();
 };
-
-}  // namespace
 
 // While `pending_` is valid, `session_` belongs to its thread.
 class ChunkSession::Impl {

@@ -36,7 +36,7 @@ class _Awaited:
         return self._present(future.result())
 
     def _present(self, value):
-        ours = type(value).__module__ == "reflexd._asyncio"
+        ours = type(value).__name__.startswith("Async")
         return _Awaited(self._loop, value) if ours or inspect.ismethod(value) else value
 
 
