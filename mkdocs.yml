@@ -35,6 +35,7 @@ nav:
       - ros2.md
       - same-computer.md
       - triton.md
+      - openpi.md
       - lifecycle.md
       - rollouts.md
       - a-robot-fell.md
