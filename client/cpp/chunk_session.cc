@@ -43,7 +43,8 @@ class ChunkSession::Impl {
         session_(client, model_, {std::move(id)},
                  {.timeout = options.timeout,
                   .version = options.version,
-                  .joints = options.joints}) {
+                  .joints = options.joints,
+                  .seed = options.seed}) {
     session_.AskForChunks(options.output);
   }
   ~Impl() { StopAsking(); }

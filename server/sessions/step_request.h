@@ -35,6 +35,9 @@ struct StepRequest {
   bool partial = false;
   // Set if its one robot plays that output as a chunk; empty for the action.
   std::optional<absl::string_view> chunk_output;
+  bool explore = false;
+  bool simulated = false;
+  uint64_t noise_key = 0;
   TimePoint deadline = kNever;
   // Identifies its stream, or the connection of a single call. That is all
   // that tells two clients apart when they send no marks.

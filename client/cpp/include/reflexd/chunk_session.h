@@ -18,9 +18,10 @@ struct ChunkOptions {
   bool blend = true;
   // For a step that waits. It includes any reconnecting.
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
-  // These two are as in SessionOptions.
+  // These three are as in SessionOptions.
   uint64_t version = 0;
   std::vector<std::string> joints;
+  std::optional<uint64_t> seed;
   // The output that is the chunk, if the model has several and marks none.
   std::string output;
 };
