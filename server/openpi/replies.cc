@@ -105,7 +105,10 @@ absl::StatusOr<ActionLayout> ActionLayout::Of(const ModelSnapshot& snapshot,
   if (!port.ok() && named.empty()) port = FindActionPort(graph, "actions");
   RETURN_IF_ERROR(port.status());
   Shape shape = graph.shape(graph.outputs()[*port].value);
-  if (shape.size() < 2) {
+  if (const int64_t played = version.interface().chunk;
+      played > 0 && *port == 0) {
+    shape[0] = played;
+  } else if (shape.size() < 2) {
     shape.insert(shape.begin(), 1);
   }
   if (shape[0] > 1 &&

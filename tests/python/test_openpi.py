@@ -9,6 +9,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import reflexd
+from chunk_support import planner
 from harness import PATIENCE, wait_for
 from openpi_support import (
     HORIZON,
@@ -234,6 +235,12 @@ def test_guards_hold_or_the_model_is_refused(server, client):
     client.models.upload("chunked", camera_policy())
     server.ctl("set", "chunked", "action-output=actions", "max-action-change=1")
     assert "chunk_session" in refusal(server, "chunked", {})
+
+
+def test_a_marked_chunk_is_cut_to_the_length_that_is_played(server, client):
+    client.models.upload("marked", planner(5, chunk=2))
+    with raw(url(server, "marked")) as socket:
+        assert ask(socket, {"input": np.ones(1)})["actions"].tolist() == [[1], [2]]
 
 
 def test_an_episode_keeps_its_version_until_a_reset(server, client):
