@@ -178,6 +178,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   if (signal == SIGTERM) signals.WaitAtMost(options.drain);
   // Their sessions end with their connections, and so are not worth saving.
   websockets.reset();
+  dispatcher.pacer().Stop();  // Or the server would wait for held steps.
   // Before the server stops, which may wait for a conversion.
   return Suspend(dispatcher, store, options);
 }

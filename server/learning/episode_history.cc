@@ -8,8 +8,9 @@ namespace reflexd {
 namespace {
 
 ExploredEpisode EpisodeFrom(const stored::Learning::Episode& saved) {
-  return {saved.total_reward(), saved.steps(), saved.began_at(),
-          saved.first_revision(), saved.last_revision()};
+  return {saved.total_reward(),  saved.steps(),
+          saved.began_at(),      saved.first_revision(),
+          saved.last_revision(), saved.overridden_steps()};
 }
 
 void SaveEpisode(const ExploredEpisode& episode,
@@ -19,6 +20,7 @@ void SaveEpisode(const ExploredEpisode& episode,
   saved.set_began_at(episode.began_at);
   saved.set_first_revision(episode.first_revision);
   saved.set_last_revision(episode.last_revision);
+  saved.set_overridden_steps(episode.overridden_steps);
 }
 
 }  // namespace

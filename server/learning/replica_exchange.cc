@@ -13,6 +13,8 @@ namespace {
 constexpr std::chrono::milliseconds kEagerReadPeriod(2);
 constexpr std::chrono::milliseconds kCalmReadPeriod(100);
 constexpr std::chrono::milliseconds kCalmWritePeriod(250);
+// A leader that has lost its lease may have replaced or removed the weights.
+constexpr std::chrono::seconds kRewritePeriod(10);
 
 constexpr std::chrono::seconds kBusyMemory(2);
 // How long a round keeps room for the others' steps.
@@ -77,7 +79,8 @@ int64_t ReplicaExchange::Share(const learn::Algorithm& algorithm,
       wanted, part(std::max<int64_t>(others, 1) + (own_busy_until_ > now)));
   if (allowance > 0 && algorithm.remembers() > 0)
     allowance = std::max(allowance, kLeastAllowanceWithReplay);
-  has_news_ |= allowance > 0 && others_allowance_ == 0;
+  has_news_ |= (allowance > 0 && others_allowance_ == 0) ||
+               now - written_at_ >= kRewritePeriod;
 
   // Unless a simulator waits, writing takes at most a tenth of the time.
   const bool is_awaited = others > 0 && allowance > 0;

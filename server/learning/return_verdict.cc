@@ -15,9 +15,16 @@ constexpr double kChanceLevel = 0.02;
 constexpr double kNegligibleShare = 0.02;
 // What exploring's noise may cost, where nothing has measured that.
 constexpr double kNoiseShare = 0.25;
+// Of an episode's steps. With more, its return is hardly the policy's.
+constexpr double kMostOverriddenShare = 0.5;
 // So few are enough only if they are clearly better.
 constexpr int64_t kFewestEpisodes = 3;
 constexpr int64_t kMostLastEpisodes = 50;
+
+double OverriddenShare(const ExploredEpisode& episode) {
+  return static_cast<double>(episode.overridden_steps) /
+         static_cast<double>(episode.steps);
+}
 
 // The returns of a job's episodes. None is in `last` and in one of the others.
 struct JobReturns {
@@ -30,6 +37,7 @@ struct JobReturns {
          at != episodes.latest.rend() && last.count < wanted; ++at) {
       if (at->first_revision == 0) continue;
       last.Add(at->total_reward);
+      last_overridden.Add(OverriddenShare(*at));
       last_began_at = std::min(last_began_at, at->began_at);
     }
     for (const ExploredEpisode& episode : episodes.first) {
@@ -40,6 +48,7 @@ struct JobReturns {
         continue;
       }
       first.Add(episode.total_reward);
+      first_overridden.Add(OverriddenShare(episode));
     }
   }
 
@@ -47,6 +56,8 @@ struct JobReturns {
   Spread begun_unchanged;      // Those that began before the first round.
   bool has_unchanged = false;  // Whether any also ended before it.
   Spread last;
+  Spread first_overridden;  // These two are shares of each episode's steps.
+  Spread last_overridden;
 };
 
 // How far apart chance may put the two means, by Welch's test. Both need two
@@ -112,6 +123,14 @@ std::string TooFewEpisodes(const JobReturns& returns) {
       returns.last.count);
 }
 
+// Whoever takes over earns returns that the policy would not.
+bool LeansOnOverrides(const JobReturns& returns, bool has_baseline) {
+  const Spread& last = returns.last_overridden;
+  const Spread none{.count = kMinComparedEpisodes};
+  return last.mean > kMostOverriddenShare ||
+         IsClearlyAbove(last, has_baseline ? returns.first_overridden : none);
+}
+
 }  // namespace
 
 std::string ReasonToHoldByReturns(const EpisodeHistory& episodes,
@@ -134,6 +153,13 @@ std::string ReasonToHoldByReturns(const EpisodeHistory& episodes,
   if (FallsShort(last, baseline, ChanceMargin(last, baseline))) {
     return parent.is_start ? WorseThanFirst(last, baseline)
                            : WorseThanServed(last, parent);
+  }
+  if (LeansOnOverrides(returns, parent.is_start)) {
+    return absl::StrFormat(
+        "robots executed other actions than its own in %.3g%% of the steps of "
+        "its last episodes, so their returns do not show how it does; try it "
+        "as a canary, or activate it yourself",
+        100 * returns.last_overridden.mean);
   }
   if (!parent.is_start) return "";
 

@@ -57,7 +57,7 @@ class RewardLearner final : public Learner {
         "the job learns from rewards; step its model with `explore`, and "
         "report");
   }
-  absl::Status Flush() override { return absl::OkStatus(); }
+  absl::Status Flush() override { return Gather(TimePoint::min()); }
   absl::StatusOr<JobCheckpoint> Snapshot() override;
   absl::StatusOr<std::string> ReasonToHold() override;
 
@@ -75,7 +75,7 @@ class RewardLearner final : public Learner {
   }
 
   absl::Status MakeAlgorithm(const JobCheckpoint& start, bool is_new);
-  absl::Status AddDemonstrations();
+  absl::Status AddDemonstrations(const Arrays& recording);
   absl::Status Refill();
   absl::Status CheckModelRemains() const;
 
@@ -106,10 +106,17 @@ absl::Status RewardLearner::Initialize(const JobCheckpoint& start) {
   const bool is_new = job().state() == api::JOB_STATE_UNSPECIFIED;
   RETURN_IF_ERROR(CheckModelRemains());
   job().set_exploring_version(LearningVersionNumber(job().id()));
+  // Before the algorithm, whose buffer may take what memory is left.
+  MemoryBudget::Share reading(context_.memory);
+  std::optional<Arrays> shown;
+  if (!job().dataset().empty()) {
+    ASSIGN_OR_RETURN(shown, context_.datasets.Read(job().dataset(), reading));
+  }
   RETURN_IF_ERROR(MakeAlgorithm(start, is_new));
   for (const std::string& notice : algorithm_->notices())
     AddNotice(job(), notice);
-  RETURN_IF_ERROR(Within("the demonstrations", AddDemonstrations()));
+  if (shown)
+    RETURN_IF_ERROR(Within("the demonstrations", AddDemonstrations(*shown)));
   ASSIGN_OR_RETURN(
       place_.version,
       explorations_.Load(job(), algorithm_->policy(), algorithm_->revision()));
@@ -173,14 +180,10 @@ absl::Status RewardLearner::MakeAlgorithm(const JobCheckpoint& start,
   return TakeTrainingMemory(share_, algorithm_->bytes());
 }
 
-absl::Status RewardLearner::AddDemonstrations() {
-  if (job().dataset().empty()) return absl::OkStatus();
-  MemoryBudget::Share share(context_.memory);
-  ASSIGN_OR_RETURN(const Arrays arrays,
-                   context_.datasets.Read(job().dataset(), share));
+absl::Status RewardLearner::AddDemonstrations(const Arrays& recording) {
   ASSIGN_OR_RETURN(
       const int64_t steps,
-      ReadDemonstrations(arrays, algorithm_->policy(), shape_.action_port,
+      ReadDemonstrations(recording, algorithm_->policy(), shape_.action_port,
                          [&](const auto& t) { return algorithm_->Add(t); }));
   AddNotice(job(), absl::StrFormat("It has %d demonstrated steps.", steps));
   return absl::OkStatus();

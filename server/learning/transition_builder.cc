@@ -194,6 +194,7 @@ absl::Status TransitionBuilder::Give(Robot& robot,
     robot.episode->total_reward += transition.reward;
     robot.episode->last_revision = transition.revision;
     ++robot.episode->steps;
+    if (transition.overridden) ++robot.episode->overridden_steps;
     if (transition.terminated || transition.truncated)
       reported.episode = std::exchange(robot.episode, std::nullopt);
   }

@@ -21,6 +21,7 @@ struct ExploredEpisode {
   // Of the weights that took its first step, and its last.
   uint64_t first_revision = 0;
   uint64_t last_revision = 0;
+  uint64_t overridden_steps = 0;
 };
 
 // What one report comes to.

@@ -46,6 +46,7 @@ class Dispatcher {
   // Sorted by name.
   std::vector<std::shared_ptr<Stepper>> List() const;
 
+  Pacer& pacer() { return pacer_; }
   EvaluationQueue& evaluations() { return evaluations_; }
   // For slow work on sessions, on a thread that no control loop needs.
   void PostChore(std::function<void()> chore);

@@ -28,7 +28,7 @@ HELD = 'reflexd_held_steps_total{model="aim"}'
 PPO = {"steps_per_round": 512, "gamma": 0.5}
 SAC = {"batch_size": 32, "updates_per_step": 0.25, "gamma": 0.5}
 # A job that keeps its parent's weights, all but their last bits.
-STILL = PPO | {"learning_rate": 1e-9, "noise": 0.1}
+STILL = BOUNDS | PPO | {"learning_rate": 1e-9, "noise": 0.1}
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_plain_robot_keeps_its_bits_until_the_job_publishes(client):
     with client.session("aim", timeout=PATIENCE) as robot:
         alone = [robot.step(target) for target in targets]
 
-    job = client.learn("aim", "ppo", 4096, **PPO)
+    job = client.learn("aim", "ppo", 4096, **BOUNDS, **PPO)
     with client.session("aim", timeout=PATIENCE) as robot, Aiming(client) as robots:
         beside = []
         for target in targets:
@@ -143,6 +143,13 @@ def test_only_simulated_exploring_steps_wait_for_a_round(server, client):
     wait_for("a held step", steps_in_time)
     assert server.metric(HELD) > 0
     assert not is_over(client, job)
+
+
+def test_a_job_that_is_told_to_finish_counts_every_report(client):
+    job = from_scratch(client, "ppo", 10**6)
+    with Aiming(client) as robots:
+        robots.play(5 * ROBOTS)
+    assert client.training.finish(job).progress.step == 5 * ROBOTS
 
 
 def test_a_job_says_why_it_gets_no_reports(client):
@@ -305,7 +312,7 @@ def test_logits_become_an_index_only_if_no_robot_reads_them(client, is_used):
 
 def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
     def person(targets):
-        return np.float32(targets + np.sin(1000 * targets) / 2)
+        return np.float32(2 * np.sin(1000 * targets))
 
     job = from_scratch(client, "ppo", 1024)
     with Aiming(client) as robots:
@@ -320,13 +327,14 @@ def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
     job = ended(client, job)
     assert job.progress.masked_steps == 0
     assert plain_return(client, job.published[0].version) > LEARNED
+    assert_held(client, job, "other actions than its own")
 
 
 def test_sac_learns_from_a_recording(server, client):
     client.models.upload("aim", linear(0))
     server.ctl("set", "aim", "record=on")
     with Aiming(client, explore=False) as robots:
-        robots.play(2048, takeover=lambda t: np.float32(t + np.sin(1000 * t)))
+        robots.play(2048, takeover=lambda t: np.float32(2 * np.sin(1000 * t)))
     shown = client.training.download_recording("aim")
     with pytest.raises(reflexd.InvalidArgumentError, match="own steps"):
         client.learn("aim", "ppo", 1000, demonstrations=shown)

@@ -190,6 +190,18 @@ TEST(ReturnVerdictTest, ReturnsFromBeforeAChangeOfDynamicsDoNotHoldARecovery) {
       HasSubstr("did worse"));
 }
 
+TEST(ReturnVerdictTest, ReturnsThatTakeoversEarnDoNotCount) {
+  const auto reason = [](uint64_t at_first, uint64_t at_last) {
+    EpisodeHistory history;
+    for (uint64_t i = 0; i < 100; ++i)
+      history.Add({5, 100, i, i, i, i < 50 ? at_first : at_last});
+    return ReasonToHoldByReturns(history, {1, true});
+  };
+  EXPECT_EQ(reason(20, 10), "");
+  EXPECT_THAT(reason(10, 20), HasSubstr("other actions than its own in 20%"));
+  EXPECT_THAT(reason(100, 100), HasSubstr("in 100%"));
+}
+
 TEST(PacerTest, HoldsForLessThanHalfOfTheTimeLeft) {
   EXPECT_LT(Pacer::LimitFor(std::chrono::milliseconds(20)),
             std::chrono::milliseconds(10));
