@@ -14,7 +14,7 @@ namespace reflexd {
 class Pacer {
  public:
   // For a step without a deadline, or with a far one.
-  static constexpr std::chrono::seconds kLongestHold{10};
+  static constexpr std::chrono::seconds kLongestHold{60};
 
   // How long a step that has `time_left` may be held.
   static Duration LimitFor(Duration time_left);

@@ -47,6 +47,7 @@ class Aiming:
         options = {"explore": True, "simulated": True, "timeout": PATIENCE} | options
         ids = [f"{name}-{row}" for row in range(robots)]
         self.policy = client.vector_session("aim", ids, seed=seed, **options)
+        self.client, self.ids = client, ids
         self.reward = reward
         self.random = np.random.default_rng(seed)
         self.targets = self.random.uniform(-1, 1, (robots, 1))
@@ -56,8 +57,12 @@ class Aiming:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.policy.close()
+    def __exit__(self, error, *_):
+        # A session's own close gives up after a second, with the last report.
+        with self.policy:
+            if error is None:
+                self.policy.step(self.targets)
+        self.client.close_sessions("aim", self.ids)
 
     def tick(self, takeover=None):
         actions = self.policy.step(self.targets)

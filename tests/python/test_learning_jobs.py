@@ -1,5 +1,7 @@
 """Jobs that learn from rewards, on one server."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -163,11 +165,17 @@ def test_a_job_says_why_it_gets_no_reports(client):
 
 
 def test_robots_that_leave_midway_are_cut_off(client):
-    job = from_scratch(client, "ppo", 3 * ROBOTS * 64)
-    for visit in range(64):
-        with Aiming(client, f"visit-{visit}") as robots:
+    job = from_scratch(client, "ppo", 3 * ROBOTS * 32)
+    visits = itertools.count()
+
+    def visit():
+        robots = Aiming(client, f"visit-{next(visits)}")
+        with robots.policy:
             robots.play(3 * ROBOTS)
-    job = ended(client, job)
+        return is_over(client, job)
+
+    wait_for("the job's end", visit, 10 * PATIENCE)
+    job = client.training.get(job)
     assert job.progress.episodes == 0
     assert job.progress.masked_steps <= job.total_steps // 3
     assert_held(client, job, "too few episodes")
@@ -191,9 +199,9 @@ def test_a_refusal_changes_nothing(client, algorithm, settings, error):
     assert not client.models.list()
 
 
-def test_guards_that_do_not_fit_the_learned_action_refuse_the_job(server, client):
+def test_guards_that_do_not_fit_the_learned_action_refuse_the_job(client):
     client.models.upload("aim", linear(-1, 1))
-    server.ctl("set", "aim", "action-max=5/6")
+    client.models.update("aim", action_max="5/6")
     with pytest.raises(reflexd.Error, match="action-max"):
         client.learn("aim", "ppo", 1000, discrete=True)
     assert not client.training.list()
@@ -252,13 +260,15 @@ def test_a_deleted_model_fails_its_job(client):
 
 def test_an_unchanged_good_policy_becomes_active(client):
     client.models.upload("aim", linear(1))
-    with Aiming(client, explore=False) as served:
-        served.play(2048)  # Its plain returns are above any exploring ones.
 
-    def paid_if_near(targets, actions):
-        return (closeness(targets, actions) > -0.5).astype(float)
+    def paid(targets, actions):
+        """Any noise costs half, so no exploring episode matches a plain one."""
+        return np.where(closeness(targets, actions) > -1e-13, 1, 0.5)
 
-    job = feed(client, client.learn("aim", "ppo", 2048, **STILL), reward=paid_if_near)
+    with Aiming(client, explore=False, reward=paid) as served:
+        served.play(1024)
+    assert np.all(np.equal(served.rewards, 1))
+    job = feed(client, client.learn("aim", "ppo", 2048, **STILL), reward=paid)
     assert_learned(client, job)
 
 
@@ -330,9 +340,9 @@ def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
     assert_held(client, job, "other actions than its own")
 
 
-def test_sac_learns_from_a_recording(server, client):
+def test_sac_learns_from_a_recording(client):
     client.models.upload("aim", linear(0))
-    server.ctl("set", "aim", "record=on")
+    client.models.update("aim", record=True)
     with Aiming(client, explore=False) as robots:
         robots.play(2048, takeover=lambda t: np.float32(2 * np.sin(1000 * t)))
     shown = client.training.download_recording("aim")
