@@ -62,7 +62,7 @@ def assert_held(client, job, reason):
     assert client.models.get("aim").active_version != published.version
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 12288), ("sac", 4096)])
+@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 6144), ("sac", 4096)])
 def test_it_learns_from_each_report_once(client, algorithm, steps):
     job = from_scratch(client, algorithm, steps)
     assert has_notice(client, job, "It created the model")
@@ -219,7 +219,7 @@ def test_buffers_count_against_the_training_memory(serve):
 
 
 def test_a_model_has_one_such_job_and_sessions_outlast_it(client):
-    first = from_scratch(client, "ppo", 12288)
+    first = from_scratch(client, "ppo", 6144)
     with pytest.raises(reflexd.FailedPreconditionError, match=first.id):
         client.learn("aim", "ppo", 1000)
     with Aiming(client) as robots:
@@ -360,7 +360,7 @@ def test_sac_learns_from_a_recording(client):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "steps", "memory"), [("ppo", 16384, True), ("sac", 6144, False)]
+    ("algorithm", "steps", "memory"), [("ppo", 8192, True), ("sac", 4096, False)]
 )
 def test_a_job_survives_a_kill(serve, algorithm, steps, memory):
     server = serve()

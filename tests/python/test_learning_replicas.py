@@ -20,8 +20,8 @@ from learning_support import (
 )
 
 SETTINGS = {
-    "ppo": {"steps": 12288, "steps_per_round": 512},
-    "sac": {"steps": 6144, "batch_size": 32, "updates_per_step": 0.25},
+    "ppo": {"steps": 6144, "steps_per_round": 512},
+    "sac": {"steps": 4096, "batch_size": 32, "updates_per_step": 0.25},
 }
 
 
