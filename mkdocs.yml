@@ -41,6 +41,7 @@ nav:
       - a-robot-fell.md
       - normalization.md
       - training.md
+      - learning.md
       - exports.md
       - operating.md
       - security.md
@@ -59,6 +60,7 @@ nav:
       - normalization-rules.md
       - training-rules.md
       - learning-rules.md
+      - ppo-and-sac.md
       - recordings.md
       - replay.md
       - export-formats.md
