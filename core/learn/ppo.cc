@@ -29,6 +29,7 @@ constexpr double kLeastRateShare = 1e-4;
 // smaller steps, until they are not worth taking.
 constexpr double kUneventfulShare = 0.8;
 constexpr int64_t kMostUneventfulRounds = 16;
+constexpr double kEpisodeMemory = 0.8;
 
 // What a checkpoint keeps, beside the networks.
 struct Course {
@@ -38,6 +39,10 @@ struct Course {
   int64_t warm_up_rounds = 0;     // That are left.
   int64_t uneventful_rounds = 0;  // The latest, in a row.
   double last_reward = 0;
+  // Sums that fade from round to round, and their ratio when this round began.
+  double recent_steps = 0;
+  double recent_ends = 0;
+  double episode_steps = 0;
   double rate = 0;  // The policy's.
 };
 
@@ -85,6 +90,8 @@ class Ppo final : public Algorithm {
     }
     RETURN_IF_ERROR(CheckReward(step.reward));
     ++course_.steps;
+    ++course_.recent_steps;
+    if (step.terminated || step.truncated) ++course_.recent_ends;
     const bool is_known =
         step.revision >= OldestRevision() && step.revision <= revision_;
     if (!intake_.Add(step, is_known)) ++course_.masked;
@@ -94,7 +101,9 @@ class Ppo final : public Algorithm {
   int64_t wanted() const override {
     if (phase_ != Phase::kGathering || intake_.is_full()) return 0;
     return std::max<int64_t>(
-        tuning_.RoundFor(intake_.robots()) - intake_.lessons(), 0);
+        tuning_.RoundFor(intake_.robots(), course_.episode_steps) -
+            intake_.lessons(),
+        0);
   }
 
   absl::StatusOr<bool> Learn(absl::FunctionRef<bool()> stop) override {
@@ -120,6 +129,10 @@ class Ppo final : public Algorithm {
           course_.warm_up_rounds, course_.uneventful_rounds}) {
       writer.Whole(count);
     }
+    for (const double amount :
+         {course_.recent_steps, course_.recent_ends, course_.episode_steps}) {
+      writer.Real(amount);
+    }
     writer.Real(course_.last_reward);
     writer.Real(course_.rate);
     for (const auto& [node, normalizer] : normalizers_) normalizer.Save(writer);
@@ -135,6 +148,10 @@ class Ppo final : public Algorithm {
          {&course_.steps, &course_.masked, &course_.updates,
           &course_.warm_up_rounds, &course_.uneventful_rounds}) {
       *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
+    }
+    for (double* amount : {&course_.recent_steps, &course_.recent_ends,
+                           &course_.episode_steps}) {
+      *amount = std::max(reader.Real(), 0.0);
     }
     course_.last_reward = reader.Real();
     course_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
@@ -170,6 +187,10 @@ class Ppo final : public Algorithm {
 
   absl::Status BeginRound() {
     const int64_t batch = tuning_.BatchFor(tuning_.RoundFor(intake_.robots()));
+    course_.episode_steps =
+        course_.recent_steps / std::max(course_.recent_ends, 1.0);
+    course_.recent_steps *= kEpisodeMemory;
+    course_.recent_ends *= kEpisodeMemory;
     std::swap(intake_, rollout_);
     for (size_t age = 0; age < policies_.size(); ++age) {
       RETURN_IF_ERROR(parts_.actor->Replay(policies_[age],

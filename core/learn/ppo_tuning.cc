@@ -9,6 +9,10 @@ namespace {
 
 // A job should have about this many rounds, as far as their size allows.
 constexpr int64_t kRounds = 128;
+constexpr int64_t kFewestRounds = 48;  // That long episodes may leave it.
+// A round should be as long as this many episodes.
+constexpr double kEpisodes = 4;
+constexpr int64_t kMostRoundForEpisodes = 4096;
 // The steps of each robot in a round.
 constexpr int64_t kLeastHorizon = 4;
 constexpr int64_t kMostHorizon = 32;
@@ -55,6 +59,15 @@ int64_t PpoTuning::RoundFor(int64_t robots) const {
   return std::clamp(std::clamp(total_steps / kRounds, kLeastHorizon * robots,
                                kMostHorizon * robots),
                     least_round, most_round);
+}
+
+// A round that sees only one part of the episodes spoils the policy for others.
+int64_t PpoTuning::RoundFor(int64_t robots, double episode_steps) const {
+  const int64_t most = std::min(
+      {kMostRoundForEpisodes, total_steps / kFewestRounds, most_round});
+  return std::max(RoundFor(robots),
+                  static_cast<int64_t>(std::min(kEpisodes * episode_steps,
+                                                static_cast<double>(most))));
 }
 
 int64_t PpoTuning::BatchFor(int64_t round) const {

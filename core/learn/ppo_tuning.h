@@ -15,6 +15,8 @@ struct PpoTuning {
 
   // The transitions of a round, for that many robots.
   int64_t RoundFor(int64_t robots) const;
+  // The same, raised to hold a few episodes of that many steps.
+  int64_t RoundFor(int64_t robots, double episode_steps) const;
   int64_t BatchFor(int64_t round) const;
 
   int64_t total_steps = 0;
