@@ -65,8 +65,10 @@ std::string AddMlp(GraphDraft& draft, const std::string& name,
   for (size_t i = 0; i < spec.hidden.size(); ++i) {
     const std::string layer = absl::StrCat(name, "_", i);
     dense(layer, spec.hidden[i], spec.hidden_gain);
-    if (spec.layer_norm)
-      input = AddLayer(draft, layer + "_norm", "layer_norm", {}, {input});
+    if (spec.layer_norm) {
+      input = AddLayer(draft, layer + "_norm", "layer_norm",
+                       {{"affine", false}}, {input});
+    }
     input = AddLayer(draft, layer + "_activation", Activation::kType,
                      {{"function", spec.activation}}, {input});
   }

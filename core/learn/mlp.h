@@ -31,7 +31,7 @@ struct MlpSpec {
   std::vector<int64_t> hidden;
   int64_t outputs = 0;  // 0 to end with the last hidden layer's activation.
   std::string activation = "tanh";
-  bool layer_norm = false;  // Before each activation.
+  bool layer_norm = false;  // Before each activation, with no weights.
   double hidden_gain = std::numbers::sqrt2;
   double output_gain = 1;
   uint64_t seed = 0;  // The weights depend on this and on `name`.

@@ -35,6 +35,16 @@ Replay::Replay(const ReplaySpec& spec)
       own_(spec.own_rows, spec.RowBytes() / int64_t{sizeof(float)}),
       shown_(spec.shown_rows, spec.RowBytes() / int64_t{sizeof(float)}) {}
 
+// A row of several steps carries value back faster, but adds the noise of later
+// actions to its first one's reward. Where that noise matters, as under a high
+// cost of control, the rewards jump from step to step.
+int64_t Replay::Horizon() const {
+  constexpr double kLeastCorrelation = 0.9;
+  return changes_.mean[0] <= 2 * (1 - kLeastCorrelation) * rewards_.Variance(0)
+             ? spec_.horizon
+             : 1;
+}
+
 void Replay::Emit(Episode& episode, absl::Span<const float> successor,
                   bool terminal) {
   double reward = 0;
@@ -85,7 +95,7 @@ void Replay::ForgetSilentEpisodes() {
   }
 }
 
-void Replay::Add(const Transition& step) {
+void Replay::Add(const Transition& step, bool is_new) {
   const std::pair key(step.robot, step.demonstrated);
   if (std::ssize(episodes_) >= spec_.episodes && !episodes_.contains(key))
     ForgetSilentEpisodes();
@@ -94,11 +104,16 @@ void Replay::Add(const Transition& step) {
   if (!step.follows || episode.waiting.empty()) {
     CutOff(episode);
     episode.discounted_rewards = 0;
-  } else if (step.overridden && !episode.waiting.back().overridden) {
+  } else {
+    const Step& last = episode.waiting.back();
+    if (is_new && !step.terminated) {
+      rewards_.Add({last.reward, step.reward});
+      changes_.Add({(step.reward - last.reward) * (step.reward - last.reward)});
+    }
     // The policy gets no credit for what a person makes of its mistakes.
-    EmitAll(episode, step.observation, /*terminal=*/false);
-  } else if (std::ssize(episode.waiting) == spec_.horizon) {
-    Emit(episode, step.observation, /*terminal=*/false);
+    const int64_t horizon = step.overridden && !last.overridden ? 1 : Horizon();
+    while (std::ssize(episode.waiting) >= horizon)
+      Emit(episode, step.observation, /*terminal=*/false);
   }
 
   Step& waiting = episode.waiting.emplace_back(
@@ -112,7 +127,7 @@ void Replay::Add(const Transition& step) {
 
   double& sum = episode.discounted_rewards;
   sum = spec_.gamma * sum + step.reward;
-  returns_.Add({static_cast<float>(sum)});
+  if (is_new) returns_.Add({static_cast<float>(sum)});
   largest_return_ = std::max(largest_return_, std::abs(sum));
 
   if (!step.terminated && !step.truncated) return;
@@ -163,17 +178,22 @@ double Replay::ReturnScale() const {
 
 void Replay::Save(NumberWriter& writer) const {
   writer.Whole(masked_);
-  for (const double number :
-       {returns_.count, returns_.mean[0], returns_.squares[0], largest_return_})
-    writer.Real(number);
+  writer.Real(largest_return_);
+  for (const Moments* moments : {&returns_, &rewards_, &changes_}) {
+    writer.Real(moments->count);
+    writer.Real(moments->mean[0]);
+    writer.Real(moments->squares[0]);
+  }
 }
 
 void Replay::Restore(NumberReader& reader) {
   masked_ = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
-  returns_.count = std::max(reader.Real(), 0.0);
-  returns_.mean[0] = reader.Real();
-  returns_.squares[0] = std::max(reader.Real(), 0.0);
   largest_return_ = reader.Real();
+  for (Moments* moments : {&returns_, &rewards_, &changes_}) {
+    moments->count = std::max(reader.Real(), 0.0);
+    moments->mean[0] = reader.Real();
+    moments->squares[0] = std::max(reader.Real(), 0.0);
+  }
 }
 
 }  // namespace reflexd::learn

@@ -42,8 +42,9 @@ class Replay {
  public:
   explicit Replay(const ReplaySpec& spec);
 
-  // Its sizes must be the spec's, and its values finite.
-  void Add(const Transition& step);
+  // Its sizes must be the spec's, and its values finite. One from before a
+  // restart is not new, since the statistics have counted it.
+  void Add(const Transition& step, bool is_new = true);
   // Stands for a transition that is of no use, and cuts its episode off.
   void Skip(const Transition& step);
 
@@ -95,6 +96,8 @@ class Replay {
     int64_t last_seen = 0;
   };
 
+  // The steps that a new row spans.
+  int64_t Horizon() const;
   // Makes a row of all waiting steps, and stops the oldest from waiting.
   void Emit(Episode& episode, absl::Span<const float> successor, bool terminal);
   void EmitAll(Episode& episode, absl::Span<const float> successor,
@@ -111,6 +114,9 @@ class Replay {
   int64_t masked_ = 0;
   Moments returns_{1};
   double largest_return_ = 0;
+  // Of pairs of neighbouring rewards: their values, and their squared change.
+  Moments rewards_{1};
+  Moments changes_{1};
 };
 
 }  // namespace reflexd::learn

@@ -8,10 +8,10 @@
 #include "core/base/text.h"
 #include "core/learn/algorithm.h"
 #include "core/learn/frozen_policy.h"
-#include "core/learn/head.h"
 #include "core/learn/sac_policy.h"
 #include "core/learn/sac_tuning.h"
 #include "core/learn/settings.h"
+#include "core/learn/untrained.h"
 #include "core/ops/keyed_noise.h"
 
 namespace reflexd::learn {
@@ -19,9 +19,6 @@ namespace sac {
 namespace {
 
 constexpr uint64_t kNumbersFormat = 0x5ac0001;
-constexpr int64_t kUsualBufferRows = 1'000'000;
-constexpr int64_t kMostShownRows = 250'000;
-constexpr int64_t kMostEpisodes = 65536;
 // When robots outrun the learner, it owes updates for at most this many of
 // their steps, and a round makes up for at most this many.
 constexpr int64_t kMostOwedSteps = 16384;
@@ -229,40 +226,15 @@ absl::Status Sac::BuildMemory(Backend& backend, const Settings& settings) {
                   .actions = parts_.actions.size(),
                   .horizon = tuning_.horizon,
                   .gamma = tuning_.gamma};
-  const auto room = [&] { return settings.max_bytes - bytes_ - spec.Bytes(); };
-  const int64_t episode_bytes =
-      spec.EpisodeBytes() + int64_t{sizeof(float)} * policy_.StateSize();
-  spec.episodes =
-      std::clamp(std::min(room() / 8 / episode_bytes, settings.total_steps),
-                 int64_t{16}, kMostEpisodes);
+  const int64_t room = std::max<int64_t>(settings.max_bytes - bytes_, 0);
+  spec.episodes = EpisodesWithin(room, spec, policy_.StateSize());
   if (parts_.frozen) {
-    ASSIGN_OR_RETURN(
-        frozen_, FrozenPolicy::Create(backend, *parts_.frozen, spec.episodes,
-                                      std::max<int64_t>(room(), 0)));
+    ASSIGN_OR_RETURN(frozen_, FrozenPolicy::Create(backend, *parts_.frozen,
+                                                   spec.episodes, room));
     bytes_ += frozen_->bytes();
   }
-  const int64_t fitting = room() / spec.RowBytes();
-  const int64_t wanted = std::min(
-      settings.buffer_steps.value_or(kUsualBufferRows), settings.total_steps);
-  spec.own_rows =
-      settings.buffer_steps ? wanted : std::min(wanted, fitting * 3 / 4);
-  spec.shown_rows = std::min(fitting - spec.own_rows, kMostShownRows);
-  const int64_t fewest = std::min(wanted, 4 * tuning_.batch_size);
-  if (spec.own_rows < fewest || spec.shown_rows < tuning_.batch_size) {
-    spec.own_rows = std::max(spec.own_rows, fewest);
-    spec.shown_rows = spec.own_rows / 3 + tuning_.batch_size;
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "SAC with a buffer of %d steps needs %s, and the limit is %s; lower "
-        "--buffer-steps or --batch-size, or raise --max-training-bytes",
-        spec.own_rows, FormatBytes(bytes_ + spec.Bytes()),
-        FormatBytes(settings.max_bytes)));
-  }
-  if (spec.own_rows < wanted) {
-    notices_.push_back(absl::StrFormat(
-        "The replay buffer keeps only the latest %d steps, since no more fit "
-        "--max-training-bytes.",
-        spec.own_rows));
-  }
+  RETURN_IF_ERROR(
+      FitRows(settings, tuning_.batch_size, bytes_, spec, notices_));
   buffer_rows_ = spec.own_rows;
   bytes_ += spec.Bytes();
   replay_.emplace(spec);
@@ -311,7 +283,7 @@ void Sac::Keep(Transition step) {
                                                 step.observation.data()));
   }
   step.action = action_;
-  replay_->Add(step);
+  replay_->Add(step, takes_new_steps_);
   if (!takes_new_steps_) return;
   critic_normalizer_.Add(step.observation);
   for (size_t i = 0; i < normalizers_.size(); ++i) {
@@ -390,7 +362,7 @@ absl::Status Sac::Update() {
   const int64_t update = updates_++;
   if (!tuning_.UpdatesActor(update)) return absl::OkStatus();
   RETURN_IF_ERROR(
-      networks_->critics().pass().MoveTargets(tuning_.target_share));
+      networks_->critics().pass().MoveTargets(tuning_.TargetShare(update)));
   if (update < tuning_.critic_warmup) return absl::OkStatus();
   return networks_->UpdateActor(
       batch_, Noise(random), units_,
@@ -441,21 +413,6 @@ absl::Status Sac::Resume(NumberReader& reader) {
   return reader.Finish();
 }
 
-// Kept critics take actions within ±1 of the range that the model had then.
-bool SuitsKeptCritics(const Graph& before, const Settings& settings,
-                      const ActionSpace& actions) {
-  const absl::StatusOr<Head> head = FindHead(before, settings.action_port);
-  if (!head.ok() || settings.untrained || !settings.residual.empty())
-    return false;
-  const Bounds range = head->Range();
-  for (int64_t i = 0; i < actions.size(); ++i) {
-    if (!(std::abs(actions.Normalized(range.low[i], i, nullptr) + 1) < 1e-3 &&
-          std::abs(actions.Normalized(range.high[i], i, nullptr) - 1) < 1e-3))
-      return false;
-  }
-  return true;
-}
-
 }  // namespace
 }  // namespace sac
 
@@ -477,6 +434,8 @@ absl::StatusOr<std::unique_ptr<Algorithm>> NewSac(Backend& backend,
     own.untrained = reader.Whole() != 0;
     keeps_critics = reader.Whole() != 0;
   } else {
+    own.untrained = own.residual.empty() &&
+                    (own.untrained || (!own.critic && LooksUntrained(policy)));
     ASSIGN_OR_RETURN(policy, sac::PreparePolicy(policy, own, notices));
   }
   ASSIGN_OR_RETURN(sac::PolicyParts parts, sac::SplitPolicy(policy, own));

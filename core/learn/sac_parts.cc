@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "core/layers/bound.h"
 #include "core/layers/combination.h"
 #include "core/layers/sample.h"
 #include "core/layers/standardize.h"
@@ -64,15 +65,19 @@ ActionSpace ActionSpaceOf(const Head& head, const Settings& settings) {
   return space;
 }
 
+// Those that AddInputNormalizers has put between an input and a clip.
 std::vector<FeatureNormalizer> InputNormalizers(const Graph& policy,
                                                 const Settings& settings) {
   std::vector<FeatureNormalizer> normalizers;
   int64_t offset = 0;
   for (const Port& port : policy.inputs()) {
-    for (const Node& node : policy.nodes()) {
-      if (node.layer->type() == Standardize::kType &&
-          node.inputs[0] == port.value && !settings.frozen.contains(node.name))
-        normalizers.push_back({node.name, offset, policy.size(port.value)});
+    for (const Node& clip : policy.nodes()) {
+      if (clip.layer->type() != Bound::kType) continue;
+      const Node* node = ProducerOf(policy, clip.inputs[0]);
+      if (node != nullptr && node->layer->type() == Standardize::kType &&
+          node->inputs[0] == port.value &&
+          !settings.frozen.contains(node->name))
+        normalizers.push_back({node->name, offset, policy.size(port.value)});
     }
     offset += policy.size(port.value);
   }
@@ -170,6 +175,20 @@ std::optional<Graph> KeptCritics(const Graph& critic, const Graph& policy,
   absl::StatusOr<Graph> joined = draft.Build();
   if (!joined.ok()) return std::nullopt;
   return *std::move(joined);
+}
+
+bool SuitsKeptCritics(const Graph& before, const Settings& settings,
+                      const ActionSpace& actions) {
+  const absl::StatusOr<Head> head = FindHead(before, settings.action_port);
+  if (!head.ok() || settings.untrained || !settings.residual.empty())
+    return false;
+  const Bounds range = head->Range();
+  for (int64_t i = 0; i < actions.size(); ++i) {
+    if (!(std::abs(actions.Normalized(range.low[i], i, nullptr) + 1) < 1e-3 &&
+          std::abs(actions.Normalized(range.high[i], i, nullptr) - 1) < 1e-3))
+      return false;
+  }
+  return true;
 }
 
 int64_t WidthFor(const Graph& policy, int64_t inputs) {

@@ -63,6 +63,10 @@ absl::StatusOr<Graph> NewCritics(int64_t inputs, int64_t width, uint64_t seed);
 // Unset if `critic` does not judge this policy's actions.
 std::optional<Graph> KeptCritics(const Graph& critic, const Graph& policy,
                                  int64_t actions);
+// Whether `actions` is ±1 over the range of the policy `before` it was
+// prepared, as that policy's critics expect.
+bool SuitsKeptCritics(const Graph& before, const Settings& settings,
+                      const ActionSpace& actions);
 
 // For the hidden layers of a network that goes with `policy`.
 int64_t WidthFor(const Graph& policy, int64_t inputs);

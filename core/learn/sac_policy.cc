@@ -16,6 +16,7 @@
 #include "core/learn/mlp.h"
 #include "core/learn/running_normalizer.h"
 #include "core/learn/sac_parts.h"
+#include "core/learn/untrained.h"
 
 namespace reflexd::learn::sac {
 namespace {
@@ -103,7 +104,7 @@ class Preparation {
         width));
     return Finish(
         Add("corrected", "add", {}, {base, Combine("multiply", sample, reach)}),
-        Tightened(head_.Range(), given_));
+        given_.value_or(head_.Range()));
   }
 
   absl::StatusOr<Graph> WithGaussian() && {
@@ -127,7 +128,8 @@ class Preparation {
       log_stddev = NewLogStddevs(first, squashed);
     }
     const std::string sample = AddSample(squashed, mean, log_stddev);
-    if (settings_.untrained) NormalizeInputs();
+    if (settings_.untrained)
+      AddInputNormalizers(policy_, settings_.frozen, draft_);
     return Finish(
         Combine("add", Combine("multiply", sample, head_.scale), head_.offset),
         bounds);
@@ -190,27 +192,6 @@ class Preparation {
     return Clipped("normalizer_clip", standard,
                    {std::vector(features, -RunningNormalizer::kClip),
                     std::vector(features, RunningNormalizer::kClip)});
-  }
-
-  // Those that are measurements, and that the model does not normalize itself.
-  void NormalizeInputs() {
-    for (const Port& input : policy_.inputs()) {
-      const Shape& shape = policy_.shape(input.value);
-      const bool has_own_use =
-          std::ranges::any_of(policy_.nodes(), [&](const Node& node) {
-            const absl::string_view type = node.layer->type();
-            return std::ranges::count(node.inputs, input.value) > 0 &&
-                   type != Combination::kType && type != "concat" &&
-                   type != "flat" && type != "reshape";
-          });
-      if (has_own_use || shape.empty() || input.type != ElementType::kFloat32)
-        continue;
-      const std::string& name = NameOf(policy_, input.value);
-      const size_t readers = draft_.layers.size();
-      const std::string normalized = Normalized(name, shape.back());
-      for (size_t i = 0; i < readers; ++i)
-        std::ranges::replace(draft_.layers[i].inputs, name, normalized);
-    }
   }
 
   // Makes the layer give its plain result to exploring steps too.
