@@ -64,6 +64,27 @@ class CpuEngine final : public HostEngine {
     return absl::OkStatus();
   }
 
+  // A critic's or an actor's last layer would leave most of a vector's lanes
+  // idle. Here they run along its inputs.
+  absl::Status Do(const ops::Dense& op, const ops::Invocation& call) {
+    if (2 * op.width > kernels_.lanes || op.depth < 2 * kernels_.lanes ||
+        op.f.function != Function::kIdentity) {
+      cpu::Run(op, call, *context_);
+      return absl::OkStatus();
+    }
+    const auto run = [&](int64_t first, int64_t end) {
+      for (int64_t unit = 0; unit < op.width; ++unit) {
+        kernels_.dot_lines(
+            call.inputs[0].data + first * op.depth, end - first, op.depth,
+            call.inputs[1].data + unit * op.depth,
+            call.inputs.size() > 2 ? call.inputs[2].data[unit] : 0,
+            call.outputs[0].data + first * op.width + unit, op.width);
+      }
+    };
+    context_->Split(call.rows * op.lines, op.depth * op.width, run);
+    return absl::OkStatus();
+  }
+
   absl::Status Do(const ops::Convolution& op, const ops::Invocation& call) {
     auto known = convolutions_.find(&op);
     if (known == convolutions_.end()) {

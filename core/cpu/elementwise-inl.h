@@ -114,9 +114,11 @@ HWY_NOINLINE void MapWith(const MapTile& tile, float alpha) {
         hn::StoreU(Apply<kF>(as.Next(), bs.Next(), cs.Next(), alpha), kTag,
                    y + i);
       }
-    } else if (kF == Function::kIdentity && a.step != 0) {
-      for (; i + kLanes <= width; i += kLanes)
-        hn::StoreU(hn::LoadU(kTag, a.data + i), kTag, y + i);
+    } else if constexpr (kF == Function::kIdentity || kF == Function::kRelu) {
+      for (; a.step != 0 && i + kLanes <= width; i += kLanes) {
+        const Vec x = hn::LoadU(kTag, a.data + i);
+        hn::StoreU(Apply<kF>(x, x, x, alpha), kTag, y + i);
+      }
     }
     for (; i < width; i += kLanes) {
       const int64_t left = width - i;

@@ -19,6 +19,7 @@
 
 #include "core/cpu/copies-inl.h"
 #include "core/cpu/gates-inl.h"
+#include "core/cpu/layer_norm-inl.h"
 #include "core/cpu/panel-inl.h"
 #include "core/cpu/reductions-inl.h"
 #include "core/cpu/update-inl.h"
@@ -37,6 +38,7 @@ const Kernels* Table() {
       .gates = Gates,
       .gates_gradient = GatesGradient,
       .multiply_panel = MultiplyPanel,
+      .dot_lines = DotLines,
       .depthwise = Depthwise,
       .pool = Pool,
       .map = Map,
@@ -46,6 +48,7 @@ const Kernels* Table() {
       .extreme_of_lines = ExtremeOfLines,
       .softmax = Softmax,
       .layer_norm = LayerNorm,
+      .layer_norm_gradient = LayerNormGradient,
       .add_centered_products = AddCenteredProducts,
       .rescale = Rescale,
       .update_weights = UpdateWeights,

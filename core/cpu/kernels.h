@@ -107,6 +107,10 @@ struct Kernels {
   void (*gates_gradient)(const ops::Gates& op, const ops::Invocation& call);
 
   void (*multiply_panel)(const PanelProduct& product);
+  // y[i * y_stride] = bias + line i of x [lines, depth] times `weights`
+  void (*dot_lines)(const float* x, int64_t lines, int64_t depth,
+                    const float* weights, float bias, float* y,
+                    int64_t y_stride);
   void (*depthwise)(const DepthwiseWindow& window);
   // One line of one image. `indices` may be null.
   void (*pool)(const ops::Pool& op, const float* image, int64_t line, float* y,
@@ -127,6 +131,10 @@ struct Kernels {
   void (*softmax)(const ops::Softmax& op, const float* x, float* y);
   void (*layer_norm)(const ops::LayerNorm& op, const float* x,
                      const float* gamma, const float* beta, float* y);
+  // `products` is ops::LayerNormGradient's second result, or null.
+  void (*layer_norm_gradient)(const ops::LayerNorm& op, const float* x,
+                              const float* gamma, const float* dy, float* dx,
+                              float* products);
   // y[j] += the sum over i of (x - mean) times `other`, or squared if null.
   void (*add_centered_products)(const Centered& x, const float* other,
                                 float* y);

@@ -30,6 +30,8 @@ void Run(const ops::Softmax& op, const ops::Invocation& call,
          const Context& context);
 void Run(const ops::LayerNorm& op, const ops::Invocation& call,
          const Context& context);
+void Run(const ops::LayerNormGradient& op, const ops::Invocation& call,
+         const Context& context);
 void Run(const ops::BatchNorm& op, const ops::Invocation& call,
          const Context& context);
 void Run(const ops::BatchNormGradient& op, const ops::Invocation& call,

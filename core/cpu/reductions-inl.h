@@ -1,4 +1,4 @@
-// Sums and extremes along an axis, and the normalizations made of them.
+// Sums and extremes along an axis, and what is made of them.
 //
 // Highway includes this file once for each instruction set.
 #if defined(REFLEXD_CPU_REDUCTIONS_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -22,6 +22,26 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Long sums are taken this many terms at a time, which bounds their rounding.
 constexpr int64_t kSumBlock = 64;
+
+// A sum waits for its last term, so this many are taken side by side.
+constexpr int kWays = 4;
+
+#define REFLEXD_INLINED HWY_ATTR __attribute__((always_inline))
+
+template <int kCount, typename Run>
+HWY_INLINE void ForEachWay(Run run) {
+#pragma GCC unroll 4
+  for (int way = 0; way < kCount; ++way) run(way);
+}
+
+// Calls run(first, count) for each vector of a line. The count of the whole
+// ones is a constant, which spares their loads and stores a branch.
+template <typename Run>
+HWY_INLINE void ForEachVector(int64_t width, Run run) {
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) run(i, kLanes);
+  if (i < width) run(i, width - i);
+}
 
 // Loads like LoadUpTo, with `filler` in the other lanes.
 HWY_INLINE Vec LoadOr(Vec filler, const float* from, int64_t count) {
@@ -49,7 +69,22 @@ inline void AddLines(const float* x, int64_t lines, int64_t width, float* y) {
   }
   for (int64_t first = 0; first < lines; first += kSumBlock) {
     const int64_t end = std::min(lines, first + kSumBlock);
-    for (int64_t j = 0; j < width; j += kLanes) {
+    int64_t j = 0;
+    for (; j + kWays * kLanes <= width; j += kWays * kLanes) {
+      Vec sums[kWays];
+      ForEachWay<kWays>([&](int way) REFLEXD_INLINED { sums[way] = Splat(0); });
+      for (int64_t i = first; i < end; ++i) {
+        ForEachWay<kWays>([&](int way) REFLEXD_INLINED {
+          sums[way] =
+              sums[way] + hn::LoadU(kTag, x + i * width + j + way * kLanes);
+        });
+      }
+      ForEachWay<kWays>([&](int way) REFLEXD_INLINED {
+        float* const total = y + j + way * kLanes;
+        hn::StoreU(sums[way] + hn::LoadU(kTag, total), kTag, total);
+      });
+    }
+    for (; j < width; j += kLanes) {
       const int64_t left = width - j;
       Vec sum = Splat(0);
       for (int64_t i = first; i < end; ++i) {
@@ -58,6 +93,36 @@ inline void AddLines(const float* x, int64_t lines, int64_t width, float* y) {
       StoreUpTo(sum + LoadUpTo(y + j, left), y + j, left);
     }
   }
+}
+
+template <int kLines>
+HWY_INLINE void DotSomeLines(const float* x, int64_t depth,
+                             const float* weights, float bias, float* y,
+                             int64_t y_stride) {
+  Vec sums[kLines];
+  ForEachWay<kLines>([&](int line) REFLEXD_INLINED { sums[line] = Splat(0); });
+  ForEachVector(depth, [&](int64_t i, int64_t count) REFLEXD_INLINED {
+    const Vec w = LoadUpTo(weights + i, count);
+    ForEachWay<kLines>([&](int line) REFLEXD_INLINED {
+      sums[line] =
+          hn::MulAdd(LoadUpTo(x + line * depth + i, count), w, sums[line]);
+    });
+  });
+  ForEachWay<kLines>([&](int line) REFLEXD_INLINED {
+    y[line * y_stride] = bias + hn::GetLane(hn::SumOfLanes(kTag, sums[line]));
+  });
+}
+
+inline void DotLines(const float* x, int64_t lines, int64_t depth,
+                     const float* weights, float bias, float* y,
+                     int64_t y_stride) {
+  int64_t i = 0;
+  for (; i + kWays <= lines; i += kWays) {
+    DotSomeLines<kWays>(x + i * depth, depth, weights, bias, y + i * y_stride,
+                        y_stride);
+  }
+  for (; i < lines; ++i)
+    DotSomeLines<1>(x + i * depth, depth, weights, bias, y + i * y_stride, 0);
 }
 
 inline void ExtremeOfLines(bool largest, const float* x, int64_t lines,
@@ -109,34 +174,6 @@ inline void Softmax(const ops::Softmax& op, const float* x, float* y) {
       hn::StoreU(hn::LoadU(kTag, y + i) * scale, kTag, y + i);
     }
     StoreUpTo(tail * scale, y + last, width - last);
-  }
-}
-
-inline void LayerNorm(const ops::LayerNorm& op, const float* x,
-                      const float* gamma, const float* beta, float* y) {
-  const auto [lines, width, epsilon] = op;
-  const Vec share = Splat(1 / static_cast<float>(width));
-  for (int64_t line = 0; line < lines; ++line, x += width, y += width) {
-    const Vec mean = Splat(SumOfLine(x, width)) * share;
-    Vec sum = Splat(0);
-    Vec squares = Splat(0);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec deviation = LoadOr(mean, x + i, width - i) - mean;
-      sum = sum + deviation;
-      squares = hn::MulAdd(deviation, deviation, squares);
-    }
-    // What rounding left out of the mean, which counts at a large offset.
-    const Vec rest = hn::SumOfLanes(kTag, sum) * share;
-    const Vec spread = hn::SumOfLanes(kTag, squares) * share - rest * rest;
-    // NaN after an overflow, which would otherwise pass for a line of zeros.
-    const Vec one = hn::MulAdd(spread, Splat(0), Splat(1));
-    const Vec scale = one / hn::Sqrt(Relu(spread) + Splat(epsilon));
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t left = width - i;
-      StoreUpTo(hn::MulAdd((LoadUpTo(x + i, left) - mean - rest) * scale,
-                           LoadUpTo(gamma + i, left), LoadUpTo(beta + i, left)),
-                y + i, left);
-    }
   }
 }
 

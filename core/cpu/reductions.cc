@@ -82,6 +82,16 @@ void Run(const ops::LayerNorm& op, const ops::Invocation& call,
   });
 }
 
+void Run(const ops::LayerNormGradient& op, const ops::Invocation& call,
+         const Context& context) {
+  SplitLines(op.of, call, context, [&](const ops::LayerNorm& part, int64_t at) {
+    context.kernels.layer_norm_gradient(
+        part, call.inputs[0].data + at, call.inputs[1].data,
+        call.inputs[2].data + at, call.outputs[0].data + at,
+        call.outputs.size() > 1 ? call.outputs[1].data + at : nullptr);
+  });
+}
+
 void Run(const ops::BatchNorm& op, const ops::Invocation& call,
          const Context& context) {
   float* mean = call.outputs[1].data;

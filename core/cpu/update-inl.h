@@ -8,11 +8,20 @@
 #define REFLEXD_CPU_UPDATE_INL_H_
 #endif
 
+#include <limits>
+
 #include "core/cpu/kernels.h"
 #include "core/cpu/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reflexd::cpu::HWY_NAMESPACE {
+
+// The moments of a weight without gradients, as behind a dead ReLU, would decay
+// to a subnormal number and stay there. Many processors are slow with those.
+HWY_INLINE Vec NormalOrZero(Vec x) {
+  return hn::IfThenZeroElse(
+      hn::Abs(x) < Splat(std::numeric_limits<float>::min()), x);
+}
 
 inline void UpdateWeights(const WeightUpdate u, int64_t first, int64_t end) {
   for (int64_t i = first; i < end; i += kLanes) {
@@ -24,13 +33,13 @@ inline void UpdateWeights(const WeightUpdate u, int64_t first, int64_t end) {
     if (u.means != nullptr) {
       step = hn::MulAdd(hn::LoadU(kTag, u.means + i), Splat(u.mean_decay),
                         gradient * Splat(u.mean_gain));
-      hn::StoreU(step, kTag, u.means + i);
+      hn::StoreU(NormalOrZero(step), kTag, u.means + i);
     }
     if (u.squares != nullptr) {
       const Vec square =
           hn::MulAdd(hn::LoadU(kTag, u.squares + i), Splat(u.square_decay),
                      gradient * (gradient * Splat(u.square_gain)));
-      hn::StoreU(square, kTag, u.squares + i);
+      hn::StoreU(NormalOrZero(square), kTag, u.squares + i);
       step = step / hn::MulAdd(hn::Sqrt(square), Splat(u.correction),
                                Splat(u.epsilon));
     }

@@ -313,4 +313,30 @@ void Assembler::Emit(const ops::LayerNorm& op, Operands in, Operands out) {
               {lines.Apply(kDivide, {x, deviation}), in[1], in[2]}, out[0]);
 }
 
+void Assembler::Emit(const ops::LayerNormGradient& op, Operands in,
+                     Operands out) {
+  using enum Function;
+  WideLines lines(*this, op.of.lines, op.of.width);
+  const auto mean = [&](const Operand& x) {
+    return lines.Reduce(Method::kMean, x);
+  };
+  const auto times = [&](const Operand& a, const Operand& b, Operand y = {}) {
+    return lines.Apply(kMultiply, {a, b}, y);
+  };
+  const auto centre = [&](const Operand& x) {
+    return lines.Apply(kSubtract, {x, mean(x)});
+  };
+  const Operand x = centre(centre(in[0]));
+  const Operand deviation = lines.Apply(
+      kSqrt,
+      {lines.Apply(kAdd, {mean(times(x, x)), lines.Number(op.of.epsilon)})});
+  const Operand normalized = lines.Apply(kDivide, {x, deviation});
+  const Operand g = times(in[2], in[1]);
+  const Operand explained = lines.Apply(
+      kMultiplyAdd, {normalized, mean(times(g, normalized)), mean(g)});
+  lines.Apply(kDivide, {lines.Apply(kSubtract, {g, explained}), deviation},
+              out[0]);
+  if (out.size() > 1) times(in[2], normalized, out[1]);
+}
+
 }  // namespace reflexd::cuda

@@ -69,6 +69,7 @@ class Assembler {
   void Emit(const ops::SumRows& op, Operands in, Operands out);
   void Emit(const ops::Softmax& op, Operands in, Operands out);
   void Emit(const ops::LayerNorm& op, Operands in, Operands out);
+  void Emit(const ops::LayerNormGradient& op, Operands in, Operands out);
   void LibraryDense(Instruction product);
   // Appends a kSum or a kExtreme, in stages if its lines are long.
   void Reduction(Instruction op);

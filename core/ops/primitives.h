@@ -99,6 +99,12 @@ struct LayerNorm {
   float epsilon = 0;
 };
 
+// (x, gamma S, dy) -> dx, [dy times the normalized x, whose lines add up to
+// dgamma]
+struct LayerNormGradient {
+  LayerNorm of;
+};
+
 // Normalizes by the statistics of all rows' lines, of which it needs two.
 // (x [lines, width], gamma S, beta S) -> y, mean S, 1 / deviation S,
 // running mean S, running variance S. The last two are updated in place.
@@ -218,8 +224,8 @@ struct Noise {
 
 using Primitive =
     std::variant<Map, Rearrange, Reduce, SumRows, Dense, DenseWeightGradient,
-                 MatMul, Softmax, LayerNorm, BatchNorm, BatchNormGradient,
-                 Convolution, ConvolutionInputGradient,
+                 MatMul, Softmax, LayerNorm, LayerNormGradient, BatchNorm,
+                 BatchNormGradient, Convolution, ConvolutionInputGradient,
                  ConvolutionWeightGradient, Pool, PoolGradient, Lookup,
                  LookupGradient, Gates, GatesGradient, Cell, Noise>;
 

@@ -190,6 +190,35 @@ void Run(const LayerNorm& op, const Invocation& call) {
   }
 }
 
+void Run(const LayerNormGradient& op, const Invocation& call) {
+  const int64_t width = op.of.width;
+  for (int64_t at = 0; at < call.rows * op.of.lines * width; at += width) {
+    const float* x = call.inputs[0].data + at;
+    const float* dy = call.inputs[2].data + at;
+    const Moments moments(x, 1, width);
+    const double scale = 1 / std::sqrt(moments.variance + op.of.epsilon);
+    const auto normalized = [&](int64_t i) {
+      return (x[i] - moments.mean) * scale;
+    };
+    const auto g = [&](int64_t i) {
+      return double{dy[i]} * call.inputs[1].data[i];
+    };
+    double sum = 0;
+    double products = 0;
+    for (int64_t i = 0; i < width; ++i) {
+      sum += g(i);
+      products += g(i) * normalized(i);
+    }
+    for (int64_t i = 0; i < width; ++i) {
+      const double mean =
+          (sum + normalized(i) * products) / static_cast<double>(width);
+      call.outputs[0].data[at + i] = Rounded((g(i) - mean) * scale);
+      if (call.outputs.size() > 1)
+        call.outputs[1].data[at + i] = Rounded(dy[i] * normalized(i));
+    }
+  }
+}
+
 void Run(const BatchNorm& op, const Invocation& call) {
   const int64_t lines = call.rows * op.lines;
   const auto count = static_cast<double>(lines);

@@ -230,23 +230,12 @@ class Differentiator {
   }
 
   void Rule(const ops::LayerNorm& op) {
-    const auto mean = [](const Term& x) {
-      return ReduceAxis(ops::Reduce::Method::kMean, x, 1);
-    };
-    const Term x = X(0, {op.lines, op.width});
-    const Term dy = Dy(x.shape);
-    const Term centered = x - mean(x);
-    const Term scale =
-        emitter_.Scalar(1) /
-        ops::Apply(Function::kSqrt, {mean(centered * centered) + op.epsilon});
-    const Term standard = centered * scale;
-    if (Wants(0)) {
-      const Term g = dy * X(1);
-      const Term explained = ops::Apply(
-          Function::kMultiplyAdd, {standard, mean(g * standard), mean(g)});
-      Give(0, ops::Apply(Function::kStandardize, {g, explained, scale}));
-    }
-    if (Wants(1)) Give(1, dy * standard);
+    const Term dy = Dy(X(0).shape);
+    std::vector<Term> results = {Like(dy)};
+    if (Wants(1)) results.push_back(Like(dy));
+    emitter_.EmitInto(ops::LayerNormGradient{op}, {X(0), X(1), dy}, results);
+    Give(0, results[0]);
+    if (Wants(1)) Give(1, results[1]);
     if (Wants(2)) Give(2, dy);
   }
 

@@ -187,6 +187,11 @@ void AddNorms(Cases& cases) {
                      {far, Shared(width), Shared(width)},
                      {{size}},
                      served});
+    cases.push_back({absl::StrCat("layer norm gradient of ", width),
+                     ops::LayerNormGradient{{lines, width, 1e-3F}},
+                     {{size}, Shared(width), {size}},
+                     {{size}, {size}},
+                     kNever});
   }
   const ops::BatchNorm norm{7, 5, 1e-3F, 0.1F};
   const CaseOperand x{35};
