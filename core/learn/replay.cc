@@ -154,10 +154,9 @@ void Replay::Draw(int64_t rows, Random& random, ReplayBatch& batch) const {
   batch.rewards.resize(rows);
   batch.discounts.resize(rows);
   // A few rows are not worth half of each batch.
-  const int64_t shown =
-      own_.size() == 0 ? rows : std::min(rows / 2, shown_.size());
+  batch.shown = own_.size() == 0 ? rows : std::min(rows / 2, shown_.size());
   for (int64_t i = 0; i < rows; ++i) {
-    const Ring& ring = i < shown ? shown_ : own_;
+    const Ring& ring = i < batch.shown ? shown_ : own_;
     const float* row = ring.row(random.Below(ring.size()));
     std::copy_n(row, features, &batch.observations.values[i * features]);
     row += features;

@@ -19,6 +19,7 @@ struct ReplayBatch {
   std::vector<float> actions;
   std::vector<float> rewards;    // The discounted sum over the row's steps.
   std::vector<float> discounts;  // Of the successor's value; 0 at a true end.
+  int64_t shown = 0;             // This many rows, the first, are a person's.
 };
 
 struct ReplaySpec {

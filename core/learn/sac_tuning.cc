@@ -77,9 +77,7 @@ Tuning Tuning::For(const Settings& settings, int64_t critic_weights) {
       .value_spread = trained ? kTrainedValueSpread : kValueSpread,
       .critic_warmup = warmup,
       // A residual has its own bound, so a short job may let go of it sooner.
-      .anchored_updates = residual  ? 4 * warmup
-                          : trained ? kAnchoredUpdates
-                                    : 0};
+      .anchored_updates = residual ? 4 * warmup : kAnchoredUpdates};
 }
 
 double Tuning::CriticRate(int64_t steps) const {
@@ -100,7 +98,8 @@ ActorStep Tuning::ActorStepAt(int64_t update, int64_t steps,
   ActorStep step{.learning_rate = actor_rate * RateShare(steps, total_steps),
                  .temperature_rate = kTemperatureRate,
                  .target_entropy = target_entropy};
-  if (anchored_updates == 0) return step;
+  // An untrained policy has nothing of its own that is worth keeping to.
+  step.anchors_only_shown_rows = critic_warmup == 0;
   const double done = static_cast<double>(update - critic_warmup) /
                       static_cast<double>(anchored_updates);
   step.anchor = kFirstAnchor * std::max(1 - done, 0.0);

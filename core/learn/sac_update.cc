@@ -149,8 +149,11 @@ absl::Status Networks::UpdateCritics(const ReplayBatch& batch,
 std::vector<Tensor> Networks::ActorGradients(const ReplayBatch& batch,
                                              const Tensor& critic_gradients,
                                              double alpha,
-                                             double anchor) const {
+                                             const ActorStep& step) const {
   const int64_t rows = std::ssize(batch.rewards);
+  const int64_t anchored = step.anchor == 0               ? 0
+                           : step.anchors_only_shown_rows ? batch.shown
+                                                          : rows;
   const int64_t size = actions_.size();
   const int64_t width = critic_gradients.shape[2];
   const auto pull_at = [&](int64_t row, int64_t i) {
@@ -162,10 +165,10 @@ std::vector<Tensor> Networks::ActorGradients(const ReplayBatch& batch,
     const ActionAxis& axis = actions_.axes[i];
     if (axis.gain == 0) continue;
     double squares = 0;
-    for (int64_t row = 0; anchor > 0 && row < rows; ++row)
+    for (int64_t row = 0; anchored > 0 && row < rows; ++row)
       squares += double{pull_at(row, i)} * pull_at(row, i);
     const auto stiffness = static_cast<float>(
-        anchor * std::sqrt(squares / static_cast<double>(rows)));
+        step.anchor * std::sqrt(squares / static_cast<double>(rows)));
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t at = row * size + i;
       const Drawn& drawn = drawn_[at];
@@ -183,7 +186,7 @@ std::vector<Tensor> Networks::ActorGradients(const ReplayBatch& batch,
         gradients[1].values[at] =
             (spread + (drawn.clipped == 0 ? pull : 0)) * drawn.deviation - heat;
       }
-      if (anchor == 0) continue;
+      if (row >= anchored) continue;
       const float plain =
           actions_.squashed ? std::tanh(drawn.mean) : drawn.mean;
       const float away =
@@ -218,8 +221,8 @@ absl::Status Networks::UpdateActor(const ReplayBatch& batch,
       critics_.pass().Backward({&values, 1}, Backprop::Toward::kInputs));
   ASSIGN_OR_RETURN(const std::vector<Tensor> pulls,
                    critics_.pass().InputGradients());
-  RETURN_IF_ERROR(actor_.pass().Backward(
-      ActorGradients(batch, pulls[0], alpha, step.anchor)));
+  RETURN_IF_ERROR(
+      actor_.pass().Backward(ActorGradients(batch, pulls[0], alpha, step)));
   ASSIGN_OR_RETURN(figures_.gradient_norm, actor_.Step(step.learning_rate, 0));
   temperature_.Step(figures_.entropy - step.target_entropy,
                     step.temperature_rate);

@@ -37,6 +37,7 @@ struct ActorStep {
   // Pulls the means toward the batch's actions, in proportion to the critics'
   // pull. Against that pull, a mean gets 1 / anchor away from them.
   double anchor = 0;
+  bool anchors_only_shown_rows = false;
 };
 
 // A batch's actions are in the critics' units. `noise` is standard normal, and
@@ -91,7 +92,7 @@ class Networks {
                                const CriticUnits& units, bool by_targets);
   std::vector<Tensor> ActorGradients(const ReplayBatch& batch,
                                      const Tensor& critic_gradients,
-                                     double alpha, double anchor) const;
+                                     double alpha, const ActorStep& step) const;
 
   Network actor_;
   Network critics_;
