@@ -61,7 +61,13 @@ def score(client, make, version):
 
 
 def scored(client, task, curve):
-    return [p | {"score": score(client, task.make, p["version"])} for p in curve]
+    """Points after the first that has the task's goal get no score, but the last."""
+    arrived = False
+    for point in curve:
+        if not arrived or point is curve[-1]:
+            point["score"] = score(client, task.make, point["version"])
+            arrived = task.goal is not None and point["score"] >= task.goal
+    return curve
 
 
 def last_point(job, start, environment):

@@ -18,16 +18,16 @@ TIMED = "cartpole", "pendulum", "pendulum-sac"
 
 
 def _arrival(curve, goal):
-    """The first point with that score. A run that never has it takes forever."""
-    never = {"wall": math.inf, "steps": math.inf, "environment": 0}
-    return next((point for point in curve if point["score"] >= goal), never)
+    """The first point with that score, or else the last one."""
+    return next((point for point in curve if point["score"] >= goal), curve[-1])
 
 
 def _typical(learn, name, **options):
     """The arrival of the seed with the median time, and the curves."""
     curves = [learn(name, seed, points=POINTS, **options) for seed in SEEDS]
-    arrivals = [_arrival(curve, TASKS[name].goal) for curve in curves]
-    arrivals.sort(key=lambda point: point["wall"])
+    goal = TASKS[name].goal
+    arrivals = [_arrival(curve, goal) for curve in curves]
+    arrivals.sort(key=lambda point: (point["score"] < goal, point["wall"]))
     return arrivals[len(arrivals) // 2], curves
 
 
@@ -54,16 +54,17 @@ def to_the_same_score():
         ):
             point, curves = _typical(learn, name) if learn else (peer, [])
             quicker = peer["wall"] / point["wall"]
+            arrived = point["score"] >= task.goal
             is_alike = learn is learners.in_python
             rows.append(
                 [
                     f"{task.title}, {task.algorithm.upper()}, to {task.goal:g}",
-                    side,
+                    side if arrived else f"{side}, which **did not get there**",
                     *map(number, (point["steps"], point["wall"])),
                     f"{point['environment'] / point['wall']:.0%}",
                     number(median(c[-1]["wall"] for c in curves)) if learn else "",
-                    times(quicker) if learn else "",
-                    target("5×", quicker >= 5) if is_alike else "",
+                    times(quicker) if learn and arrived else "",
+                    target("5×", arrived and quicker >= 5) if is_alike else "",
                 ]
             )
     header = ["Task", "Learner", "Steps", "Seconds", "Environment's share"]
