@@ -11,7 +11,7 @@
 #include "tests/support/playground.h"
 #include "tests/support/testing.h"
 
-namespace reflexd::learn {
+namespace reflexd::learn::ppo_test {
 namespace {
 
 using absl::StatusCode;
@@ -358,6 +358,11 @@ TEST_F(PpoTest, EachKindOfHeadKeepsItsPlainActionsAndLearns) {
            R"({"type": "reshape", "shape": [2, 2], "activation": "tanh"})",
            R"({"type": "sample_and_squash"})",
            R"({"type": "activation", "name": "x"},
+              {"type": "reduce", "name": "a", "method": "argmax", "keep_axes": true},
+              {"type": "slice", "inputs": ["x"], "start": 1, "count": 2},
+              {"type": "reduce", "name": "b", "method": "argmax", "keep_axes": true},
+              {"type": "concat", "inputs": ["a", "b"]})",
+           R"({"type": "activation", "name": "x"},
               {"type": "noise", "name": "n", "inputs": [], "shape": [4],
                "distribution": "normal"},
               {"type": "add", "inputs": ["x", "n"], "activation": "tanh"})",
@@ -472,4 +477,4 @@ TEST(Rollout, EachKindOfEndHasItsOwnFuture) {
 }
 
 }  // namespace
-}  // namespace reflexd::learn
+}  // namespace reflexd::learn::ppo_test
