@@ -17,11 +17,16 @@ class PatientWorker {
   absl::Status Run(const std::function<absl::Status()>& work);
 
  private:
+  // Work that the idle thread has begun cannot be taken back, and under load a
+  // few milliseconds of it can last for many seconds.
+  bool PassesTrial();
+
   ThreadPool idle_{"reflexd-train", 1, ThreadPool::Priority::kIdle};
   // Of the idle thread, since it was last judged.
   Duration waited_for_{};
   Duration worked_{};
-  TimePoint starved_until_;
+  bool is_trusted_ = false;
+  TimePoint next_trial_;  // Unless it is trusted.
 };
 
 }  // namespace reflexd
