@@ -10,6 +10,17 @@ namespace {
 
 // The windows of this many pixels stay in the cache while all panels pass.
 constexpr int64_t kBlockPixels = 216;
+// The same for weights that are not packed. Their sequences have many channels.
+constexpr int64_t kUnpackedBlockPixels = 32;
+constexpr int64_t kUnpackedPanelWidth = 12;
+
+// It does not depend on the processor or on the batch.
+bool GainsNothingFromPacking(const ops::Convolution& op,
+                             int64_t segment_length) {
+  return op.groups == 1 && op.height.in == 1 && op.height.out == 1 &&
+         op.width.out <= 64 && segment_length % 16 == 0 && op.depth() >= 512 &&
+         op.depth() * op.filters >= int64_t{1} << 16;
+}
 
 bool ReadsPadding(const ops::Window& w) {
   return w.before > 0 || w.reach() > w.in;
@@ -17,7 +28,7 @@ bool ReadsPadding(const ops::Window& w) {
 
 }  // namespace
 
-absl::StatusOr<PackedConvolution> PackedConvolution::Create(
+absl::StatusOr<PackedConvolution> PackedConvolution::WithoutWeights(
     const ops::Convolution& op, const Kernels& kernels) {
   PackedConvolution packed;
   packed.op_ = op;
@@ -45,8 +56,39 @@ absl::StatusOr<PackedConvolution> PackedConvolution::Create(
   packed.group_size_ =
       op.depth() *
       (packed.depthwise_ ? 1 : RoundUp(op.filters / op.groups, kernels.lanes));
-  ASSIGN_OR_RETURN(packed.weights_,
-                   AlignedBuffer::Allocate(op.groups * packed.group_size_));
+  packed.panel_width_ = kernels.panel_width;
+  return packed;
+}
+
+absl::Status PackedConvolution::Allocate() {
+  ASSIGN_OR_RETURN(AlignedBuffer memory,
+                   AlignedBuffer::Allocate(op_.groups * group_size_));
+  packed_ = std::make_shared<AlignedBuffer>(std::move(memory));
+  weights_ = packed_->data();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PackedConvolution> PackedConvolution::Create(
+    const ops::Convolution& op, const Kernels& kernels) {
+  ASSIGN_OR_RETURN(PackedConvolution packed, WithoutWeights(op, kernels));
+  RETURN_IF_ERROR(packed.Allocate());
+  return packed;
+}
+
+absl::StatusOr<PackedConvolution> PackedConvolution::OfConstant(
+    const ops::Convolution& op, const Kernels& kernels, const float* weights,
+    const PackedConvolution* twin) {
+  ASSIGN_OR_RETURN(PackedConvolution packed, WithoutWeights(op, kernels));
+  if (GainsNothingFromPacking(op, packed.segment_length_)) {
+    packed.weights_ = weights;
+    packed.panel_width_ = kUnpackedPanelWidth;
+  } else if (twin != nullptr && twin->packed_ != nullptr) {
+    packed.packed_ = twin->packed_;
+    packed.weights_ = twin->weights_;
+  } else {
+    RETURN_IF_ERROR(packed.Allocate());
+    packed.SetWeights(kernels, weights);
+  }
   return packed;
 }
 
@@ -55,14 +97,14 @@ void PackedConvolution::SetWeights(const Kernels& kernels,
   const int64_t depth = op_.depth();
   if (depthwise_) {
     return kernels.transpose(weights, depth, op_.filters, depth,
-                             weights_.data(), op_.filters);
+                             packed_->data(), op_.filters);
   }
   const int64_t filters = op_.filters / op_.groups;
   for (int64_t group = 0; group < op_.groups; ++group) {
     for (int64_t j = 0; j < filters; j += kernels.panel_width) {
       PackPanel(kernels, {weights + (group * filters + j) * depth, depth, true},
                 depth, std::min<int64_t>(kernels.panel_width, filters - j),
-                weights_.data() + group * group_size_ + j * depth);
+                packed_->data() + group * group_size_ + j * depth);
     }
   }
 }
@@ -105,7 +147,7 @@ void PackedConvolution::RunPanels(const Kernels& kernels,
                                   int64_t count, int64_t first_panel,
                                   int64_t end_panel) const {
   const int64_t filters = op_.filters / op_.groups;
-  const int64_t step = kernels.panel_width;
+  const int64_t step = panel_width_;
   const int64_t panels = PiecesOf(filters, step);
   const float* windows[kBlockPixels];
   for (int64_t panel = first_panel; panel < end_panel; ++panel) {
@@ -117,12 +159,12 @@ void PackedConvolution::RunPanels(const Kernels& kernels,
     }
     const int64_t filter = group * filters + j;
     const int64_t at = first * op_.filters + filter;
-    kernels.multiply_panel(
+    (packed_ ? kernels.multiply_panel : kernels.multiply_unpacked)(
         {.lines = windows,
          .line_count = count,
          .segments = segments_,
          .segment_length = segment_length_,
-         .panel = weights_.data() + group * group_size_ + j * op_.depth(),
+         .panel = weights_ + group * group_size_ + j * op_.depth(),
          .width = std::min(step, filters - j),
          .y = operands.y + at,
          .y_stride = op_.filters,
@@ -140,10 +182,9 @@ void PackedConvolution::RunDepthwise(const Kernels& kernels,
   FindWindows(operands.images, first, count, windows);
   for (int64_t pixel = 0; pixel < count; ++pixel) {
     const int64_t at = (first + pixel) * op_.filters;
-    kernels.depthwise({windows[pixel], segments_, weights_.data(), op_.channels,
-                       operands.bias,
-                       op_.residual ? operands.residual + at : nullptr,
-                       operands.y + at});
+    kernels.depthwise(
+        {windows[pixel], segments_, weights_, op_.channels, operands.bias,
+         op_.residual ? operands.residual + at : nullptr, operands.y + at});
   }
   if (op_.f.function == Function::kIdentity) return;
   float* y = operands.y + first * op_.filters;
@@ -165,11 +206,12 @@ void PackedConvolution::Run(const ops::Invocation& call, const Context& context,
                           call.outputs[0].data};
   const int64_t pixels = call.rows * op_.height.out * op_.width.out;
   const int64_t block =
-      RoundUp(PiecesOf(pixels, PiecesOf(pixels, kBlockPixels)), 6);
+      packed_ ? RoundUp(PiecesOf(pixels, PiecesOf(pixels, kBlockPixels)), 6)
+              : std::min(pixels, kUnpackedBlockPixels);
   const int64_t panels =
-      depthwise_ ? 1
-                 : op_.groups * PiecesOf(op_.filters / op_.groups,
-                                         context.kernels.panel_width);
+      depthwise_
+          ? 1
+          : op_.groups * PiecesOf(op_.filters / op_.groups, panel_width_);
   const int64_t work = block * op_.depth() * op_.filters / panels;
   // An item is one panel for one block of pixels.
   context.Split(PiecesOf(pixels, block) * panels, work,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "core/base/aligned_buffer.h"
@@ -15,11 +16,20 @@ class PackedConvolution {
   static absl::StatusOr<PackedConvolution> Create(const ops::Convolution& op,
                                                   const Kernels& kernels);
 
+  // For weights that never change, and that outlive it. It shares the packed
+  // copy of `twin`, which is null or has these weights and as many groups.
+  // Large weights over a short sequence, as a sampler has, need no copy.
+  static absl::StatusOr<PackedConvolution> OfConstant(
+      const ops::Convolution& op, const Kernels& kernels, const float* weights,
+      const PackedConvolution* twin);
+
+  // For one that Create made.
   void SetWeights(const Kernels& kernels, const float* weights);
 
   // The floats of scratch that Run needs for each row.
   int64_t scratch_per_row() const { return padded_ ? image_size() : 0; }
-  int64_t bytes() const { return weights_.bytes(); }
+  // Of the packed copy.
+  int64_t bytes() const { return packed_ ? packed_->bytes() : 0; }
 
   // It reads the weights that were set, not the call's.
   void Run(const ops::Invocation& call, const Context& context,
@@ -35,6 +45,9 @@ class PackedConvolution {
   };
 
   PackedConvolution() = default;
+  static absl::StatusOr<PackedConvolution> WithoutWeights(
+      const ops::Convolution& op, const Kernels& kernels);
+  absl::Status Allocate();
 
   int64_t image_size() const { return height_ * width_ * op_.channels; }
   void PadLine(const ops::Argument& x, int64_t line, float* images) const;
@@ -55,7 +68,9 @@ class PackedConvolution {
   std::vector<int64_t> segments_;
   int64_t segment_length_ = 0;
   int64_t group_size_ = 0;  // The floats in one group's panels.
-  AlignedBuffer weights_;
+  int64_t panel_width_ = 0;
+  std::shared_ptr<AlignedBuffer> packed_;  // Null if they are read in place.
+  const float* weights_ = nullptr;
 };
 
 }  // namespace reflexd::cpu

@@ -21,6 +21,7 @@
 #include "core/cpu/gates-inl.h"
 #include "core/cpu/panel-inl.h"
 #include "core/cpu/reductions-inl.h"
+#include "core/cpu/unpacked-inl.h"
 #include "core/cpu/update-inl.h"
 #include "core/cpu/windows-inl.h"
 
@@ -37,6 +38,7 @@ const Kernels* Table() {
       .gates = Gates,
       .gates_gradient = GatesGradient,
       .multiply_panel = MultiplyPanel,
+      .multiply_unpacked = MultiplyUnpacked,
       .depthwise = Depthwise,
       .pool = Pool,
       .map = Map,

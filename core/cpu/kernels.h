@@ -107,6 +107,9 @@ struct Kernels {
   void (*gates_gradient)(const ops::Gates& op, const ops::Invocation& call);
 
   void (*multiply_panel)(const PanelProduct& product);
+  // The same with a `panel` that is not packed: [width, depth], of any width.
+  // The segments' length is a multiple of `lanes`.
+  void (*multiply_unpacked)(const PanelProduct& product);
   void (*depthwise)(const DepthwiseWindow& window);
   // One line of one image. `indices` may be null.
   void (*pool)(const ops::Pool& op, const float* image, int64_t line, float* y,

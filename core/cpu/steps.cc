@@ -1,9 +1,13 @@
 #include "core/cpu/steps.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
+#include <set>
+#include <tuple>
 #include <utility>
 
+#include "core/base/text.h"
 #include "core/cpu/convolution.h"
 #include "core/cpu/operations.h"
 #include "core/cpu/packed_matrix.h"
@@ -16,6 +20,39 @@ using Step = std::function<void(const Frame&)>;
 // A Dense takes this many lines at a time, which stay in the cache.
 constexpr int64_t kDenseLines = 96;
 
+// Of further copies of recurrent weights that are tied while their biases are
+// not.
+constexpr int64_t kMaxRepeatedBytes = int64_t{1} << 30;
+
+constexpr ops::BufferId kNoBias = -1;
+
+ops::BufferId InputOr(const ops::Op& op, size_t i, ops::BufferId otherwise) {
+  return i < op.inputs.size() ? op.inputs[i] : otherwise;
+}
+
+// What has been packed, for further ops that read the same weights.
+struct Packings {
+  explicit Packings(const ops::Program& program) {
+    std::map<ops::BufferId, ops::BufferId> biases;
+    for (const ops::Op& op : program.ops) {
+      if (op.As<ops::Dense>() == nullptr) continue;
+      const ops::BufferId bias = InputOr(op, 2, kNoBias);
+      if (biases.try_emplace(op.inputs[1], bias).first->second != bias)
+        with_several_biases.insert(op.inputs[1]);
+    }
+  }
+
+  std::set<ops::BufferId> with_several_biases;
+  // By the weights, their gates and their bias.
+  std::map<std::tuple<ops::BufferId, int, ops::BufferId>, Strips> matrices;
+  std::set<ops::BufferId> packed;
+  int64_t repeated_bytes = 0;
+  // By the weights and their groups.
+  std::map<std::pair<ops::BufferId, int64_t>,
+           std::shared_ptr<const PackedConvolution>>
+      convolutions;
+};
+
 // What binding one op has to work with.
 struct Binding {
   const ops::Program& program;
@@ -23,6 +60,7 @@ struct Binding {
   const Kernels& kernels;
   Storage storage;
   Steps& steps;
+  Packings& packings;
 
   const ops::Buffer& input(size_t i) const {
     return program.buffers[op.inputs[i]];
@@ -39,12 +77,23 @@ struct Binding {
 
   absl::StatusOr<Strips> Pack(size_t weights, size_t bias, int64_t units,
                               int gates) const {
+    const std::tuple key(op.inputs[weights], gates, InputOr(op, bias, kNoBias));
+    const auto found = packings.matrices.find(key);
+    if (found != packings.matrices.end()) return found->second;
     ASSIGN_OR_RETURN(PackedMatrix packed,
                      PackedMatrix::Pack(constant(weights), constant(bias),
                                         units, gates, kernels.lanes, storage));
     steps.bytes += packed.memory.bytes();
+    if (!packings.packed.insert(op.inputs[weights]).second)
+      packings.repeated_bytes += packed.memory.bytes();
+    if (packings.repeated_bytes > kMaxRepeatedBytes) {
+      return Invalid(
+          "recurrent layers that share their weights but not their biases need "
+          "more than the limit of %s; tie the biases too",
+          FormatBytes(kMaxRepeatedBytes));
+    }
     steps.weights.push_back(std::move(packed.memory));
-    return packed.strips;
+    return packings.matrices[key] = packed.strips;
   }
 
   void NeedScratch(int64_t floats) const {
@@ -93,7 +142,27 @@ void RunLargeDense(const ops::Dense& op, const Strips& weights, const float* x,
       });
 }
 
+// A packed matrix holds its bias, so one that meets several is packed with
+// none.
+absl::StatusOr<Step> BindWithOwnBias(const ops::Dense& op, const Binding& b) {
+  ASSIGN_OR_RETURN(const Strips weights,
+                   b.Pack(1, b.op.inputs.size(), op.width, 1));
+  return [op, weights, bias = b.constant(2), x = b.input(0),
+          y = b.output(0)](const Frame& frame) {
+    const int64_t lines = frame.rows * op.lines;
+    float* sums = frame.Write(y);
+    RunLargeDense({op.lines, op.depth, op.width}, weights, frame.Read(x), lines,
+                  sums, frame.context);
+    const MapTile tile{
+        sums, op.width, lines, op.width, {{sums, op.width}, {bias.data(), 0}}};
+    if (!bias.empty()) frame.context.kernels.map({Function::kAdd}, tile);
+    frame.context.kernels.map(op.f, {sums, 0, 1, lines * op.width, {{sums}}});
+  };
+}
+
 absl::StatusOr<Step> BindOp(const ops::Dense& op, const Binding& b) {
+  if (b.packings.with_several_biases.contains(b.op.inputs[1]))
+    return BindWithOwnBias(op, b);
   ASSIGN_OR_RETURN(const Strips weights, b.Pack(1, 2, op.width, 1));
   return [op, weights, x = b.input(0), y = b.output(0),
           dense = b.kernels.dense](const Frame& frame) {
@@ -135,13 +204,18 @@ absl::StatusOr<Step> BindOp(const ops::Cell& op, const Binding& b) {
 }
 
 absl::StatusOr<Step> BindOp(const ops::Convolution& op, const Binding& b) {
-  ASSIGN_OR_RETURN(PackedConvolution packed,
-                   PackedConvolution::Create(op, b.kernels));
-  packed.SetWeights(b.kernels, b.constant(1).data());
-  b.steps.bytes += packed.bytes();
-  b.NeedScratch(packed.scratch_per_row());
-  return [packed = std::make_shared<PackedConvolution>(std::move(packed)),
-          &program = b.program, &op = b.op](const Frame& frame) {
+  auto& twin = b.packings.convolutions[{b.op.inputs[1], op.groups}];
+  ASSIGN_OR_RETURN(PackedConvolution made,
+                   PackedConvolution::OfConstant(
+                       op, b.kernels, b.constant(1).data(), twin.get()));
+  const auto packed =
+      std::make_shared<const PackedConvolution>(std::move(made));
+  if (twin == nullptr && packed->bytes() > 0) {
+    twin = packed;
+    b.steps.bytes += packed->bytes();
+  }
+  b.NeedScratch(packed->scratch_per_row());
+  return [packed, &program = b.program, &op = b.op](const Frame& frame) {
     packed->Run(CallOf(program, op, frame), frame.context, frame.scratch);
   };
 }
@@ -165,8 +239,9 @@ absl::StatusOr<Step> BindOp(const P& primitive, const Binding& b) {
 absl::StatusOr<Steps> Steps::Bind(const Plan& plan, const Kernels& kernels,
                                   Storage storage) {
   Steps steps;
+  Packings packings(plan.program);
   for (const ops::Op& op : plan.program.ops) {
-    const Binding binding{plan.program, op, kernels, storage, steps};
+    const Binding binding{plan.program, op, kernels, storage, steps, packings};
     ASSIGN_OR_RETURN(Step step, std::visit(
                                     [&](const auto& primitive) {
                                       return BindOp(primitive, binding);

@@ -5,6 +5,7 @@
 
 #include "core/base/text.h"
 #include "core/exports/writers.h"
+#include "core/graph/builder.h"
 #include "core/layers/noise.h"
 #include "core/plan/plan.h"
 
@@ -35,6 +36,16 @@ absl::Span<const float> SharedValues(const ops::Buffer& buffer,
 
 }  // namespace exports
 
+namespace {
+
+int64_t UntiedParameterCount(const Graph& graph) {
+  int64_t count = 0;
+  for (const Node& node : graph.nodes()) count += node.ParameterCount();
+  return count;
+}
+
+}  // namespace
+
 absl::StatusOr<Exported> Export(const Graph& graph,
                                 const std::optional<Example>& example,
                                 const ExportOptions& options) try {
@@ -50,9 +61,21 @@ absl::StatusOr<Exported> Export(const Graph& graph,
   if (options.format == ExportFormat::kOnnx) {
     return exports::WriteOnnx(graph, options.name);
   }
-  return options.format == ExportFormat::kCpp
-             ? exports::WriteCppHeader(graph, example, options)
-             : exports::WriteRltools(graph, example);
+  if (options.format == ExportFormat::kCpp)
+    return exports::WriteCppHeader(graph, example, options);
+  const int64_t untied = UntiedParameterCount(graph);
+  if (untied > kMaxParameterCount) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "RLtools cannot tie weights, and a copy for each layer passes the "
+        "limit of %d parameters; export it as ONNX",
+        kMaxParameterCount));
+  }
+  ASSIGN_OR_RETURN(Exported exported, exports::WriteRltools(graph, example));
+  if (untied > graph.ParameterCount()) {
+    exported.notices.emplace_back(
+        "RLtools cannot tie weights, so each layer has a copy of its own.");
+  }
+  return exported;
 } catch (const std::bad_alloc&) {
   return absl::ResourceExhaustedError(
       "writing it needs more memory than is available");
@@ -65,8 +88,10 @@ int64_t MemoryToExport(const Plan& plan, ExportFormat format) {
                                                                  : 24;
   constexpr int64_t kBytesPerOp = 16 << 10;
   constexpr int64_t kBytesForTables = 32 << 20;
-  int64_t values = std::max(plan.graph->ParameterCount(),
-                            exports::ConstantCount(plan.program)) +
+  const int64_t parameters = format == ExportFormat::kRltools
+                                 ? UntiedParameterCount(*plan.graph)
+                                 : plan.graph->ParameterCount();
+  int64_t values = std::max(parameters, exports::ConstantCount(plan.program)) +
                    plan.state_size();
   if (format != ExportFormat::kOnnx) {
     values += 2 * (plan.input_size() + plan.output_size()) + plan.arena_size;

@@ -60,6 +60,8 @@ class OnnxBuilder {
   // These two are for a shared buffer. Its tensor has no axis of rows.
   absl::Span<const float> Values(ops::BufferId id) const;
   std::string Shared(ops::BufferId id, const Shape& shape);
+  // The name of a convolution's weights in ONNX's order. Empty until it is set.
+  std::string& Filters(ops::BufferId id) { return filters_[id]; }
 
   // `x` with a row for each of the first input's.
   std::string EveryRow(const Rows& x);
@@ -79,6 +81,7 @@ class OnnxBuilder {
   std::string scope_;
   std::map<ops::BufferId, Rows> rows_;
   std::map<ops::BufferId, std::pair<std::string, Shape>> shared_;
+  std::map<ops::BufferId, std::string> filters_;
   std::map<Shape, std::string> lists_;
   int64_t table_room_ = int64_t{1} << 20;
 };

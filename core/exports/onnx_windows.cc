@@ -75,11 +75,8 @@ absl::Status PoolAxis(ops::Pool::Method method, const ops::Window& w,
   return absl::OkStatus();
 }
 
-}  // namespace
-
-Rows OnnxConvolution(const ops::Convolution& c, const ops::Op& op,
-                     OnnxBuilder& b) {
-  const absl::Span<const float> stored = b.Values(op.inputs[1]);
+std::string AddFilters(const ops::Convolution& c,
+                       absl::Span<const float> stored, OnnxBuilder& b) {
   const int64_t depth = c.channels / c.groups;
   const int64_t taps = c.height.kernel * c.width.kernel;
   std::vector<float> weights(stored.size());
@@ -88,8 +85,16 @@ Rows OnnxConvolution(const ops::Convolution& c, const ops::Op& op,
     weights[(filter * depth + at % depth) * taps + at / depth % taps] =
         stored[at];
   }
-  std::vector<std::string> others = {
-      b.Floats(weights, {c.filters, depth, c.height.kernel, c.width.kernel})};
+  return b.Floats(weights, {c.filters, depth, c.height.kernel, c.width.kernel});
+}
+
+}  // namespace
+
+Rows OnnxConvolution(const ops::Convolution& c, const ops::Op& op,
+                     OnnxBuilder& b) {
+  std::string& filters = b.Filters(op.inputs[1]);
+  if (filters.empty()) filters = AddFilters(c, b.Values(op.inputs[1]), b);
+  std::vector<std::string> others = {filters};
   if (c.bias) others.push_back(b.Shared(op.inputs[2], {c.filters}));
   return OverWindows("Conv", c.height, c.width, c.channels, c.filters, op,
                      others, {{"group", c.groups}}, b);

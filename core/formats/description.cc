@@ -12,6 +12,7 @@
 #include "core/layers/activation.h"
 #include "core/layers/combination.h"
 #include "core/layers/registry.h"
+#include "core/layers/standardize.h"
 
 namespace reflexd {
 namespace {
@@ -49,11 +50,19 @@ bool StatesAreImplied(const Graph& graph) {
 class Writer {
  public:
   Writer(const Graph& graph, const TensorEncoder& encode)
-      : graph_(graph), encode_(encode), implied_(StatesAreImplied(graph)) {}
+      : graph_(graph), encode_(encode), implied_(StatesAreImplied(graph)) {
+    for (const Node& node : graph.nodes()) {
+      for (const Parameter& parameter : node.parameters) {
+        has_ties_ |=
+            !owners_.try_emplace(parameter.tensor.get(), &node, &parameter)
+                 .second;
+      }
+    }
+  }
 
   Json Write(const std::optional<Example>& example) const {
     Json json;
-    json.Add("format_version", {double{kFormatVersion}});
+    json.Add("format_version", {has_ties_ ? 2.0 : 1.0});
     if (!graph_.metadata().empty()) {
       Json metadata;
       for (const auto& [key, text] : graph_.metadata())
@@ -124,7 +133,15 @@ class Writer {
           name, encode_(absl::StrCat("layers/", node.name, "/", name), tensor));
     };
     for (const Parameter& parameter : node.parameters) {
-      add(parameter.name, *parameter.tensor);
+      const auto [owner, first] = owners_.at(parameter.tensor.get());
+      if (first == &parameter) {
+        add(parameter.name, *parameter.tensor);
+        continue;
+      }
+      Json tie;
+      tie.Add("same_as", {owner->name});
+      if (first->name != parameter.name) tie.Add("parameter", {first->name});
+      parameters.Add(parameter.name, std::move(tie));
     }
     std::vector<ValueId> inputs = node.inputs;
     if (implied_) {
@@ -164,6 +181,9 @@ class Writer {
   const Graph& graph_;
   const TensorEncoder& encode_;
   const bool implied_;
+  // The first use of each tensor, which holds its values.
+  std::map<const Tensor*, std::pair<const Node*, const Parameter*>> owners_;
+  bool has_ties_ = false;
 };
 
 absl::StatusOr<std::string> TextOr(const Json& json, absl::string_view key,
@@ -369,6 +389,7 @@ class Reader {
     }
     RETURN_IF_ERROR(Within(context, ReadParameters(json, spec)));
     ASSIGN_OR_RETURN(last_, builder_.AddNode(std::move(spec)));
+    node_numbers_[name] = builder_.nodes().size() - 1;
     if (json.Find("activation") == nullptr) return absl::OkStatus();
     return Within(context, ReadActivation(json, name));
   }
@@ -421,15 +442,49 @@ class Reader {
         spec.parameters[name] = {};  // The builder refuses it by name.
         return absl::OkStatus();
       }
+      if (value.As<Json::Object>() != nullptr) {
+        RETURN_IF_ERROR(Within("parameter " + Quote(name),
+                               ReadTie(value, name, signature, spec)));
+        continue;
+      }
       ASSIGN_OR_RETURN(
           spec.parameters[name],
           Within("parameter " + Quote(name), ReadTensor(value, found->second)));
     }
     for (const ParameterSpec& wanted : signature.parameters) {
-      if (spec.parameters.contains(wanted.name)) continue;
+      if (spec.parameters.contains(wanted.name) ||
+          spec.shared.contains(wanted.name))
+        continue;
       RETURN_IF_ERROR(
           Within("parameter " + Quote(wanted.name), CountMissing(wanted)));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadTie(const Json& json, const std::string& name,
+                       const Signature& signature, NodeSpec& spec) const {
+    RETURN_IF_ERROR(json.CheckKeys({"same_as", "parameter"}));
+    ASSIGN_OR_RETURN(const std::string layer, json.Text("same_as"));
+    ASSIGN_OR_RETURN(const std::string theirs, TextOr(json, "parameter", name));
+    const auto number = node_numbers_.find(layer);
+    if (number == node_numbers_.end())
+      return Invalid("no earlier layer is named %s", Quote(layer));
+    const Node& owner = builder_.nodes()[number->second];
+    if (owner.layer->type() == Standardize::kType ||
+        spec.layer->type() == Standardize::kType ||
+        std::ranges::count(signature.parameters, name, &ParameterSpec::name) ==
+            0) {
+      return Invalid(
+          "a normalizer's statistics and an initial state cannot be tied; give "
+          "it values of its own");
+    }
+    const auto found =
+        std::ranges::find(owner.parameters, theirs, &Parameter::name);
+    if (found == owner.parameters.end()) {
+      return Invalid("layer %s has no parameter %s", Quote(layer),
+                     Quote(theirs));
+    }
+    spec.shared[name] = found->tensor;
     return absl::OkStatus();
   }
 
@@ -487,6 +542,7 @@ class Reader {
   std::optional<ValueId> last_;  // What a layer without 'inputs' reads.
   // The name of a layer with an 'activation' stands for the activated result.
   std::map<std::string, ValueId> activated_;
+  std::map<std::string, size_t> node_numbers_;
   bool several_outputs_ = false;
   int64_t layers_ = 0;
   int64_t generated_ = 0;

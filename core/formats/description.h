@@ -13,7 +13,8 @@
 
 namespace reflexd {
 
-inline constexpr int64_t kFormatVersion = 1;
+// Version 2 added tied parameters. A model without any is written as version 1.
+inline constexpr int64_t kFormatVersion = 2;
 
 // The values that a description may ask for by a seed or by one number for all.
 inline constexpr int64_t kMaxGeneratedValues = int64_t{1} << 27;

@@ -1,5 +1,6 @@
 #include "core/formats/digest.h"
 
+#include <map>
 #include <vector>
 
 #include "core/base/sha256.h"
@@ -74,6 +75,7 @@ std::string WeightsDigest(const Graph& graph) {
     hasher.Add(*state.initial);
     hasher.Add(numbers[state.next]);
   }
+  std::map<const Tensor*, int64_t> tensor_numbers;
   hasher.Add(std::ssize(graph.nodes()));
   for (const Node& node : graph.nodes()) {
     hasher.Add(node.layer->type());
@@ -82,7 +84,13 @@ std::string WeightsDigest(const Graph& graph) {
     if (node.layer->type() == Standardize::kType) continue;
     hasher.Add(node.layer->options());
     for (const Parameter& parameter : node.parameters) {
-      hasher.Add(*parameter.tensor);
+      const auto [entry, is_new] = tensor_numbers.try_emplace(
+          parameter.tensor.get(), std::ssize(tensor_numbers));
+      if (is_new) {
+        hasher.Add(*parameter.tensor);
+      } else {
+        hasher.Add(-1 - entry->second);  // A tensor starts with its rank.
+      }
     }
   }
   for (const Port& port : graph.outputs()) hasher.Add(numbers[port.value]);

@@ -258,6 +258,7 @@ class NoisePlacement {
       for (std::string& input : part.inputs) input = names[input];
       names[part.name] = Add("stddev/" + part.name, part.layer, part.inputs);
       draft_.layers.back().parameters = std::move(part.parameters);
+      draft_.layers.back().shared = std::move(part.shared);
     }
     const std::string stddev = names[parts.outputs[0].value];
     const GraphDraft::Part* last = draft_.Find(stddev);

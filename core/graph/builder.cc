@@ -237,13 +237,10 @@ absl::StatusOr<std::vector<ValueId>> GraphBuilder::AddCarriedStates(
 
 absl::StatusOr<Parameter> GraphBuilder::TakeParameter(
     NodeSpec& spec, const ParameterSpec& wanted) {
-  ASSIGN_OR_RETURN(const int64_t count,
-                   CheckedElementCount(wanted.shape, kMaxParameterCount));
-  parameter_count_ += count;
-  if (parameter_count_ > kMaxParameterCount) {
-    return Invalid("the model has more than the limit of %d parameters",
-                   kMaxParameterCount);
-  }
+  if (spec.shared.contains(wanted.name) &&
+      !spec.parameters.contains(wanted.name))
+    return TakeShared(spec, wanted);
+  RETURN_IF_ERROR(CountParameter(wanted.shape));
   Tensor tensor;
   if (auto given = spec.parameters.extract(wanted.name)) {
     tensor = std::move(given.mapped());
@@ -255,8 +252,36 @@ absl::StatusOr<Parameter> GraphBuilder::TakeParameter(
     return Invalid("it is missing; shape %s is needed",
                    ShapeText(wanted.shape));
   }
-  return Parameter{wanted.name, wanted.trained,
-                   std::make_shared<const Tensor>(std::move(tensor))};
+  auto held = std::make_shared<const Tensor>(std::move(tensor));
+  first_uses_[held.get()] = wanted;
+  return Parameter{wanted.name, wanted.trained, std::move(held)};
+}
+
+absl::StatusOr<Parameter> GraphBuilder::TakeShared(
+    const NodeSpec& spec, const ParameterSpec& wanted) {
+  const std::shared_ptr<const Tensor>& tensor = spec.shared.at(wanted.name);
+  const auto [entry, is_new] = first_uses_.try_emplace(tensor.get(), wanted);
+  const ParameterSpec& first = entry->second;
+  if (is_new) RETURN_IF_ERROR(CountParameter(wanted.shape));
+  if (is_new || first.shape != wanted.shape ||
+      first.may_be_infinite != wanted.may_be_infinite)
+    RETURN_IF_ERROR(CheckTensor(*tensor, wanted.shape, wanted.may_be_infinite));
+  if (first.trained != wanted.trained) {
+    return Invalid(
+        "it is tied to a '%s', and only one of the two is trained; give it "
+        "values of its own",
+        first.name);
+  }
+  return Parameter{wanted.name, wanted.trained, tensor};
+}
+
+absl::Status GraphBuilder::CountParameter(const Shape& shape) {
+  ASSIGN_OR_RETURN(const int64_t count,
+                   CheckedElementCount(shape, kMaxParameterCount));
+  parameter_count_ += count;
+  if (parameter_count_ <= kMaxParameterCount) return absl::OkStatus();
+  return Invalid("the model has more than the limit of %d parameters",
+                 kMaxParameterCount);
 }
 
 absl::Status GraphBuilder::CheckKnown(ValueId value) const {

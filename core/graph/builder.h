@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,7 +12,7 @@
 
 namespace reflexd {
 
-inline constexpr int64_t kMaxNodes = 10'000;
+inline constexpr int64_t kMaxNodes = 100'000;
 inline constexpr int64_t kMaxPorts =
     256;  // Of inputs, outputs and states each.
 inline constexpr int64_t kMaxNodeInputs = 1024;
@@ -31,6 +32,10 @@ struct Initializer {
   uint64_t seed = 0;
 };
 
+// By the parameter's name. Layers that are given one tensor are tied: it is
+// held, stored and trained once.
+using SharedParameters = std::map<std::string, std::shared_ptr<const Tensor>>;
+
 struct NodeSpec {
   std::string name;
   LayerPtr layer;
@@ -41,6 +46,7 @@ struct NodeSpec {
   std::map<std::string, Tensor> parameters;
   // Without one, a missing parameter is an error.
   std::optional<Initializer> initializer;
+  SharedParameters shared;  // For those that `parameters` lacks.
 };
 
 // Assembles a Graph, checking each part as it arrives. Errors name the layer
@@ -64,6 +70,7 @@ class GraphBuilder {
   absl::Status SetMetadata(const std::string& key, std::string value);
 
   absl::StatusOr<ValueId> Find(const std::string& name) const;
+  const std::vector<Node>& nodes() const { return graph_.nodes(); }
   const Shape& shape(ValueId value) const { return graph_.shape(value); }
 
   absl::StatusOr<Graph> Build() &&;
@@ -74,11 +81,15 @@ class GraphBuilder {
   absl::StatusOr<std::vector<ValueId>> AddCarriedStates(NodeSpec& spec);
   absl::StatusOr<Parameter> TakeParameter(NodeSpec& spec,
                                           const ParameterSpec& wanted);
+  absl::StatusOr<Parameter> TakeShared(const NodeSpec& spec,
+                                       const ParameterSpec& wanted);
+  absl::Status CountParameter(const Shape& shape);
   absl::Status CheckKnown(ValueId value) const;
 
   Graph graph_;
   std::map<std::string, ValueId> by_name_;
   int64_t parameter_count_ = 0;
+  std::map<const Tensor*, ParameterSpec> first_uses_;
 };
 
 }  // namespace reflexd

@@ -71,12 +71,22 @@ GraphDraft GraphDraft::Of(const Graph& graph) {
     draft.states.push_back(
         {name_of(state.current), name_of(state.next), *state.initial});
   }
+  std::map<const Tensor*, int> uses;
+  for (const Node& node : graph.nodes()) {
+    for (const Parameter& parameter : node.parameters)
+      ++uses[parameter.tensor.get()];
+  }
   for (const Node& node : graph.nodes()) {
     Part& part = draft.layers.emplace_back(Part{node.name, node.layer});
     for (const ValueId input : node.inputs)
       part.inputs.push_back(name_of(input));
-    for (const Parameter& parameter : node.parameters)
-      part.parameters[parameter.name] = *parameter.tensor;
+    for (const Parameter& parameter : node.parameters) {
+      if (uses[parameter.tensor.get()] > 1) {
+        part.shared[parameter.name] = parameter.tensor;
+      } else {
+        part.parameters[parameter.name] = *parameter.tensor;
+      }
+    }
   }
   return draft;
 }
@@ -120,7 +130,8 @@ absl::StatusOr<Graph> GraphDraft::Build() const {
   ASSIGN_OR_RETURN(const std::vector<size_t> order, RunningOrder(*this));
   for (const size_t index : order) {
     const Part& part = layers[index];
-    NodeSpec spec{part.name, part.layer, {}, part.parameters, part.initializer};
+    NodeSpec spec{part.name,       part.layer,       {},
+                  part.parameters, part.initializer, part.shared};
     for (const std::string& input : part.inputs) {
       ASSIGN_OR_RETURN(spec.inputs.emplace_back(), builder.Find(input));
     }

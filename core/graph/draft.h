@@ -34,6 +34,7 @@ struct GraphDraft {
     std::vector<std::string> inputs;
     std::map<std::string, Tensor> parameters;
     std::optional<Initializer> initializer;
+    SharedParameters shared;
   };
 
   static GraphDraft Of(const Graph& graph);

@@ -1,5 +1,6 @@
 #include "core/graph/graph.h"
 
+#include <set>
 #include <utility>
 
 #include "core/base/status.h"
@@ -43,6 +44,7 @@ absl::StatusOr<Graph> Graph::WithNode(
 
 absl::StatusOr<Graph> Graph::WithValues(std::vector<Node> nodes,
                                         std::vector<State> states) const {
+  std::set<const Tensor*> checked;
   for (size_t n = 0; n < nodes.size(); ++n) {
     const std::string context = "layer " + Quote(nodes[n].name);
     std::vector<absl::Span<const float>> values;
@@ -50,7 +52,8 @@ absl::StatusOr<Graph> Graph::WithValues(std::vector<Node> nodes,
       const bool changed =
           parameter.tensor != nodes_[n].parameters[values.size()].tensor;
       values.emplace_back(parameter.tensor->values);
-      if (changed && FindNonFinite(values.back())) {
+      if (changed && checked.insert(parameter.tensor.get()).second &&
+          FindNonFinite(values.back())) {
         return Invalid("%s: '%s' is not finite", context, parameter.name);
       }
     }
@@ -70,7 +73,13 @@ absl::StatusOr<Graph> Graph::WithValues(std::vector<Node> nodes,
 
 int64_t Graph::ParameterCount() const {
   int64_t count = 0;
-  for (const Node& node : nodes_) count += node.ParameterCount();
+  std::set<const Tensor*> counted;
+  for (const Node& node : nodes_) {
+    for (const Parameter& parameter : node.parameters) {
+      if (counted.insert(parameter.tensor.get()).second)
+        count += std::ssize(parameter.tensor->values);
+    }
+  }
   return count;
 }
 

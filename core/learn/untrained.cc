@@ -89,7 +89,10 @@ void RedrawDenseLayers(const Graph& graph, ValueId output,
     if (node->layer->type() != Combination::kType ||
         frozen.contains(node->name))
       continue;
-    auto& parameters = draft.Find(node->name)->parameters;
+    GraphDraft::Part& part = *draft.Find(node->name);
+    // Tied layers have no one gain that suits them all.
+    if (!part.shared.empty()) continue;
+    auto& parameters = part.parameters;
     Tensor& weights = parameters.at("weights");
     // The old weights take part, so that a description's seed still counts.
     Random random(

@@ -1,6 +1,8 @@
 #include "core/plan/fusion.h"
 
 #include <algorithm>
+#include <map>
+#include <optional>
 #include <utility>
 
 #include "core/ops/emitter.h"
@@ -58,30 +60,54 @@ bool IsPerFeature(const ops::Program& program, const Op& op, size_t i,
           (map.extents.back() == width && map.strides[i].back() == 1));
 }
 
-// Makes `linear` compute its result times `scale`, plus `shift`.
-void Fold(ops::Program& program, LinearOp& linear, BufferId scale,
-          BufferId shift) {
+// A scaled copy of weights. Each has at most one, however many ops read it.
+struct ScaledWeights {
+  BufferId scale = 0;
+  BufferId result = 0;
+};
+using ScaledCopies = std::map<BufferId, ScaledWeights>;
+
+std::optional<BufferId> Scaled(ops::Program& program, BufferId weights,
+                               BufferId scale, ScaledCopies& copies) {
+  const std::vector<float>& gains = program.buffers[scale].data->values;
+  if (const auto copy = copies.find(weights); copy != copies.end()) {
+    if (program.buffers[copy->second.scale].data->values != gains) return {};
+    return copy->second.result;
+  }
+  Tensor scaled = *program.buffers[weights].data;
+  const size_t depth = scaled.values.size() / gains.size();
+  for (size_t unit = 0; unit < gains.size(); ++unit) {
+    for (size_t k = 0; k < depth; ++k)
+      scaled.values[unit * depth + k] *= gains[unit];
+  }
+  const BufferId result =
+      ops::Emitter(program).Constant(std::move(scaled)).buffer;
+  copies[weights] = {scale, result};
+  return result;
+}
+
+// Makes `linear` compute its result times `scale`, plus `shift`, if it can.
+bool Fold(ops::Program& program, LinearOp& linear, BufferId scale,
+          BufferId shift, ScaledCopies& copies) {
   const auto data = [&](BufferId id) { return program.buffers[id].data; };
   std::vector<BufferId>& inputs = linear.op.inputs;
-  Tensor weights = *data(inputs[1]);
+  const std::optional<BufferId> weights =
+      Scaled(program, inputs[1], scale, copies);
+  if (!weights) return false;
   Tensor bias = *data(shift);
-  const size_t depth = weights.values.size() / linear.width;
-  for (int64_t unit = 0; unit < linear.width; ++unit) {
-    const float gain = data(scale)->values[unit];
-    for (size_t k = 0; k < depth; ++k) weights.values[unit * depth + k] *= gain;
-    if (inputs.size() > 2) {
-      bias.values[unit] += gain * data(inputs[2])->values[unit];
-    }
+  for (int64_t unit = 0; inputs.size() > 2 && unit < linear.width; ++unit) {
+    bias.values[unit] +=
+        data(scale)->values[unit] * data(inputs[2])->values[unit];
   }
-  ops::Emitter emitter(program);
-  inputs = {inputs[0], emitter.Constant(std::move(weights)).buffer,
-            emitter.Constant(std::move(bias)).buffer};
+  inputs = {inputs[0], *weights,
+            ops::Emitter(program).Constant(std::move(bias)).buffer};
   if (linear.convolution != nullptr) linear.convolution->bias = true;
+  return true;
 }
 
 // Makes `linear` do the work of `next`, whose input number `i` is its result.
 bool Absorb(ops::Program& program, LinearOp linear, const Op& next, size_t i,
-            Fusion fusion) {
+            Fusion fusion, ScaledCopies& copies) {
   const Nonlinearity f = next.As<ops::Map>()->f;
   const auto size = [&](BufferId id) { return program.buffers[id].size; };
   const int64_t result = size(next.outputs[0]);
@@ -95,8 +121,7 @@ bool Absorb(ops::Program& program, LinearOp linear, const Op& next, size_t i,
   if (f.function == Function::kMultiplyAdd && i == 0 &&
       IsPerFeature(program, next, 1, linear.width) &&
       IsPerFeature(program, next, 2, linear.width)) {
-    Fold(program, linear, next.inputs[1], next.inputs[2]);
-    return true;
+    return Fold(program, linear, next.inputs[1], next.inputs[2], copies);
   }
   if (f.function != Function::kAdd || linear.convolution == nullptr) {
     return false;
@@ -132,13 +157,14 @@ void Fuse(ops::Program& program, Fusion fusion) {
   for (const Op& op : program.ops) {
     for (const BufferId input : op.inputs) ++reads[input];
   }
+  ScaledCopies copies;
   std::vector<Op*> producers(reads.size());
   for (Op& op : program.ops) {
     for (size_t i = 0; op.As<ops::Map>() != nullptr && i < op.inputs.size();
          ++i) {
       Op* producer = producers[op.inputs[i]];
       if (producer == nullptr || reads[op.inputs[i]] != 1 ||
-          !Absorb(program, LinearOp(*producer), op, i, fusion)) {
+          !Absorb(program, LinearOp(*producer), op, i, fusion, copies)) {
         continue;
       }
       // It takes the later place, by which a residual has been computed.

@@ -1,5 +1,6 @@
 #include "core/plan/lower.h"
 
+#include <map>
 #include <utility>
 
 #include "core/base/status.h"
@@ -36,6 +37,15 @@ absl::StatusOr<Lowered> LowerGraph(const Graph& graph,
         options.resets ? Select(resets, initial, current) : current;
   }
 
+  // Tied layers read one buffer, so a backend holds it once, and its gradient
+  // is the sum of theirs.
+  std::map<const Tensor*, ops::Term> constants;
+  const auto constant = [&](const std::shared_ptr<const Tensor>& tensor) {
+    const auto [entry, is_new] = constants.try_emplace(tensor.get());
+    if (is_new) entry->second = emitter.Constant(tensor);
+    return entry->second;
+  };
+
   int64_t normalizers = 0;
   for (const Node& node : graph.nodes()) {
     emitter.set_node(&node);
@@ -58,7 +68,7 @@ absl::StatusOr<Lowered> LowerGraph(const Graph& graph,
       const ops::Term& term = in.parameters.emplace_back(
           swappable ? emitter.NewBuffer(kNormalizers, parameter.tensor->shape,
                                         normalizers)
-                    : emitter.Constant(parameter.tensor));
+                    : constant(parameter.tensor));
       if (swappable) normalizers += term.size();
       buffers.push_back(term.buffer);
     }

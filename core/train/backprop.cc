@@ -402,11 +402,16 @@ absl::StatusOr<Graph> Backprop::CurrentGraph() const {
   for (const ops::Op& op : program_.ops) {
     for (const ops::BufferId output : op.outputs) changes[output] = true;
   }
+  // So that tied layers stay tied.
+  std::map<ops::BufferId, std::shared_ptr<const Tensor>> current;
   const auto read = [&](ops::BufferId id,
                         std::shared_ptr<const Tensor>& tensor) -> absl::Status {
     if (!changes[id]) return absl::OkStatus();
-    ASSIGN_OR_RETURN(Tensor values, Get(At(id), {}, tensor->shape));
-    tensor = std::make_shared<const Tensor>(std::move(values));
+    if (!current.contains(id)) {
+      ASSIGN_OR_RETURN(Tensor values, Get(At(id), {}, tensor->shape));
+      current[id] = std::make_shared<const Tensor>(std::move(values));
+    }
+    tensor = current[id];
     return absl::OkStatus();
   };
   std::vector<Node> nodes = graph_.nodes();

@@ -90,11 +90,19 @@ absl::Status Backprop::Derive(const BackpropOptions& options) {
     trained_size_ += Aligned(ElementCount(shape));
     wanted.push_back(id);
   };
+  // A tied tensor is trained once, and not at all if one of its layers is
+  // frozen.
+  std::set<ops::BufferId> settled;
+  for (size_t n = 0; n < graph_.nodes().size(); ++n) {
+    if (!learns(graph_.nodes()[n]))
+      settled.insert(parameters_[n].begin(), parameters_[n].end());
+  }
   for (size_t n = 0; n < graph_.nodes().size(); ++n) {
     const Node& node = graph_.nodes()[n];
-    for (size_t p = 0; learns(node) && p < node.parameters.size(); ++p) {
+    for (size_t p = 0; p < node.parameters.size(); ++p) {
       const Parameter& parameter = node.parameters[p];
-      if (!parameter.trained) continue;
+      if (!parameter.trained || !settled.insert(parameters_[n][p]).second)
+        continue;
       train(node.name + "." + parameter.name, parameter.tensor->shape,
             parameters_[n][p]);
     }

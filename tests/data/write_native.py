@@ -1,6 +1,6 @@
-"""Writes native_v1.safetensors from the layout in docs/models.md alone.
+"""Writes native_v*.safetensors from the layout in docs/models.md alone.
 
-Every later release must open that file, so there is no need to run this again.
+Every later release must open those files, so there is no need to run this again.
 """
 
 import hashlib
@@ -11,14 +11,13 @@ import numpy as np
 from safetensors.numpy import save_file
 
 
-def main() -> None:
+def write_v1() -> None:
     values = {
         "w": [[1, 2], [-3, -4]],
         "b": [0.5, 0],
         "x": [[[-1, 0]]],
         "y": [[[0, 3]]],
     }
-    tensors = {name: np.array(each, np.float32) for name, each in values.items()}
     layer = {
         "type": "combination",
         "out": 2,
@@ -31,21 +30,37 @@ def main() -> None:
         "inputs": {"input": "x"},
         "outputs": {"output": "y"},
     }
-    graph = json.dumps(
+    write(1, values, {"layers": [layer], "example": example})
+
+
+def write_v2() -> None:
+    values = {"w": [[1, 2], [3, 4]], "a": [1, -1], "b": [0, 1]}
+    layers = [
         {
-            "format_version": 1,
-            "inputs": [{"shape": [2]}],
-            "layers": [layer],
-            "example": example,
+            "name": name,
+            "type": "combination",
+            "out": 2,
+            "parameters": {"weights": weights, "bias": name},
         }
+        for name, weights in (("a", "w"), ("b", {"same_as": "a"}))
+    ]
+    write(2, values, {"layers": layers})
+
+
+def write(version: int, values: dict[str, list], members: dict[str, object]) -> None:
+    tensors = {name: np.array(each, np.float32) for name, each in values.items()}
+    graph = json.dumps(
+        {"format_version": version, "inputs": [{"shape": [2]}]} | members
     )
     checksum = hashlib.sha256(graph.encode())
     for name, tensor in sorted(tensors.items()):
         shape = ",".join(map(str, tensor.shape))
         checksum.update(f"\n{name}\n{shape}\n".encode() + tensor.tobytes())
     metadata = {"reflexd.graph": graph, "reflexd.sha256": checksum.hexdigest()}
-    save_file(tensors, Path(__file__).with_name("native_v1.safetensors"), metadata)
+    path = Path(__file__).with_name(f"native_v{version}.safetensors")
+    save_file(tensors, path, metadata)
 
 
 if __name__ == "__main__":
-    main()
+    write_v1()
+    write_v2()

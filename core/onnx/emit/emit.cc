@@ -45,7 +45,16 @@ class Emitter {
         input_names_(input_names),
         always_draws_(always_draws) {}
 
+  void EmitAll(const Refs& terms) {
+    for (const Ref term : terms) {
+      if (term->op == Op::kDense) ++dense_uses_[term->inputs[1]];
+    }
+    for (const Ref term : terms) Emit(term);
+  }
+
+ private:
   void Emit(Ref term) {
+    w_.set_origin(term->origin);
     switch (term->op) {
       case Op::kInput:
       case Op::kConstant:
@@ -108,7 +117,6 @@ class Emitter {
     }
   }
 
- private:
   ValueId RowMajorValue(Ref x, const Shape& shape) {
     return w_.Get(x, RowMajor(x->size()), shape);
   }
@@ -356,7 +364,11 @@ class Emitter {
     const int64_t out = weights->shape[0];
     const int64_t columns = weights->shape[1];
     Layout layout = w_.LayoutNow(x);
-    if (!SplitRows(layout, columns)) layout = RowMajor(x->size());
+    const std::optional<RowsAndColumns> now = SplitRows(layout, columns);
+    // Tied layers need one order between them.
+    if (!now ||
+        (dense_uses_[weights] > 1 && Tidy(now->columns) != RowMajor(columns)))
+      layout = RowMajor(x->size());
     RowsAndColumns split = *SplitRows(layout, columns);
     split.columns.insert(split.columns.begin(), {out, columns});
     LayerBuilder::Parameters parameters = {
@@ -462,14 +474,15 @@ class Emitter {
   LayerBuilder& w_;
   const std::map<Ref, std::string>& input_names_;
   const bool always_draws_;
+  std::map<Ref, int> dense_uses_;  // Of weights.
 };
 
 }  // namespace
 
 void Emit(Program& program, LayerBuilder& layer_builder, const Refs& outputs,
           const std::map<Ref, std::string>& input_names, bool always_draws) {
-  Emitter emitter(program, layer_builder, input_names, always_draws);
-  for (const Ref term : Reachable(outputs)) emitter.Emit(term);
+  Emitter(program, layer_builder, input_names, always_draws)
+      .EmitAll(Reachable(outputs));
 }
 
 }  // namespace reflexd::onnx_import

@@ -1,9 +1,32 @@
 #include "core/onnx/emit/layer_builder.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "core/layers/registry.h"
 
 namespace reflexd::onnx_import {
+namespace {
+
+bool MayBeTied(const std::string& type) {
+  return type == "combination" || type == "convolution" || type == "gru" ||
+         type == "lstm" || type == "layer_norm" || type == "batch_norm";
+}
+
+// Whether two layers that read this constant were tied by the model's author.
+// Equal small constants are one term, and exporters merge the zeros and ones
+// that biases and norms start from.
+bool IsTelling(Ref constant) {
+  constexpr int64_t kLargestMerged = 1024;
+  if (constant->size() <= kSmallConstant) return false;
+  if (constant->size() > kLargestMerged && constant->rank() > 1) return true;
+  for (int64_t i = 1; i < constant->size(); ++i) {
+    if (constant->at(i) != constant->at(0)) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 void OrRefuse(const absl::Status& status) {
   if (!status.ok()) Refuse("%s", status.message());
@@ -25,12 +48,36 @@ ValueId LayerBuilder::Add(const std::string& type, const Options& options,
   ++layers_;
   NodeSpec spec{name, OrRefuse(MakeLayer(type, options)), std::move(inputs)};
   for (const auto& [key, constant] : parameters) {
-    const std::vector<float>& values =
-        p_.Cast(constant, Type::kFloat)->values->floats;
-    p_.budget().SpendBytes(std::ssize(values) * int64_t{sizeof(float)});
-    spec.parameters[key] = {constant->shape, values};
+    if (!MayBeTied(type)) {
+      spec.parameters[key] = ValuesOf(constant);
+      continue;
+    }
+    std::shared_ptr<const Tensor>& tensor = tensors_[KeyOf(key, parameters)];
+    if (!tensor) tensor = std::make_shared<const Tensor>(ValuesOf(constant));
+    spec.shared[key] = tensor;
   }
   return OrRefuse(builder_.AddNode(std::move(spec)));
+}
+
+LayerBuilder::TieKey LayerBuilder::KeyOf(const std::string& name,
+                                         const Parameters& parameters) const {
+  const Ref own = parameters.at(name);
+  if (IsTelling(own)) return {name, own, {}, ""};
+  Refs telling;
+  Refs all;
+  for (const auto& [key, constant] : parameters) {
+    if (IsTelling(constant)) telling.push_back(constant);
+    all.push_back(constant);
+  }
+  if (!telling.empty()) return {name, own, telling, ""};
+  return {name, own, all, origin_};
+}
+
+Tensor LayerBuilder::ValuesOf(Ref constant) {
+  const std::vector<float>& values =
+      p_.Cast(constant, Type::kFloat)->values->floats;
+  p_.budget().SpendBytes(std::ssize(values) * int64_t{sizeof(float)});
+  return {constant->shape, values};
 }
 
 void LayerBuilder::Place(Ref term, ValueId value, Layout layout) {

@@ -34,6 +34,10 @@ class LayerBuilder {
   // Keeps layers from taking the name of a port.
   void Reserve(const std::string& name) { names_.insert(name); }
 
+  // The file's node that the following layers come from.
+  void set_origin(std::string origin) { origin_ = std::move(origin); }
+
+  // Layers that read one tensor of the file are tied.
   // By default it is named "<type>_<index>".
   ValueId Add(const std::string& type, const Options& options,
               std::vector<ValueId> inputs, const Parameters& parameters = {},
@@ -59,6 +63,12 @@ class LayerBuilder {
     Layout layout;
   };
 
+  // What parameters must have in common to be tied: their name, their constant,
+  // and unless that is telling, their layer's telling ones or else its node.
+  using TieKey = std::tuple<std::string, Ref, Refs, std::string>;
+
+  TieKey KeyOf(const std::string& name, const Parameters& parameters) const;
+  Tensor ValuesOf(Ref constant);
   ValueId Reshaped(ValueId value, const Shape& shape);
 
   Program& p_;
@@ -69,6 +79,8 @@ class LayerBuilder {
   std::map<std::tuple<ValueId, Shape, Ints>, ValueId> transposed_;
   std::map<std::pair<ValueId, Shape>, ValueId> reshaped_;
   std::map<Ref, ValueId> constants_;
+  std::string origin_;
+  std::map<TieKey, std::shared_ptr<const Tensor>> tensors_;
 };
 
 std::vector<double> AsOption(const Ints& list);

@@ -199,7 +199,7 @@ Ref FuseArithmetic(Rewriter& r, Ref term) {
 // Entities that are each joined to one shared vector before a dense layer: that
 // vector's share of the product is computed once.
 Ref HoistSharedColumns(Rewriter& r, Ref term) {
-  if (term->op != Op::kDense) return nullptr;
+  if (term->op != Op::kDense || !r.Alone(term->inputs[1])) return nullptr;
   const Ref joined = term->inputs[0];
   const int64_t last = term->rank() - 1;
   if (joined->op != Op::kConcat || joined->axes[0] != last ||
@@ -225,12 +225,12 @@ Ref HoistSharedColumns(Rewriter& r, Ref term) {
 }  // namespace
 
 Refs Fuse(Program& program, const Refs& outputs) {
+  const std::set<Ref> pinned = PinnedWeights(outputs);
   Rewriter layers(program);
   const Refs fused = layers.Run(outputs, [&](Ref, Ref term) -> Ref {
-    for (const auto rule : {FuseArithmetic, FuseWeights, FuseAttention}) {
-      if (const Ref better = rule(layers, term)) return better;
-    }
-    return nullptr;
+    if (const Ref better = FuseArithmetic(layers, term)) return better;
+    if (const Ref better = FuseWeights(layers, term, pinned)) return better;
+    return FuseAttention(layers, term);
   });
   Rewriter products(program);
   return products.Run(FuseCells(program, fused), [&](Ref, Ref term) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "core/onnx/terms/rewriter.h"
 
 namespace reflexd::onnx_import {
@@ -12,9 +14,13 @@ Refs Fuse(Program& program, const Refs& outputs);
 // Its parts, each in a file of its own. The first three return null or a
 // replacement for `term`.
 Ref FuseStandardize(Rewriter& rewriter, Ref term);
-Ref FuseWeights(Rewriter& rewriter, Ref term);
+Ref FuseWeights(Rewriter& rewriter, Ref term, const std::set<Ref>& pinned);
 Ref FuseAttention(Rewriter& rewriter, Ref term);
 Refs FuseCells(Program& program, const Refs& outputs);
+
+// The weights that several layers read, with other constants around each. To
+// move those into the weights would untie them, and make a copy for each layer.
+std::set<Ref> PinnedWeights(const Refs& outputs);
 
 // A constant as one number for each entry of `axes` of `shape`, if it varies
 // along no others. Otherwise null.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/onnx/fuse/fuse.h"
 
@@ -16,14 +17,14 @@ Ints OutputAxes(Ref layer) {
 }
 
 // `layer` and then `operation` with `constant`, as one layer. Or null.
-Ref Absorb(Rewriter& r, Ref layer, const std::string& operation, Ref constant,
-           int depth = 0) {
+Ref Absorb(Rewriter& r, const std::set<Ref>& pinned, Ref layer,
+           const std::string& operation, Ref constant, int depth = 0) {
   Program& p = r.p;
   if (!constant->constant() || !r.Alone(layer)) return nullptr;
   Recipe recipe = *layer;
   if ((layer->op == Op::kReshape || layer->op == Op::kTranspose) &&
       constant->size() == 1 && depth < 4) {
-    recipe.inputs[0] = Absorb(r, layer->inputs[0], operation,
+    recipe.inputs[0] = Absorb(r, pinned, layer->inputs[0], operation,
                               p.Reshape(constant, {}), depth + 1);
     return recipe.inputs[0] != nullptr ? p.Make(recipe) : nullptr;
   }
@@ -31,7 +32,8 @@ Ref Absorb(Rewriter& r, Ref layer, const std::string& operation, Ref constant,
   if (layer->is(Op::kBinary, "add") && operation == "add" && depth == 0) {
     for (Ref& part : recipe.inputs) {
       if (part->shape != layer->shape) continue;
-      if (const Ref biased = Absorb(r, part, operation, constant, depth + 1)) {
+      if (const Ref biased =
+              Absorb(r, pinned, part, operation, constant, depth + 1)) {
         part = biased;
         return p.Make(recipe);
       }
@@ -43,6 +45,10 @@ Ref Absorb(Rewriter& r, Ref layer, const std::string& operation, Ref constant,
   if (constant == nullptr) return nullptr;
   Refs& inputs = recipe.inputs;
   const bool scales = operation == "multiply" || operation == "divide";
+  // Such a layer still takes its own bias.
+  if (inputs.size() > 1 && pinned.contains(inputs[1]) &&
+      (scales || inputs.size() > 2))
+    return nullptr;
   if (inputs.size() < 2)
     inputs.push_back(p.Expand(p.Scalar(1), constant->shape));
   if (inputs.size() < 3 && (!scales || layer->op == Op::kLayerNorm)) {
@@ -61,10 +67,10 @@ Ref Absorb(Rewriter& r, Ref layer, const std::string& operation, Ref constant,
   return p.Make(recipe);
 }
 
-Ref AbsorbFollowing(Rewriter& r, Ref term) {
+Ref AbsorbFollowing(Rewriter& r, Ref term, const std::set<Ref>& pinned) {
   const std::string& operation = term->function;
   const auto absorb = [&](Ref layer, Ref constant) {
-    return Absorb(r, layer, operation, constant);
+    return Absorb(r, pinned, layer, operation, constant);
   };
   if (operation == "add" || operation == "multiply") {
     return EitherOrder(term, operation.c_str(), absorb);
@@ -103,9 +109,10 @@ Ref AbsorbBorder(Rewriter& r, Ref convolution) {
 }
 
 // Of a head that gives means and deviations, only the means may be read.
-Ref DropUnreadOutputs(Rewriter& r, Ref slice) {
+Ref DropUnreadOutputs(Rewriter& r, Ref slice, const std::set<Ref>& pinned) {
   const Ref dense = slice->inputs[0];
   if (dense->op != Op::kDense || !r.Alone(dense) ||
+      pinned.contains(dense->inputs[1]) ||
       slice->axes[0] != dense->rank() - 1) {
     return nullptr;
   }
@@ -117,7 +124,62 @@ Ref DropUnreadOutputs(Rewriter& r, Ref slice) {
                    dense->inputs.size() > 2 ? rows(dense->inputs[2]) : nullptr);
 }
 
+bool IsLinear(Ref term) {
+  return term->op == Op::kDense || term->op == Op::kConvolution;
+}
+
+// `term` with only its constant inputs.
+Recipe ConstantPart(Ref term) {
+  Recipe recipe = *term;
+  for (Ref& input : recipe.inputs) {
+    if (!input->constant()) input = nullptr;
+  }
+  if (term->op != Op::kSlice) recipe.shape.clear();
+  return recipe;
+}
+
+// All that might be moved into the weights of `layer`.
+std::vector<Recipe> Surroundings(Ref layer,
+                                 const std::unordered_map<Ref, Refs>& readers) {
+  constexpr int kReach = 12;
+  std::vector<Recipe> found(1);
+  const Ref input = layer->inputs[0];
+  if (Scaled(input).first != input && readers.at(input).size() == 1)
+    found[0] = ConstantPart(input);
+  Ref term = layer;
+  for (int i = 0; i < kReach && readers.at(term).size() == 1; ++i) {
+    term = readers.at(term)[0];
+    if (term == nullptr) break;
+    if (term->op == Op::kReshape || term->op == Op::kTranspose) continue;
+    const bool joins_constant =
+        IsOneOf(term, Op::kBinary, {"add", "subtract", "multiply", "divide"}) &&
+        std::ranges::any_of(term->inputs, &Term::constant);
+    if (!joins_constant && term->op != Op::kSlice) break;
+    found.push_back(ConstantPart(term));
+  }
+  return found;
+}
+
 }  // namespace
+
+std::set<Ref> PinnedWeights(const Refs& outputs) {
+  const Refs terms = Reachable(outputs);
+  std::unordered_map<Ref, Refs> readers;  // Null stands for a port.
+  for (const Ref output : outputs) readers[output].push_back(nullptr);
+  for (const Ref term : terms) {
+    for (const Ref input : term->inputs) readers[input].push_back(term);
+  }
+  std::set<Ref> pinned;
+  std::map<Ref, std::vector<Recipe>> first_uses;
+  for (const Ref term : terms) {
+    if (!IsLinear(term)) continue;
+    const std::vector<Recipe> use = Surroundings(term, readers);
+    const Ref weights = term->inputs[1];
+    if (first_uses.try_emplace(weights, use).first->second != use)
+      pinned.insert(weights);
+  }
+  return pinned;
+}
 
 Ref Along(Program& p, Ref constant, const Shape& shape, const Ints& axes) {
   const Shape given = WithRank(constant->shape, std::ssize(shape));
@@ -135,13 +197,13 @@ bool AllFinite(Program& program, Ref constant) {
   return !FindNonFinite(constant->values->floats);
 }
 
-Ref FuseWeights(Rewriter& rewriter, Ref term) {
-  if (term->op == Op::kBinary) return AbsorbFollowing(rewriter, term);
-  if (term->op == Op::kSlice) return DropUnreadOutputs(rewriter, term);
+Ref FuseWeights(Rewriter& rewriter, Ref term, const std::set<Ref>& pinned) {
+  if (term->op == Op::kBinary) return AbsorbFollowing(rewriter, term, pinned);
+  if (term->op == Op::kSlice) return DropUnreadOutputs(rewriter, term, pinned);
   if (term->op == Op::kConvolution) {
     if (const Ref padded = AbsorbBorder(rewriter, term)) return padded;
   }
-  return term->op == Op::kDense || term->op == Op::kConvolution
+  return IsLinear(term) && !pinned.contains(term->inputs[1])
              ? AbsorbInputScale(rewriter, term)
              : nullptr;
 }

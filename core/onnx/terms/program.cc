@@ -11,9 +11,7 @@
 namespace reflexd::onnx_import {
 namespace {
 
-constexpr size_t kMaxTerms = 250'000;
-// Constants up to this size are told apart by value, and not by identity.
-constexpr int64_t kSmallConstant = 8;
+constexpr size_t kMaxTerms = 750'000;
 
 bool HasWeights(Op op) {
   return op == Op::kDense || op == Op::kConvolution || op == Op::kLayerNorm ||
@@ -62,9 +60,17 @@ Ref Program::Make(Recipe recipe) {
     return found->second;
   }
   auto values = known ? Fold(recipe, budget_) : nullptr;
-  const Ref term = values
-                       ? Constant(recipe.type, recipe.shape, std::move(values))
-                       : &NewTerm(recipe);
+  Ref term = nullptr;
+  if (values == nullptr) {
+    term = &NewTerm(recipe);
+  } else if (size <= kSmallConstant) {
+    term = Constant(recipe.type, recipe.shape, std::move(values));
+  } else {
+    // A term of its own, even if it has the values of its input.
+    Term& folded = NewTerm({.type = recipe.type, .shape = recipe.shape});
+    folded.values = std::move(values);
+    term = &folded;
+  }
   const auto made = made_.emplace(std::move(recipe), term).first;
   if (term->constant()) folded_.emplace(term, &made->first);
   return term;
@@ -79,13 +85,16 @@ Ref Program::Constant(Type type, Shape shape,
     for (const float x : values->floats) {
       recipe.numbers.push_back(std::bit_cast<int32_t>(x));
     }
-    if (const auto found = made_.find(recipe); found != made_.end()) {
-      return found->second;
-    }
+  } else {
+    // A loop's body or a function gives the same tensor each time that it runs.
+    recipe.numbers = {reinterpret_cast<intptr_t>(values.get())};
+  }
+  if (const auto found = made_.find(recipe); found != made_.end()) {
+    return found->second;
   }
   Term& term = NewTerm(recipe);
   term.values = std::move(values);
-  if (small) made_.emplace(std::move(recipe), &term);
+  made_.emplace(std::move(recipe), &term);
   return &term;
 }
 

@@ -9,6 +9,9 @@
 
 namespace reflexd::onnx_import {
 
+// Constants up to this size are told apart by value, and not by identity.
+inline constexpr int64_t kSmallConstant = 8;
+
 // Makes and owns terms. Each method checks its operands and infers the shape.
 // What has only constant inputs becomes a constant, what changes nothing is its
 // input, and the same recipe gives the same term. Axes are never negative.

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMaxDepth = 32;  // Of functions and branches.
 // Of nodes and of the names on them, with functions and loops spelled out.
-constexpr size_t kMaxVisits = 500'000;
+constexpr size_t kMaxVisits = 2'000'000;
 // Further problems are counted as the first of their kind.
 constexpr size_t kMaxUnknownOperators = 224;
 constexpr size_t kMaxOtherProblems = 32;
@@ -189,6 +189,8 @@ class Tracer {
                           });
           Refs outputs = {lowering->second(p_, call)};
           call.Finish();
+          if (node.op == "Identity" && scope.depth == 0)
+            outputs[0] = OwnParameter(node, outputs[0]);
           outputs.insert(outputs.end(), call.further_outputs.begin(),
                          call.further_outputs.end());
           return outputs;
@@ -206,6 +208,17 @@ class Tracer {
       }
     }
     return std::vector(node.outputs.size(), inherited);
+  }
+
+  // PyTorch stores parameters that happen to be equal once, and gives the
+  // others as an Identity of it. They are not tied, so each gets a term of its
+  // own.
+  Ref OwnParameter(const OnnxNode& node, Ref x) {
+    if (!x->constant() || x->type != Type::kFloat ||
+        x->size() <= kSmallConstant || node.outputs.empty() ||
+        !model_.graph.initializers.contains(node.inputs[0]))
+      return x;
+    return p_.Make({Op::kReshape, x->type, x->shape, {x}, node.outputs[0]});
   }
 
   // Adds the body's problems, if it has any, to `inherited`.

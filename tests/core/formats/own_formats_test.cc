@@ -156,8 +156,8 @@ TEST(Json, RefusalsNameThePlaceAndTheCause) {
   refuses(Model(dense, R"("sed": 1)"), {"'sed'", "seed"});
   refuses(Model(dense, R"("seed": -1)"), {"'seed'", "whole"});
   refuses(Model(dense, R"("init": "he")"), {"'he'", "glorot"});
-  refuses(Model(dense, R"("format_version": 2, "new": 1)"),
-          {"version 2", "upgrade"});
+  refuses(Model(dense, R"("format_version": 3, "new": 1)"),
+          {"version 3", "upgrade"});
   refuses(Model(dense, R"("seed": 1, "seed": 2)"), {"'seed'", "twice"});
   refuses(
       Model(dense, R"("seed": 1, "outputs": [{"name": "a"}, {"name": "b"}])"),
@@ -309,8 +309,8 @@ TEST(Native, RefusalsNameTheCause) {
   EXPECT_TRUE(IsInvalid(edited("reflexd.graph", "other"),
                         {"safetensors", "without a Reflexd graph"}));
   EXPECT_TRUE(
-      IsInvalid(edited(R"(format_version\":1)", R"(format_version\":2)"),
-                {"version 2", "upgrade"}));
+      IsInvalid(edited(R"(format_version\":1)", R"(format_version\":3)"),
+                {"version 3", "upgrade"}));
   EXPECT_TRUE(IsInvalid(edited("F32", "BF16"), {"'BF16'"}));
   EXPECT_TRUE(IsInvalid(edited("[0,8]", "[8,16]"), {"overlap"}));
   EXPECT_TRUE(IsInvalid(edited("[2,2]", "[20000,20000]"), {"data_offsets"}));

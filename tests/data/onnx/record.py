@@ -6,12 +6,14 @@ It needs torch, onnx, onnxscript and onnxruntime: python tests/data/onnx/record.
 from itertools import chain
 from pathlib import Path
 
-from cases import record
+from cases import Case, record
+from diffusion import sampler
 from exports import policies
 from operators import operators
 
 if __name__ == "__main__":
-    for case in chain(operators(), policies()):
+    diffusion = Case("diffusion_loop", sampler(3, (4, 8), 2, 8))
+    for case in chain(operators(), policies(), [diffusion]):
         # Constants do not differ from row to row.
         rows = 1 if "folded" in case.name else 2
         record(case, Path(__file__).parent / "recorded", rows)
