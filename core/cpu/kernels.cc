@@ -22,6 +22,7 @@
 #include "core/cpu/layer_norm-inl.h"
 #include "core/cpu/panel-inl.h"
 #include "core/cpu/reductions-inl.h"
+#include "core/cpu/unpacked-inl.h"
 #include "core/cpu/update-inl.h"
 #include "core/cpu/windows-inl.h"
 
@@ -38,6 +39,7 @@ const Kernels* Table() {
       .gates = Gates,
       .gates_gradient = GatesGradient,
       .multiply_panel = MultiplyPanel,
+      .multiply_unpacked = MultiplyUnpacked,
       .dot_lines = DotLines,
       .depthwise = Depthwise,
       .pool = Pool,

@@ -107,6 +107,9 @@ struct Kernels {
   void (*gates_gradient)(const ops::Gates& op, const ops::Invocation& call);
 
   void (*multiply_panel)(const PanelProduct& product);
+  // The same with a `panel` that is not packed: [width, depth], of any width.
+  // The segments' length is a multiple of `lanes`.
+  void (*multiply_unpacked)(const PanelProduct& product);
   // y[i * y_stride] = bias + line i of x [lines, depth] times `weights`
   void (*dot_lines)(const float* x, int64_t lines, int64_t depth,
                     const float* weights, float bias, float* y,
