@@ -1,5 +1,7 @@
 """Jobs that learn from rewards, on one server."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -28,7 +30,7 @@ HELD = 'reflexd_held_steps_total{model="aim"}'
 PPO = {"steps_per_round": 512, "gamma": 0.5}
 SAC = {"batch_size": 32, "updates_per_step": 0.25, "gamma": 0.5}
 # A job that keeps its parent's weights, all but their last bits.
-STILL = PPO | {"learning_rate": 1e-9, "noise": 0.1}
+STILL = BOUNDS | PPO | {"learning_rate": 1e-9, "noise": 0.1}
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def assert_held(client, job, reason):
     assert client.models.get("aim").active_version != published.version
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 12288), ("sac", 4096)])
+@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 6144), ("sac", 4096)])
 def test_it_learns_from_each_report_once(client, algorithm, steps):
     job = from_scratch(client, algorithm, steps)
     assert has_notice(client, job, "It created the model")
@@ -111,7 +113,7 @@ def test_a_plain_robot_keeps_its_bits_until_the_job_publishes(client):
     with client.session("aim", timeout=PATIENCE) as robot:
         alone = [robot.step(target) for target in targets]
 
-    job = client.learn("aim", "ppo", 4096, **PPO)
+    job = client.learn("aim", "ppo", 4096, **BOUNDS, **PPO)
     with client.session("aim", timeout=PATIENCE) as robot, Aiming(client) as robots:
         beside = []
         for target in targets:
@@ -145,6 +147,13 @@ def test_only_simulated_exploring_steps_wait_for_a_round(server, client):
     assert not is_over(client, job)
 
 
+def test_a_job_that_is_told_to_finish_counts_every_report(client):
+    job = from_scratch(client, "ppo", 10**6)
+    with Aiming(client) as robots:
+        robots.play(5 * ROBOTS)
+    assert client.training.finish(job).progress.step == 5 * ROBOTS
+
+
 def test_a_job_says_why_it_gets_no_reports(client):
     job = from_scratch(client, "ppo", 4096)
     wait_for("a notice", lambda: has_notice(client, job, "no session explores"))
@@ -156,11 +165,17 @@ def test_a_job_says_why_it_gets_no_reports(client):
 
 
 def test_robots_that_leave_midway_are_cut_off(client):
-    job = from_scratch(client, "ppo", 3 * ROBOTS * 64)
-    for visit in range(64):
-        with Aiming(client, f"visit-{visit}") as robots:
+    job = from_scratch(client, "ppo", 3 * ROBOTS * 32)
+    visits = itertools.count()
+
+    def visit():
+        robots = Aiming(client, f"visit-{next(visits)}")
+        with robots.policy:
             robots.play(3 * ROBOTS)
-    job = ended(client, job)
+        return is_over(client, job)
+
+    wait_for("the job's end", visit, 10 * PATIENCE)
+    job = client.training.get(job)
     assert job.progress.episodes == 0
     assert job.progress.masked_steps <= job.total_steps // 3
     assert_held(client, job, "too few episodes")
@@ -184,9 +199,9 @@ def test_a_refusal_changes_nothing(client, algorithm, settings, error):
     assert not client.models.list()
 
 
-def test_guards_that_do_not_fit_the_learned_action_refuse_the_job(server, client):
+def test_guards_that_do_not_fit_the_learned_action_refuse_the_job(client):
     client.models.upload("aim", linear(-1, 1))
-    server.ctl("set", "aim", "action-max=5/6")
+    client.models.update("aim", action_max="5/6")
     with pytest.raises(reflexd.Error, match="action-max"):
         client.learn("aim", "ppo", 1000, discrete=True)
     assert not client.training.list()
@@ -204,7 +219,7 @@ def test_buffers_count_against_the_training_memory(serve):
 
 
 def test_a_model_has_one_such_job_and_sessions_outlast_it(client):
-    first = from_scratch(client, "ppo", 12288)
+    first = from_scratch(client, "ppo", 6144)
     with pytest.raises(reflexd.FailedPreconditionError, match=first.id):
         client.learn("aim", "ppo", 1000)
     with Aiming(client) as robots:
@@ -245,13 +260,15 @@ def test_a_deleted_model_fails_its_job(client):
 
 def test_an_unchanged_good_policy_becomes_active(client):
     client.models.upload("aim", linear(1))
-    with Aiming(client, explore=False) as served:
-        served.play(2048)  # Its plain returns are above any exploring ones.
 
-    def paid_if_near(targets, actions):
-        return (closeness(targets, actions) > -0.5).astype(float)
+    def paid(targets, actions):
+        """Any noise costs half, so no exploring episode matches a plain one."""
+        return np.where(closeness(targets, actions) > -1e-13, 1, 0.5)
 
-    job = feed(client, client.learn("aim", "ppo", 2048, **STILL), reward=paid_if_near)
+    with Aiming(client, explore=False, reward=paid) as served:
+        served.play(1024)
+    assert np.all(np.equal(served.rewards, 1))
+    job = feed(client, client.learn("aim", "ppo", 2048, **STILL), reward=paid)
     assert_learned(client, job)
 
 
@@ -305,7 +322,7 @@ def test_logits_become_an_index_only_if_no_robot_reads_them(client, is_used):
 
 def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
     def person(targets):
-        return np.float32(targets + np.sin(1000 * targets) / 2)
+        return np.float32(2 * np.sin(1000 * targets))
 
     job = from_scratch(client, "ppo", 1024)
     with Aiming(client) as robots:
@@ -320,13 +337,14 @@ def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
     job = ended(client, job)
     assert job.progress.masked_steps == 0
     assert plain_return(client, job.published[0].version) > LEARNED
+    assert_held(client, job, "other actions than its own")
 
 
-def test_sac_learns_from_a_recording(server, client):
+def test_sac_learns_from_a_recording(client):
     client.models.upload("aim", linear(0))
-    server.ctl("set", "aim", "record=on")
+    client.models.update("aim", record=True)
     with Aiming(client, explore=False) as robots:
-        robots.play(2048, takeover=lambda t: np.float32(t + np.sin(1000 * t)))
+        robots.play(2048, takeover=lambda t: np.float32(2 * np.sin(1000 * t)))
     shown = client.training.download_recording("aim")
     with pytest.raises(reflexd.InvalidArgumentError, match="own steps"):
         client.learn("aim", "ppo", 1000, demonstrations=shown)
@@ -342,7 +360,7 @@ def test_sac_learns_from_a_recording(server, client):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "steps", "memory"), [("ppo", 16384, True), ("sac", 6144, False)]
+    ("algorithm", "steps", "memory"), [("ppo", 8192, True), ("sac", 4096, False)]
 )
 def test_a_job_survives_a_kill(serve, algorithm, steps, memory):
     server = serve()
