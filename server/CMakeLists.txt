@@ -1,5 +1,6 @@
 add_subdirectory(observe)
 add_subdirectory(access)
+add_subdirectory(frames)
 add_subdirectory(models)
 add_subdirectory(sessions)
 add_subdirectory(store)

@@ -1,8 +1,8 @@
 reflexd_folder(cli
   SOURCES analysis_view.cc analyze_command.cc
           bench_command.cc checkpoint_commands.cc command.cc connection.cc
-          file_commands.cc health_command.cc job_commands.cc job_view.cc
-          learn_command.cc model_commands.cc
+          file_commands.cc frame_arguments.cc health_command.cc
+          job_commands.cc job_view.cc learn_command.cc model_commands.cc
           model_columns.cc model_info.cc model_settings.cc
           normalization_commands.cc output.cc output_file.cc progress.cc
           saved_session_commands.cc session_commands.cc values.cc

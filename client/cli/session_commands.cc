@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/connection.h"
+#include "client/cli/frame_arguments.h"
 #include "client/cli/output.h"
 #include "client/cli/values.h"
 #include "core/base/status.h"
@@ -46,7 +47,9 @@ absl::Status InOptions(const absl::Status& status) {
           status.message(),
           {{R"("resets":[true], or to go on, send its state token)", "--reset"},
            {R"(fill in 'steps', such as "steps":[0])",
-            "add --step, such as --step 0"}})};
+            "add --step, such as --step 0"},
+           {"such as 0 to 1 or 0 to 255",
+            "such as --range 0,1 or --range 0,255"}})};
 }
 
 class StepCommand : public Command {
@@ -55,8 +58,10 @@ class StepCommand : public Command {
     arguments.ModelName(model_);
     arguments.Value("VALUES", "",
                     "The observation: 0.5,-1 or [0.5 -1], or PORT=0.5,-1 for "
-                    "each of several inputs. Default: standard input",
+                    "each of several inputs. @FILE or PORT=@FILE is a JPEG or "
+                    "a PNG. Default: standard input",
                     Count::kAny, [this](const std::string& word) {
+                      if (frames_.Take(word)) return absl::OkStatus();
                       absl::StrAppend(&text_, text_.empty() ? "" : " ", word);
                       return absl::OkStatus();
                     });
@@ -79,19 +84,25 @@ class StepCommand : public Command {
         Count::kOptional, [this](const std::string& text) {
           return ParseUnsigned(text, seed_.emplace());
         });
+    frames_.Declare(arguments);
     arguments.ModelVersion(version_);
   }
 
   absl::Status Run(const Settings& settings) override {
     if (sessions_.empty()) sessions_ = {kDefaultSession};
-    if (text_ == "-" || (text_.empty() && isatty(STDIN_FILENO) == 0)) {
+    if (text_ == "-" ||
+        (text_.empty() && frames_.empty() && isatty(STDIN_FILENO) == 0)) {
       ASSIGN_OR_RETURN(text_, ReadStdin());
     }
-    ASSIGN_OR_RETURN(const auto inputs, ParseValues(text_));
+    std::vector<NamedValues> inputs;
+    if (!text_.empty() || frames_.empty()) {
+      ASSIGN_OR_RETURN(inputs, ParseValues(text_));
+    }
+    reflex::v1::EvaluateStepRequest request = Request(inputs);
+    RETURN_IF_ERROR(frames_.AddTo(request));
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
-    const auto response =
-        server.RoutedBy(sessions_.front())
-            .Call<reflex::v1::EvaluateStepResponse>(Request(inputs));
+    const auto response = server.RoutedBy(sessions_.front())
+                              .Call<reflex::v1::EvaluateStepResponse>(request);
     if (!response.ok()) return InOptions(response.status());
     if (!settings.json) return Print(*response);
     PrintJson(*response);
@@ -150,6 +161,7 @@ class StepCommand : public Command {
 
   std::string model_;
   std::string text_;
+  FrameArguments frames_;
   std::vector<std::string> sessions_;
   std::optional<uint64_t> step_;
   bool reset_ = false;

@@ -128,7 +128,7 @@ absl::StatusOr<std::vector<Output>> Client::Evaluate(
   reflex::v1::EvaluateRequest request;
   request.set_model(model);
   request.set_version(version);
-  WriteInputs(inputs, *request.mutable_inputs());
+  WriteInputs(inputs, *request.mutable_inputs(), *request.mutable_frames());
   const auto reply = Unary<reflex::v1::EvaluateResponse>(request, options);
   if (!reply.ok()) return reply.status();
   std::vector<Output> outputs;

@@ -9,8 +9,14 @@ namespace reflexd::client {
 std::vector<Input> Borrow(const KeptInputs& kept) {
   std::vector<Input> inputs;
   inputs.reserve(kept.size());
-  for (const KeptInput& input : kept)
-    inputs.push_back({input.name, input.values, input.bytes, input.shape});
+  for (const KeptInput& input : kept) {
+    inputs.push_back(
+        {input.name,
+         input.values,
+         input.bytes,
+         input.shape,
+         {{input.files.begin(), input.files.end()}, input.bgr, input.range}});
+  }
   return inputs;
 }
 
@@ -20,7 +26,12 @@ void InputHistory::Add(const std::vector<Input>& inputs, int64_t ticks) {
     kept->push_back({input.name,
                      {input.values.begin(), input.values.end()},
                      {input.bytes.begin(), input.bytes.end()},
-                     input.shape});
+                     input.shape,
+                     {},
+                     input.frames.bgr,
+                     input.frames.range});
+    for (const absl::Span<const uint8_t> file : input.frames.files)
+      kept->back().files.emplace_back(file.begin(), file.end());
   }
   ticks_.insert(ticks_.end(), ticks, kept);
   ticks_.back() = kept;
@@ -31,11 +42,13 @@ absl::StatusOr<KeptInputs> InputHistory::Join() const {
   if (length_ == 0) return *ticks_.back();
   KeptInputs all;
   for (const KeptInput& newest : *ticks_.back()) {
-    KeptInput& joined = all.emplace_back(KeptInput{.name = newest.name});
+    KeptInput& joined = all.emplace_back(KeptInput{
+        .name = newest.name, .bgr = newest.bgr, .range = newest.range});
     for (const auto& tick : ticks_) {
       const auto part = std::ranges::find(*tick, newest.name, &KeptInput::name);
       if (part == tick->end() || part->values.size() != newest.values.size() ||
-          part->bytes.size() != newest.bytes.size()) {
+          part->bytes.size() != newest.bytes.size() ||
+          part->files.size() != newest.files.size()) {
         return absl::InvalidArgumentError(absl::StrCat(
             "input '", newest.name,
             "' differs in size from tick to tick; give the same inputs"));
@@ -44,6 +57,8 @@ absl::StatusOr<KeptInputs> InputHistory::Join() const {
                            part->values.end());
       joined.bytes.insert(joined.bytes.end(), part->bytes.begin(),
                           part->bytes.end());
+      joined.files.insert(joined.files.end(), part->files.begin(),
+                          part->files.end());
     }
   }
   return all;

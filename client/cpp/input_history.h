@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,9 @@ struct KeptInput {
   std::vector<float> values;
   std::vector<uint8_t> bytes;
   std::vector<int64_t> shape;
+  std::vector<std::vector<uint8_t>> files;
+  bool bgr = false;
+  std::optional<PixelRange> range;
 };
 using KeptInputs = std::vector<KeptInput>;
 

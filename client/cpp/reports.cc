@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "absl/strings/str_format.h"
 #include "client/cpp/tensors.h"
@@ -22,35 +23,48 @@ absl::Status CheckFinite(const char* what, absl::Span<const float> values) {
       absl::StrFormat("the report's %s must be finite", what));
 }
 
-absl::Status CheckFinalObservations(const Outcomes& outcomes,
-                                    const Tensors& inputs) {
+absl::Status CheckFinalObservations(
+    const Outcomes& outcomes, const reflex::v1::EvaluateStepRequest& request) {
   const size_t rows = outcomes.rewards.size();
   const std::vector<Input>& given = outcomes.final_observations;
-  absl::Status status;
-  for (const reflex::v1::Tensor& input : inputs) {
-    const auto match =
-        inputs.size() == 1
-            ? given.begin()
-            : std::ranges::find(given, input.name(), &Input::name);
-    if (match == given.end() || std::ssize(given) != inputs.size()) {
+  const int ports = request.inputs_size() + request.frames_size();
+  // Only the server knows how many values a frame has.
+  const auto check = [&](const std::string& name, std::optional<size_t> count) {
+    const auto match = ports == 1
+                           ? given.begin()
+                           : std::ranges::find(given, name, &Input::name);
+    if (match == given.end() || std::ssize(given) != ports) {
       return absl::InvalidArgumentError(
           "the final observations must have the same inputs as the step");
     }
-    status.Update(CheckCount("the final observations",
-                             match->values.size() + match->bytes.size(),
-                             input.values_size() + input.raw().size()));
+    if (!match->frames.files.empty()) {
+      return absl::InvalidArgumentError(
+          "the final observations cannot be frames; give their pixels, or "
+          "leave them out");
+    }
+    const size_t own = match->values.size() + match->bytes.size();
+    absl::Status status =
+        CheckCount("the final observations", own, count.value_or(own));
     const size_t size = match->values.size() / rows;
     for (size_t row = 0; row < rows; ++row) {
       if (!EndsEpisode(outcomes, row)) continue;
       status.Update(CheckFinite("final observations",
                                 match->values.subspan(row * size, size)));
     }
-  }
+    return status;
+  };
+  absl::Status status;
+  for (const reflex::v1::Tensor& input : request.inputs())
+    status.Update(
+        check(input.name(), input.values_size() + input.raw().size()));
+  for (const reflex::v1::Frames& frames : request.frames())
+    status.Update(check(frames.name(), std::nullopt));
   return status;
 }
 
 absl::Status CheckOutcomes(const Outcomes& outcomes, size_t rows,
-                           size_t actions, const Tensors& inputs) {
+                           size_t actions,
+                           const reflex::v1::EvaluateStepRequest& request) {
   absl::Status status = CheckCount("rewards", outcomes.rewards.size(), rows);
   if (!outcomes.terminated.empty())
     status.Update(CheckCount("terminated", outcomes.terminated.size(), rows));
@@ -60,7 +74,7 @@ absl::Status CheckOutcomes(const Outcomes& outcomes, size_t rows,
     status.Update(CheckCount("executed", outcomes.executed.size(), actions));
   status.Update(CheckFinite("rewards", outcomes.rewards));
   if (!status.ok() || outcomes.final_observations.empty()) return status;
-  return CheckFinalObservations(outcomes, inputs);
+  return CheckFinalObservations(outcomes, request);
 }
 
 void WriteFinalObservations(const Outcomes& outcomes, Tensors& tensors) {
@@ -124,7 +138,7 @@ absl::Status Reports::Add(const Outcomes& outcomes,
         "succeeds");
   }
   absl::Status status =
-      CheckOutcomes(outcomes, rows.size(), action.size(), request.inputs());
+      CheckOutcomes(outcomes, rows.size(), action.size(), request);
   const size_t size = outcomes.executed.size() / rows.size();
   for (size_t i = 0; i < rows.size() && status.ok(); ++i) {
     // A refused row had NaN for an action.

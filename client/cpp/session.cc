@@ -64,7 +64,7 @@ class VectorSession::Impl {
   void Send(absl::Span<const Input> inputs, std::optional<Deadline> deadline) {
     const Deadline now = Deadline::clock::now();
     GiveUp();
-    WriteInputs(inputs, *request_.mutable_inputs());
+    WriteInputs(inputs, *request_.mutable_inputs(), *request_.mutable_frames());
     due_ = deadline ? std::clamp(*deadline, now, now + kLongestWait)
                     : now + std::clamp(options_.timeout, {}, kLongestWait);
     episodes.Begin();

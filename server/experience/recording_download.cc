@@ -231,11 +231,12 @@ void RecordingDownload::AddPorts(
     const std::vector<RecordedPorts::Port>& ports,
     absl::Span<const float> RecordedStep::*values) {
   size_t offset = 0;
-  for (const auto& [name, shape] : ports) {
-    const size_t size = ElementCount(shape);
-    AddFloats(prefix + name, table, shape, [=](const RecordedStep& step) {
-      return (step.*values).subspan(offset, size);
-    });
+  for (const RecordedPorts::Port& port : ports) {
+    const size_t size = ElementCount(port.shape);
+    AddFloats(prefix + port.name, table, port.shape,
+              [=](const RecordedStep& step) {
+                return (step.*values).subspan(offset, size);
+              });
     offset += size;
   }
 }

@@ -10,6 +10,7 @@
 #include "core/base/give_way.h"
 #include "core/base/status.h"
 #include "reflex/stored/experience.pb.h"
+#include "server/experience/logged_frames.h"
 #include "server/sessions/fingerprint.h"
 
 namespace reflexd {
@@ -17,7 +18,9 @@ namespace {
 
 using ::reflex::stored::StepBlock;
 
-constexpr uint32_t kStepFormat = 1;
+// Only blocks with frames have the second, so older servers read the others.
+constexpr uint32_t kPlainFormat = 1;
+constexpr uint32_t kFormatWithFrames = 2;
 // Larger blocks compress more cheaply, but a query for one robot has to read
 // its neighbours too.
 constexpr size_t kBlockFloats = 32 << 10;
@@ -32,11 +35,6 @@ enum EventFlag : uint32_t {
   kTruncated = 4,
   kHasValues = 8,
 };
-
-size_t RowSizeOf(const RecordedPorts& ports) {
-  return RecordedPorts::SizeOf(ports.inputs) +
-         RecordedPorts::SizeOf(ports.outputs);
-}
 
 // The compiler vectorizes loops of a fixed length over local arrays.
 constexpr size_t kLanes = 16;
@@ -85,7 +83,7 @@ class BlockEncoder {
 
   bool empty() const { return message_.runs().empty(); }
   bool Fits(const GatheredSteps::Run& run) const {
-    return run.ports == ports_ && used_ < kBlockFloats &&
+    return run.ports == ports_ && used_ + pixels_ < kBlockFloats &&
            message_.runs_size() + message_.step_marks_size() +
                    message_.event_marks_size() <
                kBlockEntries;
@@ -105,10 +103,11 @@ class BlockEncoder {
       message_.add_step_marks(step.mark);
       message_.add_step_flags(2 * step.clamped + (step.started ? 1 : 0));
       if (run.head.keyed) message_.add_step_keys(step.step_key);
-      before == nullptr
-          ? AddValues({step.values, row_size_})
-          : XorBits(step.values, before, row_size_, Extend(row_size_));
+      const size_t size = sizes_.stored_values;
+      before == nullptr ? AddValues({step.values, size})
+                        : XorBits(step.values, before, size, Extend(size));
       before = step.values;
+      if (sizes_.files > 0) AddFiles(step);
     }
     for (uint32_t i = run.events.first; i != GatheredSteps::kNone;
          i = gathered_.events[i].next) {
@@ -135,6 +134,9 @@ class BlockEncoder {
     // A part of its own costs a header and a table, which few bytes do not
     // repay.
     constexpr size_t kShortestPart = 256;
+    for (size_t at = kLongestPart; pixels_ > 0 && at < start;
+         at += kLongestPart)
+      block_.breaks.push_back(at);
     for (size_t plane = 0; plane < kPlanes && used_ >= kShortestPart; ++plane) {
       for (size_t at = 0; at < used_; at += kLongestPart)
         block_.breaks.push_back(start + plane * used_ + at);
@@ -147,20 +149,24 @@ class BlockEncoder {
   void Begin(uint32_t ports) {
     ports_ = ports;
     used_ = 0;
+    pixels_ = 0;
     step_time_ = 0;
     event_time_ = 0;
     event_step_ = 0;
-    block_.summary = {.format = kStepFormat,
+    block_.summary = {.format = kPlainFormat,
                       .first_time = std::numeric_limits<int64_t>::max()};
     if (ports == GatheredSteps::kNone) return;
     const RecordedPorts& all = gathered_.ports[ports];
-    row_size_ = RowSizeOf(all);
+    sizes_ = StepSizes::Of(all);
+    if (sizes_.files > 0) block_.summary.format = kFormatWithFrames;
     message_.set_ports_id(all.id);
     message_.set_state_size(all.state_size);
     const auto describe = [](const RecordedPorts::Port& port,
                              StepBlock::Port* stored) {
       stored->set_name(port.name);
       stored->mutable_shape()->Add(port.shape.begin(), port.shape.end());
+      if (port.frames)
+        WriteFrameFormat(*port.frames, *stored->mutable_frames());
     };
     for (const auto& port : all.inputs) describe(port, message_.add_inputs());
     for (const auto& port : all.outputs) describe(port, message_.add_outputs());
@@ -183,6 +189,13 @@ class BlockEncoder {
     stored.set_explored(head.explored);
     stored.set_keyed(head.keyed);
     stored.set_has_state(!head.state.empty());
+  }
+
+  void AddFiles(const RunStep& step) {
+    for (size_t i = 0; i < sizes_.files; ++i)
+      message_.add_files(std::string(gathered_.files[step.first_file + i]));
+    pixels_ += sizes_.values - sizes_.stored_values;
+    GiveWay();
   }
 
   void AddEvent(const RunEvent& event) {
@@ -229,8 +242,9 @@ class BlockEncoder {
   LogBlock block_;
   std::vector<uint32_t> words_;  // The first `used_` are this block's values.
   size_t used_ = 0;
+  size_t pixels_ = 0;  // The values that its files stand for.
   uint32_t ports_ = GatheredSteps::kNone;
-  size_t row_size_ = 0;
+  StepSizes sizes_;
   // The last entries of their columns.
   int64_t step_time_ = 0;
   int64_t event_time_ = 0;
@@ -265,7 +279,12 @@ class BlockDecoder {
                    m.event_flags_size()}) &&
         all_equal({m.executed_ports_size(), m.executed_sizes_size(),
                    m.final_sizes_size()});
-    return is_even ? absl::OkStatus() : SenselessBlock();
+    const size_t steps = m.step_marks_size();
+    const bool has_its_files =
+        std::cmp_equal(m.files_size(), steps * sizes_.files) &&
+        steps * (sizes_.values - sizes_.stored_values) <=
+            kMaxBlockBytes / sizeof(float);
+    return is_even && has_its_files ? absl::OkStatus() : SenselessBlock();
   }
 
   const auto& runs() const { return message_.runs(); }
@@ -280,7 +299,7 @@ class BlockDecoder {
         stored.steps() > RunHead::kMaxSteps)
       return SenselessBlock();
     const size_t state_size = stored.has_state() ? ports_->state_size : 0;
-    size_t size = state_size + stored.steps() * row_size_;
+    size_t size = state_size + stored.steps() * sizes_.stored_values;
     for (int event = event_, entry = sized_;
          std::cmp_less(event - event_, stored.events()); ++event) {
       if ((message_.event_flags(event) & kHasValues) == 0) continue;
@@ -291,9 +310,14 @@ class BlockDecoder {
     }
     if (size > planes_.size() / kPlanes - value_) return SenselessBlock();
 
+    // Steps with frames are decoded into further room, after the stored values.
+    const size_t further =
+        sizes_.files > 0 ? stored.steps() * sizes_.values : 0;
     LoggedRun run;
     if (is_wanted) {
-      run = {.head = HeadOf(stored), .ports = ports_, .values = Join(size)};
+      run = {.head = HeadOf(stored),
+             .ports = ports_,
+             .values = Join(size, further)};
       run.steps.reserve(stored.steps());
     }
     value_ += size;
@@ -307,12 +331,14 @@ class BlockDecoder {
     for (uint32_t i = 0; i < stored.steps(); ++i, ++step_) {
       step_time_ += message_.step_times(step_);
       const uint64_t key = stored.keyed() ? message_.step_keys(key_++) : 0;
-      if (is_wanted) AddStep(take(row_size_), key, run);
+      if (is_wanted) AddStep(take(sizes_.stored_values), key, run);
     }
     for (uint32_t i = 0; i < stored.events(); ++i) {
       const RunEvent event = NextEvent(take);
       if (is_wanted) run.events.push_back(event);
     }
+    if (is_wanted && further > 0)
+      RETURN_IF_ERROR(DecodeFrames(left.data(), run));
     const bool lacks_state = !run.steps.empty() && ports_->state_size > 0 &&
                              !run.steps[0].started && !stored.has_state();
     if (lacks_state) return SenselessBlock();
@@ -320,6 +346,21 @@ class BlockDecoder {
   }
 
  private:
+  // For the run whose steps have just been read.
+  absl::Status DecodeFrames(float* values, LoggedRun& run) {
+    size_t file = (step_ - run.steps.size()) * sizes_.files;
+    for (RunStep& step : run.steps) {
+      if (!DecodeFramesOfStep(*ports_, step.values, message_,
+                              static_cast<int>(file), frames_, values)
+               .ok())
+        return SenselessBlock();
+      step.values = values;
+      values += sizes_.values;
+      file += sizes_.files;
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status ReadPorts() {
     constexpr int64_t kMaxValues = kMaxBlockBytes / sizeof(float);
     if (message_.state_size() > kMaxValues) return SenselessBlock();
@@ -332,13 +373,16 @@ class BlockDecoder {
       for (const StepBlock::Port& port : *stored) {
         side->push_back(
             {port.name(), {port.shape().begin(), port.shape().end()}});
-        if (!CheckedElementCount(side->back().shape, kMaxValues).ok())
-          return SenselessBlock();
+        const auto size = CheckedElementCount(side->back().shape, kMaxValues);
+        if (!size.ok()) return SenselessBlock();
+        if (!port.has_frames()) continue;
+        side->back().frames = ReadFrameFormat(port.frames(), *size);
+        if (!side->back().frames) return SenselessBlock();
       }
       if (side->empty() && message_.step_marks_size() > 0)
         return SenselessBlock();
     }
-    row_size_ = RowSizeOf(ports);
+    sizes_ = StepSizes::Of(ports);
     ports_ = std::make_shared<const RecordedPorts>(std::move(ports));
     return absl::OkStatus();
   }
@@ -359,9 +403,10 @@ class BlockDecoder {
             .keyed = stored.keyed()};
   }
 
-  // The next `size` values, with the bits that they are stored with.
-  std::vector<float> Join(size_t size) const {
-    std::vector<float> values(size);
+  // The next `size` values, with the bits that they are stored with, and room
+  // for `further` ones.
+  std::vector<float> Join(size_t size, size_t further) const {
+    std::vector<float> values(size + further);
     char* const bytes = reinterpret_cast<char*>(values.data());
     for (size_t plane = 0; plane < kPlanes; ++plane) {
       const char* from =
@@ -407,7 +452,8 @@ class BlockDecoder {
   StepBlock message_;
   absl::string_view planes_;
   std::shared_ptr<const RecordedPorts> ports_;
-  size_t row_size_ = 0;
+  StepSizes sizes_;
+  FrameDecoder frames_;
   // The next entries of the columns, and the next value.
   int step_ = 0;
   int key_ = 0;
@@ -446,11 +492,11 @@ void EncodeSteps(const GatheredSteps& gathered,
 absl::StatusOr<std::vector<LoggedRun>> DecodeSteps(
     const LogBlock& block,
     absl::FunctionRef<bool(absl::string_view session)> is_wanted) {
-  if (block.summary.format > kStepFormat) {
+  if (block.summary.format > kFormatWithFrames) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the experience log has steps of format %d, and this server knows up "
         "to %d; upgrade it",
-        block.summary.format, kStepFormat));
+        block.summary.format, kFormatWithFrames));
   }
   BlockDecoder decoder;
   RETURN_IF_ERROR(decoder.Open(block.bytes));

@@ -3,5 +3,5 @@ reflexd_folder(models
           guard_settings.cc guards.cc input_features.cc inputs.cc joint_order.cc
           model.cc observation_sample.cc packed_elements.cc state_origin.cc
           version.cc
-  PUBLIC reflexd::devices reflexd::formats reflexd::observe
+  PUBLIC reflexd::devices reflexd::formats reflexd::frames reflexd::observe
   PRIVATE reflexd::cpu reflexd::train absl::flat_hash_map)

@@ -80,12 +80,8 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
   Leading agreed;
   bool agreed_by_shape = false;
   for (const InputTensor& input : inputs) {
-    const auto port = FindInput(ports, input.name);
-    if (port == ports.end()) {
-      return Invalid("no input is named %s; send %s", Quote(input.name),
-                     PortsText(graph, ports));
-    }
-    const float*& values = bound.ports[port - ports.begin()];
+    ASSIGN_OR_RETURN(const Port* port, InputNamed(graph, input.name));
+    const float*& values = bound.ports[port - ports.data()];
     if (values != nullptr) {
       return Invalid("input %s is given twice", Quote(port->name));
     }
@@ -93,6 +89,10 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     const InputTensor read = WithoutColumnAxis(input, row_shape, inputs);
     const auto own = LeadingAxes(read, row_shape);
     if (!own.ok()) return Within("input " + Quote(port->name), own.status());
+    if (input.frames != nullptr) {
+      const absl::Status range = CheckPixelRange(*input.frames, *port);
+      if (!range.ok()) return Within("input " + Quote(port->name), range);
+    }
     const bool shaped = !read.shape.empty();
     if (agreed.rows > 0 && (own->total() != agreed.total() ||
                             (shaped && agreed_by_shape && *own != agreed))) {
@@ -104,7 +104,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     if (!agreed_by_shape) agreed = *own;
     agreed_by_shape |= shaped;
     values = input.values.data();
-    bound.integers[port - ports.begin()] = input.integers;
+    bound.integers[port - ports.data()] = input.integers;
   }
   bound.leading.clear();
   if (agreed.steps > 0) bound.leading.push_back(agreed.steps);
@@ -143,6 +143,15 @@ absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
         "chunk_session keeps and sends",
         status.message(), ticks);
   }
+  for (const InputTensor& input : inputs) {
+    if (input.frames == nullptr || input.frames->version == version.number())
+      continue;
+    status = Invalid(
+        "%s; the frames were decoded for version %d, so reset the session or "
+        "name its version",
+        status.message(), input.frames->version);
+    break;
+  }
   return Within(
       absl::StrFormat("model '%s' version %d", snapshot.name, version.number()),
       status);
@@ -179,6 +188,27 @@ absl::Status BoundInputs::CheckValues(const Version& version, int64_t first_row,
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<const Port*> InputNamed(const Graph& graph,
+                                       absl::string_view name) {
+  const auto port = FindInput(graph.inputs(), name);
+  if (port != graph.inputs().end()) return &*port;
+  return Invalid("no input is named %s; send %s", Quote(name),
+                 PortsText(graph, graph.inputs()));
+}
+
+absl::Status CheckPixelRange(const EncodedFrames& frames, const Port& port) {
+  if (port.type == ElementType::kUint8) {
+    if (frames.format.black == 0 && frames.format.white == 255)
+      return absl::OkStatus();
+    return Invalid("it takes pixels as uint8, from 0 to 255; give no range");
+  }
+  if (frames.range_is_stated) return absl::OkStatus();
+  return Invalid(
+      "it takes %s, so the range of its pixels is unknown; give the frames the "
+      "range that the policy was trained on, such as 0 to 1 or 0 to 255",
+      ElementTypeName(port.type));
 }
 
 bool RestrictsValues(const Version& version) {

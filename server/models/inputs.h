@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/graph/builder.h"
+#include "server/frames/frame_format.h"
 #include "server/models/model.h"
 
 namespace reflexd {
@@ -20,6 +21,7 @@ struct InputTensor {
   absl::Span<const float> values;
   // Whether they arrived as integers, so that no client has rounded them.
   bool integers = false;
+  const EncodedFrames* frames = nullptr;  // If they were decoded from those.
 };
 
 // A request's tensors, matched to a version's ports. Reusing one allocates
@@ -38,6 +40,13 @@ struct BoundInputs {
   absl::Status CheckValues(const Version& version, int64_t first_row,
                            int64_t rows) const;
 };
+
+// A lone input needs no name.
+absl::StatusOr<const Port*> InputNamed(const Graph& graph,
+                                       absl::string_view name);
+
+// Only a uint8 port says what range of pixels it takes.
+absl::Status CheckPixelRange(const EncodedFrames& frames, const Port& port);
 
 // Whether BoundInputs::CheckValues can refuse anything.
 bool RestrictsValues(const Version& version);

@@ -9,6 +9,7 @@
 #include "server/models/evaluation.h"
 #include "server/services/convert.h"
 #include "server/services/describe.h"
+#include "server/services/frame_reader.h"
 #include "server/services/report_reader.h"
 #include "server/services/services.h"
 #include "server/sessions/hold_back.h"
@@ -127,7 +128,14 @@ class StepHandler final : public Handler {
     if (absl::Status status = Read(call, job.request); !status.ok())
       return OnBadRequest(call, std::move(status));
     job.done = [this, &call] { Answer(call); };
-    endpoint_.Step(call.caller(), buffers_->request.model(), job, call);
+    if (buffers_->request.frames().empty()) return Step(call);
+    if (absl::Status status = PrepareFrames(call); !status.ok())
+      return OnBadRequest(call, std::move(status));
+    call.RunOffLoop([this, &call, &request = job.request] {
+      absl::Status status =
+          buffers_->frames.Decode(request.deadline, call, request.inputs);
+      status.ok() ? Step(call) : OnBadRequest(call, std::move(status));
+    });
   }
 
   void OnBadRequest(RpcCall& call, absl::Status why) override {
@@ -142,6 +150,7 @@ class StepHandler final : public Handler {
     api::EvaluateStepRequest request;
     api::EvaluateStepResponse response;
     TensorReader tensors;
+    FrameReader frames;
     ReportReader reports;
     StepJob job;
   };
@@ -174,6 +183,21 @@ class StepHandler final : public Handler {
     return absl::OkStatus();
   }
 
+  absl::Status PrepareFrames(RpcCall& call) {
+    const api::EvaluateStepRequest& message = buffers_->request;
+    ASSIGN_OR_RETURN(const auto snapshot,
+                     endpoint_.Find(call.caller(), message.model()));
+    // Binding refuses the step if its session runs on other ports than these.
+    ASSIGN_OR_RETURN(const VersionPtr version,
+                     snapshot->Find(message.version()));
+    return buffers_->frames.Prepare(message.frames(), *version, call);
+  }
+
+  void Step(RpcCall& call) {
+    endpoint_.Step(call.caller(), buffers_->request.model(), buffers_->job,
+                   call);
+  }
+
   void Answer(RpcCall& call) {
     StepResult& result = buffers_->job.result;
     api::EvaluateStepResponse& response = buffers_->response;
@@ -202,18 +226,31 @@ class EvaluateHandler final : public Handler {
   Message& request() override { return request_; }
 
   void OnRequest(RpcCall& call) override {
-    absl::Status status = Submit(call);
+    absl::Status status = Begin(call);
     if (!status.ok()) call.Finish(std::move(status));
   }
 
  private:
-  absl::Status Submit(RpcCall& call) {
+  absl::Status Begin(RpcCall& call) {
     ASSIGN_OR_RETURN(const auto snapshot,
                      endpoint_.Find(call.caller(), request_.model()));
+    if (request_.frames().empty()) return Submit(*snapshot, call);
+    ASSIGN_OR_RETURN(const VersionPtr version,
+                     snapshot->Find(request_.version()));
+    RETURN_IF_ERROR(frames_.Prepare(request_.frames(), *version, call));
+    call.RunOffLoop([this, snapshot, &call] {
+      absl::Status status = Submit(*snapshot, call);
+      if (!status.ok()) call.Finish(std::move(status));
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Submit(const ModelSnapshot& snapshot, RpcCall& call) {
     std::vector<InputTensor> inputs;
     RETURN_IF_ERROR(tensors_.Read(request_.inputs(), inputs));
+    RETURN_IF_ERROR(frames_.Decode(call.deadline(), call, inputs));
     ASSIGN_OR_RETURN(evaluation_,
-                     Evaluation::Prepare(*snapshot, request_.version(), inputs,
+                     Evaluation::Prepare(snapshot, request_.version(), inputs,
                                          request_.noise_key()));
     return endpoint_.Evaluate(call.caller(), evaluation_, call.deadline(), call,
                               [this, &call] {
@@ -245,6 +282,7 @@ class EvaluateHandler final : public Handler {
   api::EvaluateRequest request_;
   api::EvaluateResponse response_;
   TensorReader tensors_;
+  FrameReader frames_;
   Evaluation evaluation_;
 };
 

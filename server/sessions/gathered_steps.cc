@@ -41,6 +41,12 @@ absl::Span<const float> FloatArena::Copy(absl::Span<const float> values) {
   return {copy, values.size()};
 }
 
+absl::string_view FloatArena::CopyBytes(absl::string_view bytes) {
+  char* const copy =
+      reinterpret_cast<char*>(Allocate(bytes.size() / sizeof(float) + 1));
+  return {copy, bytes.copy(copy, bytes.size())};
+}
+
 void FloatArena::Clear() {
   chunks_.resize(std::min(chunks_.size(), kMaxKeptChunks));
   large_.clear();
@@ -53,7 +59,8 @@ int64_t GatheredSteps::bytes() const {
   constexpr size_t kNameBytes = 128;
   return static_cast<int64_t>(
       values.used() * sizeof(float) + runs.size() * (sizeof(Run) + kNameBytes) +
-      steps.size() * sizeof(steps[0]) + events.size() * sizeof(events[0]));
+      steps.size() * sizeof(steps[0]) + events.size() * sizeof(events[0]) +
+      files.size() * sizeof(files[0]));
 }
 
 void GatheredSteps::Clear() {
@@ -61,6 +68,7 @@ void GatheredSteps::Clear() {
   ClearEntries(runs);
   ClearEntries(steps);
   ClearEntries(events);
+  ClearEntries(files);
   values.Clear();
   // Unlike clear, this keeps the table's memory.
   latest_run.erase(latest_run.begin(), latest_run.end());

@@ -42,6 +42,9 @@ struct RunStep {
   bool started = false;
   GuardSet clamped = 0;
   uint64_t step_key = 0;  // For ops::DrawNoise.
+  // Only among GatheredSteps: where its entries in `files` start. They stand
+  // for the inputs that have `frames`, which `values` then leaves out.
+  size_t first_file = 0;
 };
 
 // What a robot said of a step afterwards: its outcome, or that it was its last.
@@ -63,6 +66,7 @@ class FloatArena {
  public:
   float* Allocate(size_t size);
   absl::Span<const float> Copy(absl::Span<const float> values);
+  absl::string_view CopyBytes(absl::string_view bytes);
   void Clear();
   size_t used() const { return used_; }
 
@@ -114,6 +118,7 @@ struct GatheredSteps {
   std::vector<Run> runs;
   std::vector<Linked<RunStep>> steps;
   std::vector<Linked<RunEvent>> events;
+  std::vector<absl::string_view> files;  // They lie in `values`.
   FloatArena values;
   // By the hash of a session's key.
   absl::flat_hash_map<size_t, uint32_t> latest_run;

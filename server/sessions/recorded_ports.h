@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/graph/tensor.h"
+#include "server/frames/frame_format.h"
 
 namespace reflexd {
 
@@ -13,6 +15,8 @@ struct RecordedPorts {
   struct Port {
     std::string name;
     Shape shape;
+    // Set for an input that the log keeps as compressed frames.
+    std::optional<FrameFormat> frames;
   };
 
   static int64_t SizeOf(const std::vector<Port>& ports) {

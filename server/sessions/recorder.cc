@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "core/plan/slab_copies.h"
 #include "server/sessions/step_scan.h"
 
@@ -10,18 +11,54 @@ namespace reflexd {
 namespace {
 
 using GatheredRun = GatheredSteps::Run;
+// For each input port, the frames that are kept in place of its values, or
+// null. It is empty if there are none.
+using FramesOfPorts = absl::InlinedVector<const EncodedFrames*, 8>;
 
-uint32_t IndexOfPorts(const Version& version, GatheredSteps& gathered) {
+// A reader decodes a whole run at once, however small its files are.
+constexpr size_t kMaxValuesOfRunWithFrames = 4 << 20;
+
+FramesOfPorts FramesOf(const StepJob& job) {
+  const std::vector<const float*>& ports = job.claims.inputs.ports;
+  FramesOfPorts frames;
+  for (const InputTensor& input : job.request.inputs) {
+    if (input.frames == nullptr) continue;
+    // Values that were put in the order of joints no longer match their files.
+    const auto port = std::ranges::find(ports, input.values.data());
+    if (port == ports.end()) continue;
+    frames.resize(ports.size());
+    frames[port - ports.begin()] = input.frames;
+  }
+  return frames;
+}
+
+std::optional<FrameFormat> FormatOf(const FramesOfPorts& frames, size_t port) {
+  if (frames.empty() || frames[port] == nullptr) return std::nullopt;
+  return frames[port]->format;
+}
+
+bool HasFormatsOf(const FramesOfPorts& frames, const RecordedPorts& ports) {
+  for (size_t port = 0; port < ports.inputs.size(); ++port) {
+    if (ports.inputs[port].frames != FormatOf(frames, port)) return false;
+  }
+  return true;
+}
+
+uint32_t IndexOfPorts(const Version& version, const FramesOfPorts& frames,
+                      GatheredSteps& gathered) {
   std::vector<RecordedPorts>& all = gathered.ports;
   const int64_t state_size = version.plan().state_size();
   for (uint32_t i = 0; i < all.size(); ++i) {
-    if (all[i].id == version.ports_id() && all[i].state_size == state_size)
+    if (all[i].id == version.ports_id() && all[i].state_size == state_size &&
+        HasFormatsOf(frames, all[i]))
       return i;
   }
   const Graph& graph = version.graph();
   RecordedPorts ports{.id = version.ports_id(), .state_size = state_size};
-  for (const Port& port : graph.inputs())
-    ports.inputs.push_back({port.name, graph.shape(port.value)});
+  for (const Port& port : graph.inputs()) {
+    ports.inputs.push_back({port.name, graph.shape(port.value),
+                            FormatOf(frames, ports.inputs.size())});
+  }
   for (const Port& port : graph.outputs())
     ports.outputs.push_back({port.name, graph.shape(port.value)});
   all.push_back(std::move(ports));
@@ -52,12 +89,19 @@ void AddEvent(const SessionKey& key, const RunEvent& event,
 class RowGatherer {
  public:
   RowGatherer(const StepJob& job, absl::Span<const float* const> inputs,
-              GatheredSteps& gathered)
+              FramesOfPorts frames, GatheredSteps& gathered)
       : job_(job),
         inputs_(inputs),
+        frames_(std::move(frames)),
         gathered_(gathered),
         plan_(job.result.versions.front()->plan()),
-        row_size_(plan_.input_size() + plan_.output_size()) {}
+        row_size_(plan_.input_size() + plan_.output_size()) {
+    if (frames_.empty()) return;
+    max_steps_ = std::min(max_steps_, kMaxValuesOfRunWithFrames / row_size_);
+    for (size_t port = 0; port < frames_.size(); ++port) {
+      if (frames_[port] != nullptr) row_size_ -= plan_.inputs[port].size;
+    }
+  }
 
   void Add(size_t index, int64_t time) {
     const RowResult& row = job_.result.rows[index];
@@ -73,13 +117,17 @@ class RowGatherer {
     const auto append = [&](const float* all, int64_t size) {
       next = std::copy_n(all + index * size, size, next);
     };
-    for (size_t port = 0; port < plan_.inputs.size(); ++port)
-      append(inputs_[port], plan_.inputs[port].size);
+    const size_t first_file = gathered_.files.size();
+    for (size_t port = 0; port < plan_.inputs.size(); ++port) {
+      frames_.empty() || frames_[port] == nullptr
+          ? append(inputs_[port], plan_.inputs[port].size)
+          : AddFiles(*frames_[port], index);
+    }
     for (size_t port = 0; port < plan_.outputs.size(); ++port)
       append(job_.result.outputs[port].data(), plan_.outputs[port].size);
-    GatheredSteps::Append(
-        {time, values, row.mark, row.started, row.clamped, row.step_key},
-        run->steps, gathered_.steps);
+    GatheredSteps::Append({time, values, row.mark, row.started, row.clamped,
+                           row.step_key, first_file},
+                          run->steps, gathered_.steps);
   }
 
   // Returns how many steps are lost because the device did not give their
@@ -94,13 +142,19 @@ class RowGatherer {
   }
 
  private:
+  void AddFiles(const EncodedFrames& frames, size_t index) {
+    const size_t count = frames.files.size() / job_.size();
+    for (size_t i = index * count; i < (index + 1) * count; ++i)
+      gathered_.files.push_back(gathered_.values.CopyBytes(frames.files[i]));
+  }
+
   // Whether running `run` again leads to the state that the row ran from.
   bool Extends(const GatheredRun& run, size_t index) const {
     const RowResult& row = job_.result.rows[index];
     const Session& session = *job_.claims.rows[index].session;
     const RunStep& last = gathered_.steps[run.steps.last].entry;
     const uint32_t mark = job_.request.mark(index);
-    return run.steps.size < RunHead::kMaxSteps &&
+    return run.steps.size < max_steps_ &&
            row.step == run.head.first_step + run.steps.size &&
            row.version->number() == run.head.version &&
            row.revision == run.head.revision &&
@@ -108,14 +162,15 @@ class RowGatherer {
            session.version != nullptr && session.last.mark == last.mark &&
            job_.scan.rows[index].token == nullptr &&
            mark == (run.head.marked ? last.mark : 0) &&
-           (last.clamped & SetOf(kMaxInputDeviation)) == 0;
+           (last.clamped & SetOf(kMaxInputDeviation)) == 0 &&
+           HasFormatsOf(frames_, gathered_.ports[run.ports]);
   }
 
   void Begin(GatheredRun& run, size_t index) {
     const RowResult& row = job_.result.rows[index];
     const Session& session = *job_.claims.rows[index].session;
     const StateToken* token = job_.scan.rows[index].token;
-    run.ports = IndexOfPorts(*row.version, gathered_);
+    run.ports = IndexOfPorts(*row.version, frames_, gathered_);
     RunHead& head = run.head;
     head.first_step = row.step;
     head.version = row.version->number();
@@ -148,9 +203,11 @@ class RowGatherer {
 
   const StepJob& job_;
   const absl::Span<const float* const> inputs_;
+  const FramesOfPorts frames_;
   GatheredSteps& gathered_;
   const Plan& plan_;
-  const size_t row_size_;
+  size_t row_size_;  // Without the frames.
+  size_t max_steps_ = RunHead::kMaxSteps;
   SlabReads states_;
   std::vector<size_t> awaiting_state_;  // Runs.
 };
@@ -199,9 +256,9 @@ void Recorder::Observe(const StepJob& job) {
     return;
   }
   const absl::Span<const float* const> sent = job.claims.inputs.ports;
-  RowGatherer rows(
-      job, only_version_ == 0 ? sent : job.claims.clamped_inputs.Or(sent),
-      *gathered);
+  const bool as_sent = only_version_ == 0;
+  RowGatherer rows(job, as_sent ? sent : job.claims.clamped_inputs.Or(sent),
+                   as_sent ? FramesOf(job) : FramesOfPorts(), *gathered);
   int64_t time = TakeTimes(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
     const RowResult& row = job.result.rows[i];

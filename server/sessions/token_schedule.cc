@@ -31,6 +31,8 @@ int64_t IntervalOn(const Version& version, const StepRequest& request,
   // On a GPU, a row's bits may depend on the size of its batch.
   if (!request.logs_steps || version.placement().device != DeviceChoice::kCpu)
     return 1;
+  // A log holds values, which a robot that sends frames does not have.
+  if (std::ranges::any_of(request.inputs, &InputTensor::frames)) return 1;
   // A log has no keys, and a learning version's earlier weights are gone.
   if (version.recurrent() && version.IsKeyed(request.explore)) return 1;
   constexpr double kFramingBytes = 150;  // Of a message, down to its packet.

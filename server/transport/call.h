@@ -40,6 +40,10 @@ class RpcCall : public Receiver {
   // Ends the call. `detail` joins an error's details.
   virtual void Finish(absl::Status status, const Message* detail = nullptr) = 0;
 
+  // Counts the latest request as if it also held this many bytes of pixels, and
+  // sets memory aside for their values. RunOffLoop then always leaves the loop.
+  virtual absl::Status ReservePixels(size_t bytes) = 0;
+
   // It has the role that the method needs.
   virtual const Caller& caller() const = 0;
   virtual Author author() const = 0;
@@ -52,7 +56,8 @@ class RpcCall : public Receiver {
   // When the latest request was read, before any wait for its turn.
   virtual TimePoint arrived() const = 0;
   virtual TimePoint deadline() const = 0;
-  // The size on the wire of the latest request and of the latest reply to it.
+  // The size on the wire of the latest request and of the latest reply to it,
+  // with any pixels that have been reserved.
   virtual size_t exchange_bytes() const = 0;
 
   void ReplyOrFinish(const absl::Status& status, const Message& response) {

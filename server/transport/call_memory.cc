@@ -92,6 +92,18 @@ absl::Status CallMemory::ReserveRequest(size_t bytes,
       FormatBytes(budgets_.requests_.limit())));
 }
 
+absl::Status CallMemory::ReservePixels(size_t bytes, size_t pixels,
+                                       size_t max_request_bytes) {
+  if (bytes + pixels > max_request_bytes) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the request has %d bytes with its frames decoded, and the limit is "
+        "%d; split it, or raise --max-request-bytes",
+        bytes + pixels, max_request_bytes));
+  }
+  // A message counts twice, so this pays for a float and the decoder's bytes.
+  return ReserveRequest(bytes + 3 * pixels, SIZE_MAX);
+}
+
 absl::Status CallMemory::ReserveReply(size_t bytes) {
   if (reply_.GrowTo(CostOfMessage(bytes, budgets_.replies_)))
     return absl::OkStatus();

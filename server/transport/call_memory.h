@@ -49,6 +49,9 @@ class CallMemory {
   absl::Status ReserveCall();
   absl::Status ReserveShared(size_t bytes);
   absl::Status ReserveRequest(size_t bytes, size_t max_request_bytes);
+  // For a request of `bytes`, whose frames have `pixels` bytes once decoded.
+  absl::Status ReservePixels(size_t bytes, size_t pixels,
+                             size_t max_request_bytes);
   absl::Status ReserveReply(size_t bytes);
 
   // Returns whether a stream may keep the buffers of an exchange of this size.

@@ -90,6 +90,13 @@ class ServerCall final : public RpcCall {
     return memory_.ReserveReply(bytes + bytes / 64 + kSlack);
   }
 
+  absl::Status ReservePixels(size_t bytes) override {
+    RETURN_IF_ERROR(memory_.ReservePixels(request_bytes_, bytes,
+                                          shared_.max_request_bytes));
+    request_bytes_ += bytes;
+    return absl::OkStatus();
+  }
+
   void RunOffLoop(std::function<void()> task) override {
     loop_.IsCurrentThread() ? InBackground(std::move(task)) : task();
   }

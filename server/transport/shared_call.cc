@@ -154,7 +154,7 @@ void SharedCall::set_sleeping(bool sleeping) {
 void SharedCall::Start(TimePoint now) {
   arrived_ = now;
   label_ = requests_->label.load();
-  reply_bytes_ = room_needed_ = 0;
+  pixel_bytes_ = reply_bytes_ = room_needed_ = 0;
   if (label_.number == Label::kBeingWritten) return loop_.Resume(*this, now);
   if (absl::Status status = Authorize(); !status.ok())
     return Finish(std::move(status), nullptr);
@@ -186,6 +186,13 @@ absl::Status SharedCall::ReserveReply(size_t bytes) {
     return absl::OkStatus();
   room_needed_ = bytes + shared_memory::kMinCapacity;
   return absl::ResourceExhaustedError("");
+}
+
+absl::Status SharedCall::ReservePixels(size_t bytes) {
+  absl::Status status =
+      memory_.ReservePixels(label_.bytes, bytes, context_.max_request_bytes);
+  if (status.ok()) pixel_bytes_ = bytes;
+  return status;
 }
 
 void SharedCall::Reply(const Message& response, absl::StatusCode outcome) {
@@ -228,7 +235,8 @@ void SharedCall::Finish(absl::Status status, const Message* /*detail*/) {
 
 void SharedCall::RunOffLoop(std::function<void()> task) {
   if (!loop_.IsCurrentThread() ||
-      (loop_.serves_one_call() && exchange_bytes() <= kLargestMessageOnLoop))
+      (loop_.serves_one_call() && pixel_bytes_ == 0 &&
+       exchange_bytes() <= kLargestMessageOnLoop))
     return task();
   context_.background.Post(client_, std::move(task));
 }

@@ -71,6 +71,7 @@ class SharedCall final : public RpcCall {
   void Reply(const Message& response, absl::StatusCode outcome) override;
   void Finish(absl::Status status, const Message* detail) override;
   absl::Status ReserveReply(size_t bytes) override;
+  absl::Status ReservePixels(size_t bytes) override;
   void RunOffLoop(std::function<void()> task) override;
   void AfterReading(std::function<void()> task) override;
   bool serves_one_client() const override;
@@ -81,7 +82,9 @@ class SharedCall final : public RpcCall {
   uint64_t channel() const override { return channel_; }
   TimePoint arrived() const override { return arrived_; }
   TimePoint deadline() const override { return kNever; }
-  size_t exchange_bytes() const override { return label_.bytes + reply_bytes_; }
+  size_t exchange_bytes() const override {
+    return label_.bytes + pixel_bytes_ + reply_bytes_;
+  }
 
  private:
   // Returns whether the hello is complete.
@@ -112,6 +115,7 @@ class SharedCall final : public RpcCall {
   shared_memory::Label label_;
   std::string copy_;
   TimePoint arrived_;
+  size_t pixel_bytes_ = 0;
   size_t reply_bytes_ = 0;
   size_t room_needed_ = 0;
 };

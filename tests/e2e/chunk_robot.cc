@@ -2,12 +2,14 @@
 // Each line of its input is a command:
 //
 //   step OBSERVATION...   prints the action, or the error's code and message
+//   frame PATH            the same for a picture, as BGR from 0 to 1
 //   info                  prints the tick and the version
 //   close                 prints its code
 //   reset
 //
 // Usage: chunk_robot MODEL RATE|none blend|cut [JOINT...]
 
+#include <fstream>
 #include <iostream>
 #include <iterator>
 #include <optional>
@@ -16,6 +18,17 @@
 #include <vector>
 
 #include "reflexd/chunk_session.h"
+
+namespace {
+
+void Print(const absl::StatusOr<absl::Span<const float>>& action) {
+  if (!action.ok()) std::cout << action.status();
+  for (const float value : action.value_or(absl::Span<const float>()))
+    std::cout << value << ' ';
+  std::cout << '\n';
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   const std::vector<std::string> arguments(argv, argv + argc);
@@ -34,12 +47,15 @@ int main(int argc, char** argv) {
     std::string command;
     words >> command;
     if (command == "step") {
-      const auto action = session.Step(
-          std::vector<float>(std::istream_iterator<float>(words), {}));
-      if (!action.ok()) std::cout << action.status();
-      for (const float value : action.value_or(absl::Span<const float>()))
-        std::cout << value << ' ';
-      std::cout << '\n';
+      Print(session.Step(
+          std::vector<float>(std::istream_iterator<float>(words), {})));
+    }
+    if (std::string path; command == "frame" && words >> path) {
+      std::ifstream file(path, std::ios::binary);
+      const std::vector<uint8_t> bytes(std::istreambuf_iterator<char>(file),
+                                       {});
+      Print(session.StepInputs(
+          {{.frames = {.files = {bytes}, .bgr = true, .range = {{0, 1}}}}}));
     }
     if (command == "info")
       std::cout << session.info().tick << ' ' << session.info().version << '\n';

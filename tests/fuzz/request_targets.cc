@@ -72,6 +72,9 @@ class OneExchange final : public RpcCall {
   absl::Status ReserveReply(size_t /*bytes*/) override {
     return absl::OkStatus();
   }
+  absl::Status ReservePixels(size_t /*bytes*/) override {
+    return absl::OkStatus();
+  }
   void RunOffLoop(std::function<void()> task) override { task(); }
   void AfterReading(std::function<void()> task) override { task(); }
   const Caller& caller() const override { return caller_; }

@@ -12,6 +12,7 @@ import msgpack
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from frame_support import encode, picture
 from harness import CARTPOLE, CORPUS, ROOT, reflexctl
 from reflexd import v1
 
@@ -102,6 +103,16 @@ def csv_files():
     yield from (b"sep=;\na;b\n1,5;2,5\n", b"1\t2\n3\t4", b",a\n0,1\n1,2\n", b"1  2\n")
 
 
+def frames():
+    for mode in "RGB", "L":
+        image = picture().convert(mode)
+        yield from (encode(image, subsampling=each) for each in (0, 1, 2))
+        yield encode(image, progressive=True)
+        yield encode(image, optimize=True, restart_marker_blocks=2)
+    for mode in "RGB", "RGBA", "L", "LA", "P", "1":
+        yield encode(picture().convert(mode), "PNG")
+
+
 def tokens():
     yield from map(Path.read_bytes, DATA.glob("fuzz/token/accepted*"))
 
@@ -126,6 +137,7 @@ def requests():
         episodes=[{"row": 1, "steps": 1}],
     )
     guarded = {"model": "guarded", "joints": ["b", "a"], "reports": [report]}
+    frame = v1.Frames(files=[encode(picture(0, 1, 2), "PNG")], range={"white": 1})
     infer = service_pb2.ModelInferRequest
     messages = [
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], steps=[0, 0], **step)),
@@ -137,6 +149,8 @@ def requests():
         (0, v1.EvaluateStepRequest(inputs=[x], steps=[1, 1], **guarded, **step)),
         (2, v1.CloseSessionsRequest(sessions=["a", "b"], marks=[7, 7], **guarded)),
         (1, v1.EvaluateRequest(model="guarded", inputs=[x])),
+        (1, v1.EvaluateRequest(model="gru", frames=[frame])),
+        (0, v1.EvaluateStepRequest(model="two", inputs=[x], frames=[frame], **step)),
         (2, v1.CloseSessionsRequest(owner="")),
         (1, v1.EvaluateRequest(model="two", inputs=[x, ids])),
         (2, v1.CloseSessionsRequest(model="gru", sessions=["a"])),
@@ -191,5 +205,6 @@ SEEDS = {
     "tar": tar_files,
     "npz": numpy_files,
     "csv": csv_files,
+    "frame": frames,
     "token": tokens,
 }

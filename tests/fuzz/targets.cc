@@ -11,7 +11,7 @@ Target FindTarget(absl::string_view name) {
       {"native", NativeFile}, {"json", JsonFile},     {"tar", TarFile},
       {"onnx", OnnxFile},     {"npz", NumpyFile},     {"csv", CsvFile},
       {"token", Token},       {"requests", Requests}, {"shared", SharedMemory},
-      {"openpi", Openpi}};
+      {"openpi", Openpi},     {"frame", Frame}};
   for (const auto& [own, target] : kTargets) {
     if (own == name) return target;
   }

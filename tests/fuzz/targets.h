@@ -13,6 +13,8 @@ bool TarFile(absl::string_view bytes);
 bool OnnxFile(absl::string_view bytes);
 bool NumpyFile(absl::string_view bytes);
 bool CsvFile(absl::string_view bytes);
+// A JPEG or a PNG for a port that is 34 pixels wide and 21 high.
+bool Frame(absl::string_view bytes);
 
 // A token without its checksum, which is added.
 bool Token(absl::string_view bytes);

@@ -15,6 +15,7 @@ import numpy as np
 
 import reflexd
 from database import running_database
+from frame_support import arm, encode, picture
 from harness import Server, program
 from reflexd import v1
 
@@ -121,7 +122,31 @@ def experience_logs(folder):
         (folder / "experience.sql").write_text(database.dump(uri))
 
 
+def logged_frames(folder):
+    """A data directory whose log has frames, and the files that they were."""
+    with tempfile.TemporaryDirectory() as scratch:
+        server = Server(Path(scratch), ["--drain=0s"]).start()
+        top, wrist = encode(picture(0)), encode(picture(1), "PNG")
+        with reflexd.Client(server.address) as client:
+            client.models.upload("m", arm(seeded=False))
+            client.models.update("m", record=True, record_max_seconds=2**32)
+            with client.session("m", "robot") as session:
+                frames = {
+                    "top": reflexd.Jpeg(top),
+                    "wrist": reflexd.Png(wrist, bgr=True, range=(0, 1)),
+                }
+                for joints in EPISODE[:2, 0]:
+                    session.step(frames | {"joints": joints})
+        server.stop()
+        (server.data_dir / "top.jpg").write_bytes(top)
+        (server.data_dir / "wrist.png").write_bytes(wrist)
+        with tarfile.open(folder / "frames.tar.xz", "w:xz") as archive:
+            for name in "reflexd.db", "experience", "top.jpg", "wrist.png":
+                archive.add(server.data_dir / name, name)
+
+
 def main(folder):
+    logged_frames(folder)
     experience_logs(folder)
     logged_state(folder)
     guarded_token(folder)

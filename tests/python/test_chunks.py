@@ -224,7 +224,7 @@ def test_the_metadata_survives_the_formats_and_must_fit(client, upload, tmp_path
 
 def test_the_guide_s_loop(server, client):
     client.models.upload("arm", planner(50, slope=0, port="state"))
-    page = (ROOT / "docs/cameras.md").read_text()
+    page = (ROOT / "docs/cameras.md").read_text().partition("## Play chunks")[2]
     loop = re.search(r"^```python\n(.*?)^```", page, re.S | re.M)[1]
 
     class Robot:

@@ -3,9 +3,11 @@
 import json
 import lzma
 
+import numpy as np
 import pytest
 
 import reflexd
+from frame_support import pixels
 from harness import ROOT, run
 from reflexd import v1
 from stored_samples import BATCH, EPISODE, step
@@ -130,3 +132,14 @@ def test_an_experience_log(serve, request, path, tmp_path):
         assert (arrays["final_x"] == EPISODE[3]).all()
         part = client.training.download_recording("m", since=arrays["time"][1, 0])
         assert client.training.compute_gradients("m", part.arrays).loss < 1e-12
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/frames.tar.xz")))
+def test_a_log_with_frames(serve, path, tmp_path):
+    run("tar", "-xf", path, "--no-same-owner", "-C", tmp_path)
+    top, wrist = (pixels((tmp_path / f).read_bytes()) for f in ("top.jpg", "wrist.png"))
+    with reflexd.Client(serve("--data-dir", tmp_path).address) as client:
+        arrays = client.training.download_recording("m").arrays
+    assert np.array_equal(arrays["joints"], EPISODE[:2])
+    assert (arrays["top"] == top).all()
+    assert (arrays["wrist"] == np.float32(wrist).transpose(2, 0, 1)[::-1] / 255).all()

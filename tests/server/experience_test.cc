@@ -204,7 +204,7 @@ TEST_F(ExperienceTest, NoChangeToABlockGetsPastItsChecksumOrHarmsItsReader) {
     const absl::Status status = DecodeSteps(changed, any).status();
     ASSERT_TRUE(status.ok() || absl::IsDataLoss(status)) << status;
   }
-  ++block.summary.format;
+  block.summary.format = 99;
   EXPECT_THAT(DecodeSteps(block, any).status().message(),
               testing::HasSubstr("upgrade"));
 }

@@ -6,6 +6,7 @@
 import sys
 
 from compare import (
+    cameras,
     chunks,
     kernels,
     learning,
@@ -29,6 +30,7 @@ PARTS = {
     "tokens": recovery.tokens,
     "lossy": recovery.lossy,
     "chunks": chunks.measure,
+    "cameras": cameras.measure,
     "triton": triton.rates,
     "policies": triton.policies,
     "fleet": triton.fleet,

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -51,12 +52,28 @@ struct ClientOptions {
   bool resend = true;
 };
 
+// What the samples 0 and 255 of a frame become, such as {0, 1}.
+struct PixelRange {
+  float black = 0;
+  float white = 255;
+};
+
+// Pictures that the server decodes into the port's layout.
+struct Frames {
+  // The contents of a JPEG or PNG file for each row, or for each frame of each.
+  std::vector<absl::Span<const uint8_t>> files;
+  bool bgr = false;                 // The port takes blue first.
+  std::optional<PixelRange> range;  // Needed unless the port is uint8.
+};
+
 // The rows of one input port, borrowed for a call.
 struct Input {
   std::string name;  // May be empty if the model has one input.
   absl::Span<const float> values;
   absl::Span<const uint8_t> bytes;  // Instead of `values`, for pixels.
   std::vector<int64_t> shape;       // Needed only for sequences: [T, B, ...].
+  // Instead of `values`. Then `shape` ends before a frame's own axes.
+  Frames frames;
 };
 
 struct Output {

@@ -29,6 +29,7 @@ from reflexd._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from reflexd._frames import Jpeg, Png
 from reflexd._recording import Recording
 from reflexd._replay import Replay
 from reflexd._serve import serve
@@ -51,10 +52,12 @@ __all__ = [
     "FailedPreconditionError",
     "InvalidArgumentError",
     "JobError",
+    "Jpeg",
     "Models",
     "NotFoundError",
     "OutOfRangeError",
     "PermissionDeniedError",
+    "Png",
     "Recording",
     "Replay",
     "ResourceExhaustedError",

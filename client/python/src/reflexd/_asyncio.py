@@ -22,9 +22,10 @@ from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._chunk_sessions import AsyncChunkSession
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
+from reflexd._frames import Observed
 from reflexd._paths import CONNECTIONS, Event
 from reflexd._shared import SharedStream
-from reflexd._tensors import Floats, Inputs
+from reflexd._tensors import Floats
 from reflexd._wire import Request
 
 P = ParamSpec("P")
@@ -223,7 +224,7 @@ class _Session(BaseSession[_Stream]):
         self._client = client
 
     async def step(
-        self, observation: Inputs, *, timeout: float | None = None
+        self, observation: Observed, *, timeout: float | None = None
     ) -> Floats:
         """See `Session.step`. A step that is cancelled does not count either."""
         with self._turn():

@@ -23,9 +23,10 @@ from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._chunk_sessions import ChunkSession
 from reflexd._endpoint import Metadata
 from reflexd._errors import Error, UnavailableError, from_rpc
+from reflexd._frames import Observed
 from reflexd._paths import CONNECTIONS, Event
 from reflexd._shared import SharedStream
-from reflexd._tensors import Floats, Inputs
+from reflexd._tensors import Floats
 from reflexd._wire import Request
 
 P = ParamSpec("P")
@@ -168,8 +169,10 @@ class _Session(BaseSession[_Stream]):
         super().__init__(group, client._openers(group, open_grpc, _SharedStream))
         self._client = client
 
-    def step(self, observation: Inputs, *, timeout: float | None = None) -> Floats:
+    def step(self, observation: Observed, *, timeout: float | None = None) -> Floats:
         """Returns the action for an array, or for a mapping from inputs to arrays.
+
+        A `Jpeg` or a `Png` may stand for an array of pixels.
 
         It reconnects and resumes as needed, and raises DeadlineExceededError after
         `timeout` seconds, or the session's. A step that raises does not count: the

@@ -19,9 +19,10 @@ from reflexd._base import OneRobot
 from reflexd._calls import Plan, Rpc, call
 from reflexd._chunks import Chunk, Schedule
 from reflexd._errors import InvalidArgumentError, error_for
+from reflexd._frames import Observed
 from reflexd._history import History, keep
 from reflexd._steps import StepResult
-from reflexd._tensors import Floats, Inputs
+from reflexd._tensors import Floats
 
 if TYPE_CHECKING:
     from reflexd._asyncio import AsyncSession  # noqa: F401
@@ -134,7 +135,7 @@ class _BaseChunkSession(Generic[SessionT]):
         self._schedule = Schedule(self._rate, self._blend, self._history_ticks)
         self._pending, self._wants_reset = None, False
 
-    def _begin_tick(self, observation: Inputs) -> Inputs | None:
+    def _begin_tick(self, observation: Observed) -> Observed | None:
         """Gives what to send, if it is time to ask."""
         now, kept = monotonic(), keep(observation)
         if self._pending is not None and self._pending.done():
@@ -174,7 +175,7 @@ class ChunkSession(_BaseChunkSession["Session"]):
 
     _worker: concurrent.futures.ThreadPoolExecutor | None = None
 
-    def step(self, observation: Inputs) -> Floats:
+    def step(self, observation: Observed) -> Floats:
         """Takes this tick's observation, and returns this tick's action.
 
         Only an episode's first step waits. If no action is left, it raises
@@ -199,7 +200,7 @@ class ChunkSession(_BaseChunkSession["Session"]):
                     self._pending = self._worker.submit(self._fetch, inputs, timeout)
             return self._schedule.action()
 
-    def _fetch(self, inputs: Inputs, timeout: float) -> _Reply | Exception:
+    def _fetch(self, inputs: Observed, timeout: float) -> _Reply | Exception:
         try:
             self._session.step(inputs, timeout=timeout)
             return self._read_reply()
@@ -226,7 +227,7 @@ class ChunkSession(_BaseChunkSession["Session"]):
 class AsyncChunkSession(_BaseChunkSession["AsyncSession"]):
     """`ChunkSession` for asyncio. It asks ahead while the loop awaits its next tick."""
 
-    async def step(self, observation: Inputs) -> Floats:
+    async def step(self, observation: Observed) -> Floats:
         """See `ChunkSession.step`."""
         deadline = monotonic() + self._session._timeout
         with self._turn():
@@ -241,7 +242,7 @@ class AsyncChunkSession(_BaseChunkSession["AsyncSession"]):
                     self._pending = asyncio.create_task(fetch)
             return self._schedule.action()
 
-    async def _fetch(self, inputs: Inputs, timeout: float) -> _Reply | Exception:
+    async def _fetch(self, inputs: Observed, timeout: float) -> _Reply | Exception:
         try:
             await self._session.step(inputs, timeout=timeout)
             return self._read_reply()

@@ -1,26 +1,21 @@
 """The observations of a robot's last control ticks."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from reflexd._tensors import Inputs, numbers
+from reflexd._frames import Observed, numbers_or_frames
 
 # One tick's inputs, by name.
 Kept: TypeAlias = dict[str, Any]
 
 
-def keep(observation: Inputs) -> Kept:
+def keep(observation: Observed) -> Kept:
     """Arrays are copied, because a camera's driver may use its buffer again."""
     named = observation if isinstance(observation, Mapping) else {"": observation}
-    return {
-        name: numbers(name, value).copy()
-        if isinstance(value, Sequence) or hasattr(value, "__array__")
-        else value
-        for name, value in named.items()
-    }
+    return {name: numbers_or_frames(name, each).copy() for name, each in named.items()}
 
 
 class History:
@@ -34,7 +29,7 @@ class History:
         self._ticks.extend([kept] * ticks)
         self._ticks[-1] = kept
 
-    def inputs(self) -> Inputs:
+    def inputs(self) -> Observed:
         newest = self._ticks[-1]
         if not self._has_axis:
             return newest
@@ -43,7 +38,7 @@ class History:
         return {name: self._stack(name) for name in newest}
 
     def _stack(self, name: str) -> Any:
-        arrays = [numbers(name, tick[name]) for tick in self._ticks]
+        arrays = [tick[name] for tick in self._ticks]
         if len(shapes := {array.shape for array in arrays}) > 1:
             raise ValueError(
                 f"input {name!r} has the shapes {sorted(shapes)} at different ticks"

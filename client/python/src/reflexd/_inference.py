@@ -1,11 +1,12 @@
 """Plans for the unary calls of the service Inference."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from reflexd import v1
 from reflexd._calls import Plan, Rpc, call
-from reflexd._tensors import Floats, Inputs, choose_output, to_array, to_tensors
+from reflexd._frames import Observed, numbers_or_frames, to_message
+from reflexd._tensors import Floats, choose_output, to_array, to_tensor
 
 
 def noise_key(seed: int) -> int:
@@ -15,20 +16,24 @@ def noise_key(seed: int) -> int:
 
 
 def _evaluate(
-    model: str, inputs: Inputs, version: int, seed: int
+    model: str, inputs: Observed, version: int, seed: int
 ) -> Plan[v1.EvaluateResponse]:
     request = v1.EvaluateRequest(
-        model=model,
-        version=version,
-        inputs=to_tensors(inputs),
-        noise_key=noise_key(seed),
+        model=model, version=version, noise_key=noise_key(seed)
     )
+    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+    for name, value in named.items():
+        array = numbers_or_frames(name, value)
+        if array.dtype.kind == "O":
+            request.frames.append(to_message(name, array))
+        else:
+            request.inputs.append(to_tensor(name, array))
     return call(Rpc("Inference/Evaluate", v1.EvaluateResponse, request))
 
 
 def evaluate(
     model: str,
-    inputs: Inputs,
+    inputs: Observed,
     *,
     version: int = 0,
     output: str | None = None,
@@ -44,7 +49,7 @@ def evaluate(
 
 
 def evaluate_all(
-    model: str, inputs: Inputs, *, version: int = 0, seed: int = 0
+    model: str, inputs: Observed, *, version: int = 0, seed: int = 0
 ) -> Plan[dict[str, Floats]]:
     """Like `evaluate`, but returns every output by name."""
     reply = yield from _evaluate(model, inputs, version, seed)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from reflexd import _wire, v1
+from reflexd._frames import numbers_or_frames
 from reflexd._tensors import FLOAT32, Floats, Inputs, numbers
 
 Flags = NDArray[np.bool_]
@@ -56,12 +57,19 @@ def _flags(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Flags:
 def _ended_rows(
     given: Any, ended: Flags, leading: tuple[int, ...], size: int
 ) -> Floats:
-    """One input's rows that end an episode, each of `size` values."""
+    """One input's rows that end an episode, each of `size` values.
+
+    The size is 0 for an input that was sent as frames, and only the server knows it.
+    """
     name = "final_observation"
     if leading and getattr(given, "dtype", None) == np.dtype(object):
         # Gymnasium's vector environments have None where an episode goes on.
+        size = size or max(np.size(row) for row in given)
         given = [np.zeros(size) if row is None else np.ravel(row) for row in given]
-    array = numbers(name, given)
+    array = numbers_or_frames(name, given)
+    if array.dtype.kind == "O":
+        raise TypeError(f"{name} cannot be frames; give their pixels, or leave it out")
+    size = size or array.size // len(ended)
     if array.shape[: len(leading)] != leading or array.size != len(ended) * size:
         raise ValueError(
             f"{name} must be like the step's observation, with {size} values for "

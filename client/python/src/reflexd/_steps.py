@@ -19,10 +19,11 @@ from grpc import StatusCode
 
 from reflexd import _wire, v1
 from reflexd._errors import DeadlineExceededError, Error, error_for, from_refusal
+from reflexd._frames import Observed
 from reflexd._memory import MAX_LOGGED_STEPS, Memory
 from reflexd._paths import Paths, StreamT, Waits
 from reflexd._reports import Ledger, Outcomes
-from reflexd._tensors import Floats, Inputs, to_array
+from reflexd._tensors import Floats, to_array
 
 _log = logging.getLogger("reflexd")
 
@@ -202,7 +203,7 @@ class Stepper(Generic[StreamT]):
         states = self._states_after(resets)
         return _wire.resets(bytes(not state for state in states)) + _wire.states(states)
 
-    def step(self, inputs: Inputs, timeout: float) -> Waits[StreamT, Floats]:
+    def step(self, inputs: Observed, timeout: float) -> Waits[StreamT, Floats]:
         """Sends the step until it has run."""
         deadline = monotonic() + timeout
         parts, observation = _wire.inputs(inputs, self._added_axes)

@@ -13,10 +13,12 @@ from grpc import StatusCode
 
 from reflexd import v1
 from reflexd._errors import error_for
-from reflexd._tensors import FLOAT32, SENT_AS, Floats, Inputs, choose_output, numbers
+from reflexd._frames import Observed, numbers_or_frames, to_message
+from reflexd._tensors import FLOAT32, SENT_AS, Floats, choose_output
 
 Request: TypeAlias = tuple[bytes, ...]
-# Of each input: its name, its type and its elements.
+# Of each input: its name, its type and its elements. Frames have none here, since
+# the server gives their steps a token.
 Observation: TypeAlias = tuple[tuple[str, np.dtype[Any], bytes], ...]
 
 _VARINT, _BYTES = 0, 2  # Protobuf's wire types.
@@ -107,7 +109,7 @@ def _before_elements(
     return _field_start(_INPUTS, len(start) + size) + start
 
 
-def inputs(given: Inputs, leading: tuple[int, ...]) -> tuple[Request, Observation]:
+def inputs(given: Observed, leading: tuple[int, ...]) -> tuple[Request, Observation]:
     """The request's parts, and the same bytes for the log."""
     named: Iterable[tuple[str, Any]] = (("", given),)
     if type(given) is not np.ndarray and isinstance(given, Mapping):
@@ -116,8 +118,15 @@ def inputs(given: Inputs, leading: tuple[int, ...]) -> tuple[Request, Observatio
     observation: Observation = ()
     for name, array in named:
         if type(array) is not np.ndarray or array.dtype is not FLOAT32:
-            array = numbers(name, array)
+            array = numbers_or_frames(name, array)
             if array.dtype not in SENT_AS:
+                if array.dtype.kind == "O":
+                    frames = [to_message(name, array, leading)]
+                    parts += (
+                        v1.EvaluateStepRequest(frames=frames).SerializeToString(),
+                    )
+                    observation += ((name, FLOAT32, b""),)
+                    continue
                 array = array.astype(FLOAT32)
         dtype, data = array.dtype, array.tobytes()
         parts += (_before_elements(name, dtype, leading + array.shape, len(data)), data)
