@@ -31,7 +31,7 @@ def server(serve_module, unix_socket):
 def upload(client):
     """Makes the model "m", for one test."""
     yield lambda model, **options: client.models.upload("m", model, **options)
-    client.models.delete("m")
+    client.models.delete("m", force=True)
 
 
 def png_of(*chunks, width=WIDTH, interlaced=False):
