@@ -136,6 +136,7 @@ class StepOptions:
     explore: bool
     simulated: bool
     seed: int | None
+    chunk_output: str | None = None
 
     def noise_key(self) -> int:
         return secrets.randbits(64) if self.seed is None else noise_key(self.seed)
@@ -207,6 +208,7 @@ class BaseSession(Generic[StreamT]):
             sessions=group.ids,
             return_states=True,
             partial=group.partial,
+            chunk_output=group.options.chunk_output,
             explore=group.options.explore,
             simulated=group.options.simulated,
             noise_key=group.options.noise_key(),
