@@ -47,6 +47,7 @@ class Ppo final : public Algorithm {
       : parts_(std::move(parts)),
         tuning_(parts_.tuning),
         seed_(seed),
+        was_trained_(policy.trained),
         revision_(revision),
         policies_{std::move(policy.graph)},
         begun_with_(policies_.back()),
@@ -110,6 +111,7 @@ class Ppo final : public Algorithm {
   absl::StatusOr<std::vector<float>> Numbers() override {
     NumberWriter writer;
     writer.Whole(kNumbersVersion);
+    writer.Whole(was_trained_ ? 1 : 0);
     writer.Whole(parts_.keeps_critic ? 1 : 0);
     writer.Whole(normalizers_.size());
     for (const auto& [node, unused] : normalizers_) writer.Whole(node);
@@ -201,8 +203,7 @@ class Ppo final : public Algorithm {
         static_cast<double>(tuning_.total_steps);
     round_ = {.share = std::max(1 - progress, tuning_.last_share)};
     Random random(seed_ + revision_, "batches");
-    critic_sweep_ = {std::move(lessons), batch, tuning_.critic_epochs,
-                     random.Next()};
+    critic_sweep_ = {std::move(lessons), batch, tuning_.epochs, random.Next()};
     if (course_.warm_up_rounds > 0) {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
@@ -340,6 +341,7 @@ class Ppo final : public Algorithm {
   PpoParts parts_;
   const PpoTuning& tuning_;
   const uint64_t seed_;
+  const bool was_trained_;  // Before the job began.
   uint64_t revision_;
   std::deque<Graph> policies_;  // Of the latest revisions, oldest first.
   Graph begun_with_;            // The policy, with this round's statistics.
@@ -367,6 +369,7 @@ absl::StatusOr<PpoPolicy> ResumedPolicy(const Graph& graph,
               std::ranges::count(graph.nodes(), "sample", [](const Node& node) {
                 return node.layer->type();
               }) == 1;
+  policy.trained = reader.Whole() != 0;
   if (reader.Whole() == 0) settings.critic.reset();
   for (uint64_t count = reader.Whole(); fits && count > 0; --count) {
     const uint64_t node = reader.Whole();
@@ -398,6 +401,7 @@ absl::StatusOr<std::unique_ptr<Algorithm>> NewTunedPpo(Backend& backend,
                    start.numbers.empty()
                        ? PrepareForPpo(start.policy, settings)
                        : ResumedPolicy(start.policy, reader, settings));
+  if (policy.trained) tuning.least_round = tuning.least_round_if_trained;
   ASSIGN_OR_RETURN(PpoParts parts,
                    PpoParts::Create(backend, policy.graph, settings, tuning));
   auto ppo = std::make_unique<Ppo>(std::move(policy), std::move(parts),
