@@ -86,6 +86,8 @@ class UploadCommand : public Command {
     const absl::Cleanup closer = [&file] { std::fclose(file); };
     struct stat info {};
     if (fstat(fileno(file), &info) != 0) return ReadError();
+    // The reader knows which folders a converter takes.
+    if (S_ISDIR(info.st_mode)) return ReadCheckpointFile(path_).status();
     // A pipe has no size, and cannot be read twice.
     const bool regular = S_ISREG(info.st_mode);
     if (regular) first_.set_size(info.st_size);

@@ -103,6 +103,7 @@ absl::StatusOr<Checkpoint> ParseCheckpoint(absl::string_view bytes,
 }
 
 absl::StatusOr<std::string> ReadCheckpointFile(const std::string& path) {
+  RETURN_IF_ERROR(Within(Quote(path), CheckIsNoLeRobotFolder(path)));
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path, kMaxCheckpointBytes));
   RETURN_IF_ERROR(Within(Quote(path), CheckNeedsNoConverter(bytes, path)));
   ASSIGN_OR_RETURN(std::optional<std::string> bundle,

@@ -1,5 +1,7 @@
 #include "core/formats/detect.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <string>
 
@@ -111,6 +113,21 @@ absl::Status CheckNeedsNoConverter(absl::string_view bytes,
       "policy.onnx` and use that file (`pip install 'reflexd[convert]'` "
       "provides the command)",
       kind, ShellWord(path));
+}
+
+absl::Status CheckIsNoLeRobotFolder(const std::string& path) {
+  const auto has = [&](const char* name) {
+    return !path.empty() && access((path + name).c_str(), F_OK) == 0;
+  };
+  if (!has("/config.json") && !has("/model.safetensors") &&
+      !has("/pretrained_model")) {
+    return absl::OkStatus();
+  }
+  return Invalid(
+      "it is a LeRobot policy, whose folder holds no graph; run "
+      "`reflexd-convert %s -o policy.onnx` and use that file (`pip install "
+      "'reflexd[lerobot]'` provides the command)",
+      ShellWord(path));
 }
 
 absl::StatusOr<Format> DetectFormat(absl::string_view bytes) {

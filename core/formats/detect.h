@@ -13,5 +13,7 @@ absl::StatusOr<Format> DetectFormat(absl::string_view bytes);
 // `path`.
 absl::Status CheckNeedsNoConverter(absl::string_view bytes,
                                    absl::string_view path);
+// The same for a folder in which LeRobot has saved a policy.
+absl::Status CheckIsNoLeRobotFolder(const std::string& path);
 
 }  // namespace reflexd

@@ -501,7 +501,7 @@ class Conversion {
     result.notices.insert(result.notices.end(), notices_.begin(),
                           notices_.end());
     if (!annotations_.has_example()) return result;
-    if (sampling_.always) {
+    if (sampling_.always && !annotations_.ExampleHasKeyedNoise()) {
       result.notices.emplace_back(
           "The example is left out, since other random numbers made it.");
       return result;

@@ -128,6 +128,11 @@ Graph Annotations::WithCounts(Graph graph) const {
   return graph;
 }
 
+bool Annotations::ExampleHasKeyedNoise() const {
+  const auto found = entries_.find(absl::StrCat(kExampleKey, "noise"));
+  return found != entries_.end() && found->second == "keyed";
+}
+
 std::vector<Tensor> Annotations::ExampleOf(const Graph& graph,
                                            const std::vector<Port>& ports,
                                            const char* side) const {

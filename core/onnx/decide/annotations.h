@@ -37,6 +37,8 @@ class Annotations {
   Graph WithCounts(Graph graph) const;
 
   bool has_example() const { return steps_ > 0; }
+  // Whether it was made with the random numbers that its replay will draw.
+  bool ExampleHasKeyedNoise() const;
   // A tensor [T, B, ...] for each of `ports`. `side` is "input" or "output".
   std::vector<Tensor> ExampleOf(const Graph& graph,
                                 const std::vector<Port>& ports,

@@ -139,7 +139,9 @@ class Emitter {
         {"distribution", std::string(normal ? "normal" : "uniform")},
         {"shape", AsOption({term->size()})},
         {"always", always_draws_}};
-    w_.Place(term, w_.Add("noise", options, {}), RowMajor(term->size()));
+    // The first has a fixed name, so that an exporter can know its numbers.
+    w_.Place(term, w_.Add("noise", options, {}, {}, "noise"),
+             RowMajor(term->size()));
   }
 
   void Sample(Ref term) {

@@ -1,6 +1,7 @@
 """Finds what an upload of a path sends.
 
-An ONNX model may have external data, and a file of PyTorch's is converted first.
+An ONNX model may have external data, and a file of PyTorch's or a folder of LeRobot's is
+converted first.
 """
 
 import os
@@ -15,7 +16,7 @@ from grpc import StatusCode
 
 from reflexd._errors import error_for
 from reflexd.convert import convert
-from reflexd.convert._kinds import kind_of
+from reflexd.convert._kinds import is_lerobot, kind_of
 
 # The fields of onnx.proto that lead from a model to its tensors, by number.
 _CHILDREN = {
@@ -90,7 +91,7 @@ def _external_files(path: Path) -> dict[str, Path]:
 
 def converted(path: Path) -> bytes | None:
     """The ONNX form of a file that the server cannot read and the converter can."""
-    return None if kind_of(path) is None else convert(path)
+    return convert(path) if kind_of(path) or is_lerobot(path) else None
 
 
 def upload_parts(path: Path) -> list[bytes | Path]:

@@ -2,9 +2,9 @@
 
 A reader makes a `Policy` of the source (`_modules`, `_torchscript`, `_pt2`, `_rsl_rl`,
 `_rl_games`, `_sb3`). `_pipeline` then treats all policies alike: it runs one for an
-example, records a step as a pure program, and exports that. `robot` wraps the result,
-or any ONNX policy, in a robot's description. Importing this package does not import
-PyTorch, and neither does wrapping an ONNX policy.
+example, records a step as a pure program, and exports that. `lerobot` exports LeRobot's
+folders, whose steps need no recording. `robot` wraps a policy in a robot's description.
+Importing this package does not import PyTorch, and neither does wrapping an ONNX policy.
 """
 
 import importlib.util
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from reflexd._endpoint import FilePath
 from reflexd.convert._errors import ConversionError
-from reflexd.convert._kinds import is_onnx
+from reflexd.convert._kinds import is_lerobot, is_onnx
 from reflexd.convert._options import Bound, Options, RobotOptions, Shapes
 
 if TYPE_CHECKING:
@@ -27,7 +27,12 @@ if TYPE_CHECKING:
 __all__ = ["ConversionError", "convert"]
 
 _LOGGER = logging.getLogger("reflexd.convert")
-_EXTRAS = {"convert": ("torch", "onnx", "yaml"), "robot": ("onnx", "yaml")}
+_EXTRAS = {
+    "convert": ("torch", "onnx", "yaml"),
+    # LeRobot itself is looked for later, so that a broken folder is refused without it.
+    "lerobot": ("torch", "onnx", "yaml"),
+    "robot": ("onnx", "yaml"),
+}
 
 
 def convert(
@@ -43,6 +48,8 @@ def convert(
     normalizer: FilePath | None = None,
     action_min: Bound | None = None,
     action_max: Bound | None = None,
+    denoising_steps: int | None = None,
+    scheduler: str | None = None,
     robot: FilePath | Sequence[FilePath] | None = None,
     joint_names: Sequence[str] | None = None,
     control_period: float | None = None,
@@ -56,8 +63,9 @@ def convert(
 
     Args:
         source: A `torch.nn.Module`, or the path of TorchScript, a `.pt2`, or a
-            checkpoint of rsl_rl, rl_games or Stable-Baselines3. With `robot`, also the
-            path of an ONNX policy.
+            checkpoint of rsl_rl, rl_games or Stable-Baselines3, or the folder of a
+            LeRobot policy, which needs `reflexd[lerobot]`. With `robot`, also the path
+            of an ONNX policy.
         output: Where to write the file too. A failure leaves that path as it was.
         example_inputs: What a module takes: a tensor, a tuple or a mapping of them.
         input_shape: One robot's input, or each input's by name, if it cannot be
@@ -69,11 +77,14 @@ def convert(
         normalizer: Stable-Baselines3's saved `VecNormalize`, or "none".
         action_min: The environment's lower bound, for all actions or for each.
         action_max: Its upper bound.
+        denoising_steps: Those of a Diffusion Policy, in place of the checkpoint's.
+        scheduler: Its sampler, "ddpm" or "ddim", likewise.
         robot: The robot's description, as one file or several, or "embedded" for an
             ONNX policy's own metadata. The model then takes sensors and gives joint
             targets.
         joint_names: The joints' names in motor order, in place of the description's.
-        control_period: The seconds between two steps, likewise.
+        control_period: The seconds between two steps, likewise. For a LeRobot policy,
+            those between two frames of its dataset.
         gait_period: The seconds in a cycle of the gait clock, likewise.
         gait_threshold: The size of command below which that clock reads zero.
 
@@ -84,6 +95,8 @@ def convert(
         input_shape = [input_shape]
     if isinstance(input_shape, Sequence):
         input_shape = {"": input_shape}
+    is_path = isinstance(source, str | os.PathLike)
+    is_folder = is_path and is_lerobot(Path(source))
     options = Options(
         example_inputs=example_inputs,
         input_shape=input_shape,
@@ -94,18 +107,20 @@ def convert(
         normalizer=None if normalizer is None else Path(normalizer),
         action_min=action_min,
         action_max=action_max,
+        denoising_steps=denoising_steps,
+        scheduler=scheduler,
+        control_period=control_period if is_folder else None,
     )
     files = [robot] if isinstance(robot, str | os.PathLike) else robot or []
     robot_options = RobotOptions(
         files=[os.fspath(file) for file in files],
         joint_names=joint_names,
-        control_period=control_period,
+        control_period=None if is_folder else control_period,
         gait_period=gait_period,
         gait_threshold=gait_threshold,
     )
-    is_path = isinstance(source, str | os.PathLike)
     try:
-        if is_path and output is not None and _is_same_file(source, output):
+        if is_path and output is not None and _would_replace(Path(source), output):
             raise ConversionError("the output would replace it; name another file")
         if output is not None and any(_is_same_file(file, output) for file in files):
             raise ConversionError(
@@ -129,7 +144,12 @@ def _run(source: object, options: Options, robot: RobotOptions) -> "Converted":
         from reflexd.convert.robot import wrap_onnx
 
         return wrap_onnx(source, options, robot)
-    check_extra_is_installed("convert")
+    is_folder = isinstance(source, Path) and is_lerobot(source)
+    if is_folder and robot.files:
+        raise ConversionError(
+            "the option robot does not apply to a LeRobot policy; leave it out"
+        )
+    check_extra_is_installed("lerobot" if is_folder else "convert")
     from reflexd.convert.robot import read_robot, wrap
 
     # A mistake in the description is refused before PyTorch takes seconds to load.
@@ -142,6 +162,14 @@ def _run(source: object, options: Options, robot: RobotOptions) -> "Converted":
 
 def _is_same_file(a: FilePath, b: FilePath) -> bool:
     return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
+
+
+def _would_replace(source: Path, output: FilePath) -> bool:
+    parts = [source]
+    if is_lerobot(source):
+        for folder in (source, source / "pretrained_model"):
+            parts += [*folder.glob("*.json"), *folder.glob("*.safetensors")]
+    return any(_is_same_file(part, output) for part in parts)
 
 
 def check_extra_is_installed(extra: str) -> None:

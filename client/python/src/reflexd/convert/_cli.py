@@ -38,15 +38,16 @@ def _pair(text: str) -> tuple[str, str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="reflexd-convert",
-        description="Turns TorchScript, a .pt2, or a checkpoint of rsl_rl, rl_games or "
-        "Stable-Baselines3 into an ONNX file that Reflexd checks at each upload. "
+        description="Turns TorchScript, a .pt2, or a checkpoint of rsl_rl, rl_games, "
+        "Stable-Baselines3 or LeRobot into an ONNX file that Reflexd checks at each "
+        "upload. "
         "With --robot, that file takes sensors and gives joint targets.",
         allow_abbrev=False,
     )
     # Otherwise argparse takes a bound such as -1/-2 for an option.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
-    add("source", metavar="FILE", help="the policy or checkpoint")
+    add("source", metavar="FILE", help="the policy, checkpoint or LeRobot folder")
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("-o", "--output", metavar="FILE", help="the ONNX file to write")
     add(
@@ -85,6 +86,9 @@ def _parser() -> argparse.ArgumentParser:
             type=_bound,
             help=f"the environment's {word} bound: one number, or X/Y/... for each",
         )
+    add = parser.add_argument_group("LeRobot's Diffusion Policy").add_argument
+    add("--denoising-steps", metavar="N", type=int, help="in place of the checkpoint's")
+    add("--scheduler", metavar="NAME", help="ddpm or ddim, likewise")
     add = parser.add_argument_group("the robot").add_argument
     add(
         "--robot",

@@ -18,6 +18,10 @@ _STEPS = 16
 _SPREADS = (1.0, 0.1, 0.5, 4.0)
 # Beyond this many input values, as with images, the example is made shorter.
 _MAX_VALUES = 1 << 18
+NOT_FINITE = (
+    "its results are NaN or infinite; if its training diverged, convert an earlier "
+    "checkpoint"
+)
 
 
 @dataclasses.dataclass
@@ -31,7 +35,7 @@ class Example:
         return [tensor[step, robot][None].clone() for tensor in self.inputs]
 
 
-def _draw(
+def draw_input(
     port: Input, steps: int, robots: int, generator: torch.Generator
 ) -> torch.Tensor:
     shape = (steps, robots, *port.shape)
@@ -74,7 +78,7 @@ def make_example(policy: Policy) -> Example:
     robots = min(max(_MAX_VALUES // (size * _STEPS), 1), len(_SPREADS))
     steps = min(max(_MAX_VALUES // size, 3), _STEPS)
     generator = torch.Generator().manual_seed(0)
-    drawn = [_draw(port, steps, robots, generator) for port in policy.inputs]
+    drawn = [draw_input(port, steps, robots, generator) for port in policy.inputs]
     # A policy may take a logarithm or a root of a reading, or check its range.
     tame = [x.sigmoid() if x.is_floating_point() else x for x in drawn]
     memory = Memory(policy.module)
@@ -89,10 +93,7 @@ def make_example(policy: Policy) -> Example:
             continue
         if all(output.isfinite().all() for output in example.outputs):
             return example
-    raise ConversionError(
-        "its results are NaN or infinite; if its training diverged, convert an earlier "
-        "checkpoint"
-    )
+    raise ConversionError(NOT_FINITE)
 
 
 def check_program(program: Program, example: Example, names: Sequence[str]) -> None:

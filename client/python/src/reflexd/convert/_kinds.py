@@ -1,6 +1,7 @@
 """Tells PyTorch's files apart by their bytes, without importing PyTorch."""
 
 import enum
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -10,6 +11,7 @@ from reflexd.convert._errors import ConversionError, brief
 # The pickled number with which torch.save began a file before PyTorch 1.6.
 _LEGACY_SIGNATURE = b"\x80\x02\x8a\x0a\x6c\xfc"
 _ZIP_SIGNATURE = b"PK\x03\x04"
+_LEROBOT_FILES = ("config.json", "model.safetensors")
 
 
 class Kind(enum.Enum):
@@ -30,6 +32,12 @@ def is_onnx(path: Path) -> bool:
         return path.is_file() and _head(path).startswith(b"\x08")
     except OSError:
         return False
+
+
+def is_lerobot(path: Path) -> bool:
+    """A pretrained_model folder, whole or not, or the checkpoint that holds one."""
+    marks = (*_LEROBOT_FILES, "pretrained_model")
+    return any(os.path.exists(path / mark) for mark in marks)
 
 
 def kind_of(path: Path) -> Kind | None:
@@ -102,6 +110,10 @@ def checked_kind_of(path: Path) -> Kind:
         _check_checksums(path)
     if kind := kind_of(path):
         return kind
+    if path.name in _LEROBOT_FILES and is_lerobot(path.parent):
+        raise ConversionError(
+            "it is one file of a LeRobot policy; give the path of its folder"
+        )
     if b"VecNormalize" in head:
         raise ConversionError(
             "it is a normalizer; convert the model's zip, and name this file with "

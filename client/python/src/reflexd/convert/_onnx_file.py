@@ -54,7 +54,7 @@ def _not_exported(error: Exception) -> ConversionError:
 
 
 def _export(
-    program: Program,
+    module: torch.nn.Module,
     arguments: Sequence[torch.Tensor],
     inputs: Sequence[str],
     outputs: Sequence[str],
@@ -66,7 +66,7 @@ def _export(
     torch._C._jit_set_onnx_log_enabled = lambda on: None
     try:
         torch.onnx.export(
-            program,
+            module,
             tuple(arguments),
             file,
             input_names=inputs,
@@ -103,25 +103,48 @@ def _port(name: str, like: torch.Tensor) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, code, like.shape)
 
 
+def export_graph(
+    module: torch.nn.Module,
+    arguments: Sequence[torch.Tensor],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+) -> onnx.ModelProto:
+    """A module without state or branches, with the shapes of these arguments."""
+    model = _export(module, arguments, inputs, outputs)
+    graph = model.graph
+    _check_operators(graph)
+    # The exporter drops an input that is not read, and leaves some shapes open.
+    del graph.input[:], graph.output[:]
+    results = module(*arguments)
+    graph.input.extend(map(_port, inputs, arguments))
+    graph.output.extend(
+        map(_port, outputs, [results] if torch.is_tensor(results) else results)
+    )
+    try:
+        onnx.checker.check_model(model)
+    except onnx.checker.ValidationError as error:
+        raise _not_exported(error) from error
+    return model
+
+
+def add_example(model: onnx.ModelProto, example: Example) -> None:
+    """The example's tensors are those of the graph's first inputs and outputs."""
+    graph, (steps, rows) = model.graph, example.inputs[0].shape[:2]
+    entries = {"weights": weights_digest(graph), "steps": str(steps), "rows": str(rows)}
+    for port, tensor in zip(graph.input, example.inputs, strict=False):
+        entries[f"input.{port.name}"] = _floats(tensor)
+    for port, tensor in zip(graph.output, example.outputs, strict=False):
+        entries[f"output.{port.name}"] = _floats(tensor)
+    annotate(model, {f"example.{key}": text for key, text in entries.items()})
+
+
 def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelProto:
     states = state_names(policy, program)
     inputs = [*(port.name for port in policy.inputs), *states]
     outputs = [*policy.outputs, *(f"next_{name}" for name in states)]
     arguments = [*example.inputs_at(0, 0), *(x.initial.clone() for x in program.states)]
-    model = _export(program, arguments, inputs, outputs)
-    graph = model.graph
-    _check_operators(graph)
-    # The exporter drops an input that is not read, and leaves some shapes open.
-    del graph.input[:], graph.output[:]
-    graph.input.extend(map(_port, inputs, arguments))
-    graph.output.extend(map(_port, outputs, program(*arguments)))
-
-    try:
-        onnx.checker.check_model(model)
-    except onnx.checker.ValidationError as error:
-        raise _not_exported(error) from error
-
-    entries = {"example.weights": weights_digest(graph)}
+    model = export_graph(program, arguments, inputs, outputs)
+    entries = {}
     for name, state in zip(states, program.states, strict=True):
         entries[f"state.{name}"] = f"next_{name}"
         if state.initial.any():
@@ -129,12 +152,6 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
     for number, each in enumerate(find_statistics(policy.module)):
         if each.count > 0:
             entries[f"normalizer.{number}"] = f"{each.count!r} {_floats(each.mean)}"
-    entries["example.steps"], entries["example.rows"] = map(
-        str, example.inputs[0].shape[:2]
-    )
-    for name, tensor in zip(inputs, example.inputs, strict=False):
-        entries[f"example.input.{name}"] = _floats(tensor)
-    for name, tensor in zip(outputs, example.outputs, strict=False):
-        entries[f"example.output.{name}"] = _floats(tensor)
     annotate(model, entries)
+    add_example(model, example)
     return model

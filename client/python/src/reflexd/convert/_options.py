@@ -25,6 +25,9 @@ class Options:
     normalizer: Path | None = None
     action_min: Bound | None = None
     action_max: Bound | None = None
+    denoising_steps: int | None = None
+    scheduler: str | None = None
+    control_period: float | None = None  # Of a source that takes no robot.
 
     def allow(self, source: str, *names: str) -> None:
         """Refuses any other option, since ignoring it would mislead its user."""

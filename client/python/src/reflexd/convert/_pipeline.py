@@ -16,13 +16,14 @@ from reflexd.convert._annotations import Converted
 from reflexd.convert._capture import capture
 from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._example import check_program, make_example
-from reflexd.convert._kinds import Kind, checked_kind_of
+from reflexd.convert._kinds import Kind, checked_kind_of, is_lerobot
 from reflexd.convert._memory import Memory
 from reflexd.convert._onnx_file import UnsupportedOperatorError, state_names, to_onnx
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_checkpoint, load_pickle
 from reflexd.convert._policy import Policy
 from reflexd.convert._program import Program
+from reflexd.convert.lerobot import convert_folder
 
 # PyTorch's exporter keeps its settings in globals.
 _ONE_AT_A_TIME = threading.Lock()
@@ -170,6 +171,8 @@ def run(source: object, options: Options) -> Converted:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # They tell of deprecations within PyTorch.
+        if isinstance(source, Path) and is_lerobot(source):
+            return convert_folder(source, options)
         if isinstance(source, Path):
             return _convert(_read_file(source, options))
         if not isinstance(source, torch.nn.Module):
