@@ -1,10 +1,11 @@
 """Runs reflexd-convert where PyTorch is installed, for tests that run elsewhere."""
 
 import json
+import os
 
 import pytest
 
-from harness import ROOT, corpus, run
+from harness import BIN, ROOT, corpus, run
 
 TRAINERS_PYTHON = ROOT / ".tools/trainers/env/bin/python"
 
@@ -26,3 +27,16 @@ def convert_with_pytorch(output, *arguments):
     command = (TRAINERS_PYTHON, "-m", "reflexd.convert", *arguments, "-o", output)
     run(*command, env={"PYTHONPATH": str(ROOT / "client/python/src")})
     return output
+
+
+def has_lerobot():
+    return (ROOT / ".tools/lerobot/installed").exists()
+
+
+def run_with_lerobot(*arguments, timeout):
+    """Runs the Python that has LeRobot."""
+    folders = ("client/python/src", "tests/python/lerobot_policies")
+    path = os.pathsep.join(str(ROOT / folder) for folder in folders)
+    env = {"PYTHONPATH": path, "REFLEXD_BIN": str(BIN)}
+    python = ROOT / ".tools/lerobot/env/bin/python"
+    return run(python, *arguments, cwd=ROOT, env=env, timeout=timeout)

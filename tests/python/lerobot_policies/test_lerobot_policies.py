@@ -50,7 +50,11 @@ def change_json(path, change):
         ("act", NO_CAMERA, {"pre_norm": True, "feedforward_activation": "gelu"}),
         ("act", CAMERA | {"observation.effort": (2,)}, {"use_vae": False}),
         ("diffusion", None, {"crop_shape": (19, 26)}),
-        ("diffusion", NO_CAMERA, {"num_inference_steps": None, "num_train_timesteps": 12}),
+        (
+            "diffusion",
+            NO_CAMERA,
+            {"num_inference_steps": None, "num_train_timesteps": 12},
+        ),
         (
             "diffusion",
             None,
@@ -78,17 +82,28 @@ def change_json(path, change):
         ),
     ],
 )
-def test_an_uploaded_folder_plays_as_select_action(kind, ports, settings, client, tmp_path):
+def test_an_uploaded_folder_plays_as_select_action(
+    kind, ports, settings, client, tmp_path
+):
     trained = Trained.small(kind, ports, **settings)
     trained.ports = {k: x for k, x in trained.ports.items() if "effort" not in k}
     assert_plays_as_lerobot(client, trained, trained.save(tmp_path))
 
 
-def test_a_gpus_checkpoint_with_imagenets_backbone_converts_offline(client, tmp_path, monkeypatch):
-    trained = Trained.small("act", {STATE: (5,), TOP: (40, 64, 3)}, vision_backbone="resnet18")
+def test_a_gpus_checkpoint_with_imagenets_backbone_converts_offline(
+    client, tmp_path, monkeypatch
+):
+    trained = Trained.small(
+        "act", {STATE: (5,), TOP: (40, 64, 3)}, vision_backbone="resnet18"
+    )
     trained.save(tmp_path / "pretrained_model")
-    as_trained = {"device": "cuda", "pretrained_backbone_weights": "ResNet18_Weights.IMAGENET1K_V1"}
-    change_json(tmp_path / "pretrained_model/config.json", lambda x: x.update(as_trained))
+    as_trained = {
+        "device": "cuda",
+        "pretrained_backbone_weights": "ResNet18_Weights.IMAGENET1K_V1",
+    }
+    change_json(
+        tmp_path / "pretrained_model/config.json", lambda x: x.update(as_trained)
+    )
     processor = tmp_path / "pretrained_model/policy_preprocessor.json"
     processor.write_text(processor.read_text().replace('"cpu"', '"cuda"'))
     with monkeypatch.context() as patch:
@@ -104,7 +119,12 @@ def test_the_command_chooses_the_sampler_and_marks_the_model(client, tmp_path, c
     options = ["--denoising-steps=5", "--scheduler=ddim", "--control-period=0.02"]
     assert main([str(folder), "-o", str(output), *options]) == 0
     assert f"{STATE} [2, 5], {TOP} [2, 24, 32, 3]" in capsys.readouterr().out
-    assert reflexd.convert(folder, denoising_steps=5, scheduler="ddim", control_period=0.02) == output.read_bytes()
+    assert (
+        reflexd.convert(
+            folder, denoising_steps=5, scheduler="ddim", control_period=0.02
+        )
+        == output.read_bytes()
+    )
     model = onnx.load(output)
     assert [node.op_type for node in model.graph.node].count("Loop") == 1
     assert model.graph.input[1].type.tensor_type.elem_type == onnx.TensorProto.UINT8
@@ -117,10 +137,14 @@ def test_the_command_chooses_the_sampler_and_marks_the_model(client, tmp_path, c
 
 
 def test_temporal_ensembling_is_session_state(tmp_path):
-    trained = Trained.small("act", CAMERA, n_action_steps=1, temporal_ensemble_coeff=0.3)
+    trained = Trained.small(
+        "act", CAMERA, n_action_steps=1, temporal_ensemble_coeff=0.3
+    )
     observations = trained.observations(TICKS)
     with (
-        reflexd.serve({"arm": trained.save(tmp_path)}, program=program("reflexd")) as client,
+        reflexd.serve(
+            {"arm": trained.save(tmp_path)}, program=program("reflexd")
+        ) as client,
         client.session("arm", timeout=PATIENCE) as arm,
     ):
         actual = [arm.step(observation) for observation in observations]
@@ -158,9 +182,15 @@ def save_as_before_processors(trained, folder):
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion"])
-def test_an_older_checkpoint_has_its_statistics_among_its_weights(kind, client, tmp_path):
-    trained = Trained.small(kind, {STATE: (5,), "observation.images.left_wrist": (24, 32, 3)})
-    assert_plays_as_lerobot(client, trained, save_as_before_processors(trained, tmp_path))
+def test_an_older_checkpoint_has_its_statistics_among_its_weights(
+    kind, client, tmp_path
+):
+    trained = Trained.small(
+        kind, {STATE: (5,), "observation.images.left_wrist": (24, 32, 3)}
+    )
+    assert_plays_as_lerobot(
+        client, trained, save_as_before_processors(trained, tmp_path)
+    )
 
 
 def test_the_server_replays_a_samplers_example(client, tmp_path):
@@ -234,7 +264,11 @@ def test_a_broken_folder_is_refused(damage, cause, tmp_path):
 @pytest.mark.parametrize(
     "kind, options, cause",
     [
-        ("act", {"denoising_steps": 5}, "denoising-steps does not apply to LeRobot ACT"),
+        (
+            "act",
+            {"denoising_steps": 5},
+            "denoising-steps does not apply to LeRobot ACT",
+        ),
         ("act", {"control_period": 0.0}, "above 0"),
         ("act", {"robot": "arm.yaml"}, "robot does not apply"),
         ("diffusion", {"denoising_steps": 0}, "from 1 to 100"),

@@ -99,7 +99,9 @@ def _policy(config: Any, saved: Tensors) -> Any:
     # LeRobot's own loader only warns, and leaves a missing weight random.
     wanted = policy.state_dict()
     for key in sorted({*wanted, *weights}):
-        shapes = [list(x[key].shape) if key in x else "absent" for x in (weights, wanted)]
+        shapes = [
+            list(x[key].shape) if key in x else "absent" for x in (weights, wanted)
+        ]
         if shapes[0] != shapes[1]:
             raise ConversionError(
                 f"the weight {key!r} is {shapes[0]} in {WEIGHTS!r}, and {shapes[1]} "
@@ -124,7 +126,9 @@ def _old_statistics(config: Any, saved: Tensors) -> dict[str, Tensors]:
             if not _is_normalized(config.normalization_mapping, feature):
                 continue
             start = f"{module}.buffer_{key.replace('.', '_')}."
-            found = {k[len(start) :]: x for k, x in saved.items() if k.startswith(start)}
+            found = {
+                k[len(start) :]: x for k, x in saved.items() if k.startswith(start)
+            }
             if not found or not all(x.isfinite().all() for x in found.values()):
                 raise ConversionError(
                     f"it has no statistics of {key!r}, in 'policy_preprocessor.json' "
