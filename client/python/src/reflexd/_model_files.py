@@ -1,7 +1,7 @@
 """Finds what an upload of a path sends.
 
-An ONNX model may have external data, and a file of PyTorch's or a folder of LeRobot's is
-converted first.
+An ONNX model may have external data, and a file of PyTorch's or a folder of LeRobot's
+is converted first.
 """
 
 import os

@@ -18,6 +18,7 @@ from reflexd._errors import error_for
 from reflexd._files import replacing
 from reflexd._model_files import size_of, upload_parts
 from reflexd._tensors import Arrays, Inputs, numbers, to_tensor, to_tensors
+from reflexd.convert._kinds import is_lerobot
 
 _BOUNDS = ("action_min", "action_max", "max_action_change", "max_input_deviation")
 
@@ -78,7 +79,8 @@ def upload(
     """Adds a version from a path or from a file's bytes. Unless held, it is active.
 
     A path to an ONNX model also sends the external data that lies beside it. One
-    to a PyTorch policy or checkpoint is converted first, as by `reflexd.convert`.
+    to a PyTorch policy or checkpoint, or to LeRobot's folder, is converted first, as
+    by `reflexd.convert`.
     """
     first = v1.UploadCheckpointRequest(
         model=model,
@@ -91,7 +93,7 @@ def upload(
         request_id=new_id(request_id),
     )
     source = checkpoint if isinstance(checkpoint, bytes) else Path(checkpoint)
-    if isinstance(source, Path) and not source.is_file():
+    if isinstance(source, Path) and not (source.is_file() or is_lerobot(source)):
         # A pipe can be read only once, and a wrong path raises here.
         source = source.read_bytes()
 

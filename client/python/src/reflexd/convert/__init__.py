@@ -4,7 +4,7 @@ A reader makes a `Policy` of the source (`_modules`, `_torchscript`, `_pt2`, `_r
 `_rl_games`, `_sb3`). `_pipeline` then treats all policies alike: it runs one for an
 example, records a step as a pure program, and exports that. `lerobot` exports LeRobot's
 folders, whose steps need no recording. `robot` wraps a policy in a robot's description.
-Importing this package does not import PyTorch, and neither does wrapping an ONNX policy.
+Importing this package does not import PyTorch, nor does wrapping an ONNX policy.
 """
 
 import importlib.util

@@ -58,7 +58,7 @@ class Checkpoint:
 
 
 def _features_read(config: Any) -> dict[str, Any]:
-    """Training lists each feature of the dataset, even those that the policy ignores."""
+    """Training lists all of a dataset's features, even those that are ignored."""
     return {
         key: feature
         for key, feature in config.input_features.items()

@@ -156,7 +156,8 @@ class Diffusion(Network):
             clean, epsilon = predicted, (sample - signal * predicted) / spread
         if self.config.clip_sample:
             bound = self.config.clip_sample_range
-            clean = clean.clamp(-bound, bound)
+            # The same as clamp, whose bounds would be exported as doubles.
+            clean = torch.nn.functional.hardtanh(clean, -bound, bound)
         if not self._is_ddpm:
             return of_clean * clean + of_rest * epsilon
         added = noise.index_select(0, turn.reshape(1) + 1)[0]
