@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMaxDepth = 32;  // Of functions and branches.
 // Of nodes and of the names on them, with functions and loops spelled out.
-constexpr size_t kMaxVisits = 2'000'000;
+constexpr size_t kMaxVisits = 1'000'000;
 // Further problems are counted as the first of their kind.
 constexpr size_t kMaxUnknownOperators = 224;
 constexpr size_t kMaxOtherProblems = 32;
