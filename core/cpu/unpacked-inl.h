@@ -17,10 +17,11 @@ namespace reflexd::cpu::HWY_NAMESPACE {
 
 constexpr int kDotLines = 4;
 constexpr int kDotUnits = 3;
-constexpr int64_t kDotBytes = kDotUnits * kLanes * sizeof(float);
+constexpr int64_t kFloatBytes = sizeof(float);
 
-// Meanwhile it fetches from `ahead` on, `pace` bytes for each vector of inputs.
-// A tile at an edge repeats its last line or unit.
+// Meanwhile it fetches from `ahead` on, `pace` bytes of each of three units for
+// each vector of inputs. Memory serves three streams faster than one. A tile at
+// an edge repeats its last line or unit.
 HWY_NOINLINE void DotTile(const PanelProduct& p, int64_t line, int64_t unit,
                           const char* ahead, int64_t pace) {
   const int64_t depth = std::ssize(p.segments) * p.segment_length;
@@ -31,6 +32,7 @@ HWY_NOINLINE void DotTile(const PanelProduct& p, int64_t line, int64_t unit,
     for (int u = 0; u < kDotUnits; ++u) sums.at[r][u] = Splat(0);
   }
   const int64_t length = p.segment_length;
+  const int64_t apart = pace == 0 ? 0 : depth * kFloatBytes;
   const float* first_weights = p.panel;
   for (const int64_t segment : p.segments) {
     const float* x[kDotLines];
@@ -44,8 +46,8 @@ HWY_NOINLINE void DotTile(const PanelProduct& p, int64_t line, int64_t unit,
     first_weights += length;
     for (int64_t k = 0; k < length; k += kLanes, ahead += pace) {
 #pragma GCC unroll 4
-      for (int64_t at = 0; at < kDotBytes; at += 64)
-        __builtin_prefetch(ahead + at, 0, 2);
+      for (int u = 0; u < kDotUnits; ++u)
+        __builtin_prefetch(ahead + u * apart, 0, 2);
       Vec weights[kDotUnits];
 #pragma GCC unroll 4
       for (int u = 0; u < kDotUnits; ++u)
@@ -84,7 +86,7 @@ inline void MultiplyUnpacked(const PanelProduct& p) {
   for (int64_t unit = 0; unit < p.width; unit += kDotUnits) {
     // The tiles of these units take turns to fetch the next units' weights.
     const bool more = p.prefetch_next || unit + 2 * kDotUnits <= p.width;
-    const int64_t pace = more ? kDotBytes / tiles : 0;
+    const int64_t pace = more ? kLanes * kFloatBytes / tiles : 0;
     const auto* ahead = reinterpret_cast<const char*>(
         p.panel + (more ? unit + kDotUnits : unit) * depth);
     for (int64_t line = 0; line < p.line_count; line += kDotLines) {
