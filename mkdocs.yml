@@ -31,6 +31,7 @@ nav:
       - guards.md
       - python.md
       - cpp.md
+      - cameras.md
       - ros2.md
       - same-computer.md
       - triton.md
@@ -40,6 +41,7 @@ nav:
       - a-robot-fell.md
       - normalization.md
       - training.md
+      - learning.md
       - exports.md
       - operating.md
       - security.md
@@ -58,6 +60,7 @@ nav:
       - normalization-rules.md
       - training-rules.md
       - learning-rules.md
+      - ppo-and-sac.md
       - recordings.md
       - replay.md
       - export-formats.md

@@ -128,6 +128,8 @@ ModelInfo DescribeCheckpoint(const Checkpoint& checkpoint) {
   SetElementNames(interface.inputs, *model.mutable_inputs());
   SetElementNames(interface.outputs, *model.mutable_outputs());
   model.set_control_period(interface.control_period);
+  model.set_chunk(interface.chunk);
+  model.set_observation_history(interface.observation_history);
   for (const State& state : graph.states()) {
     const Value& value = graph.values()[state.current];
     SetPort(value.name, value.shape, *model.add_states());
@@ -180,6 +182,12 @@ void PrintModel(Table facts, const ModelInfo& model) {
   facts.push_back({"State", PortsText(model.states())});
   if (model.control_period() > 0)
     facts.push_back({"Period", absl::StrCat(model.control_period(), " s")});
+  if (model.chunk() > 0)
+    facts.push_back({"Chunk", absl::StrCat(model.chunk(), " actions")});
+  if (model.observation_history() > 0) {
+    facts.push_back(
+        {"History", absl::StrCat(model.observation_history(), " ticks")});
+  }
   if (const std::string noise = NoiseText(model.noise()); !noise.empty())
     facts.push_back({"Noise", noise});
   facts.push_back({"Parameters", absl::StrCat(model.parameter_count())});

@@ -110,6 +110,10 @@ struct Kernels {
   // The same with a `panel` that is not packed: [width, depth], of any width.
   // The segments' length is a multiple of `lanes`.
   void (*multiply_unpacked)(const PanelProduct& product);
+  // y[i * y_stride] = bias + line i of x [lines, depth] times `weights`
+  void (*dot_lines)(const float* x, int64_t lines, int64_t depth,
+                    const float* weights, float bias, float* y,
+                    int64_t y_stride);
   void (*depthwise)(const DepthwiseWindow& window);
   // One line of one image. `indices` may be null.
   void (*pool)(const ops::Pool& op, const float* image, int64_t line, float* y,
@@ -130,6 +134,10 @@ struct Kernels {
   void (*softmax)(const ops::Softmax& op, const float* x, float* y);
   void (*layer_norm)(const ops::LayerNorm& op, const float* x,
                      const float* gamma, const float* beta, float* y);
+  // `products` is ops::LayerNormGradient's second result, or null.
+  void (*layer_norm_gradient)(const ops::LayerNorm& op, const float* x,
+                              const float* gamma, const float* dy, float* dx,
+                              float* products);
   // y[j] += the sum over i of (x - mean) times `other`, or squared if null.
   void (*add_centered_products)(const Centered& x, const float* other,
                                 float* y);

@@ -29,6 +29,7 @@ constexpr double kLeastRateShare = 1e-4;
 // smaller steps, until they are not worth taking.
 constexpr double kUneventfulShare = 0.8;
 constexpr int64_t kMostUneventfulRounds = 16;
+constexpr double kEpisodeMemory = 0.8;
 
 // What a checkpoint keeps, beside the networks.
 struct Course {
@@ -38,6 +39,10 @@ struct Course {
   int64_t warm_up_rounds = 0;     // That are left.
   int64_t uneventful_rounds = 0;  // The latest, in a row.
   double last_reward = 0;
+  // Sums that fade from round to round, and their ratio when this round began.
+  double recent_steps = 0;
+  double recent_ends = 0;
+  double episode_steps = 0;
   double rate = 0;  // The policy's.
 };
 
@@ -47,6 +52,7 @@ class Ppo final : public Algorithm {
       : parts_(std::move(parts)),
         tuning_(parts_.tuning),
         seed_(seed),
+        was_trained_(policy.trained),
         revision_(revision),
         policies_{std::move(policy.graph)},
         begun_with_(policies_.back()),
@@ -84,6 +90,8 @@ class Ppo final : public Algorithm {
     }
     RETURN_IF_ERROR(CheckReward(step.reward));
     ++course_.steps;
+    ++course_.recent_steps;
+    if (step.terminated || step.truncated) ++course_.recent_ends;
     const bool is_known =
         step.revision >= OldestRevision() && step.revision <= revision_;
     if (!intake_.Add(step, is_known)) ++course_.masked;
@@ -93,7 +101,9 @@ class Ppo final : public Algorithm {
   int64_t wanted() const override {
     if (phase_ != Phase::kGathering || intake_.is_full()) return 0;
     return std::max<int64_t>(
-        tuning_.RoundFor(intake_.robots()) - intake_.lessons(), 0);
+        tuning_.RoundFor(intake_.robots(), course_.episode_steps) -
+            intake_.lessons(),
+        0);
   }
 
   absl::StatusOr<bool> Learn(absl::FunctionRef<bool()> stop) override {
@@ -110,6 +120,7 @@ class Ppo final : public Algorithm {
   absl::StatusOr<std::vector<float>> Numbers() override {
     NumberWriter writer;
     writer.Whole(kNumbersVersion);
+    writer.Whole(was_trained_ ? 1 : 0);
     writer.Whole(parts_.keeps_critic ? 1 : 0);
     writer.Whole(normalizers_.size());
     for (const auto& [node, unused] : normalizers_) writer.Whole(node);
@@ -117,6 +128,10 @@ class Ppo final : public Algorithm {
          {course_.steps, course_.masked, course_.updates,
           course_.warm_up_rounds, course_.uneventful_rounds}) {
       writer.Whole(count);
+    }
+    for (const double amount :
+         {course_.recent_steps, course_.recent_ends, course_.episode_steps}) {
+      writer.Real(amount);
     }
     writer.Real(course_.last_reward);
     writer.Real(course_.rate);
@@ -133,6 +148,10 @@ class Ppo final : public Algorithm {
          {&course_.steps, &course_.masked, &course_.updates,
           &course_.warm_up_rounds, &course_.uneventful_rounds}) {
       *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
+    }
+    for (double* amount : {&course_.recent_steps, &course_.recent_ends,
+                           &course_.episode_steps}) {
+      *amount = std::max(reader.Real(), 0.0);
     }
     course_.last_reward = reader.Real();
     course_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
@@ -168,6 +187,10 @@ class Ppo final : public Algorithm {
 
   absl::Status BeginRound() {
     const int64_t batch = tuning_.BatchFor(tuning_.RoundFor(intake_.robots()));
+    course_.episode_steps =
+        course_.recent_steps / std::max(course_.recent_ends, 1.0);
+    course_.recent_steps *= kEpisodeMemory;
+    course_.recent_ends *= kEpisodeMemory;
     std::swap(intake_, rollout_);
     for (size_t age = 0; age < policies_.size(); ++age) {
       RETURN_IF_ERROR(parts_.actor->Replay(policies_[age],
@@ -201,8 +224,7 @@ class Ppo final : public Algorithm {
         static_cast<double>(tuning_.total_steps);
     round_ = {.share = std::max(1 - progress, tuning_.last_share)};
     Random random(seed_ + revision_, "batches");
-    critic_sweep_ = {std::move(lessons), batch, tuning_.critic_epochs,
-                     random.Next()};
+    critic_sweep_ = {std::move(lessons), batch, tuning_.epochs, random.Next()};
     if (course_.warm_up_rounds > 0) {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
@@ -340,6 +362,7 @@ class Ppo final : public Algorithm {
   PpoParts parts_;
   const PpoTuning& tuning_;
   const uint64_t seed_;
+  const bool was_trained_;  // Before the job began.
   uint64_t revision_;
   std::deque<Graph> policies_;  // Of the latest revisions, oldest first.
   Graph begun_with_;            // The policy, with this round's statistics.
@@ -367,6 +390,7 @@ absl::StatusOr<PpoPolicy> ResumedPolicy(const Graph& graph,
               std::ranges::count(graph.nodes(), "sample", [](const Node& node) {
                 return node.layer->type();
               }) == 1;
+  policy.trained = reader.Whole() != 0;
   if (reader.Whole() == 0) settings.critic.reset();
   for (uint64_t count = reader.Whole(); fits && count > 0; --count) {
     const uint64_t node = reader.Whole();
@@ -398,6 +422,7 @@ absl::StatusOr<std::unique_ptr<Algorithm>> NewTunedPpo(Backend& backend,
                    start.numbers.empty()
                        ? PrepareForPpo(start.policy, settings)
                        : ResumedPolicy(start.policy, reader, settings));
+  if (policy.trained) tuning.least_round = tuning.least_round_if_trained;
   ASSIGN_OR_RETURN(PpoParts parts,
                    PpoParts::Create(backend, policy.graph, settings, tuning));
   auto ppo = std::make_unique<Ppo>(std::move(policy), std::move(parts),

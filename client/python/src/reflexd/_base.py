@@ -136,6 +136,7 @@ class StepOptions:
     explore: bool
     simulated: bool
     seed: int | None
+    chunk_output: str | None = None
 
     def noise_key(self) -> int:
         return secrets.randbits(64) if self.seed is None else noise_key(self.seed)
@@ -207,6 +208,7 @@ class BaseSession(Generic[StreamT]):
             sessions=group.ids,
             return_states=True,
             partial=group.partial,
+            chunk_output=group.options.chunk_output,
             explore=group.options.explore,
             simulated=group.options.simulated,
             noise_key=group.options.noise_key(),
@@ -363,12 +365,14 @@ class ManyRobots(BaseSession[StreamT]):
         truncated: ArrayLike = False,
         final_observation: Inputs | None = None,
         executed: ArrayLike | None = None,
+        where: ArrayLike | None = None,
     ) -> None:
         """Like `Session.report`, with a row for each robot in each array.
 
         Of `final_observation`, only the rows that end are read. With `partial`, a
         row that the step refused is not reported on, but its flags still reset it.
+        `where` leaves out the rows in which it is false, as if they had not reported.
         """
         self._report(
-            Outcomes(rewards, terminated, truncated, final_observation, executed)
+            Outcomes(rewards, terminated, truncated, final_observation, executed, where)
         )
