@@ -205,7 +205,17 @@ class VectorSession::Impl {
       }
     }
     ++round_;
-    return again ? std::nullopt : std::optional(absl::OkStatus());
+    return again ? std::nullopt : std::optional(CheckKeepsItsKind());
+  }
+
+  // The server checks this too, unless it has lost the session.
+  absl::Status CheckKeepsItsKind() const {
+    if (!options_.explore || outputs.empty() ||
+        std::ssize(outputs.front().values) == reply_.outputs(0).values_size())
+      return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "the action has changed its size, as when a learning job that turns "
+        "logits into an index starts or ends; open a new session");
   }
 
   Actions Finish() {
