@@ -6,6 +6,7 @@
 #include <future>
 #include <utility>
 
+#include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/json.h"
@@ -47,6 +48,16 @@ void CollectLearning(const api::Progress& progress,
   sink.AddGauge("reflexd_learning_return",
                 "The mean return of a running job's latest episodes.", labels,
                 progress.mean_return());
+}
+
+// Then that version is the job's parent, so its first returns are the baseline.
+bool DescribesActiveVersion(const api::StartJobRequest& request,
+                            const ModelState& model) {
+  const auto active = model.Find(0);
+  return request.settings().has_learning() && active.ok() &&
+         (*active)->record.revision() == 0 &&
+         (*active)->record.uploaded_sha256() ==
+             Sha256Hex(request.description());
 }
 
 }  // namespace
@@ -192,15 +203,21 @@ absl::StatusOr<Graph> Jobs::StartingPoint(const api::StartJobRequest& request,
   const auto state = context_.catalog.StateOrBlank(request.model());
   record.set_expected_version(state->record.active_version());
   record.set_operator_changes(state->record.operator_changes());
-  if (!request.description().empty()) {
-    if (request.version() != 0)
-      return Invalid("start from a version or from a description, not both");
+  const bool is_described = !request.description().empty();
+  if (is_described && request.version() != 0)
+    return Invalid("start from a version or from a description, not both");
+  if (is_described && !DescribesActiveVersion(request, *state)) {
     ASSIGN_OR_RETURN(Checkpoint read, Within("the description",
                                              ReadJson(request.description())));
     return std::move(read.graph);
   }
-  if (!state->exists())
-    RETURN_IF_ERROR(context_.catalog.Find(request.model()).status());
+  if (!state->exists()) {
+    const absl::Status absent = context_.catalog.Find(request.model()).status();
+    if (!absl::IsNotFound(absent)) RETURN_IF_ERROR(absent);
+    return absl::NotFoundError(absl::StrFormat(
+        "%s; upload it, or start from a description with --from",
+        absent.message()));
+  }
   ASSIGN_OR_RETURN(const KeptVersion* kept, state->Find(request.version()));
   record.mutable_job()->set_parent_version(kept->loaded->number());
   return kept->revision->graph;

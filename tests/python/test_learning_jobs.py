@@ -298,6 +298,15 @@ def test_a_new_network_must_match_the_served_version(client):
     assert_held(client, job, "it did worse")
 
 
+def test_the_served_versions_own_description_starts_from_that_version(client):
+    with pytest.raises(reflexd.NotFoundError, match="--from"):
+        client.learn("aim", "ppo", 6144, **BOUNDS)
+    client.models.upload("aim", network().encode())
+    job = from_scratch(client, "sac", 4096)
+    assert job.parent_version == client.models.get("aim").active_version
+    assert_learned(client, feed(client, job))
+
+
 def test_the_operator_has_the_last_word(client):
     job = from_scratch(client, "ppo", 4096)
     client.models.activate("aim", client.models.get("aim").active_version)
