@@ -290,6 +290,12 @@ absl::StatusOr<api::ModelInfo> ReadDescription(const std::string& path,
                                                api::StartJobRequest& request) {
   ASSIGN_OR_RETURN(const std::string text,
                    ReadFile(path, kMaxDescriptionBytes));
+  if (text.find('\0') != std::string::npos) {
+    return Invalid(
+        "%s is no JSON description; to start from a model file, upload it and "
+        "leave out --from",
+        Quote(path));
+  }
   ASSIGN_OR_RETURN(const Checkpoint checkpoint,
                    Within(Quote(path), ReadJson(text)));
   request.set_description(text);

@@ -96,7 +96,7 @@ absl::StatusOr<CriticDesign> DesignCritic(const Graph& policy,
     if (flaw == nullptr)
       return CriticDesign{*kept, true, InputsFor(*kept, policy)};
     notices.push_back(absl::StrFormat(
-        "the trainer's critic %s, so a new one is learned", flaw));
+        "The trainer's critic %s, so a new one is learned.", flaw));
   }
   std::vector<ValueId> shown;
   int64_t size = 0;

@@ -85,7 +85,7 @@ absl::Status FitRounds(const Settings& settings, PpoParts& parts) {
   if (largest < tuning.least_round) {
     tuning.least_round = largest;
     parts.notices.push_back(absl::StrFormat(
-        "--max-training-bytes leaves room for rounds of only %d steps",
+        "--max-training-bytes leaves room for rounds of only %d steps.",
         largest));
   }
   tuning.most_round = std::max(

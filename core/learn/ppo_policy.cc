@@ -206,8 +206,9 @@ class HeadBuilder {
     if (shape.empty() || shape.back() < 2) {
       return Invalid(
           "a discrete action needs a logit for each of at least two choices, "
-          "but %s has shape %s; widen the last layer, or leave out --discrete",
-          Quote(NameOf(graph_, logits)), ShapeText(shape));
+          "but the logits of %s have shape %s; widen the last layer, or leave "
+          "out --discrete",
+          Quote(port_.name), ShapeText(shape));
     }
     shape.pop_back();
     const std::string index =
@@ -223,7 +224,7 @@ class HeadBuilder {
                                              ElementType::kInt64};
     draft_.metadata.erase("reflexd.elements." + port_.name);
     notices.push_back(absl::StrFormat(
-        "the output %s now gives the index of a choice, in place of the logits",
+        "The output %s becomes the index of a choice, in place of the logits.",
         Quote(port_.name)));
     return absl::OkStatus();
   }
@@ -356,8 +357,8 @@ class HeadBuilder {
     }
     if (trained_ && !settings_.noise) {
       notices.push_back(absl::StrFormat(
-          "the policy has no noise of its own, so it starts to explore with a "
-          "stddev of %g%% of the action's range; --noise sets another",
+          "The policy has no noise of its own, so it starts to explore with a "
+          "stddev of %g%% of the action's range; --noise sets another.",
           50 * share));
     }
     return Row(std::move(logs));
@@ -420,7 +421,7 @@ absl::StatusOr<PpoPolicy> PrepareForPpo(const Graph& policy,
   }
   if (!trained && !settings.untrained) {
     result.notices.emplace_back(
-        "the policy's weights are still random, so it starts from PPO's own");
+        "The policy's weights are still random, so it starts from PPO's own.");
   }
   return result;
 }

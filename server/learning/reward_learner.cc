@@ -28,6 +28,17 @@ constexpr uint64_t kRevisionsPerRun = 1'000'000'000;
 constexpr int64_t kMostWaitingBytes = 16 << 20;
 constexpr int64_t kMostRobots = 2 * kMaxRowsPerStep;
 
+// Whether it is a description that gave none of its parameters. The weights of
+// a small network are too few for the algorithms to tell.
+bool WasUploadedUntrained(const KeptVersion& version) {
+  const auto count = version.loaded->graph().ParameterCount();
+  const std::string all =
+      absl::StrFormat("%d of %d parameters are untrained", count, count);
+  return std::ranges::any_of(
+      version.record.notices(),
+      [&](const std::string& notice) { return notice.starts_with(all); });
+}
+
 // It alternates between gathering steps and learning from them. The job's
 // thread does all but the arithmetic, so the idle one takes no lock of a step.
 class RewardLearner final : public Learner {
@@ -131,11 +142,13 @@ absl::Status RewardLearner::Initialize(const JobCheckpoint& start) {
 
 absl::Status RewardLearner::MakeAlgorithm(const JobCheckpoint& start,
                                           bool is_new) {
+  const auto model = context_.catalog.StateOrBlank(job().model());
   ASSIGN_OR_RETURN(
       learn::Settings settings,
-      LearningSettingsOf(
-          job(), start.policy,
-          context_.catalog.StateOrBlank(job().model())->record.settings()));
+      LearningSettingsOf(job(), start.policy, model->record.settings()));
+  if (const auto parent = model->versions.find(job().parent_version());
+      parent != model->versions.end())
+    settings.untrained = WasUploadedUntrained(*parent->second);
   ASSIGN_OR_RETURN(settings.critic, AttachedCritic(start.policy));
   stored::Learning& saved = *record_.mutable_learning();
   learn::Start from{start.policy, start.numbers};

@@ -222,3 +222,12 @@ def test_the_guide(serve, tmp_path, monkeypatch):
     jobs = names["client"].training.list()
     assert ran and {job.model for job in jobs} == {"balance", "swing"}
     names["client"].close()
+
+
+def test_a_model_file_is_no_description(server, tmp_path):
+    path = tmp_path / "policy.onnx"
+    path.write_bytes(b"\x08\x08\x12\x00")
+    options = ["--algorithm=ppo", "--steps=100", f"--from={path}"]
+    result = server.ctl("learn", "walk", *options, check=False)
+    assert result.returncode == 1
+    assert "upload it and leave out --from" in result.stderr
