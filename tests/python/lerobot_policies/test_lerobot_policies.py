@@ -30,9 +30,11 @@ def assert_plays_as_lerobot(client, trained, model, name="arm"):
     try:
         observations = trained.observations(TICKS)
         expected = trained.select_actions(observations)
-        assert expected.std(axis=0).min() > 0.01, "a constant would pass"
+        # A sampler amplifies rounding, and an untrained ACT's actions vary little.
+        tolerance = 1e-4 if trained.config.type == "act" else 1e-3
+        assert expected.std(axis=0).min() > 20 * tolerance, "a constant would pass"
         actual = play(client, name, observations, PATIENCE)
-        np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
+        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
     finally:
         client.models.delete(name)
 

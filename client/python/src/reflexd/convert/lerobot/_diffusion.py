@@ -1,7 +1,6 @@
 """Diffusion Policy's step, from LeRobot's modules, with its sampler as an ONNX Loop."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -19,22 +18,33 @@ _CONDITION, _NOISE, _PRIOR, _RESULT = ":condition", ":noise", ":prior", ":result
 _TURN, _SAMPLE, _NEXT = ":turn", ":sample", ":next"
 
 
-class _MatrixResize(torch.nn.Module):
-    """An antialiased resize, which the server lacks, as a matrix for each axis."""
+class _ResizeAndCrop(torch.nn.Module):
+    """DiffusionRgbEncoder's transforms, since torchvision's cannot be exported."""
 
-    def __init__(self, resize: Any, height: int, width: int) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self.register_buffer("rows", self._matrix(height, resize.size[0]))
-        self.register_buffer("columns", self._matrix(width, resize.size[1]).T.clone())
+        old = next(iter(config.image_features.values())).shape[1:]
+        new = config.resize_shape or old
+        self.resizes = config.resize_shape is not None
+        if self.resizes:
+            self.register_buffer("rows", self._matrix(old[0], new[0]))
+            self.register_buffer("columns", self._matrix(old[1], new[1]).T.contiguous())
+        self.window = []
+        for whole, kept in zip(new, config.crop_shape or new, strict=True):
+            start = round((whole - kept) / 2)
+            self.window.append(slice(start, start + kept))
 
     @staticmethod
     def _matrix(old: int, new: int) -> torch.Tensor:
+        """An antialiased resize of one axis, which the server has no layer for."""
         return torch.nn.functional.interpolate(
             torch.eye(old)[None, None], (new, old), mode="bilinear", antialias=True
         )[0, 0]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.rows @ (images @ self.columns)
+        if self.resizes:
+            images = self.rows @ (images @ self.columns)
+        return images[:, :, self.window[0], self.window[1]]
 
 
 def _schedule(scheduler: Any, config: Any) -> torch.Tensor:
@@ -99,6 +109,8 @@ class Diffusion(Network):
         super().__init__(checkpoint)
         config, self._model = self.config, checkpoint.policy.diffusion
         self._schedule = _schedule(self._model.noise_scheduler, config)
+        if config.image_features:
+            self._framing = _ResizeAndCrop(config)
         self._is_ddpm = config.noise_scheduler_type == "DDPM"
         steps, ticks = len(self._schedule), config.n_obs_steps
         self.history = (ticks,)
@@ -113,19 +125,6 @@ class Diffusion(Network):
             "actions. Play it with chunk_session, which takes one tick at a time."
         )
 
-    @contextlib.contextmanager
-    def _resizing_by_matrices(self) -> Iterator[None]:
-        modules = self._model.modules()
-        resizes = {x: x.resize for x in modules if getattr(x, "resize", None)}
-        for encoder, resize in resizes.items():
-            _, height, width = next(iter(self.config.image_features.values())).shape
-            encoder.resize = _MatrixResize(resize, height, width)
-        try:
-            yield
-        finally:
-            for encoder, resize in resizes.items():
-                encoder.resize = resize
-
     def _encode(self, *inputs: torch.Tensor) -> torch.Tensor:
         """DiffusionModel's conditioning, without stacking the cameras' frames."""
         batch = self.checkpoint.preprocess([ticks[0] for ticks in inputs])
@@ -134,7 +133,8 @@ class Diffusion(Network):
             encoder = self._model.rgb_encoder
             if self.config.use_separate_rgb_encoder_per_camera:
                 encoder = encoder[number]
-            features.append(encoder(batch[key]))
+            seen = encoder.backbone(self._framing(batch[key]))
+            features.append(encoder.relu(encoder.out(encoder.pool(seen).flatten(1))))
         if self.config.env_state_feature:
             features.append(batch["observation.environment_state"])
         return torch.cat(features, -1).reshape(1, -1)
@@ -174,17 +174,15 @@ class Diffusion(Network):
     ) -> list[torch.Tensor]:
         actions = []
         for inputs, noise in zip(steps, noises, strict=True):
-            with self._resizing_by_matrices():
-                sample, condition = noise[0], self._encode(*inputs)
+            sample, condition = noise[0], self._encode(*inputs)
             for turn in torch.arange(len(self._schedule)):
                 sample = self._denoise(turn, sample, condition, noise)
             actions.append(self._finish(sample))
         return actions
 
     def to_onnx(self, example: Example) -> onnx.ModelProto:
-        with self._resizing_by_matrices():
-            inputs = example.inputs_at(0, 0)
-            model = self._export(self._encode, inputs, self.input_names, [_CONDITION])
+        inputs = example.inputs_at(0, 0)
+        model = self._export(self._encode, inputs, self.input_names, [_CONDITION])
         graph = model.graph
         width = graph.output[0].type.tensor_type.shape.dim[1].dim_value
         noise = torch.zeros(self.noise_shape)
