@@ -1,6 +1,6 @@
 """Saves policies as LeRobot's trainer does, and plays them as its robots do.
 
-The benchmark and tests/data/lerobot/record.py use this too.
+The benchmark and record_fixtures.py use this too.
 """
 
 import numpy as np
