@@ -12,7 +12,8 @@ import reflexd
 
 FIXTURES = Path(__file__).resolve().parents[2] / "data/lerobot"
 
-for kind in ("act", "diffusion"):
+# The emulated GPU is slow, so the sampler takes only two steps.
+for kind, options in {"act": {}, "diffusion": {"denoising_steps": 2}}.items():
     with tempfile.TemporaryDirectory() as folder:
         Trained.small(kind, {STATE: (5,), TOP: (16, 24, 3)}).save(folder)
-        reflexd.convert(folder, FIXTURES / f"{kind}.onnx")
+        reflexd.convert(folder, FIXTURES / f"{kind}.onnx", **options)
