@@ -298,6 +298,15 @@ def test_a_new_network_must_match_the_served_version(client):
     assert_held(client, job, "it did worse")
 
 
+def test_the_served_versions_own_description_starts_from_that_version(client):
+    with pytest.raises(reflexd.NotFoundError, match="--from"):
+        client.learn("aim", "ppo", 6144, **BOUNDS)
+    client.models.upload("aim", network().encode())
+    job = from_scratch(client, "sac", 4096)
+    assert job.parent_version == client.models.get("aim").active_version
+    assert_learned(client, feed(client, job))
+
+
 def test_the_operator_has_the_last_word(client):
     job = from_scratch(client, "ppo", 4096)
     client.models.activate("aim", client.models.get("aim").active_version)
@@ -318,6 +327,37 @@ def test_logits_become_an_index_only_if_no_robot_reads_them(client, is_used):
         else:
             assert job.published[0].active, job.published[0].held_because
             assert [robot.step([x]).item() for x in (-1, 1)] == [0, 1]
+
+
+def test_an_exploring_session_keeps_its_kind_of_action(serve):
+    def assert_refused(robots, cause):
+        for _ in range(2):
+            with pytest.raises(reflexd.FailedPreconditionError, match=cause):
+                robots.policy.step(robots.targets)
+            robots.policy.reset()
+
+    server = serve()
+    with reflexd.Client(server.address) as client:
+        client.models.upload("aim", linear(0, 0))
+        early, abandoned = Aiming(client, "early"), Aiming(client, "sim", seed=1)
+        for robots in (early, abandoned):
+            assert robots.policy.step(robots.targets).shape == (ROBOTS, 2)
+        job = client.learn("aim", "ppo", 10**6, discrete=True, **PPO)
+        assert_refused(early, "job has started")
+
+        robots = Aiming(client, "sim", reward=right_side)
+        robots.play(3 * ROBOTS)
+        client.training.cancel(job)
+        assert_refused(robots, "ended without activating")
+        client.training.resume(job)
+        robots.play(3 * ROBOTS)
+
+        client.training.cancel(job)
+        server.kill()
+        server.start()
+        assert_refused(robots, "learning job")
+        with Aiming(client, "new") as robots:
+            assert robots.policy.step(robots.targets).shape == (ROBOTS, 2)
 
 
 def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
