@@ -63,6 +63,8 @@ class Job {
             Done done);
 
  private:
+  static constexpr std::chrono::milliseconds kReportPeriod{100};
+
   struct Command {
     std::function<absl::Status()> work;
     Done done;
