@@ -77,7 +77,11 @@ Tuning Tuning::For(const Settings& settings, int64_t critic_weights) {
       .value_spread = trained ? kTrainedValueSpread : kValueSpread,
       .critic_warmup = warmup,
       // A residual has its own bound, so a short job may let go of it sooner.
-      .anchored_updates = residual ? 4 * warmup : kAnchoredUpdates};
+      // What was shown may be poor, so an untrained policy ends its job free.
+      .anchored_updates =
+          residual  ? 4 * warmup
+          : trained ? kAnchoredUpdates
+                    : whole(total * updates / 2, 1, kAnchoredUpdates)};
 }
 
 double Tuning::CriticRate(int64_t steps) const {
