@@ -68,7 +68,7 @@ TEST_F(CliTest, InspectAgreesWithTheServer) {
   json local = CtlJson({"inspect", CartPolePath()});
   EXPECT_EQ(local["example_replayed"], true);
   local.erase("example_replayed");
-  EXPECT_EQ(local.size(), 10);
+  EXPECT_EQ(local.size(), 12);
   for (const auto& [key, value] : local.items()) {
     EXPECT_EQ(value, served.at(key)) << key;
   }
