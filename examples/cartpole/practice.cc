@@ -63,9 +63,11 @@ absl::Status Practise(const reflexd::client::Client& client,
     trials.emplace_back(i);
     ids.push_back("trial-" + std::to_string(i));
   }
-  reflexd::client::VectorSession policy(
-      client, model, ids,
-      {.timeout = std::chrono::minutes(1), .explore = true, .simulated = true});
+  reflexd::client::VectorSession policy(client, model, ids,
+                                        {.timeout = std::chrono::minutes(1),
+                                         .explore = true,
+                                         .simulated = true,
+                                         .seed = 1});
 
   std::vector<float> seen(2 * kCarts);
   std::vector<float> rewards(kCarts);

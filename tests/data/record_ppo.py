@@ -10,6 +10,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -231,7 +232,7 @@ class Ppo:
             )
         self.revisions.append({k: x.detach().clone() for k, x in self.actor.items()})
         return {
-            "transitions": sorted(transitions, key=lambda each: each["step"]),
+            "transitions": sorted(transitions, key=itemgetter("step")),
             "clipped": clipped,
             "figures": pack(torch.tensor(figures).mean(0))["values"],
             "weights": {name: pack(x)["values"] for name, x in self.actor.items()},

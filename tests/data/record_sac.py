@@ -52,7 +52,7 @@ def step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     optimizer.zero_grad()
     torch.autograd.backward(loss)
     optimizer.step()
-    return loss.item()
+    return float(loss.item())
 
 
 def pack_all(tensors: Weights) -> Json:
@@ -76,6 +76,7 @@ def main() -> None:
         "next_noise": draw(ROWS, ACTIONS, bound=2),
     }
     networks = {"actor": actor, "critics": critics, "targets": targets}
+    updates: list[dict[str, float]] = []
     record: Json = {
         "torch": torch.__version__,
         "rate": RATE,
@@ -84,7 +85,7 @@ def main() -> None:
         "log_alpha": LOG_ALPHA,
         "batch": pack_all(batch),
         "before": {name: pack_all(weights) for name, weights in networks.items()},
-        "updates": [],
+        "updates": updates,
     }
 
     log_alpha = torch.tensor(LOG_ALPHA)
@@ -108,7 +109,7 @@ def main() -> None:
         update["log_alpha"] = log_alpha.item()
         for name, target in targets.items():
             target.lerp_(critics[name].detach(), TAU)
-        record["updates"].append(update)
+        updates.append(update)
 
     record["after"] = {"actor": pack_all(actor), "critics": pack_all(critics)}
     record["target_values"] = pack(judge(targets, seen, batch["actions"]))

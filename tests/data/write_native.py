@@ -47,7 +47,7 @@ def write_v2() -> None:
     write(2, values, {"layers": layers})
 
 
-def write(version: int, values: dict[str, list], members: dict[str, object]) -> None:
+def write(version: int, values: dict[str, object], members: dict[str, object]) -> None:
     tensors = {name: np.array(each, np.float32) for name, each in values.items()}
     graph = json.dumps(
         {"format_version": version, "inputs": [{"shape": [2]}]} | members

@@ -8,7 +8,7 @@ import sys
 from itertools import count, pairwise
 
 import numpy as np
-from onnx import GraphProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 ACTIONS, HORIZON, KERNEL = 2, 16, 5
 
@@ -18,7 +18,7 @@ class Body:
 
     def __init__(self, groups: int, features: int) -> None:
         self.groups, self.features = groups, features
-        self.nodes: list = []
+        self.nodes: list[NodeProto] = []
         self.tensors: list[TensorProto] = []
         self.numbers = count()
         self.random = np.random.default_rng(0)
@@ -128,7 +128,7 @@ def sampler(steps: int, widths: tuple[int, ...], groups: int, size: int) -> byte
     graph = graph_of(steps, widths, groups, size)
     opsets = [helper.make_opsetid("", 18)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 if __name__ == "__main__":
