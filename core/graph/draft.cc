@@ -109,6 +109,7 @@ std::string GraphDraft::FreeName(const std::string& wanted) const {
 }
 
 void GraphDraft::Redirect(const std::string& from, const std::string& to) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
   const std::string old = from;  // It may be one of those that change.
   for (Part& part : layers) {
     if (part.name != to) std::ranges::replace(part.inputs, old, to);
