@@ -6,7 +6,10 @@ reflexd_test(cuda_test
           recurrence_test.cc training_test.cc
   DEPS reflexd::backend_suite reflexd::cpu reflexd::emulator reflexd::formats
        reflexd::mutants)
-add_dependencies(cuda_test reflexd_cuda_emulated reflexd_modules)
+add_dependencies(cuda_test reflexd_cuda_emulated)
+if(TARGET reflexd_cuda_module)
+  add_dependencies(cuda_test reflexd_cuda_module)
+endif()
 reflexd_expose_headers(cuda_test)
 if(TARGET reflexd_cudnn)
   target_sources(cuda_test PRIVATE cudnn_test.cc)
