@@ -407,10 +407,11 @@ def test_a_job_survives_a_kill(serve, algorithm, steps, memory):
     with reflexd.Client(server.address) as client:
         start = {"description": network(memory=memory), "checkpoint_every": 1024}
         job = from_scratch(client, algorithm, steps, **start)
+        client.models.update("aim", record=True)
         with Aiming(client) as robots:
             robots.play(2048 + 3 * ROBOTS)
             wait_for("a save", lambda: client.training.get(job).checkpoint_step >= 2048)
-            client.models.outcomes("aim")  # It waits for the log.
+            client.training.download_recording("aim")  # It waits for the log.
             server.kill()
             server.start()
             assert client.training.get(job).progress.step >= 2048
