@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "tests/e2e/harness.h"
+#include "tests/support/sanitizers.h"
 
 namespace reflexd {
 namespace {
@@ -60,9 +61,7 @@ TEST_F(DemoTest, FallsWithoutItsMemory) {
 }
 
 TEST_F(DemoTest, LearnsToBalanceFromScratch) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  GTEST_SKIP() << "too much arithmetic for a sanitizer";
-#endif
+  SKIP_UNDER_A_SANITIZER();
   for (const auto& [teacher, news] :
        {std::pair("--learn", "from rewards"), std::pair("--imitate", "loss")}) {
     const Finished outcome =

@@ -9,6 +9,7 @@
 #include "tests/core/backends/layer_cases.h"
 #include "tests/support/graphs.h"
 #include "tests/support/playground.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/testing.h"
 
 namespace reflexd::learn::ppo_test {
@@ -108,6 +109,7 @@ class PpoTest : public testing::Test {
 };
 
 TEST_F(PpoTest, BalancesTheCartPoleWithOneRobotOrMany) {
+  SKIP_UNDER_A_SANITIZER();
   for (const int64_t robots : {1, 64}) {
     EXPECT_GT(
         Learned(Mlp(4, 2), Discrete(30'000), MakerOf<gym::CartPole>(), robots),

@@ -4,6 +4,7 @@
 #include "core/learn/mlp.h"
 #include "tests/support/graphs.h"
 #include "tests/support/playground.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/testing.h"
 
 namespace reflexd::learn::sac_test {
@@ -117,6 +118,7 @@ class SacTest : public testing::Test {
 
 // A policy that has learned nothing gets about -1,200, and a good one -150.
 TEST_F(SacTest, SwingsAPendulumUpAndNewCriticsLeaveThatSkillAlone) {
+  SKIP_UNDER_A_SANITIZER();
   const auto pendulum = MakerOf<Pendulum>();
   const auto first = New(Actor(3, 1, {}, 64), Within(2, 6000, true));
   Train(*first, pendulum, 6000);

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "gtest/gtest.h"
+
+// For a test that learns a whole task, which would take minutes there.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SKIP_UNDER_A_SANITIZER() \
+  GTEST_SKIP() << "too much arithmetic for a sanitizer"
+#else
+#define SKIP_UNDER_A_SANITIZER() static_cast<void>(0)
+#endif
