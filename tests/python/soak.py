@@ -27,6 +27,7 @@ from harness import (
     run,
     wait_for,
 )
+from learning_support import BOUNDS, feed, network
 from pinger import Pinger
 
 # Optimized also for a server under a sanitizer, which it then loads harder.
@@ -164,6 +165,15 @@ class Soak:
             client.training.delete(job)
             yield 1
 
+    def learning(self, client, _):
+        for algorithm in itertools.cycle(["ppo", "sac"]):
+            job = client.learn("aim", algorithm, 512, description=network(), **BOUNDS)
+            job = feed(client, job)
+            assert job.state == reflexd.v1.JOB_STATE_SUCCEEDED, job.error
+            client.training.delete(job)
+            client.models.delete("aim", force=True)
+            yield 1
+
     def pings(self, client, dice):
         with contextlib.closing(Pinger(self.server.address)) as pinger:
             while True:
@@ -191,6 +201,7 @@ class Soak:
         activities += [(name,) for name in f"{others} training pings".split()]
         activities.append(("robots_on_shared_memory",))
         activities += [("robots_that_report",), ("rollouts",), ("replays",)]
+        activities.append(("learning",))
         self.names = {name for name, *_ in activities}
         with ThreadPoolExecutor(len(activities)) as pool:
             loops = [pool.submit(self._repeat, i, *a) for i, a in enumerate(activities)]
