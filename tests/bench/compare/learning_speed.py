@@ -15,6 +15,7 @@ from harness import background, wait_for
 SEEDS = range(3)
 POINTS = 20
 TIMED = "cartpole", "pendulum", "pendulum-sac"
+NEIGHBOURS = ("pendulum", 10**9), ("pendulum-sac", 10**6), ("pendulum-sac", 10**9)
 
 
 def _arrival(curve, goal):
@@ -72,8 +73,8 @@ def to_the_same_score():
     return {"learning-speed": table(header, rows)}
 
 
-def _beside_a_job(client, address, task, robot):
-    job = learners.start_job(client, task, 0, 10**9)
+def _beside_a_job(client, address, task, steps, robot):
+    job = learners.start_job(client, task, 0, steps)
     command = learners.simulator_command(address, job, task, 0)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -87,7 +88,7 @@ def _beside_a_job(client, address, task, robot):
     return report
 
 
-def _neighbour_row(name, transport, rounds=3):
+def _neighbour_row(name, steps, transport, rounds=3):
     task = TASKS[name]
     with learners.served() as (server, address, client):
         client.models.upload("m", learners.network(task, 0).encode())
@@ -100,7 +101,7 @@ def _neighbour_row(name, transport, rounds=3):
         quiet, busy = in_turns(
             rounds,
             quiet=robot,
-            busy=lambda: _beside_a_job(client, address, task, robot),
+            busy=lambda: _beside_a_job(client, address, task, steps, robot),
         ).values()
     slower = ratio(busy, quiet, "p99")
     latencies = [
@@ -108,13 +109,14 @@ def _neighbour_row(name, transport, rounds=3):
         for side in (quiet, busy)
     ]
     verdict = target("2×", slower <= 2)
-    return [task.algorithm.upper(), transport, *latencies, times(slower), verdict]
+    job = f"{task.algorithm.upper()}, {steps:,} steps"
+    return [job, transport, *latencies, times(slower), verdict]
 
 
 def neighbour():
     rows = [
-        _neighbour_row(name, transport)
-        for name in ("pendulum", "pendulum-sac")
+        _neighbour_row(name, steps, transport)
+        for name, steps in NEIGHBOURS
         for transport in ("TCP", "Shared memory")
     ]
     header = ["Job", "The robot is on", "Quiet: p50 / p99, µs", "Beside the job"]
