@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/field_options.h"
 #include "client/cli/job_view.h"
 #include "client/cli/model_settings.h"
 #include "client/cli/output.h"
@@ -18,11 +18,7 @@ namespace api = ::reflex::v1;
 
 // The fields of LearningSettings, or else of TrainingSettings, that are options
 // of the same name. The algorithm has the defaults.
-constexpr struct {
-  const char* field;
-  const char* placeholder;
-  const char* help;
-} kLearningOptions[] = {
+constexpr FieldOption kLearningOptions[] = {
     {"gamma", "X", "The discount of a reward for each step that it lies ahead"},
     {"seed", "N", "Of the networks that it builds, and of its batches"},
     {"noise", "X", "The first standard deviation, in the action's units"},
@@ -85,14 +81,10 @@ class LearnCommand : public Command {
     arguments.Text("--demonstrations", "PATH",
                    "SAC: a recording's .npz, with rewards, to learn from too",
                    demonstrations_);
-    for (const auto& [field, placeholder, help] : kLearningOptions) {
-      arguments.Value(
-          "--" + absl::StrReplaceAll(field, {{"_", "-"}}), placeholder, help,
-          Arguments::Count::kOptional,
-          [this, field = std::string(field)](const std::string& text) {
-            return SetOption(field, text);
-          });
-    }
+    DeclareFields(arguments, kLearningOptions,
+                  [this](const std::string& field, const std::string& text) {
+                    return SetOption(field, text);
+                  });
     arguments.Value("--freeze", "LAYER",
                     "Leave it as it is; 'encoder*' names all that start so",
                     Arguments::Count::kAny, [this](const std::string& text) {

@@ -3,6 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/csv_arguments.h"
+#include "client/cli/field_options.h"
 #include "client/cli/job_view.h"
 #include "client/cli/model_settings.h"
 #include "client/cli/output.h"
@@ -15,11 +16,7 @@ namespace {
 namespace api = ::reflex::v1;
 
 // The fields of TrainingSettings that are options of the same name.
-constexpr struct {
-  const char* field;
-  const char* placeholder;
-  const char* help;
-} kTrainingOptions[] = {
+constexpr FieldOption kTrainingOptions[] = {
     {"learning_rate", "X", "Default 0.001"},
     {"batch_size", "N",
      "Rows, or sequences for a model with state (default 32)"},
@@ -63,21 +60,17 @@ class TrainCommand : public Command {
     arguments.Choice("--optimizer", {"sgd", "adam", "adamw"}, "How",
                      optimizer_);
     DeclarePublishing(arguments);
-    for (const auto& [field, placeholder, help] : kTrainingOptions) {
-      arguments.Value("--" + absl::StrReplaceAll(field, {{"_", "-"}}),
-                      placeholder, help, Arguments::Count::kOptional,
-                      [this, field = std::string(field)](
-                          const std::string& text) -> absl::Status {
-                        RETURN_IF_ERROR(SetField(field, text, settings()));
-                        const bool counts =
-                            field == "batch_size" || field == "epochs" ||
-                            field == "accumulate" || field == "max_steps";
-                        uint64_t count = 1;
-                        if (counts) RETURN_IF_ERROR(ParseUnsigned(text, count));
-                        return count > 0 ? absl::OkStatus()
-                                         : Invalid("it must be 1 or more");
-                      });
-    }
+    DeclareFields(
+        arguments, kTrainingOptions,
+        [this](const std::string& field,
+               const std::string& text) -> absl::Status {
+          RETURN_IF_ERROR(SetField(field, text, settings()));
+          const bool counts = field == "batch_size" || field == "epochs" ||
+                              field == "accumulate" || field == "max_steps";
+          uint64_t count = 1;
+          if (counts) RETURN_IF_ERROR(ParseUnsigned(text, count));
+          return count > 0 ? absl::OkStatus() : Invalid("it must be 1 or more");
+        });
     arguments.Switch("--cosine", "Lower the learning rate to 0 along a cosine",
                      [this](bool on) { settings().set_cosine(on); });
     arguments.Switch("--no-shuffle", "Take the data in its own order",
