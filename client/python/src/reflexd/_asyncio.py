@@ -339,16 +339,7 @@ class AsyncClient(BaseClient):
         seed: int | None = None,
     ) -> AsyncChunkSession:
         """See `Client.chunk_session`."""
-        options = StepOptions(
-            timeout,
-            version,
-            output,
-            joints,
-            False,
-            False,
-            seed,
-            chunk_output=output or "",
-        )
+        options = StepOptions.for_chunks(timeout, version, output, joints, seed)
         group = Group.of_one(model, id, b"", options)
         return AsyncChunkSession(AsyncSession(self, group), rate, blend)
 

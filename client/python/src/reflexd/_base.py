@@ -138,6 +138,26 @@ class StepOptions:
     seed: int | None
     chunk_output: str | None = None
 
+    @staticmethod
+    def for_chunks(
+        timeout: float,
+        version: int,
+        output: str | None,
+        joints: Sequence[str] | None,
+        seed: int | None,
+    ) -> "StepOptions":
+        """A chunk session never explores. An empty output names the action."""
+        return StepOptions(
+            timeout,
+            version,
+            output,
+            joints,
+            explore=False,
+            simulated=False,
+            seed=seed,
+            chunk_output=output or "",
+        )
+
     def noise_key(self) -> int:
         return secrets.randbits(64) if self.seed is None else noise_key(self.seed)
 

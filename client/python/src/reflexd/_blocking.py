@@ -324,16 +324,7 @@ class Client(BaseClient):
             blend: A new chunk fades in over what is left of the one before it.
             timeout: The seconds that a step which waits may take.
         """
-        options = StepOptions(
-            timeout,
-            version,
-            output,
-            joints,
-            False,
-            False,
-            seed,
-            chunk_output=output or "",
-        )
+        options = StepOptions.for_chunks(timeout, version, output, joints, seed)
         group = Group.of_one(model, id, b"", options)
         return ChunkSession(Session(self, group), rate, blend)
 
