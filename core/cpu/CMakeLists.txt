@@ -1,7 +1,7 @@
 reflexd_folder(cpu
   SOURCES convolution.cc convolution_gradients.cc cpu_backend.cc cpu_engine.cc
           kernels.cc packed_matrix.cc products.cc reductions.cc selections.cc
-          steps.cc strided.cc
+          steps.cc strided.cc unpacked_convolution.cc winograd_convolution.cc
   PUBLIC reflexd::plan
   PRIVATE PkgConfig::hwy)
 # Highway includes this once for each instruction set.

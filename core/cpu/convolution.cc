@@ -10,17 +10,6 @@ namespace {
 
 // The windows of this many pixels stay in the cache while all panels pass.
 constexpr int64_t kBlockPixels = 216;
-// The same for weights that are not packed. Their sequences have many channels.
-constexpr int64_t kUnpackedBlockPixels = 32;
-constexpr int64_t kUnpackedPanelWidth = 12;
-
-// It does not depend on the processor or on the batch.
-bool GainsNothingFromPacking(const ops::Convolution& op,
-                             int64_t segment_length) {
-  return op.groups == 1 && op.height.in == 1 && op.height.out == 1 &&
-         op.width.out <= 64 && segment_length % 16 == 0 && op.depth() >= 512 &&
-         op.depth() * op.filters >= int64_t{1} << 16;
-}
 
 bool ReadsPadding(const ops::Window& w) {
   return w.before > 0 || w.reach() > w.in;
@@ -56,7 +45,6 @@ absl::StatusOr<PackedConvolution> PackedConvolution::WithoutWeights(
   packed.group_size_ =
       op.depth() *
       (packed.depthwise_ ? 1 : RoundUp(op.filters / op.groups, kernels.lanes));
-  packed.panel_width_ = kernels.panel_width;
   return packed;
 }
 
@@ -64,7 +52,6 @@ absl::Status PackedConvolution::Allocate() {
   ASSIGN_OR_RETURN(AlignedBuffer memory,
                    AlignedBuffer::Allocate(op_.groups * group_size_));
   packed_ = std::make_shared<AlignedBuffer>(std::move(memory));
-  weights_ = packed_->data();
   return absl::OkStatus();
 }
 
@@ -79,12 +66,8 @@ absl::StatusOr<PackedConvolution> PackedConvolution::OfConstant(
     const ops::Convolution& op, const Kernels& kernels, const float* weights,
     const PackedConvolution* twin) {
   ASSIGN_OR_RETURN(PackedConvolution packed, WithoutWeights(op, kernels));
-  if (GainsNothingFromPacking(op, packed.segment_length_)) {
-    packed.weights_ = weights;
-    packed.panel_width_ = kUnpackedPanelWidth;
-  } else if (twin != nullptr && twin->packed_ != nullptr) {
+  if (twin != nullptr) {
     packed.packed_ = twin->packed_;
-    packed.weights_ = twin->weights_;
   } else {
     RETURN_IF_ERROR(packed.Allocate());
     packed.SetWeights(kernels, weights);
@@ -147,7 +130,7 @@ void PackedConvolution::RunPanels(const Kernels& kernels,
                                   int64_t count, int64_t first_panel,
                                   int64_t end_panel) const {
   const int64_t filters = op_.filters / op_.groups;
-  const int64_t step = panel_width_;
+  const int64_t step = kernels.panel_width;
   const int64_t panels = PiecesOf(filters, step);
   const float* windows[kBlockPixels];
   for (int64_t panel = first_panel; panel < end_panel; ++panel) {
@@ -159,12 +142,12 @@ void PackedConvolution::RunPanels(const Kernels& kernels,
     }
     const int64_t filter = group * filters + j;
     const int64_t at = first * op_.filters + filter;
-    (packed_ ? kernels.multiply_panel : kernels.multiply_unpacked)(
+    kernels.multiply_panel(
         {.lines = windows,
          .line_count = count,
          .segments = segments_,
          .segment_length = segment_length_,
-         .panel = weights_ + group * group_size_ + j * op_.depth(),
+         .panel = packed_->data() + group * group_size_ + j * op_.depth(),
          .width = std::min(step, filters - j),
          .y = operands.y + at,
          .y_stride = op_.filters,
@@ -183,7 +166,7 @@ void PackedConvolution::RunDepthwise(const Kernels& kernels,
   for (int64_t pixel = 0; pixel < count; ++pixel) {
     const int64_t at = (first + pixel) * op_.filters;
     kernels.depthwise(
-        {windows[pixel], segments_, weights_, op_.channels, operands.bias,
+        {windows[pixel], segments_, packed_->data(), op_.channels, operands.bias,
          op_.residual ? operands.residual + at : nullptr, operands.y + at});
   }
   if (op_.f.function == Function::kIdentity) return;
@@ -206,12 +189,11 @@ void PackedConvolution::Run(const ops::Invocation& call, const Context& context,
                           call.outputs[0].data};
   const int64_t pixels = call.rows * op_.height.out * op_.width.out;
   const int64_t block =
-      packed_ ? RoundUp(PiecesOf(pixels, PiecesOf(pixels, kBlockPixels)), 6)
-              : std::min(pixels, kUnpackedBlockPixels);
+RoundUp(PiecesOf(pixels, PiecesOf(pixels, kBlockPixels)), 6);
   const int64_t panels =
       depthwise_
           ? 1
-          : op_.groups * PiecesOf(op_.filters / op_.groups, panel_width_);
+          : op_.groups * PiecesOf(op_.filters / op_.groups, context.kernels.panel_width);
   const int64_t work = block * op_.depth() * op_.filters / panels;
   // An item is one panel for one block of pixels.
   context.Split(PiecesOf(pixels, block) * panels, work,

@@ -16,9 +16,8 @@ class PackedConvolution {
   static absl::StatusOr<PackedConvolution> Create(const ops::Convolution& op,
                                                   const Kernels& kernels);
 
-  // For weights that never change, and that outlive it. It shares the packed
-  // copy of `twin`, which is null or has these weights and as many groups.
-  // Large weights over a short sequence, as a sampler has, need no copy.
+  // For weights that never change. It shares the packed copy of `twin`, which
+  // is null or has these weights and as many groups.
   static absl::StatusOr<PackedConvolution> OfConstant(
       const ops::Convolution& op, const Kernels& kernels, const float* weights,
       const PackedConvolution* twin);
@@ -29,7 +28,7 @@ class PackedConvolution {
   // The floats of scratch that Run needs for each row.
   int64_t scratch_per_row() const { return padded_ ? image_size() : 0; }
   // Of the packed copy.
-  int64_t bytes() const { return packed_ ? packed_->bytes() : 0; }
+  int64_t bytes() const { return packed_->bytes(); }
 
   // It reads the weights that were set, not the call's.
   void Run(const ops::Invocation& call, const Context& context,
@@ -68,9 +67,7 @@ class PackedConvolution {
   std::vector<int64_t> segments_;
   int64_t segment_length_ = 0;
   int64_t group_size_ = 0;  // The floats in one group's panels.
-  int64_t panel_width_ = 0;
-  std::shared_ptr<AlignedBuffer> packed_;  // Null if they are read in place.
-  const float* weights_ = nullptr;
+  std::shared_ptr<AlignedBuffer> packed_;
 };
 
 }  // namespace reflexd::cpu

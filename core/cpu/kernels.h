@@ -8,6 +8,9 @@
 
 namespace reflexd::cpu {
 
+// The floats in the widest vector of any instruction set, and in a cache line.
+inline constexpr int64_t kWidestVector = 16;
+
 enum class Storage { kFp32, kBf16, kFp16 };
 
 // Weights as the kernels read them. Outputs are cut into strips one SIMD
@@ -65,6 +68,55 @@ struct PanelProduct {
   bool prefetch_next = false;
 };
 
+// y = f(lines x weights^T + bias + addend), with weights that are not packed.
+struct UnpackedProduct {
+  static constexpr int64_t kLineGroup = 4;
+  static constexpr int64_t kUnitGroup = 3;
+  static constexpr int64_t kMaxLines = 16;
+  static constexpr int64_t kSlice = SLICE;  // Of the depth, for the first cache.
+
+  int64_t padded_lines() const {
+    return (lines + kLineGroup - 1) / kLineGroup * kLineGroup;
+  }
+
+  const float* x;  // [slices, points, padded lines, kSlice], aligned.
+  int64_t lines;
+  int64_t depth;  // A multiple of kWidestVector.
+  // With one, there is one point. With three to five, a line holds the points
+  // of kFiveTaps, and gives four lines of y.
+  int64_t taps;
+  const float* weights;  // [width, taps, depth]
+  int64_t width;
+  float* y;
+  int64_t y_stride;
+  const float* bias;    // Or null.
+  const float* addend;  // Or null. Laid out like y.
+  Nonlinearity f;
+};
+
+// A stretch or a square of cells, to be written as the points of winograd.h.
+struct WinogradCells {
+  const float* const* cells;
+  int64_t channels;  // A multiple of kWidestVector.
+  float* points;     // Aligned.
+  int64_t stride;    // From one point's channels to the next's.
+};
+
+// The sums at a square's points, to be written as y = f(them + bias + addend).
+struct WinogradSums {
+  const float* points;  // Aligned.
+  int64_t stride;
+  int64_t filters;  // Whole vectors.
+  int64_t height;   // At an image's edge, less than four outputs.
+  int64_t width;
+  float* y;
+  int64_t line_stride;
+  int64_t pixel_stride;
+  const float* bias;    // Or null.
+  const float* addend;  // Or null. Laid out like y.
+  Nonlinearity f;
+};
+
 // A convolution with one filter for each channel, at one place.
 struct DepthwiseWindow {
   const float* x;
@@ -107,9 +159,10 @@ struct Kernels {
   void (*gates_gradient)(const ops::Gates& op, const ops::Invocation& call);
 
   void (*multiply_panel)(const PanelProduct& product);
-  // The same with a `panel` that is not packed: [width, depth], of any width.
-  // The segments' length is a multiple of `lanes`.
-  void (*multiply_unpacked)(const PanelProduct& product);
+  void (*multiply_unpacked)(const UnpackedProduct& product);
+  void (*stretch_to_points)(const WinogradCells& cells);  // By kFiveTaps.
+  void (*square_to_points)(const WinogradCells& cells);   // By kThreeTaps.
+  void (*points_to_square)(const WinogradSums& sums);
   // y[i * y_stride] = bias + line i of x [lines, depth] times `weights`
   void (*dot_lines)(const float* x, int64_t lines, int64_t depth,
                     const float* weights, float bias, float* y,

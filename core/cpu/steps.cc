@@ -11,6 +11,8 @@
 #include "core/cpu/convolution.h"
 #include "core/cpu/operations.h"
 #include "core/cpu/packed_matrix.h"
+#include "core/cpu/unpacked_convolution.h"
+#include "core/cpu/winograd_convolution.h"
 
 namespace reflexd::cpu {
 namespace {
@@ -30,6 +32,11 @@ ops::BufferId InputOr(const ops::Op& op, size_t i, ops::BufferId otherwise) {
   return i < op.inputs.size() ? op.inputs[i] : otherwise;
 }
 
+// By the weights and their groups.
+template <typename Convolution>
+using Twins = std::map<std::pair<ops::BufferId, int64_t>,
+                       std::shared_ptr<const Convolution>>;
+
 // What has been packed, for further ops that read the same weights.
 struct Packings {
   explicit Packings(const ops::Program& program) {
@@ -47,10 +54,8 @@ struct Packings {
   std::map<std::tuple<ops::BufferId, int, ops::BufferId>, Strips> matrices;
   std::set<ops::BufferId> packed;
   int64_t repeated_bytes = 0;
-  // By the weights and their groups.
-  std::map<std::pair<ops::BufferId, int64_t>,
-           std::shared_ptr<const PackedConvolution>>
-      convolutions;
+  Twins<PackedConvolution> direct;
+  Twins<WinogradConvolution> winograd;
 };
 
 // What binding one op has to work with.
@@ -203,21 +208,34 @@ absl::StatusOr<Step> BindOp(const ops::Cell& op, const Binding& b) {
       };
 }
 
-absl::StatusOr<Step> BindOp(const ops::Convolution& op, const Binding& b) {
-  auto& twin = b.packings.convolutions[{b.op.inputs[1], op.groups}];
-  ASSIGN_OR_RETURN(PackedConvolution made,
-                   PackedConvolution::OfConstant(
-                       op, b.kernels, b.constant(1).data(), twin.get()));
-  const auto packed =
-      std::make_shared<const PackedConvolution>(std::move(made));
-  if (twin == nullptr && packed->bytes() > 0) {
+template <typename Convolution>
+Step StepOf(std::shared_ptr<const Convolution> convolution, const Binding& b) {
+  b.NeedScratch(convolution->scratch_per_row());
+  return [convolution = std::move(convolution), &program = b.program,
+          &op = b.op](const Frame& frame) {
+    convolution->Run(CallOf(program, op, frame), frame.context, frame.scratch);
+  };
+}
+
+template <typename Convolution>
+absl::StatusOr<Step> BindPacked(const ops::Convolution& op, const Binding& b,
+                                Twins<Convolution>& twins) {
+  auto& twin = twins[{b.op.inputs[1], op.groups}];
+  ASSIGN_OR_RETURN(Convolution made,
+                   Convolution::OfConstant(op, b.kernels, b.constant(1).data(), twin.get()));
+  const auto packed = std::make_shared<const Convolution>(std::move(made));
+  if (twin == nullptr) {
     twin = packed;
     b.steps.bytes += packed->bytes();
   }
-  b.NeedScratch(packed->scratch_per_row());
-  return [packed, &program = b.program, &op = b.op](const Frame& frame) {
-    packed->Run(CallOf(program, op, frame), frame.context, frame.scratch);
-  };
+  return StepOf(packed, b);
+}
+
+absl::StatusOr<Step> BindOp(const ops::Convolution& op, const Binding& b) {
+  if (UnpackedConvolution::Suits(op))
+    return StepOf(std::make_shared<const UnpackedConvolution>(op), b);
+  return WinogradConvolution::Suits(op) ? BindPacked(op, b, b.packings.winograd)
+                                        : BindPacked(op, b, b.packings.direct);
 }
 
 // For the primitives that have nothing to prepare.

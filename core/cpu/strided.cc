@@ -98,6 +98,32 @@ void MoveBlock(const Kernels& kernels, const Walk::Axis& lines,
   }
 }
 
+// Lines narrower than a vector, such as pixels that are scaled by channel, run
+// as fewer and wider ones, beside arguments that are repeated to match.
+void MapNarrowLines(const Kernels& kernels, Nonlinearity f, size_t arity,
+                    MapTile tile) {
+  constexpr int64_t kJoined = 64;
+  const bool joins =
+      tile.width < kWidestVector && tile.lines >= 4 * kJoined &&
+      std::all_of(tile.x, tile.x + arity, [&](const MapTile::Source& x) {
+        return x.line_stride == 0 || (x.step == 1 && x.line_stride == tile.width);
+      });
+  if (!joins) return kernels.map(f, tile);
+  float repeated[3][kJoined * kWidestVector];
+  MapTile wide{tile.y, kJoined * tile.width, tile.lines / kJoined, kJoined * tile.width};
+  for (size_t i = 0; i < arity; ++i) {
+    MapTile::Source& x = tile.x[i];
+    wide.x[i] = {x.line_stride == 0 ? repeated[i] : x.data, kJoined * x.line_stride};
+    for (int64_t j = 0; x.line_stride == 0 && j < wide.width; ++j)
+      repeated[i][j] = x.data[j % tile.width * x.step];
+    x.data += wide.lines * wide.x[i].line_stride;
+  }
+  kernels.map(f, wide);
+  tile.y += wide.lines * wide.width;
+  tile.lines %= kJoined;
+  kernels.map(f, tile);
+}
+
 }  // namespace
 
 void Run(const ops::Map& op, const ops::Invocation& call,
@@ -125,7 +151,7 @@ void Run(const ops::Map& op, const ops::Invocation& call,
       tile.x[i] = {call.inputs[i].data + at[i + 1], lines.strides[i + 1],
                    columns.strides[i + 1]};
     }
-    context.kernels.map(op.f, tile);
+    MapNarrowLines(context.kernels, op.f, arity, tile);
   };
   const int64_t line_work = columns.extent * kWorkPerElement;
   if (const int64_t tiles = walk.count(); tiles > 1) {
