@@ -165,9 +165,10 @@ void PackedConvolution::RunDepthwise(const Kernels& kernels,
   FindWindows(operands.images, first, count, windows);
   for (int64_t pixel = 0; pixel < count; ++pixel) {
     const int64_t at = (first + pixel) * op_.filters;
-    kernels.depthwise(
-        {windows[pixel], segments_, packed_->data(), op_.channels, operands.bias,
-         op_.residual ? operands.residual + at : nullptr, operands.y + at});
+    kernels.depthwise({windows[pixel], segments_, packed_->data(), op_.channels,
+                       operands.bias,
+                       op_.residual ? operands.residual + at : nullptr,
+                       operands.y + at});
   }
   if (op_.f.function == Function::kIdentity) return;
   float* y = operands.y + first * op_.filters;
@@ -189,11 +190,11 @@ void PackedConvolution::Run(const ops::Invocation& call, const Context& context,
                           call.outputs[0].data};
   const int64_t pixels = call.rows * op_.height.out * op_.width.out;
   const int64_t block =
-RoundUp(PiecesOf(pixels, PiecesOf(pixels, kBlockPixels)), 6);
+      RoundUp(PiecesOf(pixels, PiecesOf(pixels, kBlockPixels)), 6);
   const int64_t panels =
-      depthwise_
-          ? 1
-          : op_.groups * PiecesOf(op_.filters / op_.groups, context.kernels.panel_width);
+      depthwise_ ? 1
+                 : op_.groups * PiecesOf(op_.filters / op_.groups,
+                                         context.kernels.panel_width);
   const int64_t work = block * op_.depth() * op_.filters / panels;
   // An item is one panel for one block of pixels.
   context.Split(PiecesOf(pixels, block) * panels, work,

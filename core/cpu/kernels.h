@@ -73,7 +73,7 @@ struct UnpackedProduct {
   static constexpr int64_t kLineGroup = 4;
   static constexpr int64_t kUnitGroup = 3;
   static constexpr int64_t kMaxLines = 16;
-  static constexpr int64_t kSlice = SLICE;  // Of the depth, for the first cache.
+  static constexpr int64_t kSlice = 128;  // Of the depth, for the first cache.
 
   int64_t padded_lines() const {
     return (lines + kLineGroup - 1) / kLineGroup * kLineGroup;

@@ -221,8 +221,9 @@ template <typename Convolution>
 absl::StatusOr<Step> BindPacked(const ops::Convolution& op, const Binding& b,
                                 Twins<Convolution>& twins) {
   auto& twin = twins[{b.op.inputs[1], op.groups}];
-  ASSIGN_OR_RETURN(Convolution made,
-                   Convolution::OfConstant(op, b.kernels, b.constant(1).data(), twin.get()));
+  ASSIGN_OR_RETURN(
+      Convolution made,
+      Convolution::OfConstant(op, b.kernels, b.constant(1).data(), twin.get()));
   const auto packed = std::make_shared<const Convolution>(std::move(made));
   if (twin == nullptr) {
     twin = packed;

@@ -106,14 +106,17 @@ void MapNarrowLines(const Kernels& kernels, Nonlinearity f, size_t arity,
   const bool joins =
       tile.width < kWidestVector && tile.lines >= 4 * kJoined &&
       std::all_of(tile.x, tile.x + arity, [&](const MapTile::Source& x) {
-        return x.line_stride == 0 || (x.step == 1 && x.line_stride == tile.width);
+        return x.line_stride == 0 ||
+               (x.step == 1 && x.line_stride == tile.width);
       });
   if (!joins) return kernels.map(f, tile);
   float repeated[3][kJoined * kWidestVector];
-  MapTile wide{tile.y, kJoined * tile.width, tile.lines / kJoined, kJoined * tile.width};
+  MapTile wide{tile.y, kJoined * tile.width, tile.lines / kJoined,
+               kJoined * tile.width};
   for (size_t i = 0; i < arity; ++i) {
     MapTile::Source& x = tile.x[i];
-    wide.x[i] = {x.line_stride == 0 ? repeated[i] : x.data, kJoined * x.line_stride};
+    wide.x[i] = {x.line_stride == 0 ? repeated[i] : x.data,
+                 kJoined * x.line_stride};
     for (int64_t j = 0; x.line_stride == 0 && j < wide.width; ++j)
       repeated[i][j] = x.data[j % tile.width * x.step];
     x.data += wide.lines * wide.x[i].line_stride;

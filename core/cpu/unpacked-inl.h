@@ -9,6 +9,8 @@
 #define REFLEXD_CPU_UNPACKED_INL_H_
 #endif
 
+#include <cstring>
+
 #include "core/cpu/matmul-inl.h"
 #include "core/cpu/winograd-inl.h"
 
@@ -19,60 +21,39 @@ constexpr int64_t kDotLines = UnpackedProduct::kLineGroup;
 constexpr int64_t kDotUnits = UnpackedProduct::kUnitGroup;
 constexpr int64_t kSlice = UnpackedProduct::kSlice;
 constexpr int64_t kDotPoints = kFiveTaps.kPoints;
-constexpr int64_t kCacheLine = 16;  // In floats.
-
-// How many slices ahead the weights are fetched.
-#ifndef AHEAD
-#define AHEAD 4
-#endif
-constexpr int64_t kSlicesAhead = AHEAD;
 
 using LineSums = float[kDotUnits][kLanes];
 
-// Asks for slices of the weights before they are needed, a few at a time, so
-// that memory is busy while the products are.
-class WeightFetcher {
- public:
-  HWY_INLINE WeightFetcher(const UnpackedProduct& p)
-      : first_(p.weights), depth_(p.depth), rows_(kDotUnits * p.taps) {
-    for (int64_t i = 0; i < kSlicesAhead; ++i) NextSlice();
+// The rows of the next slice of weights, which are fetched from memory while
+// the products of this one run. The last row repeats.
+struct RowsAhead {
+  HWY_INLINE const float* Next() {
+    const float* row = next;
+    if (--left > 0) next += stride;
+    return row;
   }
 
-  HWY_INLINE void Fetch(int64_t rows) {
-    for (; rows > 0 && left_ > 0; --rows, --left_, next_ += depth_) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < kSlice; i += kCacheLine)
-        __builtin_prefetch(next_ + i, 0, LOC);
-    }
-  }
-
-  HWY_INLINE void NextSlice() {
-    if ((k_ += kSlice) >= depth_) {
-      k_ = 0;
-      first_ += rows_ * depth_;
-    }
-    next_ = first_ + k_;
-    left_ = rows_;
-  }
-
- private:
-  const float* first_;
-  int64_t depth_;
-  int64_t rows_;
-  int64_t k_ = 0;
-  const float* next_ = nullptr;
-  int64_t left_ = 0;
+  const float* next;
+  int64_t stride;
+  int64_t left;
 };
 
+template <int kFetchedRows>
 HWY_INLINE void AddSlice(const float* x, const float* const (&w)[kDotUnits],
-                         int64_t count, LineSums* totals) {
+                         int64_t count, RowsAhead& rows, LineSums* totals) {
+  const float* ahead[kFetchedRows];
+#pragma GCC unroll 4
+  for (const float*& row : ahead) row = rows.Next();
   Sums<kDotLines, kDotUnits> sums;
 #pragma GCC unroll 4
   for (int r = 0; r < kDotLines; ++r) {
 #pragma GCC unroll 4
-    for (int u = 0; u < kDotUnits; ++u) sums.at[r][u] = hn::Load(kTag, totals[r][u]);
+    for (int u = 0; u < kDotUnits; ++u)
+      sums.at[r][u] = hn::Load(kTag, totals[r][u]);
   }
   for (int64_t k = 0; k < count; k += kLanes) {
+#pragma GCC unroll 4
+    for (const float* row : ahead) __builtin_prefetch(row + k, 0, 2);
     Vec weights[kDotUnits];
 #pragma GCC unroll 4
     for (int u = 0; u < kDotUnits; ++u) weights[u] = hn::LoadU(kTag, w[u] + k);
@@ -87,11 +68,13 @@ HWY_INLINE void AddSlice(const float* x, const float* const (&w)[kDotUnits],
 #pragma GCC unroll 4
   for (int r = 0; r < kDotLines; ++r) {
 #pragma GCC unroll 4
-    for (int u = 0; u < kDotUnits; ++u) hn::Store(sums.at[r][u], kTag, totals[r][u]);
+    for (int u = 0; u < kDotUnits; ++u)
+      hn::Store(sums.at[r][u], kTag, totals[r][u]);
   }
 }
 
-// A slice of one unit's taps at the points of kFiveTaps. Missing taps are zero.
+// A slice of one unit's taps at the points of kFiveTaps, but for 0 and
+// infinity, where they are the first and the fifth tap. Missing taps are zero.
 HWY_INLINE void TapsToPoints(const float* w, int64_t taps, int64_t depth,
                              int64_t count, float (*points)[kSlice]) {
   static_assert(kFiveTaps.p == std::array{1.0, 2.0, 0.5});
@@ -104,58 +87,62 @@ HWY_INLINE void TapsToPoints(const float* w, int64_t taps, int64_t depth,
     const Vec w2 = hn::LoadU(kTag, w + 2 * depth + k);
     const Vec w3 = hn::LoadU(kTag, fourth + k);
     const Vec w4 = hn::LoadU(kTag, fifth + k);
-    hn::Store(w0, kTag, points[0] + k);
-    hn::Store(w0 + w2 + w4 + (w1 + w3), kTag, points[1] + k);
-    hn::Store(w0 + w2 + w4 - (w1 + w3), kTag, points[2] + k);
+    hn::Store(w0 + w2 + w4 + (w1 + w3), kTag, points[0] + k);
+    hn::Store(w0 + w2 + w4 - (w1 + w3), kTag, points[1] + k);
 #pragma GCC unroll 2
     for (int64_t pair = 1; pair < 3; ++pair) {
       const Vec p = Splat(pair == 1 ? 2 : 0.5F);
       const Vec square = Splat(pair == 1 ? 4 : 0.25F);
       const Vec even = hn::MulAdd(hn::MulAdd(w4, square, w2), square, w0);
       const Vec odd = hn::MulAdd(w3, square, w1);
-      hn::Store(hn::MulAdd(p, odd, even), kTag, points[2 * pair + 1] + k);
-      hn::Store(hn::NegMulAdd(p, odd, even), kTag, points[2 * pair + 2] + k);
+      hn::Store(hn::MulAdd(p, odd, even), kTag, points[2 * pair] + k);
+      hn::Store(hn::NegMulAdd(p, odd, even), kTag, points[2 * pair + 1] + k);
     }
-    hn::Store(w4, kTag, points[7] + k);
   }
 }
 
 // `totals` is [points, lines]. The last group repeats its last unit.
 template <bool kWinograd>
 HWY_NOINLINE void SumUnitGroup(const UnpackedProduct& product, int64_t unit,
-                               WeightFetcher& ahead, LineSums* totals) {
-  const UnpackedProduct p = product;  // Copies that the stores cannot alias.
-  WeightFetcher fetcher = ahead;
+                               LineSums* totals) {
+  const UnpackedProduct p = product;  // A copy that the stores cannot alias.
   constexpr int64_t kPoints = kWinograd ? kDotPoints : 1;
-  const int64_t groups = p.padded_lines() / kDotLines;
-  const int64_t pace = (kDotUnits * p.taps - 1) / (kPoints * groups) + 1;
-  const float* x = p.x;
+  const int64_t lines = p.padded_lines();
+  const int64_t unit_size = p.taps * p.depth;
+  const int64_t points =
+      kWinograd && p.taps < kFiveTaps.kTaps ? kPoints - 1 : kPoints;
   for (int64_t k = 0; k < p.depth; k += kSlice) {
     const int64_t count = std::min(kSlice, p.depth - k);
-    alignas(64) float points[kDotUnits][kPoints][kSlice];
-    const float* w[kDotUnits];
-#pragma GCC unroll 4
-    for (int u = 0; u < kDotUnits; ++u)
-      w[u] = p.weights + std::min(unit + u, p.width - 1) * p.taps * p.depth + k;
-    if constexpr (kWinograd) {
-      for (int u = 0; u < kDotUnits; ++u) TapsToPoints(w[u], p.taps, p.depth, count, points[u]);
+    const float* taps[kDotUnits];
+    alignas(64) float between[kDotUnits][kDotPoints - 2][kSlice];
+    for (int u = 0; u < kDotUnits; ++u) {
+      taps[u] = p.weights + std::min(unit + u, p.width - 1) * unit_size + k;
+      if constexpr (kWinograd)
+        TapsToPoints(taps[u], p.taps, p.depth, count, between[u]);
     }
-    LineSums* sums = totals;
-    for (int64_t point = 0; point < kPoints; ++point) {
-      if constexpr (kWinograd) {
+    const int64_t next =
+        k + kSlice < p.depth ? kSlice : kDotUnits * unit_size - k;
+    RowsAhead ahead{taps[0] + next, p.depth, kDotUnits * p.taps};
+    for (int64_t point = 0; point < points; ++point) {
+      const float* w[kDotUnits];
 #pragma GCC unroll 4
-        for (int u = 0; u < kDotUnits; ++u) w[u] = points[u][point];
+      for (int u = 0; u < kDotUnits; ++u) {
+        w[u] = point == 0             ? taps[u]
+               : point + 1 == kPoints ? taps[u] + 4 * p.depth
+                                      : between[u][point - 1];
       }
-      for (int64_t group = 0; group < groups; ++group) {
-        fetcher.Fetch(pace);
-        AddSlice(x, w, count, sums);
-        x += kDotLines * kSlice;
-        sums += kDotLines;
+      for (int64_t line = point * lines; line < (point + 1) * lines;
+           line += kDotLines) {
+        const float* x = p.x + k * kPoints * lines + line * kSlice;
+        // Fetching is spread evenly, since too much at once stalls the loads.
+        if (lines >= kDotLines * (kWinograd ? 2 : 3)) {
+          AddSlice<1>(x, w, count, ahead, totals + line);
+        } else {
+          AddSlice<kWinograd ? 2 : 3>(x, w, count, ahead, totals + line);
+        }
       }
     }
-    fetcher.NextSlice();
   }
-  ahead = fetcher;
 }
 
 HWY_INLINE void StoreTotal(const UnpackedProduct& p, int64_t place,
@@ -170,12 +157,12 @@ HWY_INLINE void StoreTotal(const UnpackedProduct& p, int64_t place,
 inline void MultiplyUnpacked(const UnpackedProduct& p) {
   const bool winograd = p.taps > 1;
   const int64_t point_stride = p.padded_lines() * kDotUnits * kLanes;
-  WeightFetcher fetcher(p);
   alignas(64) LineSums totals[kDotPoints * UnpackedProduct::kMaxLines];
   for (int64_t unit = 0; unit < p.width; unit += kDotUnits) {
-    std::memset(totals, 0, sizeof(float) * point_stride * (winograd ? kDotPoints : 1));
-    winograd ? SumUnitGroup<true>(p, unit, fetcher, totals)
-             : SumUnitGroup<false>(p, unit, fetcher, totals);
+    std::memset(totals, 0,
+                sizeof(float) * point_stride * (winograd ? kDotPoints : 1));
+    winograd ? SumUnitGroup<true>(p, unit, totals)
+             : SumUnitGroup<false>(p, unit, totals);
     for (int64_t line = 0; line < p.lines; ++line) {
       for (int64_t u = 0; u < std::min(kDotUnits, p.width - unit); ++u) {
         if (!winograd) {
@@ -191,7 +178,8 @@ inline void MultiplyUnpacked(const UnpackedProduct& p) {
     }
   }
   if (p.f.function == Function::kIdentity) return;
-  MapInPlace(p.f, p.y, p.y_stride, p.lines * (winograd ? kWinogradOutputs : 1), p.width);
+  MapInPlace(p.f, p.y, p.y_stride, p.lines * (winograd ? kWinogradOutputs : 1),
+             p.width);
 }
 
 }  // namespace reflexd::cpu::HWY_NAMESPACE

@@ -49,20 +49,25 @@ void UnpackedConvolution::PackLine(const Kernels& kernels,
                                    int64_t lines, float* to) const {
   const ops::Window& window = op_.width;
   const float* row = x.row(line * outputs_ / window.out);
-  const int64_t start = line * outputs_ % window.out * window.stride - window.before;
+  const int64_t start =
+      line * outputs_ % window.out * window.stride - window.before;
   if (winograd_) {
     for (int64_t c = 0; c < op_.channels; c += kSlice) {
       const float* cells[kFiveTaps.kPoints];
-      for (int i = 0; i < kFiveTaps.kPoints; ++i) cells[i] = Cell(row, start + i) + c;
+      for (int i = 0; i < kFiveTaps.kPoints; ++i)
+        cells[i] = Cell(row, start + i) + c;
       kernels.stretch_to_points({cells, std::min(kSlice, op_.channels - c),
-                                 to + c * lines * kFiveTaps.kPoints, lines * kSlice});
+                                 to + c * lines * kFiveTaps.kPoints,
+                                 lines * kSlice});
     }
     return;
   }
   for (int64_t tap = 0, k = 0; tap < window.kernel; ++tap) {
     const float* cell = Cell(row, start + tap * window.dilation);
-    for (int64_t c = 0; c < op_.channels; c += kWidestVector, k += kWidestVector)
-      std::copy_n(cell + c, kWidestVector, to + k / kSlice * lines * kSlice + k % kSlice);
+    for (int64_t c = 0; c < op_.channels;
+         c += kWidestVector, k += kWidestVector)
+      std::copy_n(cell + c, kWidestVector,
+                  to + k / kSlice * lines * kSlice + k % kSlice);
   }
 }
 
@@ -73,15 +78,16 @@ void UnpackedConvolution::Run(const ops::Invocation& call,
     return std::min(kMaxLines, lines - first);
   };
   // The last line fills up its group, so that no stale bits slow the products.
-  context.Split(RoundUp(lines, kLineGroup), line_size_ * kWorkPerElement,
-                [&](int64_t line, int64_t end) {
-                  for (; line < end; ++line) {
-                    const int64_t first = line - line % kMaxLines;
-                    PackLine(context.kernels, call.inputs[0], std::min(line, lines - 1),
-                             RoundUp(lines_from(first), kLineGroup),
-                             scratch + first * line_size_ + (line - first) * kSlice);
-                  }
-                });
+  context.Split(
+      RoundUp(lines, kLineGroup), line_size_ * kWorkPerElement,
+      [&](int64_t line, int64_t end) {
+        for (; line < end; ++line) {
+          const int64_t first = line - line % kMaxLines;
+          PackLine(context.kernels, call.inputs[0], std::min(line, lines - 1),
+                   RoundUp(lines_from(first), kLineGroup),
+                   scratch + first * line_size_ + (line - first) * kSlice);
+        }
+      });
 
   const auto multiply = [&](int64_t first, int64_t filter, int64_t end) {
     const int64_t at = first * outputs_ * op_.filters + filter;
@@ -98,7 +104,8 @@ void UnpackedConvolution::Run(const ops::Invocation& call,
          .addend = op_.residual ? call.inputs.back().data + at : nullptr,
          .f = op_.f});
   };
-  context.Split(PiecesOf(op_.filters, kUnitGroup), kUnitGroup * lines * line_size_,
+  context.Split(PiecesOf(op_.filters, kUnitGroup),
+                kUnitGroup * lines * line_size_,
                 [&](int64_t group, int64_t end) {
                   for (int64_t first = 0; first < lines; first += kMaxLines)
                     multiply(first, group * kUnitGroup, end * kUnitGroup);

@@ -22,7 +22,8 @@ struct WinogradTable {
   constexpr WinogradTable() {
     for (int pair = -1; pair < kPairs; ++pair) {
       for (int i = 0; i < kPairs; ++i)
-        coefficient[pair + 1][i] = static_cast<float>(kScheme.Coefficient(pair, i));
+        coefficient[pair + 1][i] =
+            static_cast<float>(kScheme.Coefficient(pair, i));
       for (int i = 0; i < kWinogradOutputs && pair >= 0; ++i) {
         power[pair][i] = static_cast<float>(kScheme.Power(pair, i));
         share[pair][i] = static_cast<float>(kScheme.Share(pair, i));
@@ -87,7 +88,8 @@ inline void StretchToPoints(const WinogradCells& stretch) {
   for (int64_t c = 0; c < channels; c += kLanes) {
     Vec x[kFiveTaps.kPoints];
 #pragma GCC unroll 8
-    for (int i = 0; i < kFiveTaps.kPoints; ++i) x[i] = hn::LoadU(kTag, cells[i] + c);
+    for (int i = 0; i < kFiveTaps.kPoints; ++i)
+      x[i] = hn::LoadU(kTag, cells[i] + c);
     CellsToPoints<kFiveTaps>(x, points + c, stride);
   }
 }
@@ -120,9 +122,11 @@ inline void PointsToSquare(const WinogradSums& sums) {
     HWY_ALIGN float half[kWinogradOutputs][kSide][kLanes];
     Vec y[kWinogradOutputs];
     for (int64_t v = 0; v < kSide; ++v) {
-      PointsToOutputs<kThreeTaps>(s.points + v * s.stride + j, kSide * s.stride, y);
+      PointsToOutputs<kThreeTaps>(s.points + v * s.stride + j, kSide * s.stride,
+                                  y);
 #pragma GCC unroll 4
-      for (int u = 0; u < kWinogradOutputs; ++u) hn::Store(y[u], kTag, half[u][v]);
+      for (int u = 0; u < kWinogradOutputs; ++u)
+        hn::Store(y[u], kTag, half[u][v]);
     }
     const Vec bias = s.bias == nullptr ? Splat(0) : hn::LoadU(kTag, s.bias + j);
     for (int64_t u = 0; u < s.height; ++u) {

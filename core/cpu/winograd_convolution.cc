@@ -1,7 +1,9 @@
 #include "core/cpu/winograd_convolution.h"
 
 #include <algorithm>
+#include <atomic>
 
+#include "core/base/give_way.h"
 #include "core/cpu/winograd.h"
 
 namespace reflexd::cpu {
@@ -11,11 +13,8 @@ constexpr int64_t kSide = kThreeTaps.kPoints;
 constexpr int64_t kSquarePoints = kSide * kSide;
 constexpr int64_t kMaxBlockSquares = 30;
 constexpr int64_t kWidestPanel = 4 * kWidestVector;
-#ifndef BAND
-#define BAND 19
-#endif
-// A band's points stay in the last cache between their writing and their use.
-constexpr int64_t kBandFloats = int64_t{1} << BAND;
+// Of the points that the scratch holds at once.
+constexpr int64_t kBandFloats = int64_t{1} << 21;
 
 // So many floats, rounded up to an odd number of cache lines.
 constexpr int64_t OddLines(int64_t floats) {
@@ -36,7 +35,8 @@ void TapsToPoints(const float* taps, int64_t stride, float* points,
   for (int64_t u = 0; u < kSide; ++u) {
     const std::array<double, 3> down = TapsAt(u);
     std::array<double, 3> line = {};
-    for (int64_t i = 0; i < 9; ++i) line[i % 3] += down[i / 3] * taps[i * stride];
+    for (int64_t i = 0; i < 9; ++i)
+      line[i % 3] += down[i / 3] * taps[i * stride];
     for (int64_t v = 0; v < kSide; ++v) {
       const std::array<double, 3> across = TapsAt(v);
       points[(u * kSide + v) * point_stride] = static_cast<float>(
@@ -56,7 +56,8 @@ bool HasThreeAdjacentTaps(const ops::Window& w) {
 bool WinogradConvolution::Suits(const ops::Convolution& op) {
   return op.groups == 1 && HasThreeAdjacentTaps(op.height) &&
          HasThreeAdjacentTaps(op.width) && op.channels % kWidestVector == 0 &&
-         op.filters % kWidestVector == 0 && std::min(op.channels, op.filters) >= 32 &&
+         op.filters % kWidestVector == 0 &&
+         std::min(op.channels, op.filters) >= 32 &&
          op.channels * op.filters <= int64_t{1} << 20 &&
          std::min(op.height.out, op.width.out) >= 7 &&
          op.height.out * op.width.out >= 144;
@@ -66,11 +67,12 @@ WinogradConvolution::WinogradConvolution(const ops::Convolution& op)
     : op_(op),
       down_(PiecesOf(op.height.out, kWinogradOutputs)),
       across_(PiecesOf(op.width.out, kWinogradOutputs)),
-      block_(PiecesOf(down_ * across_, PiecesOf(down_ * across_, kMaxBlockSquares))),
+      block_(PiecesOf(down_ * across_,
+                      PiecesOf(down_ * across_, kMaxBlockSquares))),
       square_stride_(OddLines(op.channels)),
       point_stride_(OddLines(block_ * square_stride_)),
-      band_(std::clamp(kBandFloats / (kSquarePoints * point_stride_), int64_t{1},
-                       PiecesOf(down_ * across_, block_))),
+      band_(std::clamp(kBandFloats / (kSquarePoints * point_stride_),
+                       int64_t{1}, PiecesOf(down_ * across_, block_))),
       zeros_(op.channels) {}
 
 absl::StatusOr<WinogradConvolution> WinogradConvolution::OfConstant(
@@ -81,10 +83,12 @@ absl::StatusOr<WinogradConvolution> WinogradConvolution::OfConstant(
     made.packed_ = twin->packed_;
     return made;
   }
-  ASSIGN_OR_RETURN(AlignedBuffer memory,
-                   AlignedBuffer::Allocate(kSquarePoints * op.channels * op.filters));
+  ASSIGN_OR_RETURN(
+      AlignedBuffer memory,
+      AlignedBuffer::Allocate(kSquarePoints * op.channels * op.filters));
   for (int64_t first = 0; first < op.filters; first += kernels.panel_width) {
-    const int64_t width = std::min<int64_t>(kernels.panel_width, op.filters - first);
+    const int64_t width =
+        std::min<int64_t>(kernels.panel_width, op.filters - first);
     float* panel = memory.data() + first * kSquarePoints * op.channels;
     for (int64_t i = 0; i < op.channels * width; ++i) {
       TapsToPoints(weights + (first + i % width) * op.depth() + i / width,
@@ -99,7 +103,8 @@ int64_t WinogradConvolution::scratch_per_row() const {
   return band_ * kSquarePoints * point_stride_;
 }
 
-WinogradConvolution::Corner WinogradConvolution::CornerOf(int64_t square) const {
+WinogradConvolution::Corner WinogradConvolution::CornerOf(
+    int64_t square) const {
   return {square / across_ / down_, square / across_ % down_ * kWinogradOutputs,
           square % across_ * kWinogradOutputs};
 }
@@ -126,9 +131,11 @@ void WinogradConvolution::RunPanel(const Kernels& kernels,
                                    const ops::Invocation& call,
                                    const float* points, int64_t first,
                                    int64_t count, int64_t filter) const {
-  const int64_t width = std::min<int64_t>(kernels.panel_width, op_.filters - filter);
+  const int64_t width =
+      std::min<int64_t>(kernels.panel_width, op_.filters - filter);
   const int64_t stride = OddLines(count * width);
-  alignas(64) float sums[kSquarePoints * OddLines(kMaxBlockSquares * kWidestPanel)];
+  alignas(
+      64) float sums[kSquarePoints * OddLines(kMaxBlockSquares * kWidestPanel)];
   const float* lines[kMaxBlockSquares];
   for (int64_t i = 0; i < count; ++i) lines[i] = points + i * square_stride_;
   for (int64_t point = 0; point < kSquarePoints; ++point) {
@@ -138,21 +145,26 @@ void WinogradConvolution::RunPanel(const Kernels& kernels,
          .line_count = count,
          .segments = segment,
          .segment_length = op_.channels,
-         .panel = packed_->data() + (filter * kSquarePoints + point * width) * op_.channels,
+         .panel = packed_->data() +
+                  (filter * kSquarePoints + point * width) * op_.channels,
          .width = width,
          .y = sums + point * stride,
          .y_stride = width,
-         .prefetch_next = point + 1 < kSquarePoints || filter + 2 * width <= op_.filters});
+         .prefetch_next =
+             point + 1 < kSquarePoints || filter + 2 * width <= op_.filters});
   }
   for (int64_t i = 0; i < count; ++i) {
     const Corner corner = CornerOf(first + i);
     const int64_t at =
-        ((corner.row * op_.height.out + corner.i) * op_.width.out + corner.j) * op_.filters + filter;
+        ((corner.row * op_.height.out + corner.i) * op_.width.out + corner.j) *
+            op_.filters +
+        filter;
     kernels.points_to_square(
         {.points = sums + i * width,
          .stride = stride,
          .filters = width,
-         .height = std::min<int64_t>(kWinogradOutputs, op_.height.out - corner.i),
+         .height =
+             std::min<int64_t>(kWinogradOutputs, op_.height.out - corner.i),
          .width = std::min<int64_t>(kWinogradOutputs, op_.width.out - corner.j),
          .y = call.outputs[0].data + at,
          .line_stride = op_.width.out * op_.filters,
@@ -165,18 +177,54 @@ void WinogradConvolution::RunPanel(const Kernels& kernels,
 
 void WinogradConvolution::Run(const ops::Invocation& call,
                               const Context& context, float* scratch) const {
+  const int64_t blocks = PiecesOf(call.rows * down_ * across_, block_);
+  const int64_t threads = context.parallel_for.threads();
+  if (threads == 1 || (threads <= band_ && blocks >= 4 * threads)) {
+    RunBlockByBlock(call, context, scratch);
+  } else {
+    RunBandByBand(call, context, scratch);
+  }
+}
+
+void WinogradConvolution::RunBlockByBlock(const ops::Invocation& call,
+                                          const Context& context,
+                                          float* scratch) const {
+  const Kernels& kernels = context.kernels;
+  const int64_t squares = call.rows * down_ * across_;
+  const int64_t work = squares * kSquarePoints * op_.channels * op_.filters;
+  std::atomic<int64_t> next = 0;
+  context.parallel_for.Run(context.ThreadsFor(work), [&](int64_t thread) {
+    float* points = scratch + thread * kSquarePoints * point_stride_;
+    for (int64_t first = block_ * next++; first < squares;
+         first = block_ * next++) {
+      GiveWay();
+      const int64_t count = std::min(block_, squares - first);
+      for (int64_t i = 0; i < count; ++i)
+        SquareToPoints(kernels, call.inputs[0], first + i,
+                       points + i * square_stride_);
+      for (int64_t j = 0; j < op_.filters; j += kernels.panel_width)
+        RunPanel(kernels, call, points, first, count, j);
+    }
+  });
+}
+
+void WinogradConvolution::RunBandByBand(const ops::Invocation& call,
+                                        const Context& context,
+                                        float* scratch) const {
   const Kernels& kernels = context.kernels;
   const int64_t squares = call.rows * down_ * across_;
   const int64_t panels = PiecesOf(op_.filters, kernels.panel_width);
   const auto points_of = [&](int64_t i) {
-    return scratch + i / block_ * kSquarePoints * point_stride_ + i % block_ * square_stride_;
+    return scratch + i / block_ * kSquarePoints * point_stride_ +
+           i % block_ * square_stride_;
   };
   for (int64_t first = 0; first < squares; first += band_ * block_) {
     const int64_t count = std::min(band_ * block_, squares - first);
     context.Split(count, kSquarePoints * op_.channels * kWorkPerElement,
                   [&](int64_t i, int64_t end) {
                     for (; i < end; ++i)
-                      SquareToPoints(kernels, call.inputs[0], first + i, points_of(i));
+                      SquareToPoints(kernels, call.inputs[0], first + i,
+                                     points_of(i));
                   });
     // An item is one panel for one block.
     context.Split(PiecesOf(count, block_) * panels,
@@ -185,7 +233,8 @@ void WinogradConvolution::Run(const ops::Invocation& call,
                     for (; item < end; ++item) {
                       const int64_t i = item / panels * block_;
                       RunPanel(kernels, call, points_of(i), first + i,
-                               std::min(block_, count - i), item % panels * kernels.panel_width);
+                               std::min(block_, count - i),
+                               item % panels * kernels.panel_width);
                     }
                   });
   }

@@ -47,6 +47,12 @@ class WinogradConvolution {
   void RunPanel(const Kernels& kernels, const ops::Invocation& call,
                 const float* points, int64_t first, int64_t count,
                 int64_t filter) const;
+  // Each thread takes whole blocks, whose points then stay in its own cache.
+  void RunBlockByBlock(const ops::Invocation& call, const Context& context,
+                       float* scratch) const;
+  // For too few blocks: the threads share the points, and then the panels.
+  void RunBandByBand(const ops::Invocation& call, const Context& context,
+                     float* scratch) const;
 
   ops::Convolution op_;
   int64_t down_;  // An image's squares.
@@ -58,7 +64,8 @@ class WinogradConvolution {
   int64_t point_stride_;
   int64_t band_;  // The blocks whose points are in the scratch at once.
   std::vector<float> zeros_;
-  std::shared_ptr<const AlignedBuffer> packed_;  // [panels, points, channels, width]
+  std::shared_ptr<const AlignedBuffer>
+      packed_;  // [panels, points, channels, width]
 };
 
 }  // namespace reflexd::cpu
