@@ -26,6 +26,10 @@ constexpr int64_t kDenseLines = 96;
 // not.
 constexpr int64_t kMaxRepeatedBytes = int64_t{1} << 30;
 
+// Winograd's weights are four times as large. Beyond this much of them, a
+// model's further convolutions are direct.
+constexpr int64_t kMaxWinogradBytes = int64_t{512} << 20;
+
 constexpr ops::BufferId kNoBias = -1;
 
 ops::BufferId InputOr(const ops::Op& op, size_t i, ops::BufferId otherwise) {
@@ -56,6 +60,7 @@ struct Packings {
   int64_t repeated_bytes = 0;
   Twins<PackedConvolution> direct;
   Twins<WinogradConvolution> winograd;
+  int64_t winograd_bytes = 0;
 };
 
 // What binding one op has to work with.
@@ -235,8 +240,17 @@ absl::StatusOr<Step> BindPacked(const ops::Convolution& op, const Binding& b,
 absl::StatusOr<Step> BindOp(const ops::Convolution& op, const Binding& b) {
   if (UnpackedConvolution::Suits(op))
     return StepOf(std::make_shared<const UnpackedConvolution>(op), b);
-  return WinogradConvolution::Suits(op) ? BindPacked(op, b, b.packings.winograd)
-                                        : BindPacked(op, b, b.packings.direct);
+  Packings& packings = b.packings;
+  if (!WinogradConvolution::Suits(op))
+    return BindPacked(op, b, packings.direct);
+  if (!packings.winograd.contains({b.op.inputs[1], op.groups})) {
+    const int64_t bytes =
+        WinogradConvolution::PackedSize(op) * int64_t{sizeof(float)};
+    if (packings.winograd_bytes + bytes > kMaxWinogradBytes)
+      return BindPacked(op, b, packings.direct);
+    packings.winograd_bytes += bytes;
+  }
+  return BindPacked(op, b, packings.winograd);
 }
 
 // For the primitives that have nothing to prepare.

@@ -63,6 +63,10 @@ bool WinogradConvolution::Suits(const ops::Convolution& op) {
          op.height.out * op.width.out >= 144;
 }
 
+int64_t WinogradConvolution::PackedSize(const ops::Convolution& op) {
+  return kSquarePoints * op.channels * op.filters;
+}
+
 WinogradConvolution::WinogradConvolution(const ops::Convolution& op)
     : op_(op),
       down_(PiecesOf(op.height.out, kWinogradOutputs)),
@@ -83,9 +87,8 @@ absl::StatusOr<WinogradConvolution> WinogradConvolution::OfConstant(
     made.packed_ = twin->packed_;
     return made;
   }
-  ASSIGN_OR_RETURN(
-      AlignedBuffer memory,
-      AlignedBuffer::Allocate(kSquarePoints * op.channels * op.filters));
+  ASSIGN_OR_RETURN(AlignedBuffer memory,
+                   AlignedBuffer::Allocate(PackedSize(op)));
   for (int64_t first = 0; first < op.filters; first += kernels.panel_width) {
     const int64_t width =
         std::min<int64_t>(kernels.panel_width, op.filters - first);

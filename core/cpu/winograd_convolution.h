@@ -16,6 +16,8 @@ class WinogradConvolution {
  public:
   // The answer does not depend on the processor or on the batch.
   static bool Suits(const ops::Convolution& op);
+  // The floats of its packed weights.
+  static int64_t PackedSize(const ops::Convolution& op);
 
   // It shares the packed copy of `twin`, which is null or has these weights.
   static absl::StatusOr<WinogradConvolution> OfConstant(
