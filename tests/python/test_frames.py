@@ -148,6 +148,19 @@ def test_a_port_that_is_no_picture_is_refused(client, upload, shape, cause):
         client.evaluate("m", Jpeg(JPEG))
 
 
+def test_a_path_or_bare_bytes_get_the_remedy(client, upload, tmp_path):
+    upload(mirror())
+    for path in "frame.jpg", tmp_path / "frame.jpg":
+        with pytest.raises(TypeError, match="not its path"):
+            Jpeg(path)
+    with client.session("m") as session:
+        for observation in JPEG, {"top": JPEG}:
+            with pytest.raises(TypeError, match=r"in reflexd\.Jpeg"):
+                session.step(observation)
+    with pytest.raises(TypeError, match=r"in reflexd\.Jpeg"):
+        client.evaluate("m", [JPEG, PNG])
+
+
 def test_no_beginning_of_a_file_passes_for_a_frame(client, upload):
     upload(mirror())
     scans = [found.start() for found in re.finditer(b"\xff\xda", PROGRESSIVE)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -25,6 +26,11 @@ class Frame:
         `bgr` says that the port takes blue first. `range` says what the samples 0 and
         255 become, such as (0, 1). Every port needs it unless it is uint8.
         """
+        if isinstance(data, str | os.PathLike):
+            raise TypeError(
+                f"{type(self).__name__} takes a file's contents, not its path; give "
+                "pathlib.Path(path).read_bytes()"
+            )
         # A camera's driver may use its buffer again.
         self.data = data if type(data) is bytes else bytes(memoryview(data))  # type: ignore[arg-type]
         self.bgr = bool(bgr)
@@ -56,6 +62,11 @@ def numbers_or_frames(name: str, value: Any) -> NDArray[Any]:
     has_objects = array.dtype.kind == "O" and array.size > 0
     if has_objects and all(isinstance(each, Frame) for each in array.flat):
         return array
+    if array.dtype.kind == "S":
+        raise TypeError(
+            f"{repr(name) if name else 'the input'} must hold real numbers, not bytes; "
+            "wrap a picture's file in reflexd.Jpeg or reflexd.Png"
+        )
     return numbers(name, array)
 
 
