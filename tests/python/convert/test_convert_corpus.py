@@ -141,6 +141,8 @@ def test_assumed_bounds_are_printed_and_can_be_replaced(
     assert main([str(source), "-o", str(output)]) == 0
     printed = capsys.readouterr().out
     assert "±1" in printed and "elu, as ppo_aerial_quad.yaml says" in printed
+    assert "±1" not in caplog.text, "a root logger's handler would print it again"
+    reflexd.convert(source)
     assert [x.levelno for x in caplog.records if "±1" in x.message] == [logging.WARNING]
 
     bounds = ["--action-min", "-2/-1/0/-1", "--action-max", "4"]

@@ -130,6 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     printer, level = logging.StreamHandler(sys.stdout), logger.level
     logger.addHandler(printer)
     logger.setLevel(logging.INFO)
+    # LeRobot gives the root logger a handler, which would print each line again.
+    propagated, logger.propagate = logger.propagate, False
     try:
         if options.pop("print_robot"):
             print(_robot_text(**options), end="")
@@ -147,5 +149,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(printer)
         logger.setLevel(level)
+        logger.propagate = propagated
     print(f"Wrote {options['output']}.")
     return 0
