@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(reflexd VERSION 0.1.0 LANGUAGES C CXX)
+project(reflexd VERSION 0.2.0 LANGUAGES C CXX)
 
 option(REFLEXD_BUILD_TESTS "Build the tests" ON)
 option(REFLEXD_CORE_ONLY "Build the layer core alone, without gRPC" OFF)

@@ -16,7 +16,7 @@ install(EXPORT reflexd NAMESPACE reflexd:: FILE reflexd-targets.cmake
         DESTINATION ${config_folder})
 configure_file(cmake/reflexd-config.cmake.in reflexd-config.cmake @ONLY)
 write_basic_package_version_file(reflexd-config-version.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/reflexd-config.cmake"
               "${PROJECT_BINARY_DIR}/reflexd-config-version.cmake"
         DESTINATION ${config_folder})

@@ -41,6 +41,8 @@ if(REFLEXD_CLIENT_ONLY)
   return()
 endif()
 
+add_subdirectory(text)
+
 # Kept out of reflexd::proto: a client program may link its own copies.
 reflexd_protos(standard_proto
   MESSAGES google/rpc/status.proto grpc/health/v1/health.proto

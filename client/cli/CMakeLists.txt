@@ -3,14 +3,14 @@ reflexd_folder(cli
           bench_command.cc checkpoint_commands.cc command.cc connection.cc
           file_commands.cc frame_arguments.cc health_command.cc
           job_commands.cc job_view.cc learn_command.cc model_commands.cc
-          model_columns.cc model_info.cc model_settings.cc
+          model_columns.cc model_info.cc
           normalization_commands.cc output.cc output_file.cc progress.cc
           saved_session_commands.cc session_commands.cc values.cc
           recording_command.cc time_range.cc train_command.cc training_data.cc
           rollout_commands.cc rollout_view.cc version_commands.cc
           replay_command.cc replay_view.cc text_plot.cc top_command.cc
           top_figures.cc top_reading.cc top_tables.cc
-  PUBLIC reflexd::client reflexd::formats
+  PUBLIC reflexd::client reflexd::formats reflexd::proto_text
   PRIVATE reflexd::exports reflexd::standard_proto
           reflexd::arrays reflexd::load reflexd::mcap reflexd::saved absl::time
           nlohmann_json::nlohmann_json)

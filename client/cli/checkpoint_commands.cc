@@ -10,7 +10,6 @@
 #include "absl/strings/match.h"
 #include "client/cli/connection.h"
 #include "client/cli/format_arguments.h"
-#include "client/cli/model_settings.h"
 #include "client/cli/output_file.h"
 #include "client/cli/progress.h"
 #include "core/base/sha256.h"
@@ -18,6 +17,7 @@
 #include "core/formats/json.h"
 #include "core/formats/native.h"
 #include "core/onnx/import.h"
+#include "proto/text/model_settings.h"
 
 namespace reflexd::cli {
 namespace {

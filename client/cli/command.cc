@@ -1,7 +1,6 @@
 #include "client/cli/command.h"
 
 #include <algorithm>
-#include <cmath>
 #include <random>
 
 #include "absl/strings/numbers.h"
@@ -13,23 +12,6 @@
 #include "core/formats/checkpoint.h"
 
 namespace reflexd::cli {
-
-absl::Status CheckUtf8(const std::string& text) {
-  return IsUtf8(text) ? absl::OkStatus()
-                      : Invalid("%s is not UTF-8 text", Quote(text));
-}
-
-absl::Status ParseFinite(const std::string& text, double& target) {
-  if (absl::SimpleAtod(text, &target) && std::isfinite(target)) {
-    return absl::OkStatus();
-  }
-  return Invalid("%s is not a finite number", Quote(text));
-}
-
-absl::Status ParseUnsigned(const std::string& text, uint64_t& target) {
-  if (absl::SimpleAtoi(text, &target)) return absl::OkStatus();
-  return Invalid("%s is not a whole number from 0 to 2^64 - 1", Quote(text));
-}
 
 void Arguments::Flag(const std::string& names, const std::string& help,
                      bool& target) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "proto/text/values.h"
 #include "reflexd/client.h"
 
 namespace reflexd {
@@ -73,12 +74,6 @@ class Arguments {
 
 // A new one at each call.
 std::string RandomRequestId();
-
-// For a Setter.
-absl::Status ParseUnsigned(const std::string& text, uint64_t& target);
-absl::Status ParseFinite(const std::string& text, double& target);
-// Protobuf refuses other bytes in a string, with no hint of the cause.
-absl::Status CheckUtf8(const std::string& text);
 
 // One of reflexctl's commands. To add one, write its class in a file of this
 // folder, declare its factory below and list it in main.cc.

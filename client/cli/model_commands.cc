@@ -4,10 +4,10 @@
 #include "absl/time/time.h"
 #include "client/cli/connection.h"
 #include "client/cli/model_info.h"
-#include "client/cli/model_settings.h"
 #include "client/cli/rollout_view.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "proto/text/model_settings.h"
 
 namespace reflexd::cli {
 namespace {

@@ -124,7 +124,7 @@ class ReplayCommand : public Command {
                       return Invalid("%s is not a version; they count from 1",
                                      Quote(text));
                     });
-    arguments.Text("--port", "OUTPUT", "Compare only this output",
+    arguments.Text("--output", "PORT", "Compare only this output",
                    *request_.mutable_output());
     arguments.Value("--tolerance", "X",
                     "Values this close count as equal (default: equal bits)",

@@ -100,7 +100,8 @@ void PrintComparison(const api::CompareVersionsResponse& comparison) {
          version.has_return_interval()
              ? absl::StrFormat("%.5g to %.5g", interval.low(), interval.high())
              : "-",
-         FigureText(version.has_mean_length(), version.mean_length()),
+         FigureText(version.has_mean_episode_steps(),
+                    version.mean_episode_steps()),
          absl::StrCat(version.terminations()),
          absl::StrCat(version.guard_violations()),
          LatencyText(version.has_latency_p50_seconds(),

@@ -25,7 +25,7 @@ class TopCommand : public Command {
   void Declare(Arguments& arguments) override {
     arguments.Text("NAME", "", "The model (default: all)", model_);
     arguments.Duration("--interval", "From one picture to the next", interval_);
-    arguments.Duration("--window", "How far back the versions' outcomes go",
+    arguments.Duration("--last", "How far back the versions' outcomes go",
                        window_);
     arguments.Integer("--robots", "The most robots to list", robots_);
     arguments.Value("-n,--count", "N",
@@ -40,7 +40,7 @@ class TopCommand : public Command {
   absl::Status Check() const override {
     if (interval_ < std::chrono::milliseconds(100))
       return Invalid("--interval must be 100ms or more");
-    if (window_.count() == 0) return Invalid("--window must be above zero");
+    if (window_.count() == 0) return Invalid("--last must be above zero");
     if (robots_ < 0) return Invalid("--robots must be 0 or more");
     return absl::OkStatus();
   }

@@ -65,7 +65,7 @@ Table VersionsTable(const Json& figures) {
                        Cell(version["state"]), Cell(version["sessions"]),
                        Cell(version["drift"]), Cell(outcomes["episodes"]),
                        Cell(outcomes["mean_return"]),
-                       Cell(outcomes["mean_length"]),
+                       Cell(outcomes["mean_episode_steps"]),
                        Cell(outcomes["terminations"]),
                        TimeCell(outcomes["latency_p50_seconds"]),
                        TimeCell(outcomes["latency_p99_seconds"])});

@@ -5,10 +5,10 @@
 #include "client/cli/csv_arguments.h"
 #include "client/cli/field_options.h"
 #include "client/cli/job_view.h"
-#include "client/cli/model_settings.h"
 #include "client/cli/output.h"
 #include "client/cli/training_data.h"
 #include "core/base/text.h"
+#include "proto/text/model_settings.h"
 
 namespace reflexd::cli {
 namespace {

@@ -110,8 +110,8 @@ absl::Status CheckNeedsNoConverter(absl::string_view bytes,
   if (kind == nullptr || IsSafetensors(bytes)) return absl::OkStatus();
   return Invalid(
       "it is %s, whose pickles Reflexd never loads; run `reflexd-convert %s -o "
-      "policy.onnx` and use that file (`pip install 'reflexd[convert]'` "
-      "provides the command)",
+      "policy.onnx` and use that file (the Python client's extra 'convert' "
+      "provides the command; see the manual's page on installing)",
       kind, ShellWord(path));
 }
 

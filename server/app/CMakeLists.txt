@@ -3,7 +3,7 @@ reflexd_folder(app
           websocket_module.cc
   PUBLIC reflexd::lifecycle reflexd::transport reflexd::websocket
   PRIVATE reflexd::learning reflexd::open_inference reflexd::services
-          CLI11::CLI11 absl::time ${CMAKE_DL_LIBS})
+          reflexd::proto_text           CLI11::CLI11 absl::time ${CMAKE_DL_LIBS})
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS REFLEXD_VERSION="${PROJECT_VERSION}")
 

@@ -10,15 +10,15 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "absl/time/time.h"
 #include "core/base/machine.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/checkpoint.h"
+#include "proto/text/model_settings.h"
+#include "proto/text/values.h"
 #include "server/lifecycle/settings.h"
 #include "server/observe/log.h"
 
@@ -33,44 +33,6 @@ template <typename T, typename U>
 absl::Status Assign(T& target, absl::StatusOr<U> value) {
   ASSIGN_OR_RETURN(target, std::move(value));
   return absl::OkStatus();
-}
-
-absl::StatusOr<int64_t> ParseCount(Text text, int64_t least, int64_t most) {
-  int64_t count = 0;
-  if (absl::SimpleAtoi(text, &count) && count >= least && count <= most) {
-    return count;
-  }
-  return Invalid("%s is not a whole number from %d to %d", Quote(text), least,
-                 most);
-}
-
-absl::StatusOr<bool> ParseBool(Text text) {
-  bool value = false;
-  if (absl::SimpleAtob(text, &value)) return value;
-  return Invalid("%s is not true or false", Quote(text));
-}
-
-absl::StatusOr<Duration> ParseDuration(Text text) {
-  absl::Duration duration;
-  if (absl::ParseDuration(text, &duration) &&
-      duration >= absl::ZeroDuration() && duration <= absl::Hours(1e6)) {
-    return absl::ToChronoNanoseconds(duration);
-  }
-  return Invalid("%s is not a duration, such as 500ms, 2s, 10m or 1h30m",
-                 Quote(text));
-}
-
-absl::StatusOr<int64_t> ParseBytes(Text text, int64_t most) {
-  Text number = text;
-  int shift = 0;
-  for (const auto& [unit, bits] :
-       {std::pair{"KiB", 10}, {"MiB", 20}, {"GiB", 30}}) {
-    if (shift == 0 && absl::ConsumeSuffix(&number, unit)) shift = bits;
-  }
-  const absl::StatusOr<int64_t> count = ParseCount(number, 0, most >> shift);
-  if (count.ok()) return *count << shift;
-  return Invalid("%s is not a size of at most %s, such as 4096, 512MiB or 2GiB",
-                 Quote(text), FormatBytes(most));
 }
 
 absl::Status AddModel(Text text, ServerOptions& options) {
@@ -88,9 +50,11 @@ absl::Status AddModel(Text text, ServerOptions& options) {
 absl::Status SetModelOption(Text key, Text value, ModelFlags& model) {
   if (OnnxOptions::Has(key)) return model.import.onnx.Set(key, value);
   if (key == "td3-head") return Assign(model.import.td3_head, ParseBool(value));
-  return key == "gru-fast-tanh"
-             ? Assign(model.import.gru_fast_tanh, ParseBool(value))
-             : SetSetting(key, value, model.settings);
+  if (key == "gru-fast-tanh")
+    return Assign(model.import.gru_fast_tanh, ParseBool(value));
+  reflex::v1::ModelSettings change;
+  RETURN_IF_ERROR(ParseSetting(absl::StrCat(key, "=", value), change));
+  return MergeSettings(change, model.settings);
 }
 
 absl::Status AddModelOptions(Text text, ServerOptions& options) {

@@ -16,8 +16,4 @@ absl::StatusOr<PlacementOptions> PlacementOf(
 absl::StatusOr<GuardSettings> GuardSettingsOf(
     const reflex::v1::ModelSettings& settings);
 
-// Sets a field from text, such as "keep-versions" and "3".
-absl::Status SetSetting(absl::string_view key, absl::string_view value,
-                        reflex::v1::ModelSettings& settings);
-
 }  // namespace reflexd

@@ -155,7 +155,7 @@ api::VersionOutcomes Summarize(uint64_t version,
     outcomes.set_latency_p99_seconds(LatencyQuantile(history.tally, 0.99));
   }
   if (history.returns.empty()) return outcomes;
-  outcomes.set_mean_length(history.lengths.mean);
+  outcomes.set_mean_episode_steps(history.lengths.mean);
   const Estimate mean = MeanReturn(history.returns);
   outcomes.set_mean_return(mean.value);
   if (mean.margin)

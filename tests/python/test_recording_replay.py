@@ -345,7 +345,7 @@ def test_bad_requests_are_refused(server, client, tmp_path):
         (("m", path, "--version", swapped), "another order"),
         (("m", path, "--version", 10**6), "has no version 1000000"),
         (("m", path, "--version", 0), "count from 1"),
-        (("m", path, "--port", "value"), "not 'value'"),
+        (("m", path, "--output", "value"), "not 'value'"),
         (("m", path, "--tolerance", -1), "0 or more"),
         (("other", path), "no model"),
         (("m", tmp_path / "cut.npz"), "cut short"),

@@ -111,7 +111,7 @@ def test_compare_names_a_better_version(server, client, model):
     for number, (got, own) in enumerate(zip(answer["versions"], groups, strict=True)):
         assert (got["version"], got["robots"]) == (number + 1, own.shape[1])
         assert (got["episodes"], got["steps"]) == (own.size, 2 * own.size)
-        assert (got["terminations"], got["mean_length"]) == ((own < 0).sum(), 2)
+        assert (got["terminations"], got["mean_episode_steps"]) == ((own < 0).sum(), 2)
         assert got["mean_return"] == pytest.approx(own.mean(), abs=1e-6)
         interval = got["return_interval"]
         assert interval["low"] < got["mean_return"] < interval["high"]

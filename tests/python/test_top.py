@@ -86,7 +86,9 @@ def test_the_figures_are_those_of_the_fleet(server):
     (version,) = model["versions"]
     assert (version["state"], version["drift"]) == ("active", pytest.approx(6 / 2))
     outcomes = version["outcomes"]
-    assert np.allclose([outcomes["mean_return"], outcomes["mean_length"]], [6, 4])
+    assert np.allclose(
+        [outcomes["mean_return"], outcomes["mean_episode_steps"]], [6, 4]
+    )
     silent, busy = figures["robots"]
     assert (silent["session"], silent["steps_per_second"]) == ("007", 0)
     assert busy["session"] == "busy\x1b"

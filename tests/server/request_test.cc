@@ -43,6 +43,22 @@ TEST(Flags, TakeValuesAsPeopleWriteThem) {
   EXPECT_EQ(options.threads, 3);
 }
 
+TEST(Flags, TakeUnitsInSettingsOfSizeAndTime) {
+  const ServerOptions options = Must(Flags(
+      {"--model-option",
+       "a:record=on,record-max-bytes=2GiB,record-max-seconds=1h",
+       "--model-option", "b:record-max-bytes=2000000,record-max-seconds=1ms"}));
+  const auto& a = options.models.at("a").settings;
+  const auto& b = options.models.at("b").settings;
+  EXPECT_TRUE(a.record());
+  EXPECT_EQ(a.record_max_bytes(), uint64_t{2} << 30);
+  EXPECT_EQ(a.record_max_seconds(), 3600);
+  EXPECT_EQ(b.record_max_bytes(), 2'000'000);
+  EXPECT_EQ(b.record_max_seconds(), 1);  // Zero would mean a week.
+  EXPECT_TRUE(IsInvalid(Flags({"--model-option", "a:record-max-bytes=2GB"}),
+                        {"record-max-bytes", "2GiB"}));
+}
+
 TEST(Flags, WithAnEmptyValueLeaveTheNextOneAlone) {
   const ServerOptions options =
       Must(Flags({"--data-dir=", "--threads=3", "--tokens="}));
@@ -62,8 +78,9 @@ TEST(Flags, AreRefusedWithTheRemedy) {
   EXPECT_TRUE(IsInvalid(Flags({"--model", "../x=f"}), {"'../x'", "letters"}));
   EXPECT_TRUE(
       IsInvalid(Flags({"--model", "a=f", "--model", "a=g"}), {"twice"}));
-  EXPECT_TRUE(IsInvalid(
-      Flags({"--model", "a=f", "--model-option", "a:speed=9"}), {"'speed'"}));
+  EXPECT_TRUE(
+      IsInvalid(Flags({"--model", "a=f", "--model-option", "a:speed=9"}),
+                {"'speed=9'", "keep-versions"}));
   EXPECT_TRUE(IsInvalid(Flags({"--model-option", "a:keep-versions=-1"}),
                         {"keep-versions", "'-1'"}));
   EXPECT_TRUE(

@@ -1,17 +1,18 @@
-#include "client/cli/model_settings.h"
+#include "proto/text/model_settings.h"
 
 #include <google/protobuf/text_format.h>
 
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "client/cli/command.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "proto/text/values.h"
 
-namespace reflexd::cli {
+namespace reflexd {
 namespace {
 
 using Field = google::protobuf::FieldDescriptor;
@@ -29,21 +30,33 @@ std::string Key(const Field& field) {
   return absl::StrReplaceAll(field.name(), {{"_", "-"}});
 }
 
+// A field of bytes or of seconds also takes units.
+absl::Status ParseAmount(const Field& field, const std::string& text,
+                         uint64_t& amount) {
+  absl::Status plain = ParseUnsigned(text, amount);
+  if (plain.ok()) return plain;
+  if (absl::EndsWith(field.name(), "_bytes")) {
+    ASSIGN_OR_RETURN(amount, ParseBytes(text, int64_t{1} << 50));
+    return absl::OkStatus();
+  }
+  if (!absl::EndsWith(field.name(), "_seconds")) return plain;
+  ASSIGN_OR_RETURN(const auto time, ParseDuration(text));
+  amount = std::chrono::ceil<std::chrono::seconds>(time).count();
+  return absl::OkStatus();
+}
+
 absl::Status SetParsed(const Field& field, const std::string& text,
                        google::protobuf::Message& settings) {
   const auto& reflection = *settings.GetReflection();
-  bool flag = false;
   uint32_t small = 0;
   uint64_t large = 0;
   double real = 0;
   switch (field.cpp_type()) {
-    case Field::CPPTYPE_BOOL:
-      flag = text == "on";
-      if (!flag && text != "off" && !absl::SimpleAtob(text, &flag)) {
-        return Invalid("%s is not true or false, or on or off", Quote(text));
-      }
+    case Field::CPPTYPE_BOOL: {
+      ASSIGN_OR_RETURN(const bool flag, ParseBool(text));
       reflection.SetBool(&settings, &field, flag);
       return absl::OkStatus();
+    }
     case Field::CPPTYPE_UINT32:
       if (!absl::SimpleAtoi(text, &small)) {
         return Invalid("%s is not a whole number from 0 to 2^32 - 1",
@@ -52,7 +65,7 @@ absl::Status SetParsed(const Field& field, const std::string& text,
       reflection.SetUInt32(&settings, &field, small);
       return absl::OkStatus();
     case Field::CPPTYPE_UINT64:
-      RETURN_IF_ERROR(ParseUnsigned(text, large));
+      RETURN_IF_ERROR(ParseAmount(field, text, large));
       reflection.SetUInt64(&settings, &field, large);
       return absl::OkStatus();
     case Field::CPPTYPE_DOUBLE:
@@ -115,4 +128,4 @@ std::string SettingsText(const ModelSettings& settings) {
   return words.empty() ? "defaults" : absl::StrJoin(words, " ");
 }
 
-}  // namespace reflexd::cli
+}  // namespace reflexd

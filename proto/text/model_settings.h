@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "reflex/v1/models.pb.h"
 
-namespace reflexd::cli {
+namespace reflexd {
 
 // "require-steps, keep-versions, ...".
 std::string SettingKeys();
@@ -22,4 +22,4 @@ std::string SettingsText(const reflex::v1::ModelSettings& settings);
 absl::Status SetField(const std::string& name, const std::string& text,
                       google::protobuf::Message& message);
 
-}  // namespace reflexd::cli
+}  // namespace reflexd
