@@ -30,6 +30,10 @@ def number(value):
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
 
+def counted(count, noun):
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def times(value):
     return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
 

@@ -74,7 +74,7 @@ def row(full, policy, rows, hz, serving=servers.reflexd):
         number(peak_rate),
         f"{middle(over, 'asked') / peak_rate:.1f}×",
         f"{middle(over, 'refused') / peak_rate:.0%}",
-        f"{kept:.0%}",
+        f"{kept:.1%}",
         target("80%", kept >= 0.8),
         " / ".join(number(middle(over, f"refusal_{p}") / 1e3) for p in ("p50", "p99")),
         number(max(report["health"] for report in over)),

@@ -69,8 +69,8 @@ def cost_of(policy, rounds, seconds):
 
 def cost(rounds=7, seconds=2):
     rows = [row for policy in POLICIES for row in cost_of(policy, rounds, seconds)]
-    header = ["Policy", f"{ROBOTS} robots as", "Steps/s", "Recording", "p99, µs"]
-    return table([*header, "Recording", "Target"], rows)
+    header = ["Policy", f"{ROBOTS} robots as", "Steps/s", "When recording", "p99, µs"]
+    return table([*header, "When recording", "Target"], rows)
 
 
 def minute_from(robots, minutes):

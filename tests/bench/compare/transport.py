@@ -6,7 +6,16 @@ import os
 import numpy as np
 
 from compare import servers
-from compare.manual import in_turns, middle, number, ratio, table, target, times
+from compare.manual import (
+    counted,
+    in_turns,
+    middle,
+    number,
+    ratio,
+    table,
+    target,
+    times,
+)
 
 ROUNDS = 15
 ECHOES = [["callback"], ["queue", "1"], ["queue", str(os.cpu_count())]]
@@ -52,12 +61,12 @@ def measure():
     ]
     for connections in 1, 64:
         taken = beside_the_fastest_echo(streams=64, connections=connections)
-        label = f"64 streams on {connections} connection(s): steps a second"
+        label = f"64 streams on {counted(connections, 'connection')}: steps a second"
         rows.append(row(label, taken, "rate", "0.95×", near_the_echo))
     for streams in 1, 4:
         rows.append(
             row(
-                f"256 robots a message, {streams} stream(s): steps a second",
+                f"256 robots a message, {counted(streams, 'stream')}: steps a second",
                 beside_the_fastest_echo(rows=256, streams=streams, connections=streams),
                 "rate",
                 "2 million or 0.6×",

@@ -13,7 +13,17 @@ from pathlib import Path
 import tritonclient.grpc as triton
 
 from compare import servers
-from compare.manual import bars, in_turns, middle, number, ratio, table, target, times
+from compare.manual import (
+    bars,
+    counted,
+    in_turns,
+    middle,
+    number,
+    ratio,
+    table,
+    target,
+    times,
+)
 from harness import run, tool
 
 ROBOTS = 64
@@ -80,7 +90,7 @@ def best_for_triton(policy):
 
 def _describe(settings, client):
     return (
-        f"Triton's best here: {settings[0]} instance(s) and a queue delay of "
+        f"Triton's best here: {counted(settings[0], 'instance')} and a queue delay of "
         f"{settings[1]} µs, with `--max-threads={client[0]}"
         f"{' --streaming' * client[1]}`."
     )
