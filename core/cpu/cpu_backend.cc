@@ -113,10 +113,10 @@ class CpuLane final : public Lane {
       const ops::Buffer& noise = program.buffers[draw.buffer];
       DrawRows(draw, noise.size, batch, first, rows, frame.Write(noise));
     }
-    for (const auto& step : owner_.steps_.in_order) {
+    ops::ForEachOpRun(owner_.steps_.stretches, [&](size_t op) {
       GiveWay();
-      step(frame);
-    }
+      owner_.steps_.in_order[op](frame);
+    });
     offset = 0;
     for (const ops::Carry& state : program.states) {
       const ops::Buffer& next = program.buffers[state.next];

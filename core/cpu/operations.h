@@ -44,6 +44,8 @@ void Run(const ops::PoolGradient& op, const ops::Invocation& call,
          const Context& context);
 void Run(const ops::Lookup& op, const ops::Invocation& call,
          const Context& context);
+void Run(const ops::Collect& op, const ops::Invocation& call,
+         const Context& context);
 void Run(const ops::LookupGradient& op, const ops::Invocation& call,
          const Context& context);
 

@@ -95,6 +95,15 @@ void Run(const ops::Lookup& op, const ops::Invocation& call,
   }
 }
 
+void Run(const ops::Collect& op, const ops::Invocation& call,
+         const Context& /*context*/) {
+  for (int64_t row = 0; row < call.rows; ++row) {
+    const auto turn = static_cast<int64_t>(*call.inputs[1].row(row));
+    std::copy_n(call.inputs[0].row(row), op.size,
+                call.outputs[0].row(row) + turn * op.size);
+  }
+}
+
 void Run(const ops::LookupGradient& gradient, const ops::Invocation& call,
          const Context& context) {
   const ops::Lookup& op = gradient.of;

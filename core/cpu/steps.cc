@@ -238,7 +238,7 @@ absl::StatusOr<Step> BindOp(const P& primitive, const Binding& b) {
 
 absl::StatusOr<Steps> Steps::Bind(const Plan& plan, const Kernels& kernels,
                                   Storage storage) {
-  Steps steps;
+  Steps steps{.stretches = ops::StretchesOf(plan.program)};
   Packings packings(plan.program);
   for (const ops::Op& op : plan.program.ops) {
     const Binding binding{plan.program, op, kernels, storage, steps, packings};

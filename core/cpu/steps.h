@@ -38,7 +38,8 @@ struct Steps {
   static absl::StatusOr<Steps> Bind(const Plan& plan, const Kernels& kernels,
                                     Storage storage);
 
-  std::vector<std::function<void(const Frame&)>> in_order;
+  std::vector<std::function<void(const Frame&)>> in_order;  // For each op.
+  std::vector<ops::Stretch> stretches;
   std::vector<AlignedBuffer> weights;
   int64_t bytes = 0;  // Of packed weights.
   int64_t scratch_per_row = 0;

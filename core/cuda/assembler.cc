@@ -14,6 +14,9 @@ namespace {
 constexpr int64_t kMaxTileWork = 8192;
 // Enough threads to fill a GPU.
 constexpr int64_t kManyThreads = int64_t{1} << 16;
+// A step's graph has a node for each launch of each turn, and as many segments
+// between them.
+constexpr int64_t kMaxRepeatedLaunches = int64_t{1} << 18;
 
 Instruction With(Instruction op, Assembler::Operands in,
                  Assembler::Operands out) {
@@ -81,12 +84,29 @@ void Assembler::RequireWithin(const Operand& x, float limit) {
   const Instruction check{
       .code = Code::kCheck, .items = x.stride, .scalar = limit, .in = {x}};
   // A small one waits for the step's last kernel, to spare a launch. A large
-  // one must not hold on to its memory for so long.
-  if (IsLarge(x.stride)) {
+  // one must not hold on to its memory for so long, and a loop's values do not
+  // last that long.
+  if (IsLarge(x.stride) || loop_start_) {
     Append(check);
   } else {
     checks_.push_back(check);
   }
+}
+
+void Assembler::EndLoop(int64_t turns) {
+  const auto body = absl::MakeSpan(program_.instructions).subspan(*loop_start_);
+  loop_start_.reset();
+  repeated_launches_ +=
+      turns * std::ranges::count_if(body, [](const Instruction& op) {
+        return op.site != Site::kTile;
+      });
+  if (repeated_launches_ > kMaxRepeatedLaunches) {
+    Refuse(absl::StrFormat("its loops take more than %d launches in a step",
+                           kMaxRepeatedLaunches));
+  }
+  Append({.code = Code::kRepeat,
+          .count = Int(turns),
+          .lines = Int(std::ssize(body))});
 }
 
 bool Assembler::IsLarge(int64_t work) const {
@@ -186,6 +206,10 @@ void Assembler::Emit(const ops::LookupGradient& op, Operands in, Operands out) {
       (shared ? kManyThreads : kWarpSize) / columns, 1, op.of.length));
   gradient.items = Int(columns * gradient.chunk);
   Append(With(gradient, in, out));
+}
+
+void Assembler::Emit(const ops::Collect& op, Operands in, Operands out) {
+  Append(With({.code = Code::kCollect, .items = Int(op.size)}, in, out));
 }
 
 void Assembler::Emit(const ops::Gates& op, Operands in, Operands out) {

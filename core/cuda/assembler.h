@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -40,6 +41,10 @@ class Assembler {
   // Fails the rows in which x is NaN or beyond +-limit.
   void RequireWithin(const Operand& x, float limit);
 
+  // The instructions between these two calls run `turns` times.
+  void BeginLoop() { loop_start_ = program_.instructions.size(); }
+  void EndLoop(int64_t turns);
+
   // Spreads `op` over the grid if it is too much for one block. `terms` is the
   // work in one of its items.
   void Append(Instruction op, int64_t terms = 1);
@@ -52,6 +57,7 @@ class Assembler {
   void Emit(const ops::Rearrange& op, Operands in, Operands out);
   void Emit(const ops::Lookup& op, Operands in, Operands out);
   void Emit(const ops::LookupGradient& op, Operands in, Operands out);
+  void Emit(const ops::Collect& op, Operands in, Operands out);
   void Emit(const ops::Gates& op, Operands in, Operands out);
   void Emit(const ops::GatesGradient& op, Operands in, Operands out);
   void Emit(const ops::Cell& op, Operands in, Operands out);
@@ -107,6 +113,8 @@ class Assembler {
   std::vector<int64_t> sizes_;  // Of each value, for one row.
   std::map<std::tuple<int, Constant::Layout, int, int>, Operand> packed_;
   std::vector<Instruction> checks_;
+  std::optional<size_t> loop_start_;
+  int64_t repeated_launches_ = 0;
 };
 
 }  // namespace reflexd::cuda

@@ -170,6 +170,18 @@ REFLEXD_DEVICE void Lookup(const Instruction& op, const Tile& tile) {
   });
 }
 
+REFLEXD_DEVICE void Collect(const Instruction& op, const Tile& tile) {
+  const float* x = tile.At(op.in[0]);
+  const float* turns = tile.At(op.in[1]);
+  float* all = tile.At(op.out[0]);
+  ForEach(op, tile, [&](int i) {
+    const int row = i / op.items;
+    const auto turn = static_cast<int>(Load(turns + row));
+    Store(all + (row * op.out[0].stride + turn * op.items + i % op.items),
+          Load(x + i));
+  });
+}
+
 // Atomic additions would come in any order. Instead a thread owns one column of
 // every `chunk`th entry, and goes through all ids for those.
 REFLEXD_DEVICE void LookupGradient(const Instruction& op, const Tile& tile) {

@@ -23,12 +23,16 @@ enum class Code {
   kReadStates,   // KernelArgs::state_copies = the slots `from`
   kWriteStates,  // The slots `to` = KernelArgs::state_copies
 
+  kRepeat,  // Ends a turn: the `lines` instructions before it run `count`
+            // times.
+
   kFill,  // out[0] = `scalar`
   kMove,  // One piece of a Rearrange.
   kMap,
   kFinish,  // out[0] = f(in[0] + the bias in[2] + the residual in[3])
   kLookup,  // The table is [lines, depth, width], and there are `count` ids.
-  kGates,   // `width` is the hidden size.
+  kCollect,
+  kGates,       // `width` is the hidden size.
   kToBfloat16,  // Lines of `depth` floats become `width` 16-bit numbers,
   kToHalf,      // padded with zeros.
   kFromBfloat16,

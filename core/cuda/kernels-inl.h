@@ -33,6 +33,7 @@ REFLEXD_DEVICE void Execute(const Instruction& op, const Tile& tile) {
     case Code::kMove: return Move(op, tile);
     case Code::kMap: return Map(op, tile);
     case Code::kLookup: return Lookup(op, tile);
+    case Code::kCollect: return Collect(op, tile);
     case Code::kGates: return Gates(op, tile);
     case Code::kSum: return Sum(op, tile);
     case Code::kExtreme: return Extreme(op, tile);
@@ -141,10 +142,16 @@ void RunTile(REFLEXD_KERNEL_ARGS KernelArgs args) {
       kFused ? 0 : first_row,
       true};
   if (kFused || args.live_rows_copy != nullptr) FillInfos(tile);
-  for (int i = 0; i < args.instruction_count; ++i) {
+  for (int i = 0, turn = 0; i < args.instruction_count; ++i) {
     const Instruction& op = ViewConstant(args.instructions + i);
     if (op.barrier) Barrier();
-    Execute<kKernel>(op, tile);
+    if (op.code != Code::kRepeat) {
+      Execute<kKernel>(op, tile);
+    } else if (++turn < op.count) {
+      i -= op.lines + 1;
+    } else {
+      turn = 0;
+    }
   }
 
   if (args.finite == nullptr) return;

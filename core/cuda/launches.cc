@@ -62,7 +62,16 @@ absl::Status EnqueueStep(Queue& queue, const ResidentProgram& program,
         Tiled(program.host, segment, kMaxTileRows, queue.device()));
   };
   size_t begin = 0;
+  int turn = 0;
   for (size_t i = 0; i < ops.size(); ++i) {
+    // A loop within one segment is that kernel's to repeat.
+    if (ops[i].code == Code::kRepeat && i - ops[i].lines < begin) {
+      RETURN_IF_ERROR(enqueue_segment(begin, i));
+      turn = (turn + 1) % ops[i].count;
+      if (turn > 0) i -= ops[i].lines + 1;
+      begin = i + 1;
+      continue;
+    }
     if (ops[i].site == Site::kTile) continue;
     RETURN_IF_ERROR(enqueue_segment(begin, i));
     RETURN_IF_ERROR(queue.Enqueue(ops[i], program.host.target.precision, args));

@@ -66,23 +66,30 @@ class Lowering {
     for (const AttentionMatch& match : fused) {
       for (const size_t index : match.ops) match_of[index] = &match;
     }
-    for (size_t i = 0; i < source_.ops.size(); ++i) {
-      const ops::Op& op = source_.ops[i];
-      if (const auto found = match_of.find(i); found != match_of.end()) {
-        const AttentionMatch& match = *found->second;
-        if (i != match.ops.back()) continue;
-        assembler_.AddAttention(match.shape, OperandsOf(match.inputs),
-                                operands_[op.outputs[0]]);
-        continue;
+    for (const auto [begin, end, turns] : ops::StretchesOf(source_)) {
+      if (turns > 1) assembler_.BeginLoop();
+      for (size_t i = begin; i < end; ++i) {
+        const ops::Op& op = source_.ops[i];
+        const auto match = match_of.find(i);
+        if (match == match_of.end()) {
+          RETURN_IF_ERROR(AddOp(op));
+        } else if (i == match->second->ops.back()) {
+          assembler_.AddAttention(match->second->shape,
+                                  OperandsOf(match->second->inputs),
+                                  operands_[op.outputs[0]]);
+        }
       }
-      const absl::Status status = assembler_.Add(
-          op.primitive, OperandsOf(op.inputs), OperandsOf(op.outputs));
-      if (status.ok()) continue;
-      return op.node == nullptr
-                 ? status
-                 : Within("layer " + Quote(op.node->name), status);
+      if (turns > 1) assembler_.EndLoop(turns);
     }
     return absl::OkStatus();
+  }
+
+  absl::Status AddOp(const ops::Op& op) {
+    const absl::Status status = assembler_.Add(
+        op.primitive, OperandsOf(op.inputs), OperandsOf(op.outputs));
+    return status.ok() || op.node == nullptr
+               ? status
+               : Within("layer " + Quote(op.node->name), status);
   }
 
   void Fetch(Code code, ops::BufferId id, int64_t& external) {

@@ -64,13 +64,16 @@ Doubt DoubtOf(const ops::Op& op, size_t index,
 
 std::vector<bool> OutputsThatJump(const ops::Program& program) {
   std::vector<Doubt> doubts(program.buffers.size());
-  for (bool spreading = true; spreading;) {  // Once for each step.
+  for (bool spreading = true; spreading;) {  // Once for each step or turn.
+    spreading = false;
     for (const ops::Op& op : program.ops) {
       for (size_t i = 0; i < op.outputs.size(); ++i) {
-        doubts[op.outputs[i]] = DoubtOf(op, i, doubts);
+        Doubt& doubt = doubts[op.outputs[i]];
+        const Doubt found = DoubtOf(op, i, doubts);
+        spreading |= op.turns > 1 && found > doubt;
+        doubt = std::max(doubt, found);
       }
     }
-    spreading = false;
     for (const auto& [current, next] : program.states) {
       spreading |= doubts[next] > doubts[current];
       doubts[current] = std::max(doubts[current], doubts[next]);

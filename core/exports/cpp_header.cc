@@ -224,7 +224,8 @@ absl::StatusOr<Exported> WriteCppHeader(const Graph& graph,
                                 ? NamespaceFor(options.name)
                                 : options.cpp_namespace;
   RETURN_IF_ERROR(CheckCppNamespace(space));
-  ASSIGN_OR_RETURN(const auto plan, MakePlan(graph));
+  ASSIGN_OR_RETURN(const auto plan,
+                   MakePlan(graph, Acting::kPlain, Loops::kSpelledOut));
   const int64_t steps =
       AffordableSteps(*plan, kHeaderExampleSteps, kHeaderExampleValues);
   const int64_t values = ConstantCount(plan->program) + plan->state_size() +

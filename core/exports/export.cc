@@ -97,7 +97,7 @@ int64_t MemoryToExport(const Plan& plan, ExportFormat format) {
     values += 2 * (plan.input_size() + plan.output_size()) + plan.arena_size;
   }
   return values * bytes_per_value + kBytesForTables +
-         kBytesPerOp * std::ssize(plan.program.ops);
+         kBytesPerOp * plan.op_runs;
 }
 
 }  // namespace reflexd

@@ -62,7 +62,7 @@ class Writer {
 
   Json Write(const std::optional<Example>& example) const {
     Json json;
-    json.Add("format_version", {has_ties_ ? 2.0 : 1.0});
+    json.Add("format_version", {has_ties_ || HasLoops(graph_) ? 2.0 : 1.0});
     if (!graph_.metadata().empty()) {
       Json metadata;
       for (const auto& [key, text] : graph_.metadata())

@@ -13,7 +13,8 @@
 
 namespace reflexd {
 
-// Version 2 added tied parameters. A model without any is written as version 1.
+// Version 2 added tied parameters and loops. A model with neither is written as
+// version 1.
 inline constexpr int64_t kFormatVersion = 2;
 
 // The values that a description may ask for by a seed or by one number for all.

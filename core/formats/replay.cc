@@ -87,8 +87,7 @@ bool IsTooLargeToReplay(const Plan& plan) {
 
 // How many steps of single rows fit the bounds.
 int64_t AffordableRows(const Plan& plan) {
-  const int64_t work =
-      plan.work_per_row + kWorkPerOp * std::ssize(plan.program.ops);
+  const int64_t work = plan.work_per_row + kWorkPerOp * plan.op_runs;
   return std::max<int64_t>(
       1, std::min(kMaxWork / work, kMaxValues / PortValues(plan)));
 }

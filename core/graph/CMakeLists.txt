@@ -1,4 +1,4 @@
 reflexd_folder(graph
-  SOURCES builder.cc draft.cc element_type.cc graph.cc metadata.cc options.cc
-          sources.cc tensor.cc
+  SOURCES builder.cc draft.cc element_type.cc graph.cc loops.cc metadata.cc
+          options.cc sources.cc tensor.cc
   PUBLIC reflexd::base)

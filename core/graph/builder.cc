@@ -93,6 +93,8 @@ absl::Status GraphBuilder::AddOutput(const std::string& name, ValueId value,
   RETURN_IF_ERROR(CheckRoom(graph_.outputs_.size(), kMaxPorts, "outputs"));
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(CheckKnown(value));
+  RETURN_IF_ERROR(
+      Within("output " + Quote(name), CheckOutsideLoops(graph_, value)));
   if (std::ranges::count(graph_.outputs_, name, &Port::name) > 0) {
     return Invalid("two outputs are named %s; rename one", Quote(name));
   }
@@ -122,6 +124,7 @@ absl::Status GraphBuilder::SetNextState(ValueId state, ValueId next) {
   const std::string name = Quote(graph_.values_[state].name);
   const auto found = std::ranges::find(graph_.states_, state, &State::current);
   if (found == graph_.states_.end()) return Invalid("%s is not a state", name);
+  RETURN_IF_ERROR(Within("state " + name, CheckOutsideLoops(graph_, next)));
   if (shape(state) != shape(next)) {
     return Invalid("state %s has shape %s but its next value %s has %s", name,
                    ShapeText(shape(state)), Quote(graph_.values_[next].name),
@@ -153,6 +156,7 @@ absl::StatusOr<Graph> GraphBuilder::Build() && {
                      Quote(graph_.values_[state.current].name));
     }
   }
+  RETURN_IF_ERROR(loops_.CheckAllEnded(graph_));
   return std::move(graph_);
 }
 
@@ -179,12 +183,15 @@ absl::StatusOr<ValueId> GraphBuilder::AddCheckedNode(NodeSpec& spec) {
     input_shapes.push_back(shape(input));
   }
   ASSIGN_OR_RETURN(Signature signature, node.layer->Resolve(input_shapes));
+  ASSIGN_OR_RETURN(const ValueId loop,
+                   loops_.Place(graph_, node, signature.outputs));
   for (Shape& output : signature.outputs) {
     const size_t index = node.outputs.size();
     ASSIGN_OR_RETURN(
         node.outputs.emplace_back(),
         AddValue(index == 0 ? node.name : absl::StrCat(node.name, ":", index),
                  std::move(output)));
+    graph_.values_.back().loop = loop;
   }
   for (size_t i = 0; i < states.size(); ++i) {
     RETURN_IF_ERROR(SetNextState(states[i], node.outputs[i]));

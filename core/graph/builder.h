@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
+#include "core/graph/loops.h"
 
 namespace reflexd {
 
@@ -87,6 +88,7 @@ class GraphBuilder {
   absl::Status CheckKnown(ValueId value) const;
 
   Graph graph_;
+  LoopChecker loops_;
   std::map<std::string, ValueId> by_name_;
   int64_t parameter_count_ = 0;
   std::map<const Tensor*, ParameterSpec> first_uses_;

@@ -15,10 +15,14 @@ namespace reflexd {
 // An index into Graph::values().
 using ValueId = int;
 
+inline constexpr ValueId kNoLoop = -1;
+
 // What flows along an edge, for one row.
 struct Value {
   std::string name;
   Shape shape;
+  // If it has a value in each turn of a loop, that loop's first output.
+  ValueId loop = kNoLoop;
 };
 
 struct Port {

@@ -61,6 +61,11 @@ class Layer {
     return {};
   }
 
+  // For the two ends of a loop, which loops.h explains. Only the layer that
+  // starts one has turns.
+  virtual int64_t turns() const { return 0; }
+  virtual bool ends_loop() const { return false; }
+
   // Checks the options against the inputs' shapes.
   virtual absl::StatusOr<Signature> Resolve(
       absl::Span<const Shape> inputs) const = 0;

@@ -31,7 +31,12 @@ double ReadDropoutRate(OptionReader& options, const char* name) {
 
 ops::Term Dropped(const ops::Operands& in, const ops::Term& x, double rate) {
   if (!in.training || rate == 0) return x;
-  const ops::Noise noise{static_cast<float>(rate), in.node_index};
+  // Training spells a loop out, and each turn has a mask of its own.
+  const uint64_t turn = in.turn.emitter == nullptr
+                            ? 0
+                            : static_cast<uint64_t>(in.turn.values()[0]);
+  const ops::Noise noise{static_cast<float>(rate),
+                         in.node_index + (turn << 32)};
   return x * in.emitter.Emit(noise, {}, x.shape);
 }
 

@@ -48,6 +48,7 @@ std::vector<LayerEntry> ConvolutionLayers();
 std::vector<LayerEntry> DropoutLayers();
 std::vector<LayerEntry> EmbeddingLayers();
 std::vector<LayerEntry> HistoryLayers();
+std::vector<LayerEntry> LoopLayers();
 std::vector<LayerEntry> NormLayers();
 std::vector<LayerEntry> PoolLayers();
 std::vector<LayerEntry> ReduceLayers();

@@ -23,7 +23,7 @@ Options Noise::options() const {
 }
 
 absl::StatusOr<Signature> Noise::Resolve(Shapes inputs) const {
-  RETURN_IF_ERROR(CheckInputCount(inputs, 0, 0));
+  RETURN_IF_ERROR(CheckInputCount(inputs, 0, 1));
   for (const int64_t size : shape_)
     RETURN_IF_ERROR(CheckSizeOption("shape", size));
   RETURN_IF_ERROR(CheckInnerShape("the noise", shape_));

@@ -6,8 +6,9 @@
 namespace reflexd {
 
 // Keyed random numbers, for a model that samples in another way than the Sample
-// layer does. It takes no input. Unless it always draws, a plain step gets the
-// median in their place.
+// layer does. Unless it always draws, a plain step gets the median in their
+// place. It reads no input, but may have one, which puts it into that input's
+// loop.
 class Noise final : public Layer {
  public:
   static constexpr char kType[] = "noise";

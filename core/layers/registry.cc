@@ -30,8 +30,9 @@ const std::vector<LayerEntry>& Registry() {
          {ClassEntries<Activation, Bound, Combination, Gru, Lstm, Noise, Sample,
                        SampleAndSquash, Standardize>(),
           ArithmeticLayers(), AttentionLayers(), ConvolutionLayers(),
-          DropoutLayers(), EmbeddingLayers(), HistoryLayers(), NormLayers(),
-          PoolLayers(), ReduceLayers(), ScaleLayers(), ShapeLayers()}) {
+          DropoutLayers(), EmbeddingLayers(), HistoryLayers(), LoopLayers(),
+          NormLayers(), PoolLayers(), ReduceLayers(), ScaleLayers(),
+          ShapeLayers()}) {
       all->insert(all->end(), family.begin(), family.end());
     }
     return all;

@@ -6,13 +6,13 @@ reflexd_folder(onnx
           trace/ops_image.cc trace/ops_index.cc trace/ops_loop.cc
           trace/ops_product.cc trace/ops_quantized.cc trace/ops_random.cc
           trace/ops_recurrent.cc trace/ops_reduction.cc trace/ops_shape.cc
-          trace/trace.cc
+          trace/repeat.cc trace/trace.cc
           decide/annotations.cc
           decide/buffers.cc decide/cells.cc decide/lost_memory.cc
           decide/noise_roles.cc decide/outputs.cc decide/port_names.cc
           decide/ports.cc decide/rows.cc decide/sampling.cc decide/states.cc
           fuse/fuse.cc fuse/fuse_attention.cc fuse/fuse_cells.cc
-          fuse/fuse_standardize.cc fuse/fuse_weights.cc
+          fuse/fuse_loops.cc fuse/fuse_standardize.cc fuse/fuse_weights.cc
           check/doubles.cc check/intervals.cc check/whole_numbers.cc
           emit/emit.cc emit/layer_builder.cc emit/layout.cc
   PUBLIC reflexd::layers

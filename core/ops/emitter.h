@@ -71,6 +71,8 @@ struct Operands {
   bool explores = false;
   // The layer's keyed noise, for each row. A layer calls it at most once.
   std::function<Term(NoiseKind, const Shape&)> noise;
+  // In a loop, the turn's number. It is a constant where turns are spelled out.
+  Term turn;
 };
 
 }  // namespace reflexd::ops

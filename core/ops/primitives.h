@@ -191,6 +191,12 @@ struct LookupGradient {
   Lookup of;
 };
 
+// (x [size], turn [1]) -> entry `turn` of all [turns, size]. The other entries
+// stay as they are. Only a loop that repeats has this.
+struct Collect {
+  int64_t size = 1;
+};
+
 // A recurrent cell after its two products, a from the input and u from h.
 // GRU: (a, u [3 hidden], h) -> h'. LSTM: (a, u [4 hidden], c) -> h', c'.
 struct Gates {
@@ -227,7 +233,7 @@ using Primitive =
                  MatMul, Softmax, LayerNorm, LayerNormGradient, BatchNorm,
                  BatchNormGradient, Convolution, ConvolutionInputGradient,
                  ConvolutionWeightGradient, Pool, PoolGradient, Lookup,
-                 LookupGradient, Gates, GatesGradient, Cell, Noise>;
+                 LookupGradient, Collect, Gates, GatesGradient, Cell, Noise>;
 
 // One operand, in the memory of the device that runs the call.
 struct Argument {

@@ -16,7 +16,7 @@ using BufferId = int;
 // An operand. It has no shape, so reshaping is free.
 struct Buffer {
   enum class Kind {
-    kValue,        // Batched, and written once.
+    kValue,        // Batched. Only a loop writes one more than once.
     kInput,        // Batched. `offset` is its port.
     kConstant,     // Shared: a parameter or a table, in `data`.
     kNormalizers,  // Shared, at `offset` in the batch's Normalizers.
@@ -36,6 +36,7 @@ struct Op {
   std::vector<BufferId> inputs;
   std::vector<BufferId> outputs;
   const Node* node = nullptr;  // The layer that it is part of, if any.
+  int64_t turns = 1;           // Of the loop that repeats it, if any.
 
   template <typename P>
   const P* As() const {
@@ -69,5 +70,29 @@ struct Program {
   std::vector<BufferId> guards;
   std::vector<Draw> draws;
 };
+
+// The ops from `begin` up to `end`, which run `turns` times in a row.
+//
+// A stretch of several turns is a loop. What its turns hand on or collect is in
+// values that an op before the loop has written first, so two loops never
+// touch. All else that it writes is read only later in the same turn.
+struct Stretch {
+  size_t begin = 0;
+  size_t end = 0;
+  int64_t turns = 1;
+};
+
+// They cover all ops, in order.
+std::vector<Stretch> StretchesOf(const Program& program);
+
+// Calls run(i) each time that op i is due.
+template <typename Run>
+void ForEachOpRun(const std::vector<Stretch>& stretches, Run run) {
+  for (const auto [begin, end, turns] : stretches) {
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      for (size_t i = begin; i < end; ++i) run(i);
+    }
+  }
+}
 
 }  // namespace reflexd::ops

@@ -284,6 +284,14 @@ void Run(const Lookup& op, const Invocation& call) {
   }
 }
 
+void Run(const Collect& op, const Invocation& call) {
+  for (int64_t row = 0; row < call.rows; ++row) {
+    const auto turn = static_cast<int64_t>(*call.inputs[1].row(row));
+    std::copy_n(call.inputs[0].row(row), op.size,
+                call.outputs[0].row(row) + turn * op.size);
+  }
+}
+
 void Run(const LookupGradient& op, const Invocation& call) {
   const Argument& table = call.outputs[0];
   if (!table.shared) std::fill_n(table.data, call.rows * table.size, 0.0F);

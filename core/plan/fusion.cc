@@ -137,17 +137,28 @@ bool Absorb(ops::Program& program, LinearOp linear, const Op& next, size_t i,
 
 void DropUnusedOps(ops::Program& program) {
   std::vector<int> reads = FinalReads(program);
-  std::vector<Op> kept;
-  for (auto op = program.ops.rbegin(); op != program.ops.rend(); ++op) {
-    if (std::ranges::none_of(op->outputs,
-                             [&](BufferId id) { return reads[id] > 0; })) {
-      continue;
-    }
-    for (const BufferId input : op->inputs) ++reads[input];
-    kept.push_back(std::move(*op));
+  std::vector<std::vector<const Op*>> writers(reads.size());
+  for (const Op& op : program.ops) {
+    for (const BufferId output : op.outputs) writers[output].push_back(&op);
   }
-  std::ranges::reverse(kept);
-  program.ops = std::move(kept);
+  // In a loop, an op may need what a later one wrote in the turn before.
+  std::vector<BufferId> waiting;
+  for (BufferId id = 0; id < std::ssize(reads); ++id) {
+    if (reads[id] > 0) waiting.push_back(id);
+  }
+  while (!waiting.empty()) {
+    const BufferId id = waiting.back();
+    waiting.pop_back();
+    for (const Op* writer : writers[id]) {
+      for (const BufferId input : writer->inputs) {
+        if (reads[input]++ == 0) waiting.push_back(input);
+      }
+    }
+  }
+  std::erase_if(program.ops, [&](const Op& op) {
+    return std::ranges::none_of(op.outputs,
+                                [&](BufferId id) { return reads[id] > 0; });
+  });
   std::erase_if(program.draws,
                 [&](const ops::Draw& draw) { return reads[draw.buffer] == 0; });
 }
@@ -164,6 +175,7 @@ void Fuse(ops::Program& program, Fusion fusion) {
          ++i) {
       Op* producer = producers[op.inputs[i]];
       if (producer == nullptr || reads[op.inputs[i]] != 1 ||
+          producer->turns != op.turns ||
           !Absorb(program, LinearOp(*producer), op, i, fusion, copies)) {
         continue;
       }

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
-#include "core/ops/program.h"
+#include "core/plan/plan.h"
 
 namespace reflexd {
 
@@ -27,6 +27,7 @@ struct LoweringOptions {
   // Whether the caller fills the program's draws. If not, a layer that draws is
   // refused.
   bool may_draw = false;
+  Loops loops = Loops::kSpelledOut;
 };
 
 // A graph in primitives, just as its layers emit them. It refers to the graph's

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 #include <utility>
 
 #include "core/base/status.h"
@@ -19,6 +20,8 @@ using ops::BufferId;
 // An elementwise function costs about as much as this many multiply-adds.
 constexpr double kWorkPerOutput = 16;
 constexpr double kWorkPerDraw = 64;
+// To start an op again. It is most of the cost of a long loop over few values.
+constexpr double kWorkPerRepeat = 256;
 
 // The values that go into one element of an op's result.
 int64_t TermsPerOutput(const ops::Op& op) {
@@ -38,35 +41,50 @@ int64_t TermsPerOutput(const ops::Op& op) {
   return 0;
 }
 
+// For each buffer, the op after which it is free. What a loop finds and uses is
+// needed again in its next turn, and so lasts until its last op.
+std::vector<size_t> LastUses(const ops::Program& program) {
+  std::vector<size_t> last(program.buffers.size());
+  std::vector<bool> written(program.buffers.size());
+  for (const auto [begin, end, turns] : ops::StretchesOf(program)) {
+    std::set<BufferId> own;  // Those that this stretch writes first.
+    for (size_t i = begin; i < end; ++i) {
+      const ops::Op& op = program.ops[i];
+      for (const BufferId id : op.outputs) {
+        if (turns > 1 && !written[id]) own.insert(id);
+        written[id] = true;
+      }
+      for (const auto* ids : {&op.inputs, &op.outputs}) {
+        for (const BufferId id : *ids)
+          last[id] = turns == 1 || own.contains(id) ? i : end - 1;
+      }
+    }
+  }
+  const size_t never = program.ops.size();
+  for (const BufferId output : program.outputs) last[output] = never;
+  for (const BufferId guard : program.guards) last[guard] = never;
+  for (const ops::Carry& state : program.states) last[state.next] = never;
+  return last;
+}
+
 // Gives each value its offset, and returns the arena's size.
 int64_t PlaceValues(ops::Program& program) {
-  std::vector<int> reads(program.buffers.size());
-  for (const BufferId output : program.outputs) ++reads[output];
-  for (const BufferId guard : program.guards) ++reads[guard];
-  for (const ops::Carry& state : program.states) ++reads[state.next];
-  for (const ops::Op& op : program.ops) {
-    for (const BufferId input : op.inputs) ++reads[input];
-  }
-
+  const std::vector<size_t> last = LastUses(program);
   ArenaLayout arena(kArenaAlignment);
+  std::vector<bool> placed(program.buffers.size());
+  std::vector<std::vector<int64_t>> free_after(program.ops.size() + 1);
   const auto reserve = [&](BufferId id) {
-    program.buffers[id].offset = arena.Reserve(program.buffers[id].size);
-  };
-  const auto release_if_unread = [&](BufferId id) {
-    const Buffer& buffer = program.buffers[id];
-    if (reads[id] == 0 && buffer.kind == Buffer::Kind::kValue) {
-      arena.Release(buffer.offset);
-    }
+    if (placed[id]) return;
+    placed[id] = true;
+    Buffer& buffer = program.buffers[id];
+    buffer.offset = arena.Reserve(buffer.size);
+    free_after[last[id]].push_back(buffer.offset);
   };
   for (const ops::Carry& state : program.states) reserve(state.current);
   for (const ops::Draw& draw : program.draws) reserve(draw.buffer);
-  for (const ops::Op& op : program.ops) {
-    for (const BufferId output : op.outputs) reserve(output);
-    for (const BufferId input : op.inputs) {
-      --reads[input];
-      release_if_unread(input);
-    }
-    for (const BufferId output : op.outputs) release_if_unread(output);
+  for (size_t i = 0; i < program.ops.size(); ++i) {
+    for (const BufferId output : program.ops[i].outputs) reserve(output);
+    for (const int64_t offset : free_after[i]) arena.Release(offset);
   }
   return arena.peak();
 }
@@ -127,12 +145,14 @@ int64_t Plan::noise_size() const {
 }
 
 double WorkOf(const ops::Program& program, const ops::Op& op) {
-  return static_cast<double>(program.buffers[op.outputs[0]].size) *
+  const BufferId written = op.As<ops::Collect>() ? op.inputs[0] : op.outputs[0];
+  return static_cast<double>(program.buffers[written].size) *
          (kWorkPerOutput + static_cast<double>(TermsPerOutput(op)));
 }
 
 absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source,
-                                                     Acting acting) {
+                                                     Acting acting,
+                                                     Loops loops) {
   auto plan = std::make_shared<Plan>();
   plan->graph = std::make_shared<const Graph>(std::move(source));
   const Graph& graph = *plan->graph;
@@ -141,7 +161,8 @@ absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source,
 
   ASSIGN_OR_RETURN(Lowered lowered,
                    LowerGraph(graph, {.explores = acting == Acting::kExploring,
-                                      .may_draw = true}));
+                                      .may_draw = true,
+                                      .loops = loops}));
   ops::Program& program = plan->program = std::move(lowered.program);
   DropUnusedOps(program);
   Fuse(program, Fusion::kAll);
@@ -168,7 +189,17 @@ absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(Graph source,
 
   auto work = static_cast<double>(plan->output_size()) +
               kWorkPerDraw * static_cast<double>(plan->noise_size());
-  for (const ops::Op& op : program.ops) work += WorkOf(program, op);
+  for (const ops::Op& op : program.ops) {
+    work += static_cast<double>(op.turns) * WorkOf(program, op) +
+            static_cast<double>(op.turns - 1) * kWorkPerRepeat;
+    plan->op_runs += op.turns;
+  }
+  if (plan->op_runs > kMaxOpRuns) {
+    return Invalid(
+        "with every turn of its loops, a step runs %d operations; the limit is "
+        "%d",
+        plan->op_runs, kMaxOpRuns);
+  }
   if (work > kMaxWorkPerRow) {
     return Invalid("one row takes %.3g multiply-adds; the limit is %.3g", work,
                    static_cast<double>(kMaxWorkPerRow));

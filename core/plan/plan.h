@@ -32,6 +32,10 @@ struct PlannedPort {
 // Whether a policy samples its action, or gives the mean or the likeliest one.
 enum class Acting { kPlain, kExploring };
 
+// Whether a loop's ops repeat, or each turn has its own. Gradients and exports
+// need the second, in which every value is written once.
+enum class Loops { kRepeated, kSpelledOut };
+
 // A graph lowered for serving, on any device: unused ops dropped, others fused
 // and folded, and every value given a place in one arena. No op mixes rows, and
 // none is a gradient. Immutable.
@@ -46,6 +50,7 @@ struct Plan {
   Normalizers normalizers;   // Those that the graph came with.
   int64_t arena_size = 0;    // Floats for one row.
   int64_t work_per_row = 0;  // Roughly, in multiply-adds.
+  int64_t op_runs = 0;       // In a step, counting each turn of a loop.
   bool draws = false;        // Whether its results depend on Batch::step_keys.
 
   // The floats in one row of all states, all inputs and all outputs.
@@ -67,11 +72,13 @@ struct Plan {
 inline constexpr int64_t kArenaAlignment = 16;
 inline constexpr int64_t kMaxArenaSize = int64_t{1} << 28;
 inline constexpr int64_t kMaxWorkPerRow = int64_t{1} << 40;
+inline constexpr int64_t kMaxOpRuns = int64_t{1} << 22;
 
 absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(
-    Graph graph, Acting acting = Acting::kPlain);
+    Graph graph, Acting acting = Acting::kPlain,
+    Loops loops = Loops::kRepeated);
 
-// Roughly, in multiply-adds for one row.
+// Roughly, in multiply-adds for one row and one turn.
 double WorkOf(const ops::Program& program, const ops::Op& op);
 
 }  // namespace reflexd

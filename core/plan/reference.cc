@@ -18,7 +18,7 @@ using ops::BufferId;
 class ReferenceLane final : public Lane {
  public:
   ReferenceLane(const ops::Program& program, HostSlab& slab)
-      : program_(program), slab_(slab) {
+      : program_(program), stretches_(ops::StretchesOf(program)), slab_(slab) {
     for (const Buffer& buffer : program.buffers) {
       values_.emplace_back(buffer.data == nullptr ? buffer.size : 0);
     }
@@ -33,10 +33,11 @@ class ReferenceLane final : public Lane {
     }
     for (int64_t row = 0; row < batch.rows; ++row) {
       Load(batch, row);
-      for (const ops::Op& op : program_.ops) {
+      ops::ForEachOpRun(stretches_, [&](size_t i) {
+        const ops::Op& op = program_.ops[i];
         ops::RunReference(op.primitive,
                           {1, Arguments(op.inputs), Arguments(op.outputs)});
-      }
+      });
       batch.finite[row] = Store(batch, row) ? 1 : 0;
     }
     CopyWantedStates(slab_, batch);
@@ -99,6 +100,7 @@ class ReferenceLane final : public Lane {
   }
 
   const ops::Program& program_;
+  const std::vector<ops::Stretch> stretches_;
   HostSlab& slab_;
   std::vector<std::vector<float>> values_;  // For each buffer but constants.
 };
@@ -165,7 +167,8 @@ class ReferenceBackend final : public Backend {
     ASSIGN_OR_RETURN(Lowered lowered,
                      LowerGraph(*plan->graph,
                                 {.explores = plan->acting == Acting::kExploring,
-                                 .may_draw = true}));
+                                 .may_draw = true,
+                                 .loops = Loops::kRepeated}));
     return std::make_unique<ReferenceExecutable>(
         std::move(plan), std::move(lowered.program), std::move(slab));
   }

@@ -23,7 +23,7 @@ reflexd_test(core_test
           learn/ppo_test.cc
           train/backprop_test.cc train/trainer_test.cc
           formats/onnx_cases_test.cc formats/onnx_test.cc
-          formats/tied_weights_test.cc
+          formats/loops_test.cc formats/tied_weights_test.cc
           formats/onnx_sampling_test.cc graph/draft_test.cc layers/noise_test.cc
   DEPS reflexd::backend_suite reflexd::cpu reflexd::onnx_file
        reflexd::exports reflexd::playground reflexd::rltools_file)

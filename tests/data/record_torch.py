@@ -551,11 +551,41 @@ def samples() -> Iterator[Json]:
     yield record("noise", layers, [a[None]], lambda x: x * median, {})
 
 
+def loops() -> Iterator[Json]:
+    def turns(*arguments: Tensor) -> list[Tensor]:
+        x, y, weights, bias, table = arguments
+        seen, collected = y.tanh(), []
+        for turn in range(3):
+            x, y = F.linear(y, weights, bias).tanh() + seen * table[turn], x
+            collected.append(x * y)
+        return [x, y, torch.stack(collected, -2)]
+
+    tanh: Json = {"type": "activation", "function": "tanh"}
+    multiply: Json = {"type": "arithmetic", "operation": "multiply"}
+    layers: list[Json] = [
+        {"type": "loop", "name": "turn", "turns": 3},
+        {"type": "constant", "name": "table", "inputs": [], "shape": [3, 4]}
+        | {"trained": True},
+        {"type": "gather", "name": "entry", "inputs": ["table", "turn"]},
+        {**tanh, "name": "seen", "inputs": ["b"]},
+        {**multiply, "name": "push", "inputs": ["seen", "entry"]},
+        {"type": "dense", "name": "mix", "inputs": ["turn:2"], "out": 4},
+        {**tanh, "name": "bent", "inputs": ["mix"]},
+        {"type": "add", "name": "next", "inputs": ["bent", "push"]},
+        {**multiply, "name": "both", "inputs": ["next", "turn:1"]},
+        {"type": "loop_end", "name": "end"}
+        | {"inputs": ["turn", "next", "turn:1", "both"]},
+    ]
+    parameters = {"mix.weights": draw(4, 4), "mix.bias": draw(4)}
+    parameters["table.value"] = draw(3, 4)
+    yield record("loop", layers, [rows(4)[None], rows(4)[None]], turns, parameters)
+
+
 def main() -> None:
     torch.manual_seed(1)
     torch.set_default_dtype(torch.float64)
     groups = [activations, elementwise, linear_maps, norms, scalings, shapes]
-    groups += [embeddings, attention, pools, recurrent, checks, samples]
+    groups += [embeddings, attention, pools, recurrent, checks, samples, loops]
     cases = [each for group in groups for each in group()]
     lines = ",\n".join(json.dumps(each, separators=(",", ":")) for each in cases)
     text = f'{{"torch": "{torch.__version__}", "cases": [\n{lines}\n]}}\n'

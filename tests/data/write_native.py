@@ -1,4 +1,4 @@
-"""Writes native_v*.safetensors from the layout in docs/models.md alone.
+"""Writes samples of the native file from the layout in docs/models.md alone.
 
 Every later release must open those files, so there is no need to run this again.
 """
@@ -30,7 +30,7 @@ def write_v1() -> None:
         "inputs": {"input": "x"},
         "outputs": {"output": "y"},
     }
-    write(1, values, {"layers": [layer], "example": example})
+    write("native_v1", 1, values, {"layers": [layer], "example": example})
 
 
 def write_v2() -> None:
@@ -44,10 +44,25 @@ def write_v2() -> None:
         }
         for name, weights in (("a", "w"), ("b", {"same_as": "a"}))
     ]
-    write(2, values, {"layers": layers})
+    write("native_v2", 2, values, {"layers": layers})
 
 
-def write(version: int, values: dict[str, object], members: dict[str, object]) -> None:
+def write_loop() -> None:
+    step = {"type": "combination", "out": 2, "bias": False}
+    layers = [
+        {**step, "name": "a", "parameters": {"weights": "w"}},
+        {"name": "turn", "type": "loop", "turns": 3},
+        {**step, "name": "b", "inputs": ["turn:1"]}
+        | {"parameters": {"weights": {"same_as": "a"}}},
+        {"name": "end", "type": "loop_end", "inputs": ["turn", "b", "b"]},
+    ]
+    members = {"layers": layers, "outputs": [{"value": "end:1"}]}
+    write("stored/v2/loop", 2, {"w": [[0, 1], [1, 1]]}, dict(members))
+
+
+def write(
+    file: str, version: int, values: dict[str, object], members: dict[str, object]
+) -> None:
     tensors = {name: np.array(each, np.float32) for name, each in values.items()}
     graph = json.dumps(
         {"format_version": version, "inputs": [{"shape": [2]}]} | members
@@ -57,10 +72,11 @@ def write(version: int, values: dict[str, object], members: dict[str, object]) -
         shape = ",".join(map(str, tensor.shape))
         checksum.update(f"\n{name}\n{shape}\n".encode() + tensor.tobytes())
     metadata = {"reflexd.graph": graph, "reflexd.sha256": checksum.hexdigest()}
-    path = Path(__file__).with_name(f"native_v{version}.safetensors")
+    path = Path(__file__).parent / f"{file}.safetensors"
     save_file(tensors, path, metadata)
 
 
 if __name__ == "__main__":
     write_v1()
     write_v2()
+    write_loop()

@@ -16,7 +16,8 @@ bool KeepsDigits(Ref term) {
   const Op op = term->op;
   return op == kReshape || op == kTranspose || op == kSlice || op == kConcat ||
          op == kExpand || op == kPad || op == kGather || op == kSelect ||
-         op == kBound || IsOneOf(term, kBinary, {"minimum", "maximum"}) ||
+         op == kBound || op == kCarried || op == kLoop || op == kLoopResult ||
+         IsOneOf(term, kBinary, {"minimum", "maximum"}) ||
          IsOneOf(term, kReduce, {"min", "max"}) ||
          IsOneOf(term, kUnary,
                  {"negate", "abs", "relu", "trunc", "floor", "ceil", "round"});

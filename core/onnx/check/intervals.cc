@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/graph/element_type.h"
+
 namespace reflexd::onnx_import {
 namespace {
 
@@ -150,6 +152,13 @@ Interval Intervals::Infer(Ref term) {
     case Op::kSample:
       if (!whole) return kUnbounded;
       return {0, static_cast<double>(std::ranges::max(term->axes) - 1)};
+    case Op::kTurn:
+      return {0, static_cast<double>(TurnsOf(term) - 1)};
+    case Op::kCarried:
+    case Op::kLoopResult:
+      // What a loop hands on is checked on its way into the kLoop.
+      if (!whole) return kUnbounded;
+      return Intersection(RangeOf(term->type), UpToSize(kLargestWhole));
     case Op::kPool:
       return function == "max" ? of(0) : kUnbounded;
     case Op::kReduce: {

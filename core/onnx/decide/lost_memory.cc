@@ -69,7 +69,8 @@ bool JoinsFrameToConstants(Ref joined, size_t constant) {
   const Ref old = joined->inputs[constant];
   const Ref frame = joined->inputs[1 - constant];
   return IsFloatConstant(old) && !frame->learned && frame->random == nullptr &&
-         frame->size() > 1 && old->size() >= 2 * frame->size() &&
+         frame->turn == nullptr && frame->size() > 1 &&
+         old->size() >= 2 * frame->size() &&
          old->shape[joined->axes[0]] % frame->shape[joined->axes[0]] == 0 &&
          (IsStackedFrame(frame, joined->axes[0]) || constant == 0);
 }
@@ -232,7 +233,8 @@ Refs LostMemory::LowerScatter(const Refs& inputs, const NodeLowering& lower) {
       });
     }
   }
-  if (!inputs[1]->constant() || updates->learned) return {result};
+  if (!inputs[1]->constant() || updates->learned || updates->turn != nullptr)
+    return {result};
   WrittenConstant written;
   if (written_.contains(target)) {
     written = written_.at(target);

@@ -36,6 +36,9 @@ class RowFollower {
         Start(term, axis);
       return true;
     }
+    if (term->op == Op::kCarried) return FollowCarried(term);
+    if (term->op == Op::kLoop) return FollowLoop(term);
+    if (term->op == Op::kLoopResult) return FollowResult(term);
     std::optional<Place> place;
     for (size_t i = 0; i < term->inputs.size(); ++i) {
       if (!batched_.contains(term->inputs[i])) continue;
@@ -71,6 +74,64 @@ class RowFollower {
     Place place;
     Ref single = nullptr;
   };
+
+  // Of the first value of one that a loop carries. A constant, such as zeros,
+  // may have an entry for each row. If not, that shows at the loop's end.
+  std::optional<Batched> RowsOfFirst(Ref first) {
+    if (batched_.contains(first)) return batched_.at(first);
+    const Place place{std::ranges::find(first->shape, rows_) -
+                      first->shape.begin()};
+    const Ref single =
+        place.axis < first->rank() ? FirstOfEqualRows(first, place) : nullptr;
+    if (single == nullptr) return std::nullopt;
+    return Batched{place, single};
+  }
+
+  bool FollowCarried(Ref term) {
+    const std::optional<Batched> first = RowsOfFirst(term->inputs[1]);
+    if (!first) return true;
+    p_.set_origin(term->origin);
+    Recipe recipe = *term;
+    recipe.inputs[1] = first->single;
+    recipe.shape = first->single->shape;
+    batched_[term] = {first->place, p_.Make(recipe)};
+    return true;
+  }
+
+  // A carried value must have its rows in the same place in every turn.
+  bool FollowLoop(Ref loop) {
+    Recipe recipe = *loop;
+    for (Ref& input : recipe.inputs) {
+      if (batched_.contains(input)) input = batched_.at(input).single;
+    }
+    const int64_t carried = loop->numbers[0];
+    for (int64_t i = 1; i <= carried; ++i) {
+      const std::optional<Batched> first = RowsOfFirst(loop->inputs[i]);
+      const auto next = batched_.find(loop->inputs[carried + i]);
+      if (first.has_value() != (next != batched_.end())) return false;
+      if (!first) continue;
+      if (first->place != next->second.place) return false;
+      recipe.inputs[i] = first->single;
+    }
+    p_.set_origin(loop->origin);
+    loops_[loop] = p_.Make(recipe);
+    return true;
+  }
+
+  bool FollowResult(Ref term) {
+    const Ref loop = term->inputs[0];
+    if (loops_.at(loop) == loop) return true;
+    const Ref last = loop->inputs[1 + loop->numbers[0] + term->numbers[0]];
+    // One without rows would keep the loop for all rows beside that for one.
+    if (!batched_.contains(last)) return false;
+    Place place = batched_.at(last).place;
+    place.axis += term->rank() - last->rank();
+    Recipe recipe = *term;
+    recipe.inputs[0] = loops_.at(loop);
+    recipe.shape[place.axis] /= rows_;
+    batched_[term] = {place, p_.Make(recipe)};
+    return true;
+  }
 
   // Where the rows of one of its inputs are in `term`.
   std::optional<Place> Through(Ref term, size_t index) const {
@@ -159,6 +220,7 @@ class RowFollower {
   Program& p_;
   int64_t rows_;
   std::unordered_map<Ref, Batched> batched_;
+  std::unordered_map<Ref, Ref> loops_;  // Each kLoop, for one row.
 };
 
 }  // namespace

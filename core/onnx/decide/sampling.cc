@@ -291,7 +291,9 @@ Ref FindSamplersNoise(const NoiseRoles& roles,
   const Refs needed = Reachable(actions);
   const std::set<Ref> acting(needed.begin(), needed.end());
   for (const Ref term : Reachable(outputs)) {
-    if (term->op == Op::kRandom && !acting.contains(term)) return term;
+    if (term->op == Op::kRandom &&
+        (!acting.contains(term) || term->turn != nullptr))
+      return term;
   }
   return nullptr;
 }

@@ -49,7 +49,10 @@ class Emitter {
     for (const Ref term : terms) {
       if (term->op == Op::kDense) ++dense_uses_[term->inputs[1]];
     }
-    for (const Ref term : terms) Emit(term);
+    for (const Ref term : terms) {
+      // A body waits for its loop's end, by which the first values are there.
+      term->turn == nullptr ? Emit(term) : bodies_[term->turn].push_back(term);
+    }
   }
 
  private:
@@ -67,6 +70,14 @@ class Emitter {
         return Noise(term);
       case Op::kSample:
         return Sample(term);
+      case Op::kTurn:
+        return;
+      case Op::kCarried:
+        return PlaceOutput(term, 1 + term->numbers[0]);
+      case Op::kLoop:
+        return Loop(term);
+      case Op::kLoopResult:
+        return PlaceOutput(term, term->numbers[0]);
       case Op::kSequence:
         Refuse("%s cannot be served", term->origin);
       case Op::kCast:
@@ -147,8 +158,10 @@ class Emitter {
         {"distribution", std::string(normal ? "normal" : "uniform")},
         {"shape", AsOption({term->size()})},
         {"always", always_draws_}};
+    std::vector<ValueId> turn;
+    if (term->turn != nullptr) turn = {loop_layers_.at(term->turn)};
     // The first has a fixed name, so that an exporter can know its numbers.
-    w_.Place(term, w_.Add("noise", options, {}, {}, "noise"),
+    w_.Place(term, w_.Add("noise", options, turn, {}, "noise"),
              RowMajor(term->size()));
   }
 
@@ -165,6 +178,29 @@ class Emitter {
       }
     }
     w_.Place(term, w_.Add("sample", options, values, parameters, "sample"),
+             RowMajor(term->size()));
+  }
+
+  void Loop(Ref end) {
+    const auto flat = [&](auto from, auto to, std::vector<ValueId> values) {
+      for (; from != to; ++from)
+        values.push_back(RowMajorValue(*from, {(*from)->size()}));
+      return values;
+    };
+    const Ref turn = end->inputs[0];
+    const auto next = end->inputs.begin() + 1 + end->numbers[0];
+    const ValueId start = w_.Add("loop", {{"turns", Real(TurnsOf(turn))}},
+                                 flat(end->inputs.begin() + 1, next, {}));
+    loop_layers_[turn] = start;
+    w_.Place(turn, start, RowMajor(1));
+    for (const Ref term : bodies_.at(turn)) Emit(term);
+    loop_layers_[end] =
+        w_.Add("loop_end", {}, flat(next, end->inputs.end(), {start}));
+  }
+
+  // `term` is that output of the layer at one end of a loop.
+  void PlaceOutput(Ref term, int64_t index) {
+    w_.Place(term, loop_layers_.at(term->inputs[0]) + static_cast<int>(index),
              RowMajor(term->size()));
   }
 
@@ -476,7 +512,9 @@ class Emitter {
   LayerBuilder& w_;
   const std::map<Ref, std::string>& input_names_;
   const bool always_draws_;
-  std::map<Ref, int> dense_uses_;  // Of weights.
+  std::map<Ref, int> dense_uses_;       // Of weights.
+  std::map<Ref, Refs> bodies_;          // By their kTurn.
+  std::map<Ref, ValueId> loop_layers_;  // Of each kTurn and kLoop.
 };
 
 }  // namespace

@@ -234,7 +234,8 @@ Refs Fuse(Program& program, const Refs& outputs) {
   });
   Rewriter products(program);
   return products.Run(FuseCells(program, fused), [&](Ref, Ref term) {
-    return HoistSharedColumns(products, term);
+    const Ref hoisted = HoistFixedColumns(products, term);
+    return hoisted != nullptr ? hoisted : HoistSharedColumns(products, term);
   });
 }
 

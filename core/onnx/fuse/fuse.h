@@ -11,11 +11,12 @@ namespace reflexd::onnx_import {
 // matches nothing stays as it is.
 Refs Fuse(Program& program, const Refs& outputs);
 
-// Its parts, each in a file of its own. The first three return null or a
+// Its parts, each in a file of its own. The first four return null or a
 // replacement for `term`.
 Ref FuseStandardize(Rewriter& rewriter, Ref term);
 Ref FuseWeights(Rewriter& rewriter, Ref term, const std::set<Ref>& pinned);
 Ref FuseAttention(Rewriter& rewriter, Ref term);
+Ref HoistFixedColumns(Rewriter& rewriter, Ref term);
 Refs FuseCells(Program& program, const Refs& outputs);
 
 // The weights that several layers read, with other constants around each. To

@@ -147,7 +147,8 @@ Ref MakeStandardize(Program& p, Ref centered, Ref scale, bool divides) {
   const Ref offset = centered->inputs[swapped ? 0 : 1];
   const Ints axes = CoveredAxes(offset, x);
   if ((!adds && centered->function != "subtract") || x->learned ||
-      x->random != nullptr || axes.empty() || CoveredAxes(scale, x) != axes) {
+      x->random != nullptr || x->turn != nullptr || axes.empty() ||
+      CoveredAxes(scale, x) != axes) {
     return nullptr;
   }
   if (ScalesByRange(p, offset, scale)) return nullptr;

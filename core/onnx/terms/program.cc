@@ -41,7 +41,11 @@ Term& Program::NewTerm(Recipe recipe) {
   term.origin = origin_;
   term.learned = HasWeights(term.op);
   if (term.op == Op::kRandom || term.op == Op::kSample) term.random = &term;
+  if (term.op == Op::kTurn) term.turn = &term;
+  term.fed = term.op == Op::kInput || term.random != nullptr;
   for (const Ref input : term.inputs) {
+    if (term.turn == nullptr && term.op != Op::kLoop) term.turn = input->turn;
+    term.fed |= input->fed;
     if (term.random == nullptr) term.random = input->random;
     term.learned |= input->learned;
   }
@@ -131,10 +135,17 @@ Ref Program::Integers(const Shape& shape,
   return Constant(type, shape, std::move(values));
 }
 
+Ref Program::Turn(int64_t turns) {
+  return Make({.op = Op::kTurn,
+               .type = Type::kInt64,
+               .numbers = {loop_count_++, turns}});
+}
+
 Ref Program::Random(const std::string& op, Distribution distribution,
                     Shape shape) {
   return Make({.op = Op::kRandom,
                .shape = std::move(shape),
+               .inputs = loops_.turn ? Refs{loops_.turn} : Refs(),
                .function = op,
                .numbers = {draws_++, static_cast<int64_t>(distribution)}});
 }

@@ -12,6 +12,14 @@ namespace reflexd::onnx_import {
 // Constants up to this size are told apart by value, and not by identity.
 inline constexpr int64_t kSmallConstant = 8;
 
+// How a program's loops are being traced.
+struct LoopTracing {
+  Ref turn = nullptr;  // While a body is traced once for all of its turns.
+  // Whether a loop has a result that unrolling might have made a constant.
+  bool hide_constants = false;
+  bool unroll = false;  // Whether to unroll every loop that is short enough.
+};
+
 // Makes and owns terms. Each method checks its operands and infers the shape.
 // What has only constant inputs becomes a constant, what changes nothing is its
 // input, and the same recipe gives the same term. Axes are never negative.
@@ -24,6 +32,7 @@ class Program {
       : budget_(budget), has_doubles_(has_doubles) {}
 
   Budget& budget() { return budget_; }
+  LoopTracing& loops() { return loops_; }
   // The `origin` of the terms that follow.
   void set_origin(std::string origin) { origin_ = std::move(origin); }
 
@@ -38,7 +47,9 @@ class Program {
   Ref Integers(const Shape& shape, const std::function<int64_t(int64_t)>& value,
                Type type = Type::kInt64);
 
-  // Standard noise, unlike any that was drawn before.
+  // The number of the turn in a new loop.
+  Ref Turn(int64_t turns);
+  // Standard noise, unlike any that was drawn before or in another turn.
   Ref Random(const std::string& op, Distribution distribution, Shape shape);
 
   // What a constant was computed from, or null if the file gave it. Equal small
@@ -105,6 +116,8 @@ class Program {
   bool has_doubles_;
   std::string origin_;
   int64_t draws_ = 0;
+  int64_t loop_count_ = 0;
+  LoopTracing loops_;
   std::deque<Term> terms_;
   std::map<Recipe, Ref> made_;
   std::map<Ref, const Recipe*> folded_;  // The recipes are keys of `made_`.

@@ -90,7 +90,8 @@ struct Values {
 enum class Op {
   kInput,        // numbers: the port's index.
   kConstant,     //
-  kRandom,       // function: the operator; numbers: its own, a Distribution.
+  kRandom,       // In a loop, the turn; function: the operator; numbers: its
+                 // own, a Distribution.
   kSequence,     // The items of an ONNX sequence.
   kCast,         // x; function: empty, kExactCast or kQuantizedSum.
   kCarry,        // next, previous. Is `next`, and marks it as a new state.
@@ -111,6 +112,13 @@ enum class Op {
   kConvolution,  // x [N, C, ...], weights, and perhaps a bias; window.
   kPool,         // x [N, C, ...]; function; window.
   kBatchNorm,    // x [N, C, ...], gamma, beta, mean, variance; alpha: epsilon.
+  // A loop that is not unrolled. Its body is the terms that depend on its
+  // kTurn.
+  kTurn,        // numbers: its own, the count of turns.
+  kCarried,     // The turn, the first value; numbers: its place among them.
+  kLoop,        // The turn, the first values, the next ones, and those that are
+                // collected; numbers: how many are carried. It has no value.
+  kLoopResult,  // A kLoop; numbers: its place among the next and the collected.
   // Only DecideOnSampling makes this. Function and axes are the sample layer's
   // distribution and choices, and the numbers are those of its kRandom.
   kSample,  // Means and log-stddevs [n], or logits [n].
@@ -166,6 +174,8 @@ struct Term : Recipe {
   std::shared_ptr<const Values> values;  // Of a constant.
   Ref random = nullptr;  // A kRandom or a kSample that it depends on.
   bool learned = false;  // Whether it comes after a layer with weights.
+  bool fed = false;      // Whether it depends on an input or on noise.
+  Ref turn = nullptr;    // The kTurn of the loop whose body it is in.
   std::string origin;    // The file's node, for messages.
 
   bool constant() const { return op == Op::kConstant; }
@@ -189,6 +199,8 @@ bool IsOneOf(Ref term, Op op, std::initializer_list<const char*> functions);
 inline Distribution DistributionOf(Ref random) {
   return static_cast<Distribution>(random->numbers[1]);
 }
+
+inline int64_t TurnsOf(Ref turn) { return turn->numbers[1]; }
 
 // The number of elements, which may be 0. Refuses a negative dimension, too
 // many axes and more than `limit` elements, without overflowing.

@@ -12,7 +12,7 @@
 
 namespace reflexd::onnx_import {
 
-// Of a loop, or of a recurrent node's sequence.
+// Of a loop that is unrolled, or of a recurrent node's sequence.
 inline constexpr int64_t kMaxUnrolledSteps = 512;
 
 using Attributes = std::map<std::string, const Attribute*>;

@@ -1,8 +1,10 @@
-// Loops, which are unrolled, and the sequences that they collect results in.
+// Loops, and the sequences that they collect results in.
 
 #include <algorithm>
 
+#include "core/graph/loops.h"
 #include "core/onnx/trace/node_reader.h"
+#include "core/onnx/trace/repeat.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -23,15 +25,19 @@ Ref Stack(Program& p, Refs parts, int64_t axis) {
   return p.Concat(parts, Axis(axis, parts[0]->rank()));
 }
 
+Ref Whole(Program& p, int64_t number) {
+  return p.Reshape(p.List({number}), {});
+}
+
 Ref EntryAt(Program& p, Ref x, int64_t axis, int64_t index) {
-  return p.Gather(x, p.Reshape(p.List({index}), {}), axis);
+  return p.Gather(x, Whole(p, index), axis);
 }
 
 // The values that a loop's body hands on, and those that it collects.
 class Iterations {
  public:
-  Iterations(NodeReader& node, size_t first_input, size_t carried)
-      : call_(node) {
+  Iterations(Program& p, NodeReader& node, size_t first_input, size_t carried)
+      : p_(p), call_(node) {
     if (carried > static_cast<size_t>(node.output_count())) {
       Refuse("it has fewer outputs than values to carry");
     }
@@ -43,29 +49,50 @@ class Iterations {
 
   int64_t collected() const { return std::ssize(collected_); }
 
-  // The body takes `before`, the carried values and `after`. Returns its first
-  // `own` results, which are neither carried nor collected.
-  Refs RunBody(Refs before, const Refs& after, int64_t own) {
-    if (++count_ > kMaxUnrolledSteps) {
-      Refuse("it repeats more than the limit of %d times", kMaxUnrolledSteps);
-    }
-    before.insert(before.end(), carried_.begin(), carried_.end());
+  // The body takes `before`, the carried values and `after`. It gives `own`
+  // results first, which are neither carried nor collected.
+  Refs RunBody(Refs before, const Refs& carried, const Refs& after,
+               int64_t own) {
+    before.insert(before.end(), carried.begin(), carried.end());
     before.insert(before.end(), after.begin(), after.end());
-    const Refs results = call_.RunGraph("body", before);
+    Refs results = call_.RunGraph("body", before);
     if (std::ssize(results) != own + call_.output_count()) {
       Refuse("its body does not fit its outputs");
     }
-    auto next = results.begin() + own;
-    for (Ref& value : carried_) value = *next++;
-    for (Refs& parts : collected_) parts.push_back(*next++);
-    return {results.begin(), results.begin() + own};
+    return results;
   }
 
-  Ref Finish(Program& p, const Ints& axes, const Ints& reversed) {
+  // Takes all turns as one loop. Returns false if they are to be unrolled.
+  bool TakeAll(int64_t turns, const TraceTurn& trace_turn) {
+    const std::optional<Refs> results = Repeat(p_, turns, carried_, trace_turn);
+    if (!results) return false;
+    const auto rest = results->begin() + std::ssize(carried_);
+    carried_.assign(results->begin(), rest);
+    stacked_.assign(rest, results->end());
+    return true;
+  }
+
+  void TakeOne(const TraceTurn& trace_turn) {
+    if (count_ == kMaxUnrolledSteps) {
+      Refuse(
+          "it repeats more than the limit of %d times; that is %d for a loop "
+          "with a constant count and no other end, whose shapes and weights "
+          "are the same in every turn",
+          kMaxUnrolledSteps, kMaxTurns);
+    }
+    const Refs results = trace_turn(Whole(p_, count_++), carried_);
+    auto next = results.begin();
+    for (Ref& value : carried_) value = *next++;
+    for (Refs& parts : collected_) parts.push_back(*next++);
+  }
+
+  Ref Finish(const Ints& axes, const Ints& reversed) {
     Refs outputs = carried_;
     for (size_t i = 0; i < collected_.size(); ++i) {
       if (reversed[i] != 0) std::ranges::reverse(collected_[i]);
-      outputs.push_back(Stack(p, collected_[i], axes[i]));
+      outputs.push_back(stacked_.empty()
+                            ? Stack(p_, collected_[i], axes[i])
+                            : Restacked(stacked_[i], axes[i], reversed[i]));
     }
     if (outputs.empty()) Refuse("it has no output");
     call_.further_outputs.assign(outputs.begin() + 1, outputs.end());
@@ -73,28 +100,51 @@ class Iterations {
   }
 
  private:
+  // With its turns along `axis`, instead of the first.
+  Ref Restacked(Ref all, int64_t axis, int64_t reversed) {
+    const int64_t turns = all->shape[0];
+    if (reversed != 0) all = p_.Slice(all, 0, turns - 1, turns, -1);
+    Ints order = Iota(all->rank());
+    std::rotate(order.begin(), order.begin() + 1,
+                order.begin() + 1 + Axis(axis, all->rank()));
+    return p_.Transpose(all, order);
+  }
+
+  Program& p_;
   NodeReader& call_;
   int64_t count_ = 0;
   Refs carried_;
-  std::vector<Refs> collected_;
+  std::vector<Refs> collected_;  // Turn by turn.
+  Refs stacked_;                 // Or all at once.
 };
+
+bool GoesOn(Ref condition) {
+  if (!condition->constant() || condition->size() != 1) {
+    Refuse("how often it repeats depends on the model's inputs");
+  }
+  return condition->at(0) != 0;
+}
 
 Ref Loop(Program& p, NodeReader& node) {
   node.Ignore({"body"});  // It may not run at all.
   const int64_t trips =
-      node.OptionalInput(0) ? node.KnownInt(0) : kMaxUnrolledSteps + 1;
+      node.OptionalInput(0) ? node.KnownInt(0) : kMaxTurns + 1;
   Ref going = node.OptionalInput(1);
   if (going == nullptr) going = p.Scalar(1, Type::kBool);
-  Iterations loop(node, 2, std::max<size_t>(node.input_count(), 2) - 2);
-  for (int64_t i = 0; i < trips; ++i) {
-    if (!going->constant() || going->size() != 1) {
-      Refuse("how often it repeats depends on the model's inputs");
-    }
-    if (going->at(0) == 0) break;
-    going = loop.RunBody({p.Reshape(p.List({i}), {}), going}, {}, 1)[0];
+  Iterations loop(p, node, 2, std::max<size_t>(node.input_count(), 2) - 2);
+  const TraceTurn trace_turn = [&](Ref turn, const Refs& carried) {
+    const Refs results = loop.RunBody({turn, going}, carried, {}, 1);
+    if (!turn->constant() && !GoesOn(results[0]))
+      Refuse("it ends in its first turn");
+    if (turn->constant()) going = results[0];
+    return Refs(results.begin() + 1, results.end());
+  };
+  if (trips < 1 || !GoesOn(going) || !loop.TakeAll(trips, trace_turn)) {
+    for (int64_t i = 0; i < trips && GoesOn(going); ++i)
+      loop.TakeOne(trace_turn);
   }
   const Ints zeros(loop.collected());
-  return loop.Finish(p, zeros, zeros);
+  return loop.Finish(zeros, zeros);
 }
 
 Ref Scan(Program& p, NodeReader& node) {
@@ -103,7 +153,7 @@ Ref Scan(Program& p, NodeReader& node) {
   if (node.opset() < 9 || scanned < 1 || scanned > inputs) {
     Refuse("it needs opset 9 or later, and an input to scan");
   }
-  Iterations loop(node, 0, inputs - scanned);
+  Iterations loop(p, node, 0, inputs - scanned);
   const auto each = [&](const char* name, int64_t count) {
     const Ints list = node.List(name, Ints(count));
     if (std::ssize(list) != count) {
@@ -121,15 +171,20 @@ Ref Scan(Program& p, NodeReader& node) {
       Refuse("the inputs that it scans differ in length");
     }
   }
-  for (int64_t step = 0; step < sources[0]->shape[axes[0]]; ++step) {
+  const int64_t turns = sources[0]->shape[axes[0]];
+  const TraceTurn trace_turn = [&](Ref turn, const Refs& carried) {
     Refs entries;
     for (int64_t i = 0; i < scanned; ++i) {
-      entries.push_back(
-          EntryAt(p, sources[i], axes[i], reversed[i] ? -1 - step : step));
+      entries.push_back(p.Gather(
+          sources[i], reversed[i] ? p.Sub(Whole(p, turns - 1), turn) : turn,
+          axes[i]));
     }
-    loop.RunBody({}, entries, 0);
+    return loop.RunBody({}, carried, entries, 0);
+  };
+  if (!loop.TakeAll(turns, trace_turn)) {
+    for (int64_t i = 0; i < turns; ++i) loop.TakeOne(trace_turn);
   }
-  return loop.Finish(p, each("scan_output_axes", loop.collected()),
+  return loop.Finish(each("scan_output_axes", loop.collected()),
                      each("scan_output_directions", loop.collected()));
 }
 
@@ -189,7 +244,7 @@ void AddLoopOperators(Operators& operators) {
       {"SequenceInsert", SequenceInsert},
       {"SequenceLength",
        [](Program& p, NodeReader& c) {
-         return p.Reshape(p.List({std::ssize(c.Sequence(0))}), {});
+         return Whole(p, std::ssize(c.Sequence(0)));
        }},
       {"SplitToSequence", SplitToSequence},
   });

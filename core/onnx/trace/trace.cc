@@ -224,6 +224,7 @@ class Tracer {
   // Adds the body's problems, if it has any, to `inherited`.
   Refs RunLoopBody(const OnnxNode& node, const Body& body, const Refs& inputs,
                    const Scope& scope, Traced& inherited) {
+    inherited.problems.reset();  // Those of an attempt not to unroll it.
     Scope inner{&scope, scope.opset, scope.depth + 1, scope.given};
     for (size_t i = 0; i < inputs.size(); ++i) {
       inner.names[body.inputs[i].name] = Traced::Of(inputs[i]);
@@ -268,6 +269,10 @@ class Tracer {
     if (test != nullptr && test->constant() && test->size() == 1) {
       return branch(test->at(0) != 0 ? "then_branch" : "else_branch");
     }
+    // A branch may be wrong in the turns that do not take it.
+    if (test != nullptr && test->turn != nullptr && !test->fed &&
+        TurnsOf(test->turn) <= kMaxUnrolledSteps)
+      Refuse("%s chooses by the turn", Describe(node));
     // Both run, and each row takes its own.
     std::vector<Traced> results = branch("then_branch");
     const std::vector<Traced> others = branch("else_branch");
@@ -299,12 +304,32 @@ class Tracer {
   size_t visits_ = 0;
 };
 
+bool IsComplete(const std::vector<TracedOutput>& outputs) {
+  return std::ranges::all_of(outputs, &TracedOutput::term);
+}
+
 }  // namespace
 
 std::vector<TracedOutput> Trace(const Model& model, const Refs& inputs,
                                 Program& program,
                                 const Interceptor& intercept) {
-  return Tracer(model, program, intercept).Run(inputs);
+  const auto trace = [&] {
+    return Tracer(model, program, intercept).Run(inputs);
+  };
+  std::vector<TracedOutput> outputs = trace();
+  LoopTracing& loops = program.loops();
+  if (IsComplete(outputs) || !loops.hide_constants || loops.unroll)
+    return outputs;
+  // A later node may need a loop's result at load, as a shape.
+  loops.unroll = true;
+  try {
+    std::vector<TracedOutput> unrolled = trace();
+    if (IsComplete(unrolled)) return unrolled;
+  } catch (const Refusal&) {
+    // It is too large to unroll, so the first trace says what is wrong.
+  }
+  loops.unroll = false;
+  return outputs;
 }
 
 }  // namespace reflexd::onnx_import

@@ -132,8 +132,7 @@ TEST(TiedWeights, ASamplerHoldsItsNetworkOnceAndSoDoesItsExport) {
   EXPECT_LT(graph.ParameterCount() * int64_t{sizeof(float)}, file_size);
   const Graph again =
       Must(ParseCheckpoint(Must(Export(graph, std::nullopt, {})).bytes)).graph;
-  EXPECT_EQ(TensorsOf(graph, 0, "convolution") * 3,
-            CountOf(graph, "convolution"));
+  EXPECT_EQ(CountOf(again, "convolution"), 3 * CountOf(graph, "convolution"));
   EXPECT_LT(again.ParameterCount(), graph.ParameterCount() * 3 / 2);
 }
 
