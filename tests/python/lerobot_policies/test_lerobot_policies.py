@@ -239,7 +239,7 @@ def point_to_lfs(folder):
         (configure(down_dims=[8, 32]), "both files from the same checkpoint"),
         (configure(horizon=7), "refuses its 'config.json'.*horizon"),
         (configure(from_the_future=1), "from_the_future.*newer LeRobot"),
-        (configure(num_train_timesteps=1000, num_inference_steps=None), "1 to 512"),
+        (configure(num_train_timesteps=5000, num_inference_steps=None), "1 to 4096"),
         (lambda x: (x / "config.json").write_text("{}"), "names no type"),
         (lambda x: truncate(x / "config.json"), "'config.json' cannot be read"),
         (lambda x: truncate(x / "model.safetensors"), "truncated or damaged"),

@@ -21,7 +21,7 @@ _STEPS = (
     "normalizer_processor",
     "unnormalizer_processor",
 )
-_MAX_DENOISING_STEPS = 512  # The turns of an ONNX Loop that the server takes.
+_MAX_DENOISING_STEPS = 4096  # A U-Net then stays within the operations of a step.
 _COPY_AGAIN = "copy the whole pretrained_model folder again"
 
 
