@@ -53,7 +53,8 @@ TEST(Loops, TheStoredSampleOpens) {
   const Checkpoint sample =
       Must(LoadCheckpoint(SourcePath("tests/data/stored/v2/loop.safetensors")));
   EXPECT_EQ(sample.graph.ParameterCount(), 4);
-  EXPECT_EQ(WeightsDigest(sample.graph), "DIGEST");
+  EXPECT_EQ(WeightsDigest(sample.graph),
+            "3d766df826e2b18327756cad2101243a3194b731fec622d42d3321be059767cc");
   // The Fibonacci numbers: one step before the loop, and one in each turn.
   EXPECT_THAT(RunReference(sample.graph, {{{1, 1, 2}, {1, 1}}})[0].values,
               testing::ElementsAre(2, 3, 3, 5, 5, 8));
@@ -261,11 +262,16 @@ TEST(OnnxLoops, AWholeNumberThatOutgrowsAFloatFailsItsRow) {
 
 TEST(OnnxLoops, ACellOverAHistoryKeepsItsState) {
   const Graph graph = Must(ParseCheckpoint(OnnxFile(R"(
-      (float[100,1,1,2] frames, float[1,1,1] a) => (float[1,1,1] y, float[1,1,1] b)
-      <float[1,3,2] w = {1, 2, 3, 4, 5, 6}, float[1,3,1] r = {1, 2, 3}> {
+      (float[70,1,2] frames, float[1,1] a) => (float[1,1] y, float[1,1] b)
+      <float[2,3] w = {1, 2, 3, 4, 5, 6}, float[1,3] u = {1, 2, 3}> {
         b = Scan(a, frames) <num_scan_inputs = 1,
             body = step (float[] h, float[] x) => (float[] next) {
-          all, next = GRU<hidden_size = 1>(x, w, r, , , h) }>
+          xs = MatMul(x, w)   xr, xz, xn = Split<axis = 1>(xs)
+          hs = MatMul(h, u)   hr, hz, hn = Split<axis = 1>(hs)
+          sr = Add(xr, hr)    r = Sigmoid(sr)
+          sz = Add(xz, hz)    z = Sigmoid(sz)
+          kept = Mul(r, hn)   sn = Add(xn, kept)   n = Tanh(sn)
+          gap = Sub(h, n)     part = Mul(gap, z)   next = Add(part, n) }>
         y = Neg(b) })")))
                           .graph;
   EXPECT_FALSE(HasLoops(graph));
