@@ -93,6 +93,20 @@ class CppRobot:
 
 
 @contextlib.contextmanager
+def cpp_program(name, arguments, address, token=None):
+    """Runs a robot that takes its commands on standard input."""
+    with subprocess.Popen(
+        [program(name), *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"REFLEXD_SERVER": address, "REFLEXD_TOKEN": token or ""},
+    ) as process:
+        yield process
+    assert process.returncode == 0
+
+
+@contextlib.contextmanager
 def robot_on(kind, address, model="m", id="r", token=None, joints=None):
     if kind != "cpp":
         with clients(kind) as connect:
@@ -100,15 +114,9 @@ def robot_on(kind, address, model="m", id="r", token=None, joints=None):
                 connect(address, token=token).session(model, id, joints=joints)
             )
         return
-    with subprocess.Popen(
-        [program("scripted_robot"), model, id, *(joints or ())],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"REFLEXD_SERVER": address, "REFLEXD_TOKEN": token or ""},
-    ) as process:
+    words = model, id, *(joints or ())
+    with cpp_program("scripted_robot", words, address, token) as process:
         yield CppRobot(process)
-    assert process.returncode == 0
 
 
 def play(robot, rows):

@@ -2,15 +2,14 @@
 
 import contextlib
 import json
-import os
-import subprocess
 import time
 
 import numpy as np
 
 import reflexd
+from any_robot import cpp_program
 from client_support import clients
-from harness import PATIENCE, program
+from harness import PATIENCE
 
 
 def planner(horizon, *, size=1, slope=1.0, offset=0.0, recurrent=False, **metadata):
@@ -86,15 +85,8 @@ def chunk_robot_on(kind, address, model, rate, *, blend=True, joints=None):
             yield PythonChunkRobot(session)
         return
     options = [str(rate).lower(), "blend" if blend else "cut", *(joints or ())]
-    with subprocess.Popen(
-        [program("chunk_robot"), model, *options],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"REFLEXD_SERVER": address},
-    ) as process:
+    with cpp_program("chunk_robot", [model, *options], address) as process:
         yield CppChunkRobot(process)
-    assert process.returncode == 0
 
 
 def paced(rate, seconds=PATIENCE):

@@ -165,3 +165,11 @@ def miss_a_step(session, relay, fault, observation):
         if not relay.holding.wait(2) and not relay.faults:
             # This step has taken the fault, so a further one could succeed.
             assert relay.holding.wait(PATIENCE)
+
+
+def play(client, rows, name="r", **options):
+    """The actions of one episode of the model "m", whose session is then closed."""
+    with client.session("m", name, timeout=PATIENCE, **options) as robot:
+        actions = np.array([robot.step(row) for row in rows])
+    client.close_sessions("m", [name])  # A session's own close gives up after a second.
+    return actions

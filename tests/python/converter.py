@@ -1,13 +1,28 @@
-"""Runs reflexd-convert where PyTorch is installed, for tests that run elsewhere."""
+"""Runs code that needs PyTorch, LeRobot or ROS 2 in the environment that has it."""
 
 import json
 import os
+import re
 
 import pytest
 
-from harness import BIN, ROOT, corpus, run
+from harness import BIN, CORPUS, ROOT, corpus, run
 
 TRAINERS_PYTHON = ROOT / ".tools/trainers/env/bin/python"
+
+
+def run_tests_with(python, tests, env=None):
+    """Runs `tests` with the command `python`, and skips if any of them does."""
+    ours = {
+        "PYTHONPATH": str(ROOT / "client/python/src"),
+        "REFLEXD_BIN": str(BIN),
+        "REFLEXD_CORPUS": str(CORPUS),
+    }
+    command = (*python, "-m", "pytest", "-q", f"tests/python/{tests}")
+    printed = run(*command, cwd=ROOT, timeout=580, env=ours | (env or {})).stdout
+    print(printed)
+    if skipped := re.findall(r"^SKIPPED.*", printed, re.MULTILINE):
+        pytest.skip(f"in {tests}, {printed.splitlines()[-1]}: {skipped}")
 
 
 def has_pytorch():

@@ -8,6 +8,16 @@ import threading
 _BYTES_AFTER_MARK = 200
 
 
+def in_background(task, *arguments):
+    """Runs it on a thread, until it ends or one of its sockets is closed."""
+
+    def run():
+        with contextlib.suppress(OSError):
+            task(*arguments)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
 class SilentLink:
     """Passes connections on to a local port, and never tells it that one has ended.
 
@@ -21,7 +31,7 @@ class SilentLink:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.port = self._listener.getsockname()[1]
-        self._in_background(self._accept)
+        in_background(self._accept)
 
     def close(self):
         for end in self._sockets:
@@ -29,21 +39,13 @@ class SilentLink:
                 end.shutdown(socket.SHUT_RDWR)
             end.close()
 
-    @staticmethod
-    def _in_background(task, *arguments):
-        def run():
-            with contextlib.suppress(OSError):
-                task(*arguments)
-
-        threading.Thread(target=run, daemon=True).start()
-
     def _accept(self):
         while True:
             client, _ = self._listener.accept()
             server = socket.create_connection(self._target)
             self._sockets += [client, server]
-            self._in_background(self._relay, client, server)
-            self._in_background(self._relay, server, client)
+            in_background(self._relay, client, server)
+            in_background(self._relay, server, client)
 
     def _relay(self, source, sink):
         while data := source.recv(1 << 16):

@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 import uuid
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -47,11 +48,12 @@ def name():
 
 
 def test_every_rpc_has_a_method_in_both_clients():
-    for module, service, twins in [
-        (reflexd._models, "Models", (reflexd.Models, reflexd.AsyncModels)),
-        (reflexd._training, "Training", (reflexd.Training, reflexd.AsyncTraining)),
+    files = Path(reflexd.__file__).parent.glob("*.py")
+    source = "".join(file.read_text() for file in files)
+    for service, twins in [
+        ("Models", (reflexd.Models, reflexd.AsyncModels)),
+        ("Training", (reflexd.Training, reflexd.AsyncTraining)),
     ]:
-        source = inspect.getsource(module) + inspect.getsource(reflexd._replay)
         pool = v1.Tensor.DESCRIPTOR.file.pool
         for rpc in pool.FindServiceByName(f"reflex.v1.{service}").methods:
             assert f'{rpc.name}"' in source
@@ -152,7 +154,7 @@ def test_a_file_that_cannot_be_read_is_not_uploaded(client, name, monkeypatch):
     def fail(*arguments):
         raise OSError("the disk is gone")
 
-    monkeypatch.setattr("reflexd._models.open", fail, raising=False)
+    monkeypatch.setattr("reflexd._transfers.open", fail, raising=False)
     with pytest.raises(OSError, match="the disk is gone"):
         client.models.upload(name, CARTPOLE)
     with pytest.raises(reflexd.NotFoundError):

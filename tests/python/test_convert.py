@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import reflexd
-from converter import TRAINERS_PYTHON, has_pytorch
-from harness import BIN, CORPUS, ROOT, corpus, program, reflexctl, run
+from converter import TRAINERS_PYTHON, has_pytorch, run_tests_with
+from harness import ROOT, corpus, program, reflexctl, run
 from reflexd.convert._operators import SERVED_OPERATORS
 
 
@@ -16,18 +16,7 @@ def test_with_pytorch_and_the_trainers():
     """They have an environment of their own, and one process imports them once."""
     if not has_pytorch():
         pytest.skip("PyTorch and the trainers are not installed")
-    printed = run(
-        *(TRAINERS_PYTHON, "-m", "pytest", "-q", "tests/python/convert"),
-        cwd=ROOT,
-        timeout=580,
-        env={
-            "PYTHONPATH": str(ROOT / "client/python/src"),
-            "REFLEXD_BIN": str(BIN),
-            "REFLEXD_CORPUS": str(CORPUS),
-        },
-    ).stdout
-    if skipped := re.findall(r"^SKIPPED.*", printed, re.MULTILINE):
-        pytest.skip(f"in convert/, {printed.splitlines()[-1]}: {skipped}")
+    run_tests_with([TRAINERS_PYTHON], "convert")
 
 
 def test_the_converter_knows_the_operators_that_the_manual_lists():

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tritonclient.utils import InferenceServerException
 
 import reflexd
-from client_support import Relay, miss_a_step, observations
+from client_support import Relay, miss_a_step, observations, play
 from harness import PATIENCE, emulated_gpu, wait_for
 from small_policies import JOINTS, policy
 from triton_support import client_of, tensors
@@ -45,13 +45,6 @@ def client(server):
     with reflexd.Client(server.address, resend=False) as client:
         yield client
         client.models.delete("m", force=True)
-
-
-def play(client, rows, name="r", **options):
-    with client.session("m", name, timeout=PATIENCE, **options) as robot:
-        actions = np.array([robot.step(row) for row in rows])
-    client.close_sessions("m", [name])  # A session's own close gives up after a second.
-    return actions
 
 
 def with_trainers_noise(**noise):

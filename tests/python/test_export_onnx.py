@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-import reflexd
 from export_cases import (
     case_name,
     convert,
@@ -16,13 +15,6 @@ from export_cases import (
     refusal,
 )
 from export_runtimes import run_onnx
-
-
-@pytest.fixture(scope="module")
-def client(serve_module):
-    server = serve_module()
-    with reflexd.Client(server.address) as connected:
-        yield connected
 
 
 def ports(info):

@@ -92,12 +92,6 @@ def is_held(shown):
     return any("held: it would" in notice for notice in shown.get("notices", []))
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with reflexd.Client(server.address) as connected:
-        yield connected
-
-
 @pytest.fixture
 def name(request):
     return "".join(c if c.isalnum() else "-" for c in request.node.name)[-60:].strip(

@@ -48,12 +48,6 @@ def cases():
     return list(onnx_backend.cases())
 
 
-@pytest.fixture(scope="module")
-def client(serve_module):
-    with reflexd.Client(serve_module().address) as client:
-        yield client
-
-
 def failures_of(client, group, folded):
     """The exception of each case that has one, by its name."""
     try:

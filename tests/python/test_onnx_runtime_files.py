@@ -127,12 +127,6 @@ TOOLS = {
 }
 
 
-@pytest.fixture(scope="module")
-def client(serve_module):
-    with reflexd.Client(serve_module().address) as client:
-        yield client
-
-
 def written(folder, policy, tools):
     path = folder / "0.onnx"
     path.write_bytes(model_of(POLICIES[policy]))

@@ -1,7 +1,7 @@
 """Which ports of an ONNX file become session state, and which stay ports."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import pytest
 
 import reflexd
 from export_cases import array, recorded_case
-from harness import ROOT, Server, corpus, reflexctl
+from harness import ROOT, corpus, reflexctl
 from reflexd import v1
 
 EXPORTS = ROOT / "tests/data/onnx/states"
@@ -23,17 +23,6 @@ Arrays = dict[str, Any]
 Pairs = Mapping[str, str]
 
 _names = (f"m{i}" for i in count())
-
-
-@pytest.fixture(scope="module")
-def server(serve_module: Any) -> Server:
-    return serve_module()
-
-
-@pytest.fixture(scope="module")
-def client(server: Server) -> Iterator[reflexd.Client]:
-    with reflexd.Client(server.address) as connected:
-        yield connected
 
 
 def fault(name: str) -> Path:

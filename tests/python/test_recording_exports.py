@@ -20,11 +20,6 @@ IDS = ["007", "1e3", "../up/ünï", '=SUM("a")']
 X = np.round(observations(5, len(IDS), 3) * 8)
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
 @pytest.fixture
 def client(server, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import reflexd
-from client_support import Relay, miss_a_step, observations
+from client_support import Relay, miss_a_step, observations, play
 from harness import PATIENCE, emulated_gpu, wait_for
 from reflexd import v1
 from small_policies import JOINTS, policy, standardize
@@ -29,11 +29,6 @@ def network(seed=1, recurrent=True):
     return json.dumps({"inputs": inputs, "seed": seed, "layers": layers}).encode()
 
 
-@pytest.fixture(scope="module")
-def server(serve_module):
-    return serve_module()
-
-
 @pytest.fixture
 def client(server):
     # A late copy of a step could reach the next test's model of the same name.
@@ -47,13 +42,6 @@ def deploy(client, model, *others, **settings):
     first = client.models.upload("m", model).version
     client.models.update("m", record=True, **settings)
     return first, *(client.models.upload("m", m, hold=True).version for m in others)
-
-
-def play(client, rows, name="r", version=0):
-    with client.session("m", name, timeout=PATIENCE, version=version) as robot:
-        actions = np.array([robot.step(row) for row in rows])
-    client.close_sessions("m", [name])  # A session's own close gives up after a second.
-    return actions
 
 
 def download(client, **selection):
@@ -177,7 +165,7 @@ def test_another_version_gives_what_its_session_would_have_got(client, recurrent
     _, second = deploy(client, network(recurrent=recurrent), network(2), **settings)
     play(client, X[:30] / 20)
     replay = client.models.replay("m", download(client), version=second)
-    served = play(client, X[:30] / 20, "again", second)
+    served = play(client, X[:30] / 20, "again", version=second)
     assert_array_equal(replay.outputs["output"].reshape(-1, 3), served)
     assert replay.notices == []
     # Each session now has steps where `reset_every` restarted it, on two versions.

@@ -14,6 +14,7 @@ from any_robot import KINDS, episode_on, robot_on
 from client_support import observations
 from harness import QUADROTOR, wait_for
 from reflexd._resending import ResendPolicy
+from silent_link import in_background
 
 X = observations(22, 22)
 
@@ -26,15 +27,7 @@ class Balancer:
         self._listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         stack.callback(self._listener.shutdown, socket.SHUT_RDWR)
-        self._start(self._accept, itertools.cycle(servers))
-
-    @staticmethod
-    def _start(work, *arguments):
-        def run():
-            with contextlib.suppress(OSError):
-                work(*arguments)
-
-        threading.Thread(target=run, daemon=True).start()
+        in_background(self._accept, itertools.cycle(servers))
 
     def _accept(self, servers):
         for server in servers:
@@ -43,8 +36,8 @@ class Balancer:
             far = socket.create_connection((host, int(port)))
             self.connections.append(flows := threading.Event())
             flows.set()
-            self._start(self._carry, near, far, flows)
-            self._start(self._carry, far, near, flows)
+            in_background(self._carry, near, far, flows)
+            in_background(self._carry, far, near, flows)
 
     @staticmethod
     def _carry(source, sink, flows):

@@ -30,12 +30,6 @@ EXPORTS = sorted(
 _numbers = itertools.count()
 
 
-@pytest.fixture(scope="module")
-def client(serve_module):
-    with reflexd.Client(serve_module().address) as client:
-        yield client
-
-
 def uploaded(client, file):
     name = f"m{next(_numbers)}"
     client.models.upload(name, file)

@@ -1,7 +1,6 @@
 """Runs the tests in ros2/, which have a real rclpy and an environment of their own."""
 
 import importlib.util
-import re
 import shutil
 import sys
 
@@ -11,8 +10,8 @@ import pytest
 import yaml
 
 import reflexd
-from converter import convert_arguments, convert_with_pytorch
-from harness import BIN, CORPUS, ROOT, run
+from converter import convert_arguments, convert_with_pytorch, run_tests_with
+from harness import ROOT, run
 
 ROS_PYTHON = ROOT / ".tools/ros2/bin/python"
 needs_ros = pytest.mark.skipif(
@@ -30,21 +29,8 @@ def private_network():
 
 
 def run_with_ros(file, models):
-    printed = run(
-        *private_network(),
-        *(ROS_PYTHON, "-m", "pytest", "-q", f"tests/python/ros2/{file}"),
-        cwd=ROOT,
-        timeout=580,
-        env={
-            "PYTHONPATH": str(ROOT / "client/python/src"),
-            "REFLEXD_BIN": str(BIN),
-            "REFLEXD_CORPUS": str(CORPUS),
-            "CONVERTED_MODELS": str(models),
-        },
-    ).stdout
-    print(printed)
-    if skipped := re.findall(r"^SKIPPED.*", printed, re.MULTILINE):
-        pytest.skip(f"in ros2/, {printed.splitlines()[-1]}: {skipped}")
+    python = (*private_network(), ROS_PYTHON)
+    run_tests_with(python, f"ros2/{file}", {"CONVERTED_MODELS": str(models)})
 
 
 def convert_leg(folder, name, motors=("hip", "knee", "ankle"), **changes):

@@ -8,6 +8,7 @@ import pty
 import select
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -90,6 +91,23 @@ def test_the_figures_are_those_of_the_fleet(server):
     silent, busy = figures["robots"]
     assert (silent["session"], silent["steps_per_second"]) == ("007", 0)
     assert busy["session"] == "busy\x1b"
+
+
+def test_the_requests_of_openpi_count(serve):
+    from openpi_support import ask, raw, url  # Without its client, this skips.
+
+    server = serve("--websocket-listen=127.0.0.1:0")
+    with reflexd.Client(server.address) as client:
+        client.models.upload("m", policy())
+    with raw(url(server, "m")) as socket, ThreadPoolExecutor(1) as pool:
+
+        def lively():
+            picture = pool.submit(top, server, "--json")
+            while not picture.done():
+                assert "actions" in ask(socket, {"input": np.ones(3)})
+            return json.loads(picture.result())["requests_per_second"]
+
+        wait_for("a picture with the robot's requests", lively)
 
 
 def test_the_metrics_of_the_api_are_those_of_a_scrape(server):

@@ -5,8 +5,6 @@ import itertools
 
 import pytest
 
-import reflexd
-
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 collect_ignore_glob = [] if HAS_TORCH else ["test_*.py"]
 
@@ -17,12 +15,6 @@ def _repeatable():
 
     torch.manual_seed(0)
     torch.set_num_threads(1)  # Tiny networks only wait for further threads.
-
-
-@pytest.fixture(scope="module")
-def client(serve_module):
-    with reflexd.Client(serve_module().address) as client:
-        yield client
 
 
 @pytest.fixture

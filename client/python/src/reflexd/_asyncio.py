@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
 
-from reflexd import _inference, _models, _replay, _training
+from reflexd import _inference, _models, _normalization, _replay, _training, _transfers
 from reflexd._base import (
     STREAM_STEPS,
     BaseClient,
@@ -17,6 +17,7 @@ from reflexd._base import (
     ManyRobots,
     OneRobot,
     StepOptions,
+    unless_stepping,
 )
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._chunk_sessions import AsyncChunkSession
@@ -166,9 +167,9 @@ class AsyncModels(_Runner):
     list = _method(_models.list_models)
     update = _method(_models.update)
     delete = _method(_models.delete)
-    upload = _method(_models.upload)
-    download = _method(_models.download)
-    download_to = _method(_models.download_to)
+    upload = _method(_transfers.upload)
+    download = _method(_transfers.download)
+    download_to = _method(_transfers.download_to)
     analyze = _method(_models.analyze)
     replay = _method(_replay.replay)
     metrics = _method(_models.metrics)
@@ -180,10 +181,10 @@ class AsyncModels(_Runner):
     outcomes = _method(_models.outcomes)
     compare = _method(_models.compare)
     revoke = _method(_models.revoke)
-    get_normalization = _method(_models.get_normalization)
-    update_normalization = _method(_models.update_normalization)
-    rollback_normalization = _method(_models.rollback_normalization)
-    freeze_normalization = _method(_models.freeze_normalization)
+    get_normalization = _method(_normalization.get_normalization)
+    update_normalization = _method(_normalization.update_normalization)
+    rollback_normalization = _method(_normalization.rollback_normalization)
+    freeze_normalization = _method(_normalization.freeze_normalization)
     list_sessions = _method(_models.list_sessions)
     export_sessions = _method(_models.export_sessions)
     import_sessions = _method(_models.import_sessions)
@@ -227,7 +228,7 @@ class _Session(BaseSession[_Stream]):
         self, observation: Observed, *, timeout: float | None = None
     ) -> Floats:
         """See `Session.step`. A step that is cancelled does not count either."""
-        with self._turn():
+        with unless_stepping(self._stepping):
             waits = self._stepper.step(
                 observation, self._timeout if timeout is None else timeout
             )
@@ -364,7 +365,6 @@ class AsyncClient(BaseClient):
             else grpc.aio.secure_channel(to.server, to.credentials, to.options)
             for _ in range(CONNECTIONS if self._resends else 1)
         ]
-        self._channel = self._channels[0]
 
     def _connect(self, connection: int) -> None:
         if not self._closed:
@@ -398,11 +398,11 @@ class AsyncClient(BaseClient):
         metadata, left = self._metadata(rpc.routing_key), retries.time_left()
         parse = rpc.reply_type.FromString
         if not callable(rpc.request):
-            unary = self._channel.unary_unary(rpc.path, bytes, parse)
+            unary = self._channels[0].unary_unary(rpc.path, bytes, parse)
             request = rpc.request.SerializeToString()
             return await unary(request, timeout=left, metadata=metadata)
         attempt = Attempt(rpc, retries)
-        streaming = self._channel.stream_stream(rpc.path, bytes, parse)
+        streaming = self._channels[0].stream_stream(rpc.path, bytes, parse)
         call = streaming(
             _in_thread(attempt.requests()), timeout=left, metadata=metadata
         )

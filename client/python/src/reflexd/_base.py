@@ -219,6 +219,15 @@ class Group:
         return Group(model, names, tokens, key, options, partial, True)
 
 
+def unless_stepping(lock: threading.Lock) -> threading.Lock:
+    """Gives the lock that a session holds during a step, if no step holds it now."""
+    if lock.locked():
+        raise RuntimeError(
+            "the session is in the middle of a step; give each robot its own"
+        )
+    return lock
+
+
 class BaseSession(Generic[StreamT]):
     def __init__(self, group: Group, openers: Openers[StreamT]) -> None:
         template = v1.EvaluateStepRequest(
@@ -256,18 +265,10 @@ class BaseSession(Generic[StreamT]):
         """Whether the latest step went through shared memory."""
         return self._paths.uses_shared_memory
 
-    def _turn(self) -> threading.Lock:
-        """The lock to hold during a step."""
-        if self._stepping.locked():
-            raise RuntimeError(
-                "the session is in the middle of a step; give each robot its own"
-            )
-        return self._stepping
-
     def _report(self, outcomes: Outcomes) -> None:
         if self._paths.closed:
             raise ValueError("the session is closed; report before closing it")
-        with self._turn():
+        with unless_stepping(self._stepping):
             self._stepper.report(outcomes)
 
     def _close_rpc(

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
 
-from reflexd import _inference, _models, _replay, _training
+from reflexd import _inference, _models, _normalization, _replay, _training, _transfers
 from reflexd._base import (
     STREAM_STEPS,
     BaseClient,
@@ -18,6 +18,7 @@ from reflexd._base import (
     ManyRobots,
     OneRobot,
     StepOptions,
+    unless_stepping,
 )
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._chunk_sessions import ChunkSession
@@ -112,9 +113,9 @@ class Models(_Runner):
     list = _method(_models.list_models)
     update = _method(_models.update)
     delete = _method(_models.delete)
-    upload = _method(_models.upload)
-    download = _method(_models.download)
-    download_to = _method(_models.download_to)
+    upload = _method(_transfers.upload)
+    download = _method(_transfers.download)
+    download_to = _method(_transfers.download_to)
     analyze = _method(_models.analyze)
     replay = _method(_replay.replay)
     metrics = _method(_models.metrics)
@@ -126,10 +127,10 @@ class Models(_Runner):
     outcomes = _method(_models.outcomes)
     compare = _method(_models.compare)
     revoke = _method(_models.revoke)
-    get_normalization = _method(_models.get_normalization)
-    update_normalization = _method(_models.update_normalization)
-    rollback_normalization = _method(_models.rollback_normalization)
-    freeze_normalization = _method(_models.freeze_normalization)
+    get_normalization = _method(_normalization.get_normalization)
+    update_normalization = _method(_normalization.update_normalization)
+    rollback_normalization = _method(_normalization.rollback_normalization)
+    freeze_normalization = _method(_normalization.freeze_normalization)
     list_sessions = _method(_models.list_sessions)
     export_sessions = _method(_models.export_sessions)
     import_sessions = _method(_models.import_sessions)
@@ -178,7 +179,7 @@ class _Session(BaseSession[_Stream]):
         `timeout` seconds, or the session's. A step that raises does not count: the
         next goes on from the last action that was returned.
         """
-        turn, memory = self._turn(), self._stepper.memory
+        turn, memory = unless_stepping(self._stepping), self._stepper.memory
         try:
             with turn:
                 waits = self._stepper.step(
@@ -348,7 +349,7 @@ class Client(BaseClient):
             else grpc.secure_channel(to.server, to.credentials, to.options)
             for _ in range(CONNECTIONS if self._resends else 1)
         ]
-        self._channel = self._channels[0]
+
         self._probes: dict[int, grpc.Future[bytes]] = {}
 
     def _connect(self, connection: int) -> None:
@@ -386,10 +387,10 @@ class Client(BaseClient):
         metadata, left = self._metadata(rpc.routing_key), retries.time_left()
         parse = rpc.reply_type.FromString
         if not callable(rpc.request):
-            unary = self._channel.unary_unary(rpc.path, bytes, parse)
+            unary = self._channels[0].unary_unary(rpc.path, bytes, parse)
             return unary(rpc.request.SerializeToString(), left, metadata)
         attempt = Attempt(rpc, retries)
-        streaming = self._channel.stream_stream(rpc.path, bytes, parse)
+        streaming = self._channels[0].stream_stream(rpc.path, bytes, parse)
         call = streaming(attempt.requests(), left, metadata)
         try:
             for reply in call:

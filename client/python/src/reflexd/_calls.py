@@ -14,7 +14,6 @@ from typing import Any, Generic, TypeAlias, TypeVar, get_args
 from google.protobuf.message import Message
 
 from reflexd._errors import Error, is_transient
-from reflexd._steps import pauses
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -89,6 +88,13 @@ class Attempt(Generic[M]):
         return self._rpc.reply_type() if self._last is None else self._last
 
 
+def pauses() -> Iterator[float]:
+    """The seconds to wait before each further attempt to reach a server."""
+    yield from (0, 0.005, 0.01, 0.02, 0.05)
+    while True:
+        yield 0.1
+
+
 class Retries:
     """Decides whether a call that failed is tried again."""
 
@@ -117,8 +123,8 @@ class Retries:
         if self._give_up is None:
             self._give_up = min(now + self._patience, self._deadline)
         pause = next(self._pauses)
-        # This includes asyncio's INTERNAL for a write that races with a refusal. It
-        # hides the refusal, which another attempt brings out.
+        # Transient errors include asyncio's INTERNAL for a write that races with a
+        # refusal. That error hides the refusal, which another attempt brings out.
         harmless = self._repeatable or not self.all_sent
         if harmless and is_transient(error) and now + pause < self._give_up:
             return pause

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextlib
 import math
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
@@ -15,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from grpc import StatusCode
 
 from reflexd import v1
-from reflexd._base import OneRobot
+from reflexd._base import OneRobot, unless_stepping
 from reflexd._calls import Plan, Rpc, call
 from reflexd._chunks import Chunk, Schedule
 from reflexd._errors import InvalidArgumentError, error_for
@@ -65,7 +63,7 @@ class _BaseChunkSession(Generic[SessionT]):
 
     @property
     def tick(self) -> int:
-        """Of the latest step. An episode's first is 0."""
+        """The tick of the latest step. An episode's first is 0."""
         return self._schedule.tick
 
     @property
@@ -104,23 +102,17 @@ class _BaseChunkSession(Generic[SessionT]):
             "blends of several; to report, step whole chunks with a plain session",
         )
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self) -> threading.Lock:
         if self._session._paths.closed:
             raise ValueError("the session is closed")
-        if self._stepping.locked():
-            raise RuntimeError(
-                "the session is in the middle of a step; give each robot its own"
-            )
-        with self._stepping:
-            yield
+        return unless_stepping(self._stepping)
 
     @property
     def _starts_episode(self) -> bool:
         return self._wants_reset or not self._schedule.started
 
     def _start_episode(self, deadline: float) -> Plan[None]:
-        """Nothing may be under way in the background."""
+        """The caller has waited for any request in the background."""
         if self._history_ticks is None:
             group, left = self._session._group, deadline - monotonic()
             request = v1.DescribePortsRequest(

@@ -24,7 +24,8 @@ from reflexd._errors import (
 from reflexd._tensors import Floats
 
 _REMEMBERED_DELAYS = 16
-# Covers a reply that is lost, and a second one that is slower than any before it.
+# The next chunk is asked for this many delays before the plan ends. That covers a
+# reply that is lost, and a second one that is slower than any before it.
 _DELAYS_OF_LEAD = 3
 _SPARE_TICKS = 2
 # A loop may make up for lost time, or follow a camera whose clock is a little fast.
@@ -74,8 +75,8 @@ class Schedule:
         self.clamped = False
         self._began = 0.0
         self._steps = 0
-        self._unbroken_ticks = 0  # That had a step, up to this one.
-        # Each is a time and its tick.
+        self._unbroken_ticks = 0  # The latest ticks in a row that had a step.
+        # The time and the tick at which the plan starts, and those of the open request.
         self._origin = (0.0, 0)
         self._asked: tuple[float, int] | None = None
         self._delays: deque[float] = deque(maxlen=_REMEMBERED_DELAYS)
@@ -101,7 +102,7 @@ class Schedule:
 
     @property
     def actions_left(self) -> int:
-        """After this tick's."""
+        """The planned actions that come after this tick's."""
         return max(self._end - self.tick - 1, 0)
 
     @property

@@ -1,12 +1,12 @@
 """The observations of a robot's last control ticks."""
 
 from collections import deque
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from reflexd._frames import Observed, numbers_or_frames
+from reflexd._tensors import by_name
 
 # One tick's inputs, by name.
 Kept: TypeAlias = dict[str, Any]
@@ -14,7 +14,7 @@ Kept: TypeAlias = dict[str, Any]
 
 def keep(observation: Observed) -> Kept:
     """Arrays are copied, because a camera's driver may use its buffer again."""
-    named = observation if isinstance(observation, Mapping) else {"": observation}
+    named = by_name(observation)
     return {name: numbers_or_frames(name, each).copy() for name, each in named.items()}
 
 

@@ -1,12 +1,12 @@
 """Plans for the unary calls of the service Inference."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from reflexd import v1
 from reflexd._calls import Plan, Rpc, call
 from reflexd._frames import Observed, numbers_or_frames, to_message
-from reflexd._tensors import Floats, choose_output, to_array, to_tensor
+from reflexd._tensors import Floats, by_name, choose_output, to_array, to_tensor
 
 
 def noise_key(seed: int) -> int:
@@ -21,8 +21,7 @@ def _evaluate(
     request = v1.EvaluateRequest(
         model=model, version=version, noise_key=noise_key(seed)
     )
-    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
-    for name, value in named.items():
+    for name, value in by_name(inputs).items():
         array = numbers_or_frames(name, value)
         if array.dtype.kind == "O":
             request.frames.append(to_message(name, array))

@@ -1,24 +1,13 @@
 """Plans for the service Models. In all of them, version 0 is the active one."""
 
-import functools
-import hashlib
-import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from grpc import StatusCode
-from numpy.typing import ArrayLike
 
 from reflexd import v1
 from reflexd._calls import CHUNK_BYTES, Plan, Rpc, build, call, new_id
-from reflexd._endpoint import FilePath
-from reflexd._errors import error_for
-from reflexd._files import replacing
-from reflexd._model_files import size_of, upload_parts
-from reflexd._tensors import Arrays, Inputs, numbers, to_tensor, to_tensors
-from reflexd.convert._kinds import is_lerobot
+from reflexd._tensors import Inputs, to_tensors
 
 _BOUNDS = ("action_min", "action_max", "max_action_change", "max_input_deviation")
 
@@ -62,113 +51,6 @@ def delete(
         model=model, force=force, request_id=new_id(request_id)
     )
     yield Rpc("Models/DeleteModel", v1.DeleteModelResponse, request)
-
-
-def upload(
-    model: str,
-    checkpoint: FilePath | bytes,
-    *,
-    hold: bool = False,
-    allow_port_change: bool = False,
-    gru_fast_tanh: bool | None = None,
-    td3_head: bool | None = None,
-    onnx: v1.OnnxOptions | None = None,
-    settings: v1.ModelSettings | None = None,
-    request_id: str | None = None,
-) -> Plan[v1.UploadCheckpointResponse]:
-    """Adds a version from a path or from a file's bytes. Unless held, it is active.
-
-    A path to an ONNX model also sends the external data that lies beside it. One
-    to a PyTorch policy or checkpoint, or to LeRobot's folder, is converted first, as
-    by `reflexd.convert`.
-    """
-    first = v1.UploadCheckpointRequest(
-        model=model,
-        hold=hold,
-        allow_port_change=allow_port_change,
-        gru_fast_tanh=gru_fast_tanh,
-        td3_head=td3_head,
-        onnx=onnx,
-        settings=settings,
-        request_id=new_id(request_id),
-    )
-    source = checkpoint if isinstance(checkpoint, bytes) else Path(checkpoint)
-    if isinstance(source, Path) and not (source.is_file() or is_lerobot(source)):
-        # A pipe can be read only once, and a wrong path raises here.
-        source = source.read_bytes()
-
-    @functools.cache  # A retry does not convert again.
-    def find_parts() -> list[bytes | Path]:
-        return [source] if isinstance(source, bytes) else upload_parts(source)
-
-    def requests() -> Iterator[v1.UploadCheckpointRequest]:
-        # Files are read here, since this does not run on asyncio's loop.
-        parts = find_parts()
-        first.size = sum(map(size_of, parts))
-        yield first
-        digest = hashlib.sha256()
-        for part in parts:
-            with (
-                io.BytesIO(part) if isinstance(part, bytes) else open(part, "rb")
-            ) as file:
-                while data := file.read(CHUNK_BYTES):
-                    digest.update(data)
-                    yield v1.UploadCheckpointRequest(data=data)
-        yield v1.UploadCheckpointRequest(sha256=digest.hexdigest())
-
-    return call(Rpc("Models/UploadCheckpoint", v1.UploadCheckpointResponse, requests))
-
-
-def _download(
-    model: str, version: int, format: str, cpp_namespace: str, file: IO[bytes]
-) -> Plan[v1.DownloadCheckpointResponse]:
-    request = build(v1.DownloadCheckpointRequest, {"format": format})
-    request.model, request.version = model, version
-    request.cpp_namespace = cpp_namespace
-    first, digest = v1.DownloadCheckpointResponse(), hashlib.sha256()
-
-    def receive(piece: v1.DownloadCheckpointResponse) -> None:
-        nonlocal first, digest
-        if piece.sha256:  # Each attempt starts over.
-            first, digest = piece, hashlib.sha256()
-            file.seek(0)
-            file.truncate()
-        digest.update(piece.data)
-        file.write(piece.data)
-
-    yield Rpc(
-        "Models/DownloadCheckpoint",
-        v1.DownloadCheckpointResponse,
-        lambda: [request],
-        receive,
-    )
-    if digest.hexdigest() != first.sha256:
-        raise error_for(StatusCode.DATA_LOSS, "the download is damaged; try again")
-    first.ClearField("data")
-    return first
-
-
-def download(
-    model: str, *, version: int = 0, format: str = "native", cpp_namespace: str = ""
-) -> Plan[v1.DownloadCheckpointResponse]:
-    """Returns a whole "native", "rltools", "onnx" or "cpp" file in `data`."""
-    file = io.BytesIO()
-    reply = yield from _download(model, version, format, cpp_namespace, file)
-    reply.data = file.getvalue()
-    return reply
-
-
-def download_to(
-    model: str,
-    path: FilePath,
-    *,
-    version: int = 0,
-    format: str = "native",
-    cpp_namespace: str = "",
-) -> Plan[v1.DownloadCheckpointResponse]:
-    """Like `download`, into a file. A failure leaves an existing file as it was."""
-    with replacing(path) as file:
-        return (yield from _download(model, version, format, cpp_namespace, file))
 
 
 def analyze(
@@ -319,120 +201,6 @@ def revoke(
         model=model, version=version, undo=undo, request_id=new_id(request_id)
     )
     return call(Rpc("Models/RevokeVersion", v1.RevokeVersionResponse, request))
-
-
-def get_normalization(
-    model: str, *, version: int = 0, layer: str = "", revision: int | None = None
-) -> Plan[v1.Normalization]:
-    """Returns a Standardize layer's statistics: those in force, or a revision's."""
-    request = v1.GetNormalizationRequest(
-        model=model, version=version, layer=layer, revision=revision
-    )
-    return call(Rpc("Models/GetNormalization", v1.Normalization, request))
-
-
-def _unmasked_samples(
-    model: str, version: int, layer: str, arrays: Arrays
-) -> Plan[ArrayLike]:
-    """The rows of the layer's input that count, from arrays such as a recording's."""
-    port = (yield from get_normalization(model, version=version, layer=layer)).input
-    if port not in arrays:
-        raise ValueError(
-            f"the arrays lack {port!r}, which the layer reads"
-            if port
-            else "the layer does not read an input directly; pass one array of samples"
-        )
-    info = yield from get(model, version=version)
-    ports = {each.name for each in (*info.inputs, *info.outputs)}
-    name = "mask"
-    while name in ports:  # A port keeps its name, so the mask has a suffix.
-        name += "_"
-    samples = numbers(port, arrays[port])
-    if name not in arrays:
-        return samples
-    mask = numbers(name, arrays[name])
-    if mask.ndim > 1 and mask.shape[-1] == 1:
-        mask = mask[..., 0]
-    if mask.shape != samples.shape[: mask.ndim] or not np.isin(mask, (0, 1)).all():
-        raise ValueError(
-            f"{name!r} must hold 0 or 1 for each row of {port!r}, which has shape "
-            f"{samples.shape}"
-        )
-    unmasked: ArrayLike = samples[mask.astype(bool)]
-    return unmasked
-
-
-def update_normalization(
-    model: str,
-    samples: Inputs | None = None,
-    *,
-    moments: v1.Moments | None = None,
-    gathered: bool = False,
-    version: int = 0,
-    layer: str = "",
-    rule: Literal["pooled", "batch_average"] = "pooled",
-    prior_count: float | None = None,
-    dry_run: bool = False,
-    request_id: str | None = None,
-) -> Plan[v1.Normalization]:
-    """Adds samples [..., features], their moments, or what the server has gathered.
-
-    The samples may also be arrays by name, such as a recording's, whose `mask` is then
-    honoured. The reply's `action_shift` says how far the actions move, and a dry run
-    only says so.
-    """
-    if (samples is not None) + (moments is not None) + gathered != 1:
-        raise ValueError("give exactly one of samples, moments and gathered=True")
-    if isinstance(samples, Mapping):
-        samples = yield from _unmasked_samples(model, version, layer, samples)
-    fields = {
-        "model": model,
-        "version": version,
-        "layer": layer,
-        "samples": None if samples is None else to_tensor("", samples),
-        "moments": moments,
-        "gathered": gathered or None,
-        "rule": rule,
-        "prior_count": prior_count,
-        "dry_run": dry_run,
-        "request_id": new_id(request_id),
-    }
-    request = build(v1.UpdateNormalizationRequest, fields)
-    rpc = Rpc("Models/UpdateNormalization", v1.Normalization, request)
-    return (yield from call(rpc))
-
-
-def rollback_normalization(
-    model: str,
-    revision: int,
-    *,
-    version: int = 0,
-    dry_run: bool = False,
-    request_id: str | None = None,
-) -> Plan[v1.RollbackNormalizationResponse]:
-    """Makes a new revision with the values of an earlier one, or only tries them."""
-    request = v1.RollbackNormalizationRequest(
-        model=model,
-        version=version,
-        revision=revision,
-        dry_run=dry_run,
-        request_id=new_id(request_id),
-    )
-    return call(
-        Rpc("Models/RollbackNormalization", v1.RollbackNormalizationResponse, request)
-    )
-
-
-def freeze_normalization(
-    model: str, *, version: int = 0, undo: bool = False, request_id: str | None = None
-) -> Plan[v1.FreezeNormalizationResponse]:
-    """Makes a version refuse updates to its statistics."""
-    request = v1.FreezeNormalizationRequest(
-        model=model, version=version, undo=undo, request_id=new_id(request_id)
-    )
-    return call(
-        Rpc("Models/FreezeNormalization", v1.FreezeNormalizationResponse, request)
-    )
 
 
 def list_sessions(model: str) -> Plan[list[v1.SessionInfo]]:

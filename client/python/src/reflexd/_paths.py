@@ -22,6 +22,7 @@ CONNECTIONS = 6  # A client's first, and its spares.
 
 # A stream that owes replies and has been silent for this long is replaced.
 _STALLED_SECONDS = 1.0
+# One that is silent for this long, while another answers, has lost a packet.
 _LOST_SECONDS = 0.05
 # Further steps wait here, so that a server that recovers has no backlog to run.
 _MAX_UNANSWERED = 2
@@ -71,9 +72,9 @@ class _Path(Generic[StreamT]):
     connection: int
     stream: StreamT | None = None
     unanswered: int = 0
-    attempts: int = 0  # Of this exchange's request, which are the last.
+    attempts: int = 0  # Sendings of the present request. They are its latest ones.
     sent_at: float = 0.0
-    is_timed: bool = False  # Its last attempt has the stream to itself.
+    is_timed: bool = False  # No reply is owed before the last, so that can be timed.
     silent_since: float = 0.0
 
 
@@ -270,7 +271,6 @@ class Paths(Generic[StreamT]):
             self._policy.note_round_trip(now - path.sent_at)
         self._policy.note_answer(useful_resends)
         others = [other for other in self._paths if other is not path]
-        # Only a lost packet keeps one connection silent while another answers.
         has_lost = any(now - other.silent_since > _LOST_SECONDS for other in others)
         wants_spare = has_lost if others else self._policy.knows_round_trips
         has_spare = any(not other.unanswered for other in others)

@@ -5,6 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from reflexd._recording import Recording
+from reflexd._tensors import free_name
 
 
 class RecordedRows:
@@ -16,7 +17,7 @@ class RecordedRows:
     def __init__(self, recording: Recording) -> None:
         self._arrays = recording.arrays
         self._ports = {port.name for port in (*recording.inputs, *recording.outputs)}
-        self._axes = self._arrays[self._name_of("session")].ndim
+        self._axes = self._arrays[free_name("session", self._ports)].ndim
 
     def port(self, name: str) -> NDArray[Any]:
         array = self._arrays[name]
@@ -24,15 +25,11 @@ class RecordedRows:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         """An array that is no port's, such as "reward"."""
-        return self.port(self._name_of(name))
+        return self.port(free_name(name, self._ports))
 
     def final(self, port: str, index: int) -> NDArray[Any]:
         """One input of the final observation with that `final_index`."""
-        values: NDArray[Any] = self._arrays[self._name_of(f"final_{port}")][index]
+        values: NDArray[Any] = self._arrays[free_name(f"final_{port}", self._ports)][
+            index
+        ]
         return values
-
-    def _name_of(self, array: str) -> str:
-        # A port keeps its name, so any other array may have a suffix.
-        while array in self._ports:
-            array += "_"
-        return array

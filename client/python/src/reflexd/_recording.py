@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from reflexd import v1
 from reflexd._endpoint import FilePath
 from reflexd._files import replacing
+from reflexd._tensors import free_name
 
 # What would make an array's name a path, when its archive is unpacked.
 _UNSAFE = re.compile(
@@ -89,9 +90,7 @@ class Recording:
             raise ImportError(f"{missing}; {remedy}") from missing
 
     def _write_npz(self, file: BinaryIO) -> None:
-        names = "session_names"
-        while names in self.arrays:
-            names += "_"
+        names = free_name("session_names", self.arrays)
         arrays = self.arrays | {names: np.array(self.session_names, dtype=str)}
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():

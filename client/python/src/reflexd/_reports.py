@@ -1,6 +1,6 @@
 """What robots say of their steps: rewards, and the ends of their episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from reflexd import _wire, v1
 from reflexd._frames import numbers_or_frames
-from reflexd._tensors import FLOAT32, Floats, Inputs, numbers
+from reflexd._tensors import FLOAT32, Floats, Inputs, by_name, numbers
 
 Flags = NDArray[np.bool_]
 
@@ -84,7 +84,7 @@ def _ended_rows(
 def _final_observations(
     given: Inputs, sent: _wire.Observation, ended: Flags, leading: tuple[int, ...]
 ) -> list[v1.Tensor]:
-    named = dict(given) if isinstance(given, Mapping) else {"": given}
+    named = by_name(given)
     sizes = {
         name: len(data) // kind.itemsize // len(ended) for name, kind, data in sent
     }
@@ -109,13 +109,14 @@ class Ledger:
     def __init__(self, states: Sequence[bytes], has_row_axis: bool) -> None:
         rows = len(states)
         self._leading = (rows,) if has_row_axis else ()
-        self.steps = 0  # That returned an action.
+        self.steps = 0  # Those that returned an action.
         self.versions = b""  # Of the last reply, packed.
         self.pending = b""  # As fields of a request.
         self._reported_at = 0
         self._running = np.zeros(rows, np.uint64)  # 0 for a refused row.
         self._ran = np.zeros(rows, bool)
-        # Of each robot's episode: `steps` less its length, and its first version.
+        # For each robot's episode: what `steps` was when it began, and its first
+        # version. A refused step moves the start, so that it adds no length.
         self._start = np.zeros(rows, np.int64)
         self._first = np.zeros(rows, np.uint64)
         self._mixed = np.zeros(rows, bool)

@@ -9,7 +9,7 @@ _FIRST_SAMPLES = 8
 _LEAST_MARGIN = 0.0015
 _USUAL_STALL = 0.005
 _MOST_CREDIT = 16.0
-_MOST_OF_A_STEP = 4
+_MOST_RESENDS_OF_A_STEP = 4
 
 
 class ResendPolicy:
@@ -48,7 +48,7 @@ class ResendPolicy:
 
     def can_resend(self, resends_of_step: int) -> bool:
         has_credit = min(self._credit, self._credit_to_waste) >= 1
-        return has_credit and resends_of_step < _MOST_OF_A_STEP
+        return has_credit and resends_of_step < _MOST_RESENDS_OF_A_STEP
 
     def note_resend(self) -> None:
         self._credit -= 1

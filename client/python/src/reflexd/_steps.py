@@ -11,13 +11,14 @@ import functools
 import logging
 import secrets
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Generic
 
 from grpc import StatusCode
 
 from reflexd import _wire, v1
+from reflexd._calls import pauses
 from reflexd._errors import DeadlineExceededError, Error, error_for, from_refusal
 from reflexd._frames import Observed
 from reflexd._memory import MAX_LOGGED_STEPS, Memory
@@ -32,13 +33,6 @@ _GUARDS = [
     (name.removeprefix("GUARD_").lower().replace("_", "-"), bit)
     for name, bit in v1.Guard.items()
 ]
-
-
-def pauses() -> Iterator[float]:
-    """The seconds to wait before each further attempt to reach a server."""
-    yield from (0, 0.005, 0.01, 0.02, 0.05)
-    while True:
-        yield 0.1
 
 
 class StepResult:
@@ -147,7 +141,8 @@ class Stepper(Generic[StreamT]):
         self._before: tuple[tuple[bytes, int] | None, Sequence[Sequence[int]]]
         self._built: tuple[object, StepResult] | None = None
         self._server_is_current = False
-        self._interrupted = False  # Then the streams' counts cannot be trusted.
+        # After an interrupted exchange, nobody knows how many replies are still owed.
+        self._interrupted = False
 
     def reset(self, rows: Sequence[int]) -> None:
         if rows:
@@ -179,7 +174,7 @@ class Stepper(Generic[StreamT]):
             self.memory = memory
 
     def _merged_resets(self) -> Sequence[Sequence[int]]:
-        """Or else they would pile up while steps fail."""
+        """Joins the waiting resets, which would otherwise pile up while steps fail."""
         waiting = list(self._resets)
         if len(waiting) > 1:
             self._resets[0] = list(set().union(*waiting))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +29,18 @@ _READ_AS: dict[int, np.dtype[Any]] = {
 }
 
 
+def by_name(inputs: Any) -> Mapping[str, Any]:
+    """A lone array has the empty name, which stands for a model's only input."""
+    return inputs if isinstance(inputs, Mapping) else {"": inputs}
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """In a recording a port keeps its name, so another array may need a suffix."""
+    while name in taken:
+        name += "_"
+    return name
+
+
 def numbers(name: str, value: ArrayLike) -> NDArray[Any]:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
@@ -45,17 +57,15 @@ def fill(tensor: v1.Tensor, array: NDArray[Any]) -> None:
     tensor.raw = array.tobytes()
 
 
-def to_tensor(name: str, value: ArrayLike, leading: tuple[int, ...] = ()) -> v1.Tensor:
+def to_tensor(name: str, value: ArrayLike) -> v1.Tensor:
     array = numbers(name, value)
-    tensor = v1.Tensor(name=name, shape=leading + array.shape)
+    tensor = v1.Tensor(name=name, shape=array.shape)
     fill(tensor, array)
     return tensor
 
 
-def to_tensors(inputs: Inputs, leading: tuple[int, ...] = ()) -> list[v1.Tensor]:
-    if isinstance(inputs, Mapping):
-        return [to_tensor(name, value, leading) for name, value in inputs.items()]
-    return [to_tensor("", inputs, leading)]
+def to_tensors(inputs: Inputs) -> list[v1.Tensor]:
+    return [to_tensor(name, value) for name, value in by_name(inputs).items()]
 
 
 def elements(tensor: v1.Tensor) -> NDArray[Any]:

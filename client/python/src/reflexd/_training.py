@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -186,6 +186,37 @@ def wait(
     raise error
 
 
+def _start_with(
+    data: Sequence[Arrays],
+    model: str,
+    version: int,
+    description: str,
+    settings: Mapping[str, Any],
+) -> Plan[v1.Job]:
+    """Uploads any training and validation data for one job, and starts that."""
+    _settings(settings)  # A mistake shows before the upload.
+    datasets: list[v1.Dataset] = []
+    try:
+        for arrays in data:
+            datasets.append((yield from upload_dataset(arrays)))
+        return (
+            yield from start(
+                model,
+                datasets[0] if datasets else None,
+                validation=datasets[1] if len(datasets) > 1 else None,
+                version=version,
+                description=description,
+                owns_datasets=bool(datasets),
+                **settings,
+            )
+        )
+    except Exception:
+        for dataset in datasets:
+            with contextlib.suppress(Error):
+                yield from delete_dataset(dataset)
+        raise
+
+
 def train(
     model: str,
     arrays: Arrays,
@@ -197,25 +228,8 @@ def train(
     **settings: Any,
 ) -> Plan[v1.Job]:
     """Uploads the arrays for one job, starts it and waits. See `start` and `wait`."""
-    _settings(settings)  # A mistake shows before the upload.
-    datasets: list[v1.Dataset] = []
-    try:
-        for data in [arrays] if validation is None else [arrays, validation]:
-            datasets.append((yield from upload_dataset(data)))
-        job = yield from start(
-            model,
-            datasets[0],
-            validation=None if validation is None else datasets[1],
-            version=version,
-            description=description,
-            owns_datasets=True,
-            **settings,
-        )
-    except Exception:
-        for dataset in datasets:
-            with contextlib.suppress(Error):
-                yield from delete_dataset(dataset)
-        raise
+    data = [arrays] if validation is None else [arrays, validation]
+    job = yield from _start_with(data, model, version, description, settings)
     return (yield from wait(job, on_progress=on_progress))
 
 
@@ -256,28 +270,10 @@ def learn(
     own = settings.keys() & v1.LearningSettings.DESCRIPTOR.fields_by_name.keys()
     learning = _learning_settings(algorithm, {name: settings.pop(name) for name in own})
     settings |= {"learning": learning, "max_steps": int(steps)}
-    _settings(settings)  # A mistake shows before the upload.
-    dataset = None
-    if demonstrations is not None:
-        if not isinstance(demonstrations, Recording):
-            demonstrations = Recording.load(demonstrations)
-        dataset = yield from upload_dataset(demonstrations.arrays)
-    try:
-        return (
-            yield from start(
-                model,
-                dataset,
-                version=version,
-                description=description,
-                owns_datasets=dataset is not None,
-                **settings,
-            )
-        )
-    except Exception:
-        if dataset is not None:
-            with contextlib.suppress(Error):
-                yield from delete_dataset(dataset)
-        raise
+    if demonstrations is not None and not isinstance(demonstrations, Recording):
+        demonstrations = Recording.load(demonstrations)
+    data = [] if demonstrations is None else [demonstrations.arrays]
+    return (yield from _start_with(data, model, version, description, settings))
 
 
 def get(job: v1.Job | str) -> Plan[v1.Job]:

@@ -34,15 +34,13 @@ _INPUTS, _STEPS, _RESETS, _STATES, _MARKS = (
     for field in ("inputs", "steps", "resets", "states", "marks")
 )
 _VALUES, _RAW = _tag(v1.Tensor, "values"), _tag(v1.Tensor, "raw")
-OUTPUTS, STEPS, STATES, ERROR, ROW_ERRORS, MARKS, DUE_STATES = (
+OUTPUTS, STEPS, STATES, MARKS, DUE_STATES, VERSIONS = (
     _tag(v1.EvaluateStepResponse, field)
-    for field in (
-        *("outputs", "steps", "states", "error"),
-        *("row_errors", "marks", "due_states"),
-    )
+    for field in ("outputs", "steps", "states", "marks", "due_states", "versions")
 )
-VERSIONS, REPORT_ERROR = (
-    _tag(v1.EvaluateStepResponse, field) for field in ("versions", "report_error")
+ERROR, ROW_ERRORS, REPORT_ERROR = (
+    _tag(v1.EvaluateStepResponse, field)
+    for field in ("error", "row_errors", "report_error")
 )
 IN_JOINT_ORDER = _tag(v1.EvaluateStepResponse, "in_joint_order", _VARINT)
 _REPORTS = _tag(v1.EvaluateStepRequest, "reports")
@@ -67,7 +65,7 @@ def _field_start(tag: int, size: int) -> bytes:
 
 
 def numbering(numbers: bytes, marks: bytes) -> bytes:
-    """Of packed `steps` and `marks`."""
+    """The fields `steps` and `marks`, from their packed values."""
     steps = _field_start(_STEPS, len(numbers)) + numbers
     return steps + _field_start(_MARKS, len(marks)) + marks
 
@@ -81,7 +79,7 @@ def states(each: Iterable[bytes]) -> bytes:
 
 
 def report(columns: Iterable[bytes], rest: bytes) -> bytes:
-    """Of a Report's first packed fields, and its serialized others."""
+    """One of the `reports`, from its packed columns and its other fields' bytes."""
     fields = zip(_REPORT_COLUMNS, columns, strict=False)
     body = b"".join([_field_start(tag, len(data)) + data for tag, data in fields])
     return _field_start(_REPORTS, len(body) + len(rest)) + body + rest
