@@ -106,8 +106,7 @@ void PrintAnalysis(const api::AnalyzeModelResponse& analysis) {
   }
   DropEmptyColumns(table);
   PrintTable(table);
-  std::fflush(stdout);
-  for (const std::string& notice : analysis.notices()) PrintNotice(notice);
+  PrintNotices(analysis.notices());
 }
 
 }  // namespace reflexd::cli

@@ -69,9 +69,7 @@ class AnalyzeCommand : public Command {
                    "table of the only input",
                    data_);
     csv_.Declare(arguments);
-    arguments.Choice("--loss",
-                     {"mse", "huber", "cross-entropy", "gaussian-nll"},
-                     "What the gradients are of", loss_);
+    arguments.Loss("What the gradients are of", loss_);
     arguments.Value("--baseline", "VERSION", "A version to compare with",
                     kOptional, [this](const std::string& text) {
                       RETURN_IF_ERROR(ParseUnsigned(text, baseline_));
@@ -101,10 +99,7 @@ class AnalyzeCommand : public Command {
 
   absl::Status Run(const Settings& settings) override {
     api::Loss loss = {};
-    std::ignore = api::Loss_Parse(
-        "LOSS_" +
-            absl::AsciiStrToUpper(absl::StrReplaceAll(loss_, {{"-", "_"}})),
-        &loss);
+    std::ignore = api::Loss_Parse(EnumName("LOSS_", loss_), &loss);
     request_.set_loss(loss);
     request_.set_version(version_);
     request_.set_baseline_version(baseline_);
@@ -132,7 +127,7 @@ class AnalyzeCommand : public Command {
     for (const char* kind : kRowArrays)
       options.names.push_back(RowArrayName(model, kind));
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(data_, options));
-    for (const std::string& notice : file.notices) PrintNotice(notice);
+    PrintNotices(file.notices);
     if (!model.states().empty() &&
         file.arrays.contains(RowArrayName(model, "state_sizes"))) {
       PrintNotice(

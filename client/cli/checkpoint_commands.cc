@@ -148,10 +148,7 @@ class UploadCommand : public Command {
         absl::StrFormat("uploaded version %d of %s (%s)", response.version(),
                         Quote(first_.model()),
                         response.active() ? "active" : "held, not active"));
-    if (!settings.json) {
-      std::fflush(stdout);
-      for (const std::string& notice : response.notices()) PrintNotice(notice);
-    }
+    if (!settings.json) PrintNotices(response.notices());
     if (response.active() || first_.hold()) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrFormat(
         "version %1$d is stored but not active, because its ports differ from "
@@ -191,7 +188,7 @@ class DownloadCommand : public Command {
           "the download does not have the size and SHA-256 that the server "
           "gave, so nothing was written; try again");
     }
-    for (const std::string& notice : file.notices()) PrintNotice(notice);
+    PrintNotices(file.notices());
     if (target_.format == "json") {
       ASSIGN_OR_RETURN(const Checkpoint checkpoint, ReadNative(bytes));
       bytes = WriteJson(checkpoint.graph, checkpoint.example);

@@ -4,9 +4,11 @@
 #include <cmath>
 #include <random>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
@@ -31,6 +33,24 @@ absl::Status ParseUnsigned(const std::string& text, uint64_t& target) {
   return Invalid("%s is not a whole number from 0 to 2^64 - 1", Quote(text));
 }
 
+absl::Status ParseVersion(const std::string& text, uint64_t& target) {
+  if (absl::SimpleAtoi(text, &target) && target > 0) return absl::OkStatus();
+  return Invalid("%s is not a version; they count from 1", Quote(text));
+}
+
+Arguments::Setter NumberInto(uint64_t& target) {
+  return [&](const std::string& text) { return ParseUnsigned(text, target); };
+}
+
+Arguments::Setter NumberInto(double& target) {
+  return [&](const std::string& text) { return ParseFinite(text, target); };
+}
+
+std::string EnumName(const char* prefix, const std::string& word) {
+  return prefix +
+         absl::AsciiStrToUpper(absl::StrReplaceAll(word, {{"-", "_"}}));
+}
+
 void Arguments::Flag(const std::string& names, const std::string& help,
                      bool& target) {
   Switch(names, help, [&target](bool value) { target = value; });
@@ -53,18 +73,13 @@ void Arguments::ModelName(std::string& target) {
 
 void Arguments::ModelVersion(uint64_t& target) {
   Value("--model-version", "N", "A version other than the active one",
-        Count::kOptional, [&target](const std::string& text) {
-          return ParseUnsigned(text, target);
-        });
+        Count::kOptional, NumberInto(target));
 }
 
 void Arguments::Version(Count count, uint64_t& target) {
   Value("VERSION", "", "As `reflexctl versions` lists it", count,
         [&target](const std::string& text) {
-          if (absl::SimpleAtoi(text, &target) && target > 0) {
-            return absl::OkStatus();
-          }
-          return Invalid("%s is not a version; they count from 1", Quote(text));
+          return ParseVersion(text, target);
         });
 }
 
@@ -135,6 +150,11 @@ void Arguments::Choice(const std::string& names,
           if (std::ranges::count(choices, text) > 0) return absl::OkStatus();
           return Invalid("%s is not one of %s", Quote(text), all);
         });
+}
+
+void Arguments::Loss(const std::string& help, std::string& target) {
+  Choice("--loss", {"mse", "huber", "cross-entropy", "gaussian-nll"}, help,
+         target);
 }
 
 void Arguments::Sessions(const std::string& names, const std::string& help,

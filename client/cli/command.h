@@ -62,6 +62,7 @@ class Arguments {
   // One of `choices`. It is required if `target` starts empty.
   void Choice(const std::string& names, const std::vector<std::string>& choices,
               const std::string& help, std::string& target);
+  void Loss(const std::string& help, std::string& target);
   // Session ids, in order.
   void Sessions(const std::string& names, const std::string& help, Count count,
                 std::vector<std::string>& target);
@@ -77,8 +78,23 @@ std::string RandomRequestId();
 // For a Setter.
 absl::Status ParseUnsigned(const std::string& text, uint64_t& target);
 absl::Status ParseFinite(const std::string& text, double& target);
+absl::Status ParseVersion(const std::string& text, uint64_t& target);
 // Protobuf refuses other bytes in a string, with no hint of the cause.
 absl::Status CheckUtf8(const std::string& text);
+
+// Setters by ParseUnsigned or ParseFinite.
+Arguments::Setter NumberInto(uint64_t& target);
+Arguments::Setter NumberInto(double& target);
+template <typename T>
+Arguments::Setter NumberInto(std::optional<T>& target) {
+  return [&target](const std::string& text) {
+    return NumberInto(target.emplace())(text);
+  };
+}
+
+// The API's name for an option's word: "LOSS_" and "gaussian-nll" give
+// "LOSS_GAUSSIAN_NLL".
+std::string EnumName(const char* prefix, const std::string& word);
 
 // One of reflexctl's commands. To add one, write its class in a file of this
 // folder, declare its factory below and list it in main.cc.

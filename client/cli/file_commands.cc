@@ -78,9 +78,9 @@ class ConvertCommand : public Command {
   absl::Status Run(const Settings& settings) override {
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, source_.Load());
     // The written file does not carry them.
-    for (const std::string& notice : checkpoint.notices) PrintNotice(notice);
+    PrintNotices(checkpoint.notices);
     ASSIGN_OR_RETURN(const Exported file, Convert(checkpoint));
-    for (const std::string& notice : file.notices) PrintNotice(notice);
+    PrintNotices(file.notices);
     return output_.Write(settings, file.bytes, {.format = target_.format});
   }
 

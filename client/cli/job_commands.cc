@@ -129,13 +129,8 @@ class PublishJobCommand : public Command {
     const api::Publication& made = response.publication();
     PrintReply(
         settings.json, response,
-        made.version() == 0
-            ? "nothing was published"
-            : absl::StrFormat("published step %d as version %d (%s)",
-                              made.step(), made.version(),
-                              made.active() ? "active" : "held, not active"));
-    if (settings.json) return absl::OkStatus();
-    for (const std::string& notice : response.notices()) PrintNotice(notice);
+        made.version() == 0 ? "nothing was published" : PublicationText(made));
+    if (!settings.json) PrintNotices(response.notices());
     return absl::OkStatus();
   }
 

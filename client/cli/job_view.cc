@@ -208,24 +208,27 @@ std::string StateText(const api::Job& job) {
       absl::StripPrefix(api::JobState_Name(job.state()), "JOB_STATE_"));
 }
 
+std::string PublicationText(const api::Publication& made) {
+  return absl::StrFormat("published step %d as version %d (%s)", made.step(),
+                         made.version(),
+                         made.active() ? "active" : "held, not active");
+}
+
 void PrintJob(const Settings& settings, const api::Job& job) {
   if (settings.json) return PrintJson(job);
   for (const std::string& line : Curve(job)) absl::PrintF("%s\n", line);
   absl::PrintF("%s of %s on %s: %s at %s, %s\n", Printable(job.id()),
                Quote(job.model()), Printable(job.device_description()),
                StateText(job), StepText(job), ScoreText(job));
-  for (const api::Publication& made : job.published()) {
-    absl::PrintF("published step %d as version %d (%s)\n", made.step(),
-                 made.version(), made.active() ? "active" : "held, not active");
-  }
+  for (const api::Publication& made : job.published())
+    absl::PrintF("%s\n", PublicationText(made));
   if (job.published().empty() && job.state() == api::JOB_STATE_SUCCEEDED) {
     absl::PrintF(
         "nothing that is served has changed; to publish it, run `reflexctl job "
         "publish %s`\n",
         Printable(job.id()));
   }
-  std::fflush(stdout);
-  for (const std::string& notice : job.notices()) PrintNotice(notice);
+  PrintNotices(job.notices());
 }
 
 absl::Status FollowJob(const Settings& settings, const std::string& id,

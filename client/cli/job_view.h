@@ -9,6 +9,9 @@ namespace reflexd::cli {
 // "running", "succeeded" and so on.
 std::string StateText(const reflex::v1::Job& job);
 
+// "published step 500 as version 2 (active)".
+std::string PublicationText(const reflex::v1::Publication& made);
+
 // Its curve of loss or of return, where it stands, and what it has published.
 void PrintJob(const Settings& settings, const reflex::v1::Job& job);
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "client/cli/field_options.h"
+#include "client/cli/job_start.h"
 #include "client/cli/job_view.h"
 #include "client/cli/model_settings.h"
 #include "client/cli/output.h"
@@ -53,12 +53,6 @@ absl::Status ParseElements(const std::string& text,
   return absl::OkStatus();
 }
 
-absl::Status CheckCount(const std::string& text) {
-  uint64_t count = 0;
-  RETURN_IF_ERROR(ParseUnsigned(text, count));
-  return count > 0 ? absl::OkStatus() : Invalid("it must be 1 or more");
-}
-
 class LearnCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
@@ -85,11 +79,7 @@ class LearnCommand : public Command {
                   [this](const std::string& field, const std::string& text) {
                     return SetOption(field, text);
                   });
-    arguments.Value("--freeze", "LAYER",
-                    "Leave it as it is; 'encoder*' names all that start so",
-                    Arguments::Count::kAny, [this](const std::string& text) {
-                      return CheckUtf8(*settings().add_frozen_layers() = text);
-                    });
+    DeclareFreezing(arguments, settings());
     DeclarePublishing(arguments);
     arguments.Flag("--detach",
                    "Print the job's id and return, once it takes experience",
@@ -110,15 +100,8 @@ class LearnCommand : public Command {
       request_.set_owns_datasets(true);
     }
     request_.set_request_id(RandomRequestId());
-    const auto job = server.Change<api::Job>(request_);
-    if (!job.ok()) {
-      DeleteDatasets(server, request_);
-      return job.status();
-    }
-    if (!detach_) return FollowJob(settings, job->id(), OnInterrupt::kCancel);
-    PrintReply(settings.json, *job, job->id());
-    if (!settings.json) std::ranges::for_each(job->notices(), PrintNotice);
-    return absl::OkStatus();
+    return FollowStartedJob(settings, server, request_,
+                            server.Change<api::Job>(request_), detach_);
   }
 
  private:
@@ -128,7 +111,7 @@ class LearnCommand : public Command {
   absl::Status SetOption(const std::string& field, const std::string& text) {
     if (api::LearningSettings::descriptor()->FindFieldByName(field) != nullptr)
       return SetField(field, text, learning());
-    // The protocol would read 0 as the default.
+
     if (field == "batch_size" || field == "epochs")
       RETURN_IF_ERROR(CheckCount(text));
     return SetField(field, text, settings());
@@ -155,16 +138,10 @@ class LearnCommand : public Command {
 
   void DeclarePublishing(Arguments& arguments) {
     api::PublishPolicy* policy = settings().mutable_publish();
-    arguments.Switch("--hold", "Publish without activating",
-                     [policy](bool on) { policy->set_hold(on); });
+    DeclareHoldAndPeriod(arguments, settings());
     arguments.Switch("--allow-worse",
                      "Activate the version whatever its returns show",
                      [policy](bool on) { policy->set_allow_worse(on); });
-    arguments.Value("--publish-every", "N", "Also publish after every N steps",
-                    Arguments::Count::kOptional,
-                    [policy](const std::string& text) {
-                      return SetField("every_steps", text, *policy);
-                    });
   }
 
   api::StartJobRequest request_;

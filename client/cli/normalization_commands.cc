@@ -10,6 +10,7 @@
 #include "client/cli/connection.h"
 #include "client/cli/csv_arguments.h"
 #include "client/cli/model_columns.h"
+#include "client/cli/normalization_view.h"
 #include "client/cli/output.h"
 #include "client/cli/row_arrays.h"
 #include "core/base/text.h"
@@ -23,40 +24,6 @@ using Count = Arguments::Count;
 void DeclareLayer(Arguments& arguments, std::string& layer) {
   arguments.Text("--layer", "LAYER",
                  "The Standardize layer, if there are several", layer);
-}
-
-std::string Summary(const api::Normalization& statistics) {
-  std::string text =
-      absl::StrFormat("version %d, layer %s, revision %d", statistics.version(),
-                      Quote(statistics.layer()), statistics.revision());
-  if (statistics.count() > 0)
-    absl::StrAppendFormat(&text, ", rows: %.15g", statistics.count());
-  if (statistics.batches() > 0)
-    absl::StrAppendFormat(&text, ", batches: %.15g", statistics.batches());
-  if (statistics.epsilon() > 0)
-    absl::StrAppend(&text, ", epsilon: ", statistics.epsilon());
-  if (statistics.variance_epsilon() > 0) {
-    absl::StrAppend(&text,
-                    ", variance epsilon: ", statistics.variance_epsilon());
-  }
-  return statistics.frozen() ? text + ", frozen" : text;
-}
-
-// `subject` is the sentence up to its verb, such as "it moved".
-void PrintShift(absl::string_view subject, const api::ActionShift& shift) {
-  if (shift.rows() == 0) {
-    absl::PrintF(
-        "there were no recent steps to try it on, so how far the actions move "
-        "is not known\n");
-    return;
-  }
-  absl::PrintF("%s the actions by %s (%s by up to %.3g), on %d recent %s\n",
-               subject,
-               std::isfinite(shift.relative())
-                   ? absl::StrFormat("%.3g of their spread", shift.relative())
-                   : "far more than they vary",
-               Quote(shift.output()), shift.largest(), shift.rows(),
-               shift.rows() == 1 ? "step" : "steps");
 }
 
 // Prints the reply to an update or a rollback, which `outcome` sums up.
@@ -78,20 +45,13 @@ void DeclareDryRun(Arguments& arguments, bool& dry_run) {
                  dry_run);
 }
 
-void PrintStatisticsNotices(const api::Normalization& statistics) {
-  std::fflush(stdout);
-  for (const std::string& notice : statistics.notices()) PrintNotice(notice);
-}
-
 class ShowNormalizationCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
     arguments.ModelName(*request_.mutable_model());
     DeclareLayer(arguments, *request_.mutable_layer());
     arguments.Value("--revision", "N", "A revision other than the one in force",
-                    Count::kOptional, [this](const std::string& text) {
-                      return ParseUnsigned(text, revision_.emplace());
-                    });
+                    Count::kOptional, NumberInto(revision_));
     arguments.ModelVersion(version_);
   }
 
@@ -101,53 +61,12 @@ class ShowNormalizationCommand : public Command {
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
     ASSIGN_OR_RETURN(const auto statistics,
                      server.Call<api::Normalization>(request_));
-    PrintReply(settings.json, statistics, Summary(statistics));
-    if (settings.json) return absl::OkStatus();
-    if (statistics.action_shift().rows() > 0)
-      PrintShift("this revision moved", statistics.action_shift());
-    if (statistics.has_automatic_shift()) {
-      PrintShift("all automatic updates together moved",
-                 statistics.automatic_shift());
-    }
-    PrintFeatures(statistics);
-    PrintStatisticsNotices(statistics);
+    PrintReply(settings.json, statistics, StatisticsText(statistics));
+    if (!settings.json) PrintStatisticsInFull(statistics);
     return absl::OkStatus();
   }
 
  private:
-  static void PrintFeatures(const api::Normalization& statistics) {
-    const api::Moments& gathered = statistics.gathered();
-    Table table = {{"FEATURE", "MEAN", "STDDEV"}};
-    if (statistics.drift_size() > 0) {
-      absl::PrintF("drift is in stddevs, over %d recent steps\n",
-                   statistics.recent_rows());
-      table[0].emplace_back("DRIFT");
-    }
-    if (statistics.outliers_size() > 0) table[0].emplace_back("OUTLIERS");
-    if (gathered.count() > 0) {
-      absl::PrintF("rows gathered and not yet applied: %.15g\n",
-                   gathered.count());
-      table[0].insert(table[0].end(), {"GATHERED MEAN", "GATHERED STDDEV"});
-    }
-    for (int i = 0;
-         i < std::min(statistics.mean_size(), statistics.stddev_size()); ++i) {
-      table.push_back(
-          {i < statistics.feature_names_size() ? statistics.feature_names(i)
-                                               : absl::StrCat(i),
-           FloatText(statistics.mean(i)), FloatText(statistics.stddev(i))});
-      if (i < statistics.drift_size())
-        table.back().push_back(absl::StrFormat("%+.2f", statistics.drift(i)));
-      if (i < statistics.outliers_size())
-        table.back().push_back(absl::StrCat(statistics.outliers(i)));
-      if (gathered.count() > 0 &&
-          i < std::min(gathered.mean_size(), gathered.variance_size())) {
-        table.back().push_back(absl::StrCat(gathered.mean(i)));
-        table.back().push_back(absl::StrCat(std::sqrt(gathered.variance(i))));
-      }
-    }
-    PrintTable(table);
-  }
-
   api::GetNormalizationRequest request_;
   std::optional<uint64_t> revision_;
   uint64_t version_ = 0;
@@ -190,7 +109,7 @@ struct SampleFile {
     if (!array.empty()) options.names = {array, mask_name};
     options.csv = csv.options(StandardizerColumns(model, layer.layer()));
     ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
-    for (const std::string& notice : file.notices) PrintNotice(notice);
+    PrintNotices(file.notices);
     const std::string& name =
         array.empty() && file.arrays.contains(layer.input()) ? layer.input()
                                                              : array;
@@ -213,9 +132,7 @@ class UpdateNormalizationCommand : public Command {
     arguments.Flag("--gathered",
                    "Apply what the server has gathered from steps", gathered_);
     arguments.Value("--count", "N", "The rows behind --mean and --variance",
-                    Count::kOptional, [this](const std::string& text) {
-                      return ParseFinite(text, count_.emplace());
-                    });
+                    Count::kOptional, NumberInto(count_));
     arguments.Value("--mean", "LIST", "For each feature", Count::kOptional,
                     [this](const std::string& text) {
                       return ParseList(text, moments_.mean);
@@ -229,9 +146,7 @@ class UpdateNormalizationCommand : public Command {
     arguments.Value("--prior-count", "N",
                     "What the present statistics weigh, in place of their own "
                     "count: rows, or batches; 0 discards them",
-                    Count::kOptional, [this](const std::string& text) {
-                      return ParseFinite(text, prior_count_.emplace());
-                    });
+                    Count::kOptional, NumberInto(prior_count_));
     DeclareDryRun(arguments, dry_run_);
     DeclareLayer(arguments, *request_.mutable_layer());
     arguments.ModelVersion(version_);
@@ -275,12 +190,11 @@ class UpdateNormalizationCommand : public Command {
     if (dry_run_ && !statistics.dry_run()) {
       return absl::UnimplementedError(absl::StrFormat(
           "the server is too old for --dry-run, and made revision %d; undo "
-          "that "
-          "with `normalization rollback`, and upgrade the server",
+          "that with `normalization rollback`, and upgrade the server",
           statistics.revision()));
     }
-    PrintTried(settings.json, dry_run_, statistics, Summary(statistics));
-    if (!settings.json) PrintStatisticsNotices(statistics);
+    PrintTried(settings.json, dry_run_, statistics, StatisticsText(statistics));
+    if (!settings.json) PrintNotices(statistics.notices());
     return absl::OkStatus();
   }
 
@@ -315,9 +229,7 @@ class RollbackNormalizationCommand : public Command {
     arguments.ModelName(*request_.mutable_model());
     arguments.Value("REVISION", "",
                     "The one to return to; 0 is what was uploaded",
-                    Count::kRequired, [this](const std::string& text) {
-                      return ParseUnsigned(text, revision_);
-                    });
+                    Count::kRequired, NumberInto(revision_));
     DeclareDryRun(arguments, dry_run_);
     arguments.ModelVersion(version_);
     arguments.RequestId(*request_.mutable_request_id());

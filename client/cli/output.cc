@@ -1,9 +1,11 @@
 #include "client/cli/output.h"
 
+#include <google/protobuf/message.h>
 #include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 #include <charconv>
+#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
@@ -75,6 +77,34 @@ Json ToJson(const google::protobuf::Message& message) {
   return Json::parse(JsonText(message));
 }
 
+Json ToPlainJson(const google::protobuf::Message& message) {
+  using google::protobuf::FieldDescriptor;
+  const Json mapped = ToJson(message);
+  const google::protobuf::Reflection& values = *message.GetReflection();
+  Json plain = Json::object();
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const FieldDescriptor* field = message.GetDescriptor()->field(i);
+    const std::string name(field->name());
+    Json& value = plain[name];
+    const bool nested = field->cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE;
+    if (!mapped.contains(name)) continue;
+    if (nested && field->is_repeated()) {
+      value = Json::array();
+      for (int k = 0; k < values.FieldSize(message, field); ++k)
+        value.push_back(
+            ToPlainJson(values.GetRepeatedMessage(message, field, k)));
+    } else if (nested) {
+      value = ToPlainJson(values.GetMessage(message, field));
+    } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_UINT64 &&
+               !field->is_repeated()) {
+      value = values.GetUInt64(message, field);
+    } else {
+      value = mapped[name];
+    }
+  }
+  return plain;
+}
+
 void PrintJson(const google::protobuf::Message& message) {
   absl::PrintF("%s", JsonText(message));
 }
@@ -102,6 +132,7 @@ void PrintReply(bool json, const google::protobuf::Message& reply,
 }
 
 void PrintNotice(absl::string_view notice) {
+  std::fflush(stdout);
   absl::FPrintF(stderr, "reflexctl: notice: %s\n", Printable(notice));
 }
 

@@ -25,6 +25,9 @@ void PrintTable(const Table& table, absl::string_view indent = "");
 // Protobuf's JSON mapping, with the field names of the proto files and with
 // zeros and empty lists written out.
 Json ToJson(const google::protobuf::Message& message);
+// Like ToJson, but counts are numbers rather than strings, and a field that is
+// unset is null.
+Json ToPlainJson(const google::protobuf::Message& message);
 void PrintJson(const google::protobuf::Message& message);
 void PrintJson(const Json& json);
 void PrintJsonFields(const google::protobuf::Message& message,
@@ -34,8 +37,11 @@ void PrintJsonFields(const google::protobuf::Message& message,
 void PrintReply(bool json, const google::protobuf::Message& reply,
                 absl::string_view text);
 
-// On standard error.
+// On standard error, after all that has been printed on standard output.
 void PrintNotice(absl::string_view notice);
+void PrintNotices(const auto& notices) {
+  for (const std::string& notice : notices) PrintNotice(notice);
+}
 
 // What a command says of a file that it wrote.
 struct Written {

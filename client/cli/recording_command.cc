@@ -96,7 +96,7 @@ class RecordingCommand : public Command {
     call.Write(request_);
     uint64_t received = 0;
     for (api::DownloadRecordingResponse message; call.Read(message);) {
-      for (const std::string& notice : message.notices()) PrintNotice(notice);
+      PrintNotices(message.notices());
       ports_.inputs.insert(ports_.inputs.end(), message.inputs().begin(),
                            message.inputs().end());
       ports_.outputs.insert(ports_.outputs.end(), message.outputs().begin(),

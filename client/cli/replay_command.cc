@@ -119,18 +119,13 @@ class ReplayCommand : public Command {
     arguments.Value("--version,--model-version", "N",
                     "The version to run (default: the one that ran each step)",
                     Count::kOptional, [this](const std::string& text) {
-                      if (ParseUnsigned(text, version_).ok() && version_ > 0)
-                        return absl::OkStatus();
-                      return Invalid("%s is not a version; they count from 1",
-                                     Quote(text));
+                      return ParseVersion(text, version_);
                     });
     arguments.Text("--port", "OUTPUT", "Compare only this output",
                    *request_.mutable_output());
     arguments.Value("--tolerance", "X",
                     "Values this close count as equal (default: equal bits)",
-                    Count::kOptional, [this](const std::string& text) {
-                      return ParseFinite(text, tolerance_);
-                    });
+                    Count::kOptional, NumberInto(tolerance_));
     arguments.Switch("--unguarded", "Leave the model's guards out",
                      [this](bool on) { request_.set_unguarded(on); });
   }

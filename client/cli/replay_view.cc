@@ -190,8 +190,7 @@ void PrintReplay(const api::ReplayRecordingRequest& request,
     PrintDifferenceCurve(response, axis);
   }
   absl::PrintF("%s\n", Printable(ReplayConclusion(request, response)));
-  std::fflush(stdout);
-  for (const std::string& notice : response.notices()) PrintNotice(notice);
+  PrintNotices(response.notices());
 }
 
 Json ReplayJson(api::ReplayRecordingResponse response, const ReplayAxis& axis) {

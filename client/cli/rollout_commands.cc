@@ -152,10 +152,7 @@ class CompareCommand : public Command {
                     "Two (default: the active version and the canary)",
                     Count::kAny, [this](const std::string& text) {
                       uint64_t version = 0;
-                      if (!ParseUnsigned(text, version).ok() || version == 0) {
-                        return Invalid("%s is not a version; they count from 1",
-                                       Quote(text));
-                      }
+                      RETURN_IF_ERROR(ParseVersion(text, version));
                       request_.add_versions(version);
                       return absl::OkStatus();
                     });

@@ -1,6 +1,5 @@
 #include "client/cli/rollout_view.h"
 
-#include <nlohmann/json.hpp>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -12,7 +11,6 @@ namespace reflexd::cli {
 namespace {
 
 namespace api = ::reflex::v1;
-using google::protobuf::FieldDescriptor;
 
 std::string FigureText(bool known, double value) {
   return known ? absl::StrFormat("%.5g", value) : "-";
@@ -135,33 +133,6 @@ void PrintShadow(const api::ShadowReport& report) {
   if (report.difference().largest() == 0) return;
   absl::PrintF("the largest difference was at step %d of session %s\n",
                report.largest_step(), Quote(report.largest_session()));
-}
-
-Json ToPlainJson(const google::protobuf::Message& message) {
-  const Json mapped = ToJson(message);
-  const google::protobuf::Reflection& values = *message.GetReflection();
-  Json plain = Json::object();
-  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
-    const FieldDescriptor* field = message.GetDescriptor()->field(i);
-    const std::string name(field->name());
-    Json& value = plain[name];
-    const bool nested = field->cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE;
-    if (!mapped.contains(name)) continue;
-    if (nested && field->is_repeated()) {
-      value = Json::array();
-      for (int k = 0; k < values.FieldSize(message, field); ++k)
-        value.push_back(
-            ToPlainJson(values.GetRepeatedMessage(message, field, k)));
-    } else if (nested) {
-      value = ToPlainJson(values.GetMessage(message, field));
-    } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_UINT64 &&
-               !field->is_repeated()) {
-      value = values.GetUInt64(message, field);
-    } else {
-      value = mapped[name];
-    }
-  }
-  return plain;
 }
 
 }  // namespace reflexd::cli

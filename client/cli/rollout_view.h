@@ -23,8 +23,4 @@ std::string VersionStateText(const reflex::v1::ModelInfo& model,
 void PrintComparison(const reflex::v1::CompareVersionsResponse& comparison);
 void PrintShadow(const reflex::v1::ShadowReport& report);
 
-// Like ToJson, but counts are numbers rather than strings, and a field that is
-// unset is null.
-Json ToPlainJson(const google::protobuf::Message& message);
-
 }  // namespace reflexd::cli

@@ -32,9 +32,7 @@ class ExportCommand : public Command {
     arguments.Choice("--format", {"reflexd", "rltools"}, "What to write",
                      format_);
     arguments.Value("--model-version", "N", "Only the sessions on this version",
-                    Count::kOptional, [this](const std::string& text) {
-                      return ParseUnsigned(text, version_);
-                    });
+                    Count::kOptional, NumberInto(version_));
   }
 
   absl::Status Run(const Settings& settings) override {
@@ -86,8 +84,8 @@ class ExportCommand : public Command {
     if (digests.size() > 1) {
       return Invalid(
           "the sessions are on versions %s, whose weights differ, and an "
-          "RLtools "
-          "state is for one model; choose one with --model-version, or use "
+          "RLtools state is for one model; choose one with --model-version, or "
+          "use "
           "--format reflexd",
           absl::StrJoin(versions, ", "));
     }
@@ -122,9 +120,7 @@ class ImportCommand : public Command {
     arguments.Value(
         "--model-version", "N",
         "The version to put the sessions on (default: one with their weights)",
-        Count::kOptional, [this](const std::string& text) {
-          return ParseUnsigned(text, version_);
-        });
+        Count::kOptional, NumberInto(version_));
   }
 
   absl::Status Check() const override {

@@ -31,10 +31,7 @@ class TopCommand : public Command {
     arguments.Value("-n,--count", "N",
                     "Stop after this many pictures; 0 for never (default: 0 on "
                     "a terminal, and otherwise 1)",
-                    Arguments::Count::kOptional,
-                    [this](const std::string& text) {
-                      return ParseUnsigned(text, count_.emplace());
-                    });
+                    Arguments::Count::kOptional, NumberInto(count_));
   }
 
   absl::Status Check() const override {

@@ -49,7 +49,8 @@ std::vector<api::Metric> Increases(const TopReading& before,
 bool CountsSteps(const api::Metric& metric) {
   const std::string method = LabelOf(metric, "method");
   return method == "StreamSteps" || method == "EvaluateStep" ||
-         method == "ModelInfer" || method == "ModelStreamInfer";
+         method == "ModelInfer" || method == "ModelStreamInfer" ||
+         method == "infer";  // openpi's.
 }
 
 // The bound of the bucket that holds that share of a histogram's values.

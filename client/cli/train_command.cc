@@ -3,7 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/csv_arguments.h"
-#include "client/cli/field_options.h"
+#include "client/cli/job_start.h"
 #include "client/cli/job_view.h"
 #include "client/cli/model_settings.h"
 #include "client/cli/output.h"
@@ -41,11 +41,6 @@ constexpr FieldOption kTrainingOptions[] = {
     {"precision", "fp32|tf32|bf16", "Of matrix products on a GPU"},
 };
 
-std::string EnumName(const char* prefix, const std::string& word) {
-  return prefix +
-         absl::AsciiStrToUpper(absl::StrReplaceAll(word, {{"-", "_"}}));
-}
-
 class TrainCommand : public Command {
  public:
   void Declare(Arguments& arguments) override {
@@ -54,23 +49,19 @@ class TrainCommand : public Command {
                    "An .npz with an array for each port, or a CSV table of "
                    "inputs and then targets",
                    data_);
-    arguments.Choice("--loss",
-                     {"mse", "huber", "cross-entropy", "gaussian-nll"},
-                     "What to minimize", loss_);
+    arguments.Loss("What to minimize", loss_);
     arguments.Choice("--optimizer", {"sgd", "adam", "adamw"}, "How",
                      optimizer_);
     DeclarePublishing(arguments);
-    DeclareFields(
-        arguments, kTrainingOptions,
-        [this](const std::string& field,
-               const std::string& text) -> absl::Status {
-          RETURN_IF_ERROR(SetField(field, text, settings()));
-          const bool counts = field == "batch_size" || field == "epochs" ||
-                              field == "accumulate" || field == "max_steps";
-          uint64_t count = 1;
-          if (counts) RETURN_IF_ERROR(ParseUnsigned(text, count));
-          return count > 0 ? absl::OkStatus() : Invalid("it must be 1 or more");
-        });
+    DeclareFields(arguments, kTrainingOptions,
+                  [this](const std::string& field,
+                         const std::string& text) -> absl::Status {
+                    RETURN_IF_ERROR(SetField(field, text, settings()));
+                    const bool counts =
+                        field == "batch_size" || field == "epochs" ||
+                        field == "accumulate" || field == "max_steps";
+                    return counts ? CheckCount(text) : absl::OkStatus();
+                  });
     arguments.Switch("--cosine", "Lower the learning rate to 0 along a cosine",
                      [this](bool on) { settings().set_cosine(on); });
     arguments.Switch("--no-shuffle", "Take the data in its own order",
@@ -100,14 +91,7 @@ class TrainCommand : public Command {
   absl::Status Run(const Settings& settings) override {
     CompleteRequest();
     ASSIGN_OR_RETURN(const Connection server, Connection::Open(settings));
-    const absl::StatusOr<api::Job> job = Start(server);
-    if (!job.ok()) {
-      DeleteDatasets(server, request_);
-      return job.status();
-    }
-    if (!detach_) return FollowJob(settings, job->id(), OnInterrupt::kCancel);
-    PrintReply(settings.json, *job, job->id());
-    return absl::OkStatus();
+    return FollowStartedJob(settings, server, request_, Start(server), detach_);
   }
 
  private:
@@ -116,14 +100,8 @@ class TrainCommand : public Command {
   void DeclarePublishing(Arguments& arguments) {
     arguments.Flag("--publish", "Make the result the model's active version",
                    publish_);
-    arguments.Switch("--hold", "Publish without activating", [this](bool on) {
-      settings().mutable_publish()->set_hold(on);
-    });
-    arguments.Value(
-        "--publish-every", "N", "Also publish after every N steps",
-        Arguments::Count::kOptional, [this](const std::string& text) {
-          return SetField("every_steps", text, *settings().mutable_publish());
-        });
+    DeclareHoldAndPeriod(arguments, settings());
+
     arguments.Switch("--only-if-improved",
                      "Publish only a lower validation loss", [this](bool on) {
                        settings().mutable_publish()->set_only_if_improved(on);
@@ -135,11 +113,7 @@ class TrainCommand : public Command {
   }
 
   void DeclareWhatTrains(Arguments& arguments) {
-    arguments.Value("--freeze", "LAYER",
-                    "Leave it as it is; 'encoder*' names all that start so",
-                    Arguments::Count::kAny, [this](const std::string& text) {
-                      return CheckUtf8(*settings().add_frozen_layers() = text);
-                    });
+    DeclareFreezing(arguments, settings());
     arguments.Value("--output", "PORT",
                     "Train on this output's targets (default: all)",
                     Arguments::Count::kAny, [this](const std::string& text) {

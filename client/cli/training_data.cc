@@ -229,7 +229,7 @@ absl::StatusOr<std::string> UploadTrainingData(
   const bool classes = settings.loss() == api::LOSS_CROSS_ENTROPY;
   options.csv.ports = TrainingColumns(needed, classes);
   ASSIGN_OR_RETURN(const arrays::File file, arrays::Load(path, options));
-  for (const std::string& notice : file.notices) PrintNotice(notice);
+  PrintNotices(file.notices);
 
   if (file.is_table && !model.states().empty()) {
     return Invalid(
@@ -273,17 +273,6 @@ absl::StatusOr<std::string> UploadRecording(const Connection& server,
                                         array->size()};
   }
   return UploadParts(server, path, parts);
-}
-
-void DeleteDatasets(const Connection& server,
-                    const api::StartJobRequest& request) {
-  for (const std::string& id :
-       {request.dataset(), request.validation_dataset()}) {
-    api::DeleteDatasetRequest unused;
-    unused.set_dataset(id);
-    if (!id.empty())
-      server.Call<api::DeleteDatasetResponse>(unused).IgnoreError();
-  }
 }
 
 absl::StatusOr<api::ModelInfo> ReadDescription(const std::string& path,

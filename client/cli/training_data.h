@@ -19,10 +19,6 @@ absl::StatusOr<std::string> UploadTrainingData(
 absl::StatusOr<std::string> UploadRecording(const Connection& server,
                                             const std::string& path);
 
-// Of a job that was refused.
-void DeleteDatasets(const Connection& server,
-                    const reflex::v1::StartJobRequest& request);
-
 // Checks a JSON description, and makes `request` start from it.
 absl::StatusOr<reflex::v1::ModelInfo> ReadDescription(
     const std::string& path, reflex::v1::StartJobRequest& request);

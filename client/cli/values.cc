@@ -32,8 +32,7 @@ absl::StatusOr<std::vector<NamedValues>> ParseValues(absl::string_view text) {
     if (!absl::SimpleAtof(words[i], &value) || !std::isfinite(value)) {
       return Invalid(
           "%s is not a finite 32-bit number; write values as 0.5,-1,2e-3, or "
-          "as "
-          "PORT=0.5,-1 for each of several inputs",
+          "as PORT=0.5,-1 for each of several inputs",
           Quote(words[i]));
     }
     if (inputs.empty()) inputs.emplace_back();

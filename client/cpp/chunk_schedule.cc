@@ -11,7 +11,8 @@ namespace reflexd::client {
 namespace {
 
 constexpr size_t kRememberedDelays = 16;
-// Covers a reply that is lost, and a second one that is slower than any before.
+// The next chunk is asked for this many delays before the plan ends. That
+// covers a reply that is lost, and a second one that is slower than any before.
 constexpr double kDelaysOfLead = 3;
 constexpr int64_t kSpareTicks = 2;
 // A loop may make up for lost time, or follow a camera whose clock is a little

@@ -72,7 +72,7 @@ class ChunkSchedule {
   int64_t tick_ = 0;
   double began_ = 0;
   int64_t steps_ = 0;
-  int64_t unbroken_ticks_ = 0;  // That had a step, up to this one.
+  int64_t unbroken_ticks_ = 0;  // The latest in a row that had a step.
   std::optional<Moment> asked_;
   std::deque<double> delays_;
 

@@ -51,8 +51,7 @@ class ChunkSession::Impl {
 
   absl::StatusOr<absl::Span<const float>> Step(
       const std::vector<Input>& inputs) {
-    const Deadline deadline =
-        Deadline::clock::now() + std::clamp(options_.timeout, {}, kLongestWait);
+    const Deadline deadline = After(options_.timeout);
     if (!schedule.started()) {
       if (absl::Status status = StartEpisode(deadline); !status.ok())
         return status;

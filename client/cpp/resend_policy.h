@@ -42,7 +42,7 @@ class ResendPolicy {
 
   bool CanResend(int resends_of_step) const {
     return credit_ >= 1 && credit_to_waste_ >= 1 &&
-           resends_of_step < kMostOfAStep;
+           resends_of_step < kMostResendsOfAStep;
   }
   void NoteResend() {
     --credit_;
@@ -63,7 +63,7 @@ class ResendPolicy {
   static constexpr Nanoseconds kLeastMargin = std::chrono::microseconds(1500);
   static constexpr Nanoseconds kUsualStall = std::chrono::milliseconds(5);
   static constexpr double kMostCredit = 16;
-  static constexpr int kMostOfAStep = 4;
+  static constexpr int kMostResendsOfAStep = 4;
 
   int samples_ = 0;
   Nanoseconds mean_{};

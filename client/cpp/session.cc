@@ -17,10 +17,6 @@ constexpr int kMaxRounds = 16;
 
 using Actions = absl::StatusOr<absl::Span<const float>>;
 
-absl::Status RowStatus(const reflex::v1::StepError& error) {
-  return {static_cast<absl::StatusCode>(error.code()), error.message()};
-}
-
 uint64_t RandomKey() {
   std::random_device random;
   return uint64_t{random()} << 32 | random();
@@ -142,7 +138,7 @@ class VectorSession::Impl {
                   .routing_key = routing_key});
     if (!reply.ok()) return reply.status();
     request_.clear_reports();
-    return RowStatus(reply->report_error());
+    return FromRefusal(reply->report_error());
   }
 
   const std::string routing_key;
@@ -201,7 +197,7 @@ class VectorSession::Impl {
       if (round_ < kMaxRounds && episodes.OnRefusal(error)) {
         again = true;
       } else if (!options_.partial) {
-        return RowStatus(error);
+        return FromRefusal(error);
       }
     }
     ++round_;
@@ -238,7 +234,7 @@ class VectorSession::Impl {
       row.clamped = i < reply_.clamped_size() ? reply_.clamped(i) : 0;
     }
     for (const reflex::v1::StepError& error : reply_.row_errors())
-      rows[error.row()].status = RowStatus(error);
+      rows[error.row()].status = FromRefusal(error);
     episodes.Commit(request_, reply_);
     reports_.OnStep(rows, request_);
     if (is_first && uses_shared_memory()) episodes.ReserveIn(request_);

@@ -145,11 +145,7 @@ std::optional<absl::Status> StepStream::OnReply(
   path.stalled_at = Deadline::max();
   path.silent_since = now;
   const reflex::v1::StepError& error = reply.error();
-  const absl::Status refusal =
-      reply.has_error()
-          ? absl::Status(static_cast<absl::StatusCode>(error.code()),
-                         error.message())
-          : absl::OkStatus();
+  const absl::Status refusal = FromRefusal(error);
   if (absl::IsResourceExhausted(refusal)) policy_.NoteOverload();
   if (error.has_retry_after()) {
     const auto seconds = std::chrono::seconds(std::clamp<int64_t>(

@@ -10,6 +10,11 @@
 
 namespace reflexd::client {
 
+// OK for a message that is not set.
+inline absl::Status FromRefusal(const reflex::v1::StepError& error) {
+  return {static_cast<absl::StatusCode>(error.code()), error.message()};
+}
+
 // Gets one request at a time answered: through shared memory where it can, by a
 // new call when one breaks or stalls, and on a spare connection when a reply is
 // overdue. It knows nothing of sessions. Nothing here blocks, except Wait. For
@@ -61,10 +66,11 @@ class StepStream {
     std::shared_ptr<const Link> link;  // Of `pipe`, or the first waited for.
     std::unique_ptr<Pipe> pipe;
     bool has_answered = false;  // Whether this call has ever brought a reply.
-    int attempts = 0;           // Of this exchange's request.
+    int attempts = 0;           // Sendings of this exchange's request.
     Deadline sent_at;
     Deadline silent_since;  // While it owes a reply.
-    bool is_timed = false;  // Its last attempt has the call to itself.
+    // No reply is owed before the last, so its round trip can be timed.
+    bool is_timed = false;
     // When a call that owes replies to earlier exchanges is given up.
     Deadline stalled_at = Deadline::max();
     int failures = 0;  // Since the last reply.
