@@ -3,32 +3,13 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "core/learn/graph_queries.h"
+#include "core/learn/port_batch.h"
 
 namespace reflexd::learn {
 namespace {
 
 constexpr int64_t kFrozenRows = 32;
-
-// Cuts each row's values into a tensor for each of `values`.
-template <typename Rows, typename ValuesOf>
-std::vector<Tensor> Columns(const Graph& graph,
-                            absl::Span<const ValueId> values,
-                            const Shape& leading, const Rows& rows,
-                            ValuesOf values_of) {
-  std::vector<Tensor> tensors;
-  int64_t offset = 0;
-  for (const ValueId value : values) {
-    Tensor& tensor = tensors.emplace_back(Tensor{graph.shape(value)});
-    tensor.shape.insert(tensor.shape.begin(), leading.begin(), leading.end());
-    for (const auto* row : rows) {
-      const auto first = (row->*values_of).begin() + offset;
-      tensor.values.insert(tensor.values.end(), first,
-                           first + graph.size(value));
-    }
-    offset += graph.size(value);
-  }
-  return tensors;
-}
 
 }  // namespace
 
@@ -38,11 +19,7 @@ absl::StatusOr<std::unique_ptr<FrozenPolicy>> FrozenPolicy::Create(
   BackpropOptions options{.capacity = kFrozenRows, .max_bytes = max_bytes};
   for (const Node& node : graph.nodes()) options.frozen.insert(node.name);
   ASSIGN_OR_RETURN(policy->pass_, Backprop::Create(backend, graph, options));
-  for (const State& state : graph.states()) {
-    const std::vector<float>& values = state.initial->values;
-    policy->initial_state_.insert(policy->initial_state_.end(), values.begin(),
-                                  values.end());
-  }
+  policy->initial_state_ = InitialState(graph);
   const int64_t row = graph.size(graph.outputs()[0].value) + graph.StateSize();
   policy->host_bytes_ = int64_t{sizeof(float)} *
                         (4 * kFrozenRows * row + episodes * graph.StateSize());
@@ -82,15 +59,17 @@ absl::Status FrozenPolicy::Run(const std::vector<Waiting*>& rows,
                                std::vector<float> Waiting::*observation) {
   if (rows.empty()) return absl::OkStatus();
   const int64_t count = std::ssize(rows);
-  std::vector<ValueId> ports;
-  for (const Port& port : graph_.inputs()) ports.push_back(port.value);
-  std::vector<ValueId> states;
-  for (const State& state : graph_.states()) states.push_back(state.current);
+  PortBatch inputs = PortBatch::OfInputs(graph_);
+  PortBatch starts = PortBatch::OfStates(graph_);
+  inputs.Resize({1, count});
+  starts.Resize({count});
+  for (int64_t i = 0; i < count; ++i) {
+    inputs.Put(i, rows[i]->*observation);
+    starts.Put(i, rows[i]->state);
+  }
   ASSIGN_OR_RETURN(
       const std::vector<Tensor> outputs,
-      pass_->Forward(
-          {.inputs = Columns(graph_, ports, {1, count}, rows, observation),
-           .starts = Columns(graph_, states, {count}, rows, &Waiting::state)}));
+      pass_->Forward({.inputs = inputs.tensors(), .starts = starts.tensors()}));
   ASSIGN_OR_RETURN(const std::vector<Tensor> after, pass_->FinalStates());
   for (int64_t i = 0; i < count; ++i) {
     const auto take = [&](const std::vector<Tensor>& from,

@@ -11,6 +11,7 @@
 #include "core/layers/bound.h"
 #include "core/layers/sample.h"
 #include "core/layers/sample_and_squash.h"
+#include "core/learn/graph_queries.h"
 
 namespace reflexd::learn {
 namespace {
@@ -24,12 +25,6 @@ struct ClampedLine {
   double low = -kUnbounded;
   double high = kUnbounded;
 };
-
-std::string TextOption(const Node& node, const std::string& name,
-                       const std::string& fallback = "") {
-  const Options options = node.layer->options();
-  return OptionReader(options).Text(name, fallback);
-}
 
 // The values of a constant that repeats along the last axes of `result`.
 absl::Span<const float> RepeatedConstant(const Graph& graph, ValueId value,
@@ -179,21 +174,15 @@ absl::StatusOr<const Node*> SampleBefore(const Graph& graph, const Port& port) {
 
 }  // namespace
 
-const Node* ProducerOf(const Graph& graph, ValueId value) {
-  for (const Node& node : graph.nodes()) {
-    if (std::ranges::count(node.outputs, value) > 0) return &node;
-  }
-  return nullptr;
+bool Head::IsSquashed() const {
+  return kind == Kind::kTanh || kind == Kind::kSampleAndSquash ||
+         (kind == Kind::kSample &&
+          DistributionOf(*layer) == Sample::Distribution::kSquashedGaussian);
 }
 
 Bounds Head::Range() const {
-  const bool squashed =
-      kind == Kind::kTanh || kind == Kind::kSampleAndSquash ||
-      (kind == Kind::kSample &&
-       static_cast<const Sample&>(*layer->layer).distribution() ==
-           Sample::Distribution::kSquashedGaussian);
   Bounds range = limits;
-  for (size_t i = 0; squashed && i < scale.size(); ++i) {
+  for (size_t i = 0; IsSquashed() && i < scale.size(); ++i) {
     const float reach = std::abs(scale[i]);
     range.low[i] = std::clamp(offset[i] - reach, limits.low[i], limits.high[i]);
     range.high[i] =

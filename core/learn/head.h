@@ -32,6 +32,8 @@ struct Head {
   // it is not `layer`, other layers lie between it and y.
   const Node* sample = nullptr;
 
+  // Whether y is the result of a tanh.
+  bool IsSquashed() const;
   // What the action cannot leave, given the limits and any squashing.
   Bounds Range() const;
 };
@@ -39,8 +41,5 @@ struct Head {
 // Refuses a graph that has several Sample layers, or one that the action does
 // not depend on.
 absl::StatusOr<Head> FindHead(const Graph& graph, size_t action_port);
-
-// The node that computes `value`, or null for an input or a state.
-const Node* ProducerOf(const Graph& graph, ValueId value);
 
 }  // namespace reflexd::learn

@@ -10,6 +10,7 @@
 #include "core/layers/activation.h"
 #include "core/layers/combination.h"
 #include "core/layers/registry.h"
+#include "core/learn/graph_queries.h"
 
 namespace reflexd::learn {
 
@@ -49,6 +50,29 @@ std::string AddLayer(GraphDraft& draft, const std::string& name,
                           MakeLayer(type, options).value(), std::move(inputs),
                           std::move(parameters), Initializer{}});
   return draft.layers.back().name;
+}
+
+Options ShapeOptions(const Shape& shape) {
+  return {{"shape", std::vector<double>(shape.begin(), shape.end())}};
+}
+
+Options SliceOptions(int64_t start, int64_t count) {
+  return {{"start", static_cast<double>(start)},
+          {"count", static_cast<double>(count)}};
+}
+
+void ReplaceByMedian(const Graph& graph, const Node& noise, GraphDraft& draft) {
+  const Shape& shape = graph.shape(noise.outputs[0]);
+  const float median = TextOption(noise, "distribution") == "normal" ? 0 : 0.5F;
+  *draft.Find(noise.name) = {noise.name,
+                             MakeLayer("constant", ShapeOptions(shape)).value(),
+                             {},
+                             {{"value", Tensor::Filled(shape, median)}}};
+}
+
+void ForgetTrainersNoise(GraphDraft& draft) {
+  draft.metadata.erase("reflexd.noise");
+  draft.metadata.erase("reflexd.attachment.noise");
 }
 
 std::string AddMlp(GraphDraft& draft, const std::string& name,

@@ -26,6 +26,14 @@ std::string AddLayer(GraphDraft& draft, const std::string& name,
                      std::vector<std::string> inputs,
                      std::map<std::string, Tensor> parameters = {});
 
+Options ShapeOptions(const Shape& shape);
+Options SliceOptions(int64_t start, int64_t count);
+
+// Puts the median in place of a Noise layer of `graph`, as a plain step does.
+void ReplaceByMedian(const Graph& graph, const Node& noise, GraphDraft& draft);
+// Removes the metadata that describe how another trainer explored.
+void ForgetTrainersNoise(GraphDraft& draft);
+
 struct MlpSpec {
   int64_t inputs = 0;
   std::vector<int64_t> hidden;

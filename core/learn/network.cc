@@ -64,7 +64,7 @@ absl::Status Network::Save(NumberWriter& writer, bool with_weights) const {
 
 absl::Status Network::Restore(NumberReader& reader, bool with_weights) {
   const Backprop::Flat flat = pass_->flat();
-  updates_ = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
+  updates_ = reader.Count();
   const absl::Span<const float> state = reader.Floats(optimizer_->state_size());
   const absl::Span<const float> weights =
       reader.Floats(with_weights ? flat.size : 0);

@@ -32,7 +32,6 @@ class Network {
   absl::Status Save(NumberWriter& writer, bool with_weights) const;
   absl::Status Restore(NumberReader& reader, bool with_weights);
 
-  int64_t updates() const { return updates_; }
   int64_t bytes() const;
 
  private:

@@ -1,5 +1,6 @@
 #include "core/learn/numbers.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -14,6 +15,12 @@ void NumberWriter::Whole(uint64_t value) {
 }
 
 void NumberWriter::Real(double value) { Whole(std::bit_cast<uint64_t>(value)); }
+
+void NumberWriter::Sums(const Moments& moments) {
+  Real(moments.count);
+  for (const double mean : moments.mean) Real(mean);
+  for (const double squares : moments.squares) Real(squares);
+}
 
 absl::Span<float> NumberWriter::Floats(int64_t count) {
   numbers.resize(numbers.size() + count);
@@ -34,6 +41,12 @@ double NumberReader::Real() {
   const auto value = std::bit_cast<double>(Whole());
   failed_ |= !std::isfinite(value);
   return failed_ ? 0 : value;
+}
+
+void NumberReader::Sums(Moments& moments) {
+  moments.count = std::max(Real(), 0.0);
+  for (double& mean : moments.mean) mean = Real();
+  for (double& squares : moments.squares) squares = std::max(Real(), 0.0);
 }
 
 absl::Span<const float> NumberReader::Floats(int64_t count) {

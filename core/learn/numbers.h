@@ -7,12 +7,14 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "core/layers/statistics.h"
 
 namespace reflexd::learn {
 
 struct NumberWriter {
   void Whole(uint64_t value);
   void Real(double value);
+  void Sums(const Moments& moments);
   // The place for `count` floats, until the next call.
   absl::Span<float> Floats(int64_t count);
 
@@ -26,6 +28,12 @@ class NumberReader {
 
   uint64_t Whole();
   double Real();
+  // A Whole that leaves room to count on without overflow.
+  int64_t Count() {
+    return static_cast<int64_t>(Whole() & (~uint64_t{0} >> 2));
+  }
+  // `moments` must have its number of features.
+  void Sums(Moments& moments);
   // Empty past the end.
   absl::Span<const float> Floats(int64_t count);
 

@@ -8,9 +8,9 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/learn/algorithm.h"
+#include "core/learn/minibatches.h"
 #include "core/learn/ppo_parts.h"
 #include "core/learn/settings.h"
-#include "core/learn/sweep.h"
 
 namespace reflexd::learn {
 namespace {
@@ -32,11 +32,11 @@ constexpr int64_t kMostUneventfulRounds = 16;
 constexpr double kEpisodeMemory = 0.8;
 
 // What a checkpoint keeps, beside the networks.
-struct Course {
+struct Progress {
   int64_t steps = 0;
   int64_t masked = 0;
   int64_t updates = 0;
-  int64_t warm_up_rounds = 0;     // That are left.
+  int64_t warm_up_rounds = 0;     // Those still to come.
   int64_t uneventful_rounds = 0;  // The latest, in a row.
   double last_reward = 0;
   // Sums that fade from round to round, and their ratio when this round began.
@@ -63,12 +63,12 @@ class Ppo final : public Algorithm {
       normalizers_.emplace_back(node, begun_with_.nodes()[node]);
     notices_.insert(notices_.end(), parts_.notices.begin(),
                     parts_.notices.end());
-    course_.rate =
+    progress_.rate =
         policy.trained ? tuning_.first_rate_if_trained : tuning_.most_rate;
     if (policy.trained) {
-      course_.warm_up_rounds = parts_.keeps_critic
-                                   ? (tuning_.warm_up_rounds + 1) / 2
-                                   : tuning_.warm_up_rounds;
+      progress_.warm_up_rounds = parts_.keeps_critic
+                                     ? (tuning_.warm_up_rounds + 1) / 2
+                                     : tuning_.warm_up_rounds;
     }
   }
 
@@ -89,20 +89,20 @@ class Ppo final : public Algorithm {
           intake_.observations.width(), intake_.states.width());
     }
     RETURN_IF_ERROR(CheckReward(step.reward));
-    ++course_.steps;
-    ++course_.recent_steps;
-    if (step.terminated || step.truncated) ++course_.recent_ends;
+    ++progress_.steps;
+    ++progress_.recent_steps;
+    if (step.terminated || step.truncated) ++progress_.recent_ends;
     const bool is_known =
         step.revision >= OldestRevision() && step.revision <= revision_;
-    if (!intake_.Add(step, is_known)) ++course_.masked;
+    if (!intake_.Add(step, is_known)) ++progress_.masked;
     return absl::OkStatus();
   }
 
   int64_t wanted() const override {
     if (phase_ != Phase::kGathering || intake_.is_full()) return 0;
     return std::max<int64_t>(
-        tuning_.RoundFor(intake_.robots(), course_.episode_steps) -
-            intake_.lessons(),
+        tuning_.RoundFor(intake_.robots(), progress_.episode_steps) -
+            intake_.learnable(),
         0);
   }
 
@@ -125,16 +125,16 @@ class Ppo final : public Algorithm {
     writer.Whole(normalizers_.size());
     for (const auto& [node, unused] : normalizers_) writer.Whole(node);
     for (const int64_t count :
-         {course_.steps, course_.masked, course_.updates,
-          course_.warm_up_rounds, course_.uneventful_rounds}) {
+         {progress_.steps, progress_.masked, progress_.updates,
+          progress_.warm_up_rounds, progress_.uneventful_rounds}) {
       writer.Whole(count);
     }
-    for (const double amount :
-         {course_.recent_steps, course_.recent_ends, course_.episode_steps}) {
+    for (const double amount : {progress_.recent_steps, progress_.recent_ends,
+                                progress_.episode_steps}) {
       writer.Real(amount);
     }
-    writer.Real(course_.last_reward);
-    writer.Real(course_.rate);
+    writer.Real(progress_.last_reward);
+    writer.Real(progress_.rate);
     for (const auto& [node, normalizer] : normalizers_) normalizer.Save(writer);
     RETURN_IF_ERROR(
         parts_.actor->network().Save(writer, /*with_weights=*/false));
@@ -145,16 +145,16 @@ class Ppo final : public Algorithm {
   // Reads what follows the part that ResumedPolicy has read.
   absl::Status Resume(NumberReader& reader) {
     for (int64_t* count :
-         {&course_.steps, &course_.masked, &course_.updates,
-          &course_.warm_up_rounds, &course_.uneventful_rounds}) {
-      *count = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
+         {&progress_.steps, &progress_.masked, &progress_.updates,
+          &progress_.warm_up_rounds, &progress_.uneventful_rounds}) {
+      *count = reader.Count();
     }
-    for (double* amount : {&course_.recent_steps, &course_.recent_ends,
-                           &course_.episode_steps}) {
+    for (double* amount : {&progress_.recent_steps, &progress_.recent_ends,
+                           &progress_.episode_steps}) {
       *amount = std::max(reader.Real(), 0.0);
     }
-    course_.last_reward = reader.Real();
-    course_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
+    progress_.last_reward = reader.Real();
+    progress_.rate = std::clamp(reader.Real(), 0.0, tuning_.most_rate);
     for (auto& [node, normalizer] : normalizers_) normalizer.Restore(reader);
     RETURN_IF_ERROR(
         parts_.actor->network().Restore(reader, /*with_weights=*/false));
@@ -164,8 +164,8 @@ class Ppo final : public Algorithm {
 
   Figures figures() const override {
     Figures figures = figures_;
-    figures.updates = course_.updates;
-    figures.masked = course_.masked;
+    figures.updates = progress_.updates;
+    figures.masked = progress_.masked;
     return figures;
   }
   int64_t bytes() const override { return parts_.bytes; }
@@ -187,10 +187,10 @@ class Ppo final : public Algorithm {
 
   absl::Status BeginRound() {
     const int64_t batch = tuning_.BatchFor(tuning_.RoundFor(intake_.robots()));
-    course_.episode_steps =
-        course_.recent_steps / std::max(course_.recent_ends, 1.0);
-    course_.recent_steps *= kEpisodeMemory;
-    course_.recent_ends *= kEpisodeMemory;
+    progress_.episode_steps =
+        progress_.recent_steps / std::max(progress_.recent_ends, 1.0);
+    progress_.recent_steps *= kEpisodeMemory;
+    progress_.recent_ends *= kEpisodeMemory;
     std::swap(intake_, rollout_);
     for (size_t age = 0; age < policies_.size(); ++age) {
       RETURN_IF_ERROR(parts_.actor->Replay(policies_[age],
@@ -200,32 +200,33 @@ class Ppo final : public Algorithm {
       if (!row.learns || (row.has_state && row.revision >= OldestRevision()))
         continue;
       row.learns = false;
-      ++course_.masked;
+      ++progress_.masked;
     }
     // A row that is passed on must still be known in the next round.
     rollout_.PassOn(OldestRevision() + (policies_.size() > kMostLag ? 1 : 0),
                     intake_);
 
-    std::vector<int32_t> lessons;
+    std::vector<int32_t> learnable;
     for (int32_t row = 0; row < rollout_.size(); ++row) {
-      if (rollout_.rows[row].learns) lessons.push_back(row);
+      if (rollout_.rows[row].learns) learnable.push_back(row);
     }
     begun_with_ = policy();
-    if (lessons.size() < 2) return EndRound();
-    CountUneventfulRounds(lessons);
-    if (course_.uneventful_rounds > kMostUneventfulRounds) return EndRound();
-    RETURN_IF_ERROR(UpdateNormalizers(lessons));
+    if (learnable.size() < 2) return EndRound();
+    CountUneventfulRounds(learnable);
+    if (progress_.uneventful_rounds > kMostUneventfulRounds) return EndRound();
+    RETURN_IF_ERROR(UpdateNormalizers(learnable));
     RETURN_IF_ERROR(
         parts_.actor->Review(begun_with_, rollout_, parts_.critic->features()));
     parts_.critic->Prepare(rollout_);
 
-    const double progress =
-        static_cast<double>(course_.steps - std::ssize(lessons)) /
+    const double share_done =
+        static_cast<double>(progress_.steps - std::ssize(learnable)) /
         static_cast<double>(tuning_.total_steps);
-    round_ = {.share = std::max(1 - progress, tuning_.last_share)};
+    round_ = {.share = std::max(1 - share_done, tuning_.last_share)};
     Random random(seed_ + revision_, "batches");
-    critic_sweep_ = {std::move(lessons), batch, tuning_.epochs, random.Next()};
-    if (course_.warm_up_rounds > 0) {
+    critic_batches_ = {std::move(learnable), batch, tuning_.epochs,
+                       random.Next()};
+    if (progress_.warm_up_rounds > 0) {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
     }
@@ -236,22 +237,22 @@ class Ppo final : public Algorithm {
         CutIntoStretches(rollout_.rows, std::min(tuning_.window, batch));
     const int64_t longest =
         std::ranges::max(stretches, {}, &Stretch::steps).steps;
-    policy_sweep_ = {std::move(stretches), batch / longest, tuning_.epochs,
-                     random.Next()};
-    course_.rate = std::min(course_.rate, tuning_.most_rate * round_.share);
+    policy_batches_ = {std::move(stretches), batch / longest, tuning_.epochs,
+                       random.Next()};
+    progress_.rate = std::min(progress_.rate, tuning_.most_rate * round_.share);
     phase_ = Phase::kPolicy;
     return absl::OkStatus();
   }
 
   // In an uneventful round, each step pays as before and no episode terminates.
-  void CountUneventfulRounds(absl::Span<const int32_t> lessons) {
-    const bool is_uneventful = std::ranges::all_of(lessons, [&](int32_t row) {
-      return rollout_.rows[row].reward == course_.last_reward &&
+  void CountUneventfulRounds(absl::Span<const int32_t> learnable) {
+    const bool is_uneventful = std::ranges::all_of(learnable, [&](int32_t row) {
+      return rollout_.rows[row].reward == progress_.last_reward &&
              !rollout_.rows[row].terminated;
     });
-    course_.last_reward = rollout_.rows[lessons.back()].reward;
-    course_.uneventful_rounds =
-        is_uneventful ? course_.uneventful_rounds + 1 : 0;
+    progress_.last_reward = rollout_.rows[learnable.back()].reward;
+    progress_.uneventful_rounds =
+        is_uneventful ? progress_.uneventful_rounds + 1 : 0;
   }
 
   // The statistics change before the weights do, so the weights suit them.
@@ -275,10 +276,10 @@ class Ppo final : public Algorithm {
 
   absl::Status StepPolicy() {
     // The batch after the last epoch only checks what the last step did.
-    const bool is_over = policy_sweep_.is_over();
+    const bool is_over = policy_batches_.is_over();
     ASSIGN_OR_RETURN(
         const PpoActor::Losses losses,
-        parts_.actor->Measure(rollout_, policy_sweep_.Next(),
+        parts_.actor->Measure(rollout_, policy_batches_.Next(),
                               tuning_.clip_range, tuning_.entropy_weight));
     // One batch says little, since the estimate has a long tail.
     const double weight =
@@ -294,12 +295,12 @@ class Ppo final : public Algorithm {
       phase_ = Phase::kCritic;
       return absl::OkStatus();
     }
-    const double rate =
-        course_.rate * std::pow(kUneventfulShare, course_.uneventful_rounds);
+    const double rate = progress_.rate *
+                        std::pow(kUneventfulShare, progress_.uneventful_rounds);
     ASSIGN_OR_RETURN(const double norm,
                      parts_.actor->Step(rate, tuning_.clip_norm));
     ++round_.policy_steps;
-    ++course_.updates;
+    ++progress_.updates;
     round_.sums.policy_loss += losses.policy;
     round_.sums.entropy += losses.entropy;
     round_.sums.gradient_norm += norm;
@@ -315,28 +316,28 @@ class Ppo final : public Algorithm {
             ? 0.1
             : std::clamp(std::sqrt(target / (round_.recent_divergence + 1e-12)),
                          1 / kOvershoot, kMostRateChange);
-    course_.rate =
-        std::clamp(course_.rate * factor, kLeastRateShare * tuning_.most_rate,
+    progress_.rate =
+        std::clamp(progress_.rate * factor, kLeastRateShare * tuning_.most_rate,
                    tuning_.most_rate);
   }
 
   absl::Status StepCritic() {
     // Each new estimate carries the rewards further back.
-    if (course_.warm_up_rounds > 0 && critic_sweep_.starts_epoch()) {
+    if (progress_.warm_up_rounds > 0 && critic_batches_.starts_epoch()) {
       RETURN_IF_ERROR(parts_.critic->Estimate(rollout_, tuning_.gamma,
                                               tuning_.gae_lambda, true));
     }
     ASSIGN_OR_RETURN(const double loss,
-                     parts_.critic->Step(critic_sweep_.Next(),
+                     parts_.critic->Step(critic_batches_.Next(),
                                          tuning_.critic_rate * round_.share,
                                          tuning_.clip_norm));
     ++round_.critic_steps;
-    ++course_.updates;
+    ++progress_.updates;
     round_.sums.critic_loss += loss;
-    if (!critic_sweep_.is_over()) return absl::OkStatus();
+    if (!critic_batches_.is_over()) return absl::OkStatus();
 
-    if (course_.warm_up_rounds > 0) {
-      --course_.warm_up_rounds;
+    if (progress_.warm_up_rounds > 0) {
+      --progress_.warm_up_rounds;
     } else if (wild_rounds_ == 0) {
       ASSIGN_OR_RETURN(begun_with_, parts_.actor->Trained(begun_with_));
     }
@@ -371,11 +372,11 @@ class Ppo final : public Algorithm {
   Rollout rollout_;  // Of this one.
   std::vector<std::string> notices_;
 
-  Course course_;
+  Progress progress_;
   Phase phase_ = Phase::kGathering;
   Round round_;
-  Sweep<Stretch> policy_sweep_;
-  Sweep<int32_t> critic_sweep_;
+  Minibatches<Stretch> policy_batches_;
+  Minibatches<int32_t> critic_batches_;
   int64_t wild_rounds_ = 0;  // The latest, in a row.
   Figures figures_;
   absl::Status failure_;

@@ -8,6 +8,7 @@
 #include "core/base/give_way.h"
 #include "core/base/status.h"
 #include "core/layers/combination.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/mlp.h"
 #include "core/learn/ppo_graphs.h"
 
@@ -18,10 +19,6 @@ namespace {
 constexpr int64_t kLargestDirectInput = 1024;
 // The scale of returns is a mean over about this many rounds.
 constexpr int64_t kScaleMemory = 20;
-
-bool IsTrained(const Node& node) {
-  return std::ranges::any_of(node.parameters, &Parameter::trained);
-}
 
 // The values of the policy that are a kept critic's inputs, or none.
 std::vector<ValueId> InputsFor(const Graph& critic, const Graph& policy) {
@@ -138,9 +135,7 @@ PpoCritic::PpoCritic(const CriticDesign& design, Network network,
       capacity_(capacity),
       is_kept_(design.is_kept),
       inputs_(PortBatch::OfInputs(design.graph)) {
-  int64_t size = 0;
-  for (const Port& port : design.graph.inputs())
-    size += design.graph.size(port.value);
+  const int64_t size = ObservationSize(design.graph);
   features_ = Lines(size);
   normalizer_ = RunningNormalizer(is_kept_ ? 0 : size);
   bytes_ = network_.bytes() +

@@ -80,7 +80,7 @@ class PpoCritic {
   // is from its own mean. That converts a kept critic from its trainer's units.
   Scale returns_;
   Scale outputs_;
-  int64_t estimates_ = 0;  // That `returns_` is a mean of.
+  int64_t estimates_ = 0;  // How many of them `returns_` averages.
 };
 
 }  // namespace reflexd::learn

@@ -9,6 +9,7 @@
 #include "core/layers/bound.h"
 #include "core/layers/registry.h"
 #include "core/layers/sample.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/mlp.h"
 
 namespace reflexd::learn {
@@ -166,9 +167,7 @@ bool RemembersSample(const Graph& policy) {
 bool LearnsThroughTime(const Graph& policy) {
   return ReachesState(policy, [](const Node& node) {
     if (IsSample(node)) return Flow::kStop;
-    return std::ranges::any_of(node.parameters, &Parameter::trained)
-               ? Flow::kStart
-               : Flow::kPass;
+    return IsTrained(node) ? Flow::kStart : Flow::kPass;
   });
 }
 

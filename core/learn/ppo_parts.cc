@@ -6,6 +6,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/graph/metadata.h"
+#include "core/learn/graph_queries.h"
 
 namespace reflexd::learn {
 namespace {
@@ -107,15 +108,11 @@ absl::StatusOr<PpoParts> PpoParts::Create(Backend& backend, const Graph& policy,
                    DesignCritic(policy, settings.critic, settings.seed));
   PpoParts parts{.tuning = tuning,
                  .keeps_critic = design.is_kept,
-                 .layout = {.keeps_changes = design.reads_changes},
+                 .layout = {.observation_size = ObservationSize(policy),
+                            .initial_state = InitialState(policy),
+                            .keeps_changes = design.reads_changes},
                  .notices = std::move(design.notices)};
-  for (const Port& port : policy.inputs())
-    parts.layout.observation_size += policy.size(port.value);
-  for (const State& state : policy.states()) {
-    const std::vector<float>& values = state.initial->values;
-    parts.layout.initial_state.insert(parts.layout.initial_state.end(),
-                                      values.begin(), values.end());
-  }
+
   // The present policy, the older ones, and two while a round ends.
   parts.bytes = int64_t{kMostLag + 3} *
                 (int64_t{sizeof(float)} * policy.ParameterCount() +

@@ -12,6 +12,7 @@
 #include "core/layers/registry.h"
 #include "core/layers/sample.h"
 #include "core/layers/sample_and_squash.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/head.h"
 #include "core/learn/mlp.h"
 #include "core/learn/untrained.h"
@@ -23,10 +24,6 @@ namespace {
 constexpr double kUntrainedNoise = 0.6;
 constexpr double kTrainedNoise = 0.15;
 
-std::string NameOf(const Graph& graph, ValueId value) {
-  return graph.values()[value].name;
-}
-
 Tensor Row(std::vector<float> values) {
   return {{std::ssize(values)}, std::move(values)};
 }
@@ -34,8 +31,7 @@ Tensor Row(std::vector<float> values) {
 std::string Reshaped(GraphDraft& draft, const std::string& value,
                      const Shape& from, const Shape& to) {
   if (from == to) return value;
-  return AddLayer(draft, value + "_reshaped", "reshape",
-                  {{"shape", std::vector<double>(to.begin(), to.end())}},
+  return AddLayer(draft, value + "_reshaped", "reshape", ShapeOptions(to),
                   {value});
 }
 
@@ -51,7 +47,6 @@ void Replace(GraphDraft& draft, size_t first_new, const std::string& from,
     draft.layers[first_new + i].inputs = added[i].inputs;
 }
 
-// Puts the median in place of a Noise layer, as a plain step does.
 absl::Status Silence(const Graph& graph, const Node& node, GraphDraft& draft) {
   if (static_cast<const Noise&>(*node.layer).always()) {
     return Invalid(
@@ -60,15 +55,7 @@ absl::Status Silence(const Graph& graph, const Node& node, GraphDraft& draft) {
         "--algorithm sac --residual X",
         Quote(node.name));
   }
-  const Options options = node.layer->options();
-  const bool is_normal =
-      OptionReader(options).Text("distribution", "") == "normal";
-  *draft.Find(node.name) = {
-      node.name,
-      MakeLayer("constant", {{"shape", options.at("shape")}}).value(),
-      {},
-      {{"value",
-        Tensor::Filled(graph.shape(node.outputs[0]), is_normal ? 0 : 0.5F)}}};
+  ReplaceByMedian(graph, node, draft);
   return absl::OkStatus();
 }
 
@@ -79,10 +66,10 @@ absl::StatusOr<Graph> WithPlainSampling(const Graph& graph) {
     if (node.layer->type() == Noise::kType)
       RETURN_IF_ERROR(Silence(graph, node, draft));
     if (node.layer->type() != SampleAndSquash::kType) continue;
-    const auto count = static_cast<double>(graph.shape(node.outputs[0]).back());
-    const auto half = [&](const char* suffix, double start) {
+    const int64_t count = graph.shape(node.outputs[0]).back();
+    const auto half = [&](const char* suffix, int64_t start) {
       return AddLayer(draft, node.name + suffix, "slice",
-                      {{"start", start}, {"count", count}},
+                      SliceOptions(start, count),
                       {NameOf(graph, node.inputs[0])});
     };
     std::vector<std::string> halves = {half("_means", 0),
@@ -92,9 +79,7 @@ absl::StatusOr<Graph> WithPlainSampling(const Graph& graph) {
         std::make_shared<Sample>(Sample::Distribution::kSquashedGaussian),
         std::move(halves)};
   }
-  // They describe how another trainer explored.
-  draft.metadata.erase("reflexd.noise");
-  draft.metadata.erase("reflexd.attachment.noise");
+  ForgetTrainersNoise(draft);
   return draft.Build();
 }
 
@@ -102,10 +87,8 @@ absl::StatusOr<Graph> WithPlainSampling(const Graph& graph) {
 ValueId BeforeSoftmax(const Graph& graph, ValueId value) {
   const Node* const node = ProducerOf(graph, value);
   if (node == nullptr || node->layer->type() != "activation") return value;
-  const Options options = node->layer->options();
-  return OptionReader(options).Text("function", "").ends_with("softmax")
-             ? node->inputs[0]
-             : value;
+  return TextOption(*node, "function").ends_with("softmax") ? node->inputs[0]
+                                                            : value;
 }
 
 // The logits behind an argmax along the last axis, perhaps reshaped.
@@ -116,8 +99,7 @@ std::optional<ValueId> LogitsBehind(const Graph& graph, ValueId index) {
   if (node == nullptr || node->layer->type() != "reduce" ||
       graph.shape(node->inputs[0]).size() != 1)
     return std::nullopt;
-  const Options options = node->layer->options();
-  if (OptionReader(options).Text("method", "") != "argmax") return std::nullopt;
+  if (TextOption(*node, "method") != "argmax") return std::nullopt;
   return BeforeSoftmax(graph, node->inputs[0]);
 }
 
@@ -163,7 +145,7 @@ class HeadBuilder {
 
   absl::Status KeepSample() {
     const Node& node = *head_.sample;
-    const auto kind = static_cast<const Sample&>(*node.layer).distribution();
+    const auto kind = DistributionOf(node);
     if (kind == Sample::Distribution::kCategorical)
       return CheckDiscreteSettings();
     if (settings_.discrete) {

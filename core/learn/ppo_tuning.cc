@@ -9,7 +9,8 @@ namespace {
 
 // A job should have about this many rounds, as far as their size allows.
 constexpr int64_t kRounds = 128;
-constexpr int64_t kFewestRounds = 48;  // That long episodes may leave it.
+// Long episodes make rounds larger, but leave a job at least this many.
+constexpr int64_t kFewestRounds = 48;
 // A round should be as long as this many episodes.
 constexpr double kEpisodes = 4;
 constexpr int64_t kMostRoundForEpisodes = 4096;

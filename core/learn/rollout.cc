@@ -85,7 +85,7 @@ bool Rollout::Add(const Transition& step, bool is_known) {
     Append({.is_step = false, .learns = false}, index, step.next_observation,
            {});
   }
-  lessons_ += step.overridden ? 0 : 1;
+  learnable_ += step.overridden ? 0 : 1;
   return !step.overridden;
 }
 
@@ -94,7 +94,7 @@ void Rollout::PassOn(uint64_t oldest_revision, Rollout& next) {
   for (Lines* lines : {&next.observations, &next.states, &next.changes})
     lines->Resize(0);
   next.waiting_.clear();
-  next.lessons_ = next.robots_ = 0;
+  next.learnable_ = next.robots_ = 0;
   for (int64_t i = 0; i < size(); ++i) {
     Row& row = rows[i];
     if (!row.waits || !row.has_state || row.revision < oldest_revision ||

@@ -79,7 +79,7 @@ class Rollout {
   int64_t size() const { return std::ssize(rows); }
   bool is_full() const { return size() + 2 > layout_.capacity; }
   // The transitions that were added and can be learned from.
-  int64_t lessons() const { return lessons_; }
+  int64_t learnable() const { return learnable_; }
   // The most robots that were in an episode at once.
   int64_t robots() const { return robots_; }
 
@@ -94,7 +94,7 @@ class Rollout {
 
   Layout layout_;
   absl::flat_hash_map<uint64_t, int32_t> waiting_;  // By robot.
-  int64_t lessons_ = 0;
+  int64_t learnable_ = 0;
   int64_t robots_ = 0;
 };
 

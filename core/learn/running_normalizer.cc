@@ -46,16 +46,11 @@ void RunningNormalizer::Apply(absl::Span<const float> from, float* to) const {
 }
 
 void RunningNormalizer::Save(NumberWriter& writer) const {
-  writer.Real(moments_.count);
-  for (const double mean : moments_.mean) writer.Real(mean);
-  for (const double squares : moments_.squares) writer.Real(squares);
+  writer.Sums(moments_);
 }
 
 void RunningNormalizer::Restore(NumberReader& reader) {
-  moments_.count = std::max(reader.Real(), 0.0);
-  for (double& mean : moments_.mean) mean = reader.Real();
-  for (double& squares : moments_.squares)
-    squares = std::max(reader.Real(), 0.0);
+  reader.Sums(moments_);
   Refresh();
 }
 

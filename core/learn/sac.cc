@@ -8,6 +8,7 @@
 #include "core/base/text.h"
 #include "core/learn/algorithm.h"
 #include "core/learn/frozen_policy.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/sac_policy.h"
 #include "core/learn/sac_tuning.h"
 #include "core/learn/settings.h"
@@ -49,15 +50,10 @@ absl::StatusOr<Graph> WithLayersOf(const Graph& whole, const Graph& part) {
   std::vector<Node> nodes = whole.nodes();
   for (Node& node : nodes) {
     const auto own = std::ranges::find(part.nodes(), node.name, &Node::name);
-    if (own != part.nodes().end() &&
-        std::ranges::any_of(node.parameters, &Parameter::trained))
+    if (own != part.nodes().end() && IsTrained(node))
       node.parameters = own->parameters;
   }
   return whole.WithValues(std::move(nodes), whole.states());
-}
-
-int64_t ReadCount(NumberReader& reader) {
-  return static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
 }
 
 class Sac final : public Algorithm {
@@ -144,7 +140,7 @@ class Sac final : public Algorithm {
 
   std::unique_ptr<FrozenPolicy> frozen_;  // For a residual.
   bool takes_new_steps_ = true;           // Or those from before a restart.
-  std::optional<Replay> replay_;
+  std::optional<ReplayBuffer> replay_;
   std::optional<Networks> networks_;
   std::vector<RunningNormalizer> normalizers_;  // For each of the policy's.
   RunningNormalizer critic_normalizer_;
@@ -200,15 +196,17 @@ absl::Status Sac::Build(Backend& backend, const Settings& settings,
   options.input_gradients = true;
   options.target_weights = true;
   options.max_bytes -= actor.bytes();
-  ASSIGN_OR_RETURN(Network judges, Network::Create(backend, *critics, options));
+  ASSIGN_OR_RETURN(Network critic_network,
+                   Network::Create(backend, *critics, options));
   // The host holds the graphs, a batch in several forms, and what Numbers
   // makes.
   const int64_t host_floats = 5 * critics->ParameterCount() +
                               5 * parts_.actor.ParameterCount() +
                               tuning_.batch_size * 16 * inputs;
-  bytes_ =
-      actor.bytes() + judges.bytes() + int64_t{sizeof(float)} * host_floats;
-  networks_.emplace(std::move(actor), std::move(judges), parts_.actions);
+  bytes_ = actor.bytes() + critic_network.bytes() +
+           int64_t{sizeof(float)} * host_floats;
+  networks_.emplace(std::move(actor), std::move(critic_network),
+                    parts_.actions);
   networks_->temperature().log_value = std::log(tuning_.first_temperature);
 
   for (const ActionAxis& axis : parts_.actions.axes)
@@ -403,8 +401,8 @@ absl::StatusOr<std::vector<float>> Sac::Numbers() {
 
 // NewSac has read what decides how the networks are built.
 absl::Status Sac::Resume(NumberReader& reader) {
-  steps_ = ReadCount(reader);
-  updates_ = ReadCount(reader);
+  steps_ = reader.Count();
+  updates_ = reader.Count();
   target_entropy_ = reader.Real();
   replay_->Restore(reader);
   critic_normalizer_.Restore(reader);

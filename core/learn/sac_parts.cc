@@ -11,6 +11,7 @@
 #include "core/layers/combination.h"
 #include "core/layers/sample.h"
 #include "core/layers/standardize.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/head.h"
 #include "core/learn/mlp.h"
 
@@ -41,10 +42,8 @@ void JoinInputs(GraphDraft& draft) {
 
 ActionSpace ActionSpaceOf(const Head& head, const Settings& settings) {
   constexpr float kFar = std::numeric_limits<float>::max();
-  ActionSpace space{
-      .squashed =
-          static_cast<const Sample&>(*head.sample->layer).distribution() ==
-          Sample::Distribution::kSquashedGaussian};
+  ActionSpace space{.squashed = DistributionOf(*head.sample) ==
+                                Sample::Distribution::kSquashedGaussian};
   for (size_t i = 0; i < head.scale.size(); ++i) {
     ActionAxis& axis = space.axes.emplace_back();
     axis.low = std::max(head.limits.low[i], -kFar / 2);
@@ -200,25 +199,6 @@ int64_t WidthFor(const Graph& policy, int64_t inputs) {
       width = std::max(width, policy.shape(node.outputs[0]).back());
   }
   return std::min<int64_t>(width, 512);
-}
-
-int64_t ObservationSize(const Graph& policy) {
-  int64_t size = 0;
-  for (const Port& port : policy.inputs()) size += policy.size(port.value);
-  return size;
-}
-
-const std::string& NameOf(const Graph& graph, ValueId value) {
-  return graph.values()[value].name;
-}
-
-Options ShapeOptions(const Shape& shape) {
-  return {{"shape", std::vector<double>(shape.begin(), shape.end())}};
-}
-
-Options SliceOptions(int64_t start, int64_t count) {
-  return {{"start", static_cast<double>(start)},
-          {"count", static_cast<double>(count)}};
 }
 
 }  // namespace reflexd::learn::sac

@@ -71,10 +71,4 @@ bool SuitsKeptCritics(const Graph& before, const Settings& settings,
 // For the hidden layers of a network that goes with `policy`.
 int64_t WidthFor(const Graph& policy, int64_t inputs);
 
-int64_t ObservationSize(const Graph& policy);
-
-const std::string& NameOf(const Graph& graph, ValueId value);
-Options ShapeOptions(const Shape& shape);
-Options SliceOptions(int64_t start, int64_t count);
-
 }  // namespace reflexd::learn::sac

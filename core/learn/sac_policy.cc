@@ -9,9 +9,11 @@
 #include "core/layers/activation.h"
 #include "core/layers/bound.h"
 #include "core/layers/combination.h"
+#include "core/layers/noise.h"
 #include "core/layers/registry.h"
 #include "core/layers/sample.h"
 #include "core/layers/sample_and_squash.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/head.h"
 #include "core/learn/mlp.h"
 #include "core/learn/running_normalizer.h"
@@ -27,18 +29,6 @@ constexpr double kTrainedNoise = 0.1;
 constexpr double kResidualNoise = 0.2;
 // A residual sees the frozen policy's memory, unless that is larger.
 constexpr int64_t kMostMemoryFeatures = 1024;
-
-Sample::Distribution DistributionOf(const Node& sample) {
-  return static_cast<const Sample&>(*sample.layer).distribution();
-}
-
-bool IsSquashed(const Head& head) {
-  return head.kind == Head::Kind::kTanh ||
-         head.kind == Head::Kind::kSampleAndSquash ||
-         (head.kind == Head::Kind::kSample &&
-          DistributionOf(*head.layer) ==
-              Sample::Distribution::kSquashedGaussian);
-}
 
 // The given bounds where they are tighter than `own`.
 Bounds Tightened(Bounds own, const std::optional<Bounds>& given) {
@@ -62,9 +52,7 @@ class Preparation {
         given_(GivenBounds(settings, size_)),
         head_(std::move(head)),
         draft_(GraphDraft::Of(policy)) {
-    // They describe noise that the new Sample layer replaces.
-    draft_.metadata.erase("reflexd.noise");
-    draft_.metadata.erase("reflexd.attachment.noise");
+    ForgetTrainersNoise(draft_);
     for (const Node& node : policy.nodes()) StopSampling(node);
   }
 
@@ -119,7 +107,7 @@ class Preparation {
       head_.offset[i] = bounds.low[i] + reach[i];
     }
     // Squashing would change what an unsquashed policy has learned.
-    const bool squashed = settings_.untrained || IsSquashed(head_);
+    const bool squashed = settings_.untrained || head_.IsSquashed();
     auto [mean, log_stddev] = OwnGaussian();
     if (log_stddev.empty() || settings_.noise) {
       const std::vector<float> first =
@@ -204,19 +192,10 @@ class Preparation {
       squashes = DistributionOf(node) != Sample::Distribution::kGaussian;
     } else if (type == SampleAndSquash::kType) {
       input = Half(node, 0);
-    } else if (type == "noise") {
-      const Options options = node.layer->options();
-      OptionReader reader(options);
-      if (reader.Bool("always", false)) return;
-      const Shape& shape = policy_.shape(node.outputs[0]);
-      const float median = reader.Text("distribution") == "normal" ? 0 : 0.5F;
-      *draft_.Find(node.name) = {
-          node.name,
-          MakeLayer("constant", ShapeOptions(shape)).value(),
-          {},
-          {{"value", Tensor::Filled(shape, median)}}};
-      return;
     } else {
+      if (type == Noise::kType &&
+          !static_cast<const Noise&>(*node.layer).always())
+        ReplaceByMedian(policy_, node, draft_);
       return;
     }
     const std::string function = squashes ? "tanh" : "identity";
@@ -249,7 +228,7 @@ class Preparation {
         head_.layer->parameter(Sample::kLogStddev);
     std::vector<float> values(size_);
     for (int64_t i = 0; i < size_; ++i) values[i] = own[i % own.size()];
-    return {mean, NewLogStddevs(values, IsSquashed(head_))};
+    return {mean, NewLogStddevs(values, head_.IsSquashed())};
   }
 
   // `scale` takes the Sample layer's result to the action's units.
@@ -356,8 +335,7 @@ absl::Status CheckLearnable(const Graph& policy, const Settings& settings,
         "it with --residual, or use --algorithm ppo");
   }
   for (const Node& node : policy.nodes()) {
-    if (!settings.frozen.contains(node.name) &&
-        std::ranges::any_of(node.parameters, &Parameter::trained))
+    if (!settings.frozen.contains(node.name) && IsTrained(node))
       return absl::OkStatus();
   }
   return Invalid(

@@ -18,7 +18,7 @@ double MeanOf(absl::Span<const float> values) {
          static_cast<double>(values.size());
 }
 
-// Each critic's value for one row of what Judge returns.
+// Each critic's value for one row of what QValues returns.
 absl::Span<float> ValuesOfRow(Tensor& values, int64_t row) {
   const size_t critics = values.values.size() / values.shape[1];
   return absl::MakeSpan(values.values).subspan(row * critics, critics);
@@ -83,10 +83,10 @@ absl::Status Networks::Act(const Tensor& features,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> Networks::Judge(const Tensor& features,
-                                       absl::Span<const float> actions,
-                                       const CriticUnits& units,
-                                       bool by_targets) {
+absl::StatusOr<Tensor> Networks::QValues(const Tensor& features,
+                                         absl::Span<const float> actions,
+                                         const CriticUnits& units,
+                                         bool by_targets) {
   const int64_t rows = features.shape[1];
   const int64_t width = features.shape[2];
   const int64_t size = actions_.size();
@@ -119,11 +119,11 @@ absl::Status Networks::UpdateCritics(const ReplayBatch& batch,
                                      double learning_rate) {
   RETURN_IF_ERROR(Act(batch.successors, noise));
   ASSIGN_OR_RETURN(Tensor later,
-                   Judge(batch.successors, sampled_actions_, units,
-                         /*by_targets=*/true));
+                   QValues(batch.successors, sampled_actions_, units,
+                           /*by_targets=*/true));
   ASSIGN_OR_RETURN(Tensor values,
-                   Judge(batch.observations, batch.actions, units,
-                         /*by_targets=*/false));
+                   QValues(batch.observations, batch.actions, units,
+                           /*by_targets=*/false));
   const double alpha = std::exp(temperature_.log_value) * units.per_temperature;
   const int64_t rows = std::ssize(batch.rewards);
   const double share = 1 / static_cast<double>(rows);
@@ -203,8 +203,8 @@ absl::Status Networks::UpdateActor(const ReplayBatch& batch,
                                    const CriticUnits& units,
                                    const ActorStep& step) {
   RETURN_IF_ERROR(Act(batch.observations, noise));
-  ASSIGN_OR_RETURN(Tensor values, Judge(batch.observations, sampled_actions_,
-                                        units, /*by_targets=*/false));
+  ASSIGN_OR_RETURN(Tensor values, QValues(batch.observations, sampled_actions_,
+                                          units, /*by_targets=*/false));
   const double alpha = std::exp(temperature_.log_value) * units.per_temperature;
   const int64_t rows = std::ssize(batch.rewards);
   const float share = 1 / static_cast<float>(rows);

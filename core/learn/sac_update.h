@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/learn/network.h"
-#include "core/learn/replay.h"
+#include "core/learn/replay_buffer.h"
 #include "core/learn/running_normalizer.h"
 #include "core/learn/sac_parts.h"
 
@@ -69,7 +69,7 @@ class Networks {
   Network& actor() { return actor_; }
   Network& critics() { return critics_; }
   Temperature& temperature() { return temperature_; }
-  const ActionSpace& actions() const { return actions_; }
+
   // The losses, the norm and the entropy of the latest updates.
   const Figures& figures() const { return figures_; }
 
@@ -87,9 +87,9 @@ class Networks {
   // Sets `drawn_`, `sampled_actions_` and `log_probabilities_`.
   absl::Status Act(const Tensor& features, absl::Span<const float> noise);
   // Returns [1, rows, critics].
-  absl::StatusOr<Tensor> Judge(const Tensor& features,
-                               absl::Span<const float> actions,
-                               const CriticUnits& units, bool by_targets);
+  absl::StatusOr<Tensor> QValues(const Tensor& features,
+                                 absl::Span<const float> actions,
+                                 const CriticUnits& units, bool by_targets);
   std::vector<Tensor> ActorGradients(const ReplayBatch& batch,
                                      const Tensor& critic_gradients,
                                      double alpha, const ActorStep& step) const;

@@ -7,6 +7,7 @@
 
 #include "core/layers/bound.h"
 #include "core/layers/combination.h"
+#include "core/learn/graph_queries.h"
 #include "core/learn/mlp.h"
 #include "core/learn/running_normalizer.h"
 
@@ -84,7 +85,7 @@ void RedrawDenseLayers(const Graph& graph, ValueId output,
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend();
        ++node) {
     const bool is_last = last.contains(node->outputs[0]);
-    if (is_last && std::ranges::none_of(node->parameters, &Parameter::trained))
+    if (is_last && !IsTrained(*node))
       last.insert(node->inputs.begin(), node->inputs.end());
     if (node->layer->type() != Combination::kType ||
         frozen.contains(node->name))

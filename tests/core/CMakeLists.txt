@@ -14,7 +14,7 @@ reflexd_folder(onnx_file
 
 reflexd_test(core_test
   SOURCES base/base_test.cc base/cgroup_test.cc
-          learn/replay_test.cc learn/sac_test.cc train/partial_passes_test.cc
+          learn/replay_buffer_test.cc learn/sac_test.cc train/partial_passes_test.cc
           cpu/cpu_backend_test.cc formats/isolated_test.cc
           formats/own_formats_test.cc formats/rltools_images_test.cc
           formats/rltools_test.cc formats/trainers_noise_test.cc

@@ -1,4 +1,4 @@
-#include "core/learn/replay.h"
+#include "core/learn/replay_buffer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -19,18 +19,18 @@ int64_t ReplaySpec::Bytes() const {
   return (own_rows + shown_rows) * RowBytes() + episodes * EpisodeBytes();
 }
 
-const float* Replay::Ring::row(int64_t index) const {
+const float* ReplayBuffer::Ring::row(int64_t index) const {
   return &blocks_[index / kBlockRows][index % kBlockRows * width_];
 }
 
-float* Replay::Ring::Append() {
+float* ReplayBuffer::Ring::Append() {
   const int64_t index = added_++ % capacity_;
   if (index / kBlockRows == std::ssize(blocks_))
     blocks_.emplace_back(std::min(kBlockRows, capacity_ - index) * width_);
   return &blocks_[index / kBlockRows][index % kBlockRows * width_];
 }
 
-Replay::Replay(const ReplaySpec& spec)
+ReplayBuffer::ReplayBuffer(const ReplaySpec& spec)
     : spec_(spec),
       own_(spec.own_rows, spec.RowBytes() / int64_t{sizeof(float)}),
       shown_(spec.shown_rows, spec.RowBytes() / int64_t{sizeof(float)}) {}
@@ -38,15 +38,15 @@ Replay::Replay(const ReplaySpec& spec)
 // A row of several steps carries value back faster, but adds the noise of later
 // actions to its first one's reward. Where that noise matters, as under a high
 // cost of control, the rewards jump from step to step.
-int64_t Replay::Horizon() const {
+int64_t ReplayBuffer::Horizon() const {
   constexpr double kLeastCorrelation = 0.9;
   return changes_.mean[0] <= 2 * (1 - kLeastCorrelation) * rewards_.Variance(0)
              ? spec_.horizon
              : 1;
 }
 
-void Replay::Emit(Episode& episode, absl::Span<const float> successor,
-                  bool terminal) {
+void ReplayBuffer::Emit(Episode& episode, absl::Span<const float> successor,
+                        bool terminal) {
   double reward = 0;
   double discount = 1;
   for (const Step& step : episode.waiting) {
@@ -65,12 +65,12 @@ void Replay::Emit(Episode& episode, absl::Span<const float> successor,
   episode.waiting.erase(episode.waiting.begin());
 }
 
-void Replay::EmitAll(Episode& episode, absl::Span<const float> successor,
-                     bool terminal) {
+void ReplayBuffer::EmitAll(Episode& episode, absl::Span<const float> successor,
+                           bool terminal) {
   while (!episode.waiting.empty()) Emit(episode, successor, terminal);
 }
 
-void Replay::CutOff(Episode& episode) {
+void ReplayBuffer::CutOff(Episode& episode) {
   if (episode.waiting.empty()) return;
   if (episode.successor.empty()) {
     // Nobody knows what came of the last step, but the others led to it.
@@ -82,7 +82,7 @@ void Replay::CutOff(Episode& episode) {
   EmitAll(episode, episode.successor, /*terminal=*/false);
 }
 
-void Replay::ForgetSilentEpisodes() {
+void ReplayBuffer::ForgetSilentEpisodes() {
   // At most half of them can have been seen since.
   const int64_t recently = seen_ - spec_.episodes / 2;
   for (auto entry = episodes_.begin(); entry != episodes_.end();) {
@@ -95,7 +95,7 @@ void Replay::ForgetSilentEpisodes() {
   }
 }
 
-void Replay::Add(const Transition& step, bool is_new) {
+void ReplayBuffer::Add(const Transition& step, bool is_new) {
   const std::pair key(step.robot, step.demonstrated);
   if (std::ssize(episodes_) >= spec_.episodes && !episodes_.contains(key))
     ForgetSilentEpisodes();
@@ -136,7 +136,7 @@ void Replay::Add(const Transition& step, bool is_new) {
   episodes_.erase(key);
 }
 
-void Replay::Skip(const Transition& step) {
+void ReplayBuffer::Skip(const Transition& step) {
   ++masked_;
   const auto entry = episodes_.find({step.robot, step.demonstrated});
   if (entry == episodes_.end()) return;
@@ -144,7 +144,8 @@ void Replay::Skip(const Transition& step) {
   episodes_.erase(entry);
 }
 
-void Replay::Draw(int64_t rows, Random& random, ReplayBatch& batch) const {
+void ReplayBuffer::Draw(int64_t rows, Random& random,
+                        ReplayBatch& batch) const {
   const int64_t features = spec_.features;
   for (Tensor* tensor : {&batch.observations, &batch.successors}) {
     tensor->shape = {1, rows, features};
@@ -168,31 +169,25 @@ void Replay::Draw(int64_t rows, Random& random, ReplayBatch& batch) const {
   }
 }
 
-double Replay::ReturnScale() const {
+double ReplayBuffer::ReturnScale() const {
   // A rare reward adds little to the deviation, and would be blown up by it.
   constexpr double kMostDeviations = 5;
   return std::max(std::sqrt(returns_.Variance(0)),
                   largest_return_ / kMostDeviations);
 }
 
-void Replay::Save(NumberWriter& writer) const {
+void ReplayBuffer::Save(NumberWriter& writer) const {
   writer.Whole(masked_);
   writer.Real(largest_return_);
-  for (const Moments* moments : {&returns_, &rewards_, &changes_}) {
-    writer.Real(moments->count);
-    writer.Real(moments->mean[0]);
-    writer.Real(moments->squares[0]);
-  }
+  for (const Moments* moments : {&returns_, &rewards_, &changes_})
+    writer.Sums(*moments);
 }
 
-void Replay::Restore(NumberReader& reader) {
-  masked_ = static_cast<int64_t>(reader.Whole() & (~uint64_t{0} >> 2));
+void ReplayBuffer::Restore(NumberReader& reader) {
+  masked_ = reader.Count();
   largest_return_ = reader.Real();
-  for (Moments* moments : {&returns_, &rewards_, &changes_}) {
-    moments->count = std::max(reader.Real(), 0.0);
-    moments->mean[0] = reader.Real();
-    moments->squares[0] = std::max(reader.Real(), 0.0);
-  }
+  for (Moments* moments : {&returns_, &rewards_, &changes_})
+    reader.Sums(*moments);
 }
 
 }  // namespace reflexd::learn

@@ -39,9 +39,9 @@ struct ReplaySpec {
 // Joins each robot's transitions into rows, and keeps the latest of them. As in
 // RLPD and HIL-SERL, what a person has shown is kept apart, and gives half of
 // each batch.
-class Replay {
+class ReplayBuffer {
  public:
-  explicit Replay(const ReplaySpec& spec);
+  explicit ReplayBuffer(const ReplaySpec& spec);
 
   // Its sizes must be the spec's, and its values finite. One from before a
   // restart is not new, since the statistics have counted it.

@@ -13,10 +13,11 @@ namespace reflexd::learn {
 // Deals some items out in batches, shuffled anew for each epoch. All batches
 // have one size, so an epoch's last may repeat some items of the one before.
 template <typename Item>
-class Sweep {
+class Minibatches {
  public:
-  Sweep() = default;
-  Sweep(std::vector<Item> items, int64_t batch, int64_t epochs, uint64_t seed)
+  Minibatches() = default;
+  Minibatches(std::vector<Item> items, int64_t batch, int64_t epochs,
+              uint64_t seed)
       : items_(std::move(items)),
         batch_(std::min<int64_t>(batch, std::ssize(items_))),
         epochs_left_(epochs),

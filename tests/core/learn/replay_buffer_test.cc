@@ -1,4 +1,4 @@
-#include "core/learn/replay.h"
+#include "core/learn/replay_buffer.h"
 
 #include <array>
 #include <set>
@@ -12,7 +12,7 @@ namespace {
 using ReplayRow = std::array<float, 4>;
 
 // Steps are named by their observation, and their usual reward is 1.
-class ReplayTest : public testing::Test {
+class ReplayBufferTest : public testing::Test {
  protected:
   void Add(float observation, Transition step = {.follows = true},
            std::vector<float> next = {}) {
@@ -39,19 +39,19 @@ class ReplayTest : public testing::Test {
     return rows;
   }
 
-  Replay replay_{{.features = 1,
-                  .actions = 1,
-                  .own_rows = 8,
-                  .shown_rows = 8,
-                  .episodes = 4,
-                  .horizon = 2,
-                  .gamma = 0.5}};
+  ReplayBuffer replay_{{.features = 1,
+                        .actions = 1,
+                        .own_rows = 8,
+                        .shown_rows = 8,
+                        .episodes = 4,
+                        .horizon = 2,
+                        .gamma = 0.5}};
 };
 
 using testing::_;
 using testing::ElementsAre;
 
-TEST_F(ReplayTest, OnlyATrueEndHasNoValueAfterIt) {
+TEST_F(ReplayBufferTest, OnlyATrueEndHasNoValueAfterIt) {
   Add(1, {});
   Add(11, {.robot = 1});
   Add(2);
@@ -64,7 +64,8 @@ TEST_F(ReplayTest, OnlyATrueEndHasNoValueAfterIt) {
   EXPECT_EQ(replay_.masked(), 0);
 }
 
-TEST_F(ReplayTest, AStepWithoutASuccessorIsMaskedAndOthersBootstrapFromIt) {
+TEST_F(ReplayBufferTest,
+       AStepWithoutASuccessorIsMaskedAndOthersBootstrapFromIt) {
   Add(1, {});
   Add(2, {.follows = true, .truncated = true});
   Add(11, {});
@@ -75,7 +76,7 @@ TEST_F(ReplayTest, AStepWithoutASuccessorIsMaskedAndOthersBootstrapFromIt) {
   EXPECT_EQ(replay_.masked(), 2);
 }
 
-TEST_F(ReplayTest, RewardsThatJumpGiveRowsOfOneStep) {
+TEST_F(ReplayBufferTest, RewardsThatJumpGiveRowsOfOneStep) {
   Add(1, {.reward = 5});
   Add(2, {.follows = true, .reward = -5});
   Add(3, {.follows = true, .reward = 4});
@@ -83,14 +84,14 @@ TEST_F(ReplayTest, RewardsThatJumpGiveRowsOfOneStep) {
               ElementsAre(ReplayRow{1, 5, 0.5, 2}, ReplayRow{2, -5, 0.5, 3}));
 }
 
-TEST_F(ReplayTest, ThePolicyGetsNoCreditForARescue) {
+TEST_F(ReplayBufferTest, ThePolicyGetsNoCreditForARescue) {
   Add(1, {});
   Add(2, {.follows = true, .truncated = true, .overridden = true}, {3});
   EXPECT_THAT(Rows(),
               ElementsAre(ReplayRow{1, 1, 0.5, 2}, ReplayRow{2, 1, 0.5, 3}));
 }
 
-TEST_F(ReplayTest, WhatAPersonShowedOutlastsTheRestAndFillsHalfOfABatch) {
+TEST_F(ReplayBufferTest, WhatAPersonShowedOutlastsTheRestAndFillsHalfOfABatch) {
   for (const float x : {-1, -2})
     Add(x, {.terminated = true, .demonstrated = true});
   for (const float x : {-3, -4})
@@ -103,7 +104,7 @@ TEST_F(ReplayTest, WhatAPersonShowedOutlastsTheRestAndFillsHalfOfABatch) {
   for (const ReplayRow& row : Rows()) EXPECT_TRUE(row[0] < 0 || row[0] > 12);
 }
 
-TEST_F(ReplayTest, RobotsThatVanishAreCutOff) {
+TEST_F(ReplayBufferTest, RobotsThatVanishAreCutOff) {
   for (uint64_t robot = 0; robot < 100; ++robot) Add(1, {.robot = robot});
   EXPECT_TRUE(replay_.empty());
   EXPECT_GE(replay_.masked(), 96);
