@@ -4,7 +4,8 @@ import base64
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -33,6 +34,27 @@ def weights_digest(graph: onnx.GraphProto) -> str:
 def annotate(model: onnx.ModelProto, entries: dict[str, str]) -> None:
     for key, value in entries.items():
         model.metadata_props.add(key=PREFIX + key, value=value)
+
+
+def annotate_states(model: onnx.ModelProto, initial: Mapping[str, ArrayLike]) -> None:
+    """Each of these inputs is fed by the output that has "next_" before its name."""
+    for name, values in initial.items():
+        annotate(model, {f"state.{name}": f"next_{name}"})
+        if np.asarray(values).any():
+            annotate(model, {f"initial.{name}": encode_floats(values)})
+
+
+def annotate_example(
+    model: onnx.ModelProto,
+    inputs: Mapping[str, NDArray[Any]],
+    outputs: Mapping[str, NDArray[Any]],
+) -> None:
+    """Each array is [steps, rows, ...]."""
+    steps, rows = map(str, next(iter(inputs.values())).shape[:2])
+    entries = {"weights": weights_digest(model.graph), "steps": steps, "rows": rows}
+    entries |= {f"input.{name}": encode_floats(x) for name, x in inputs.items()}
+    entries |= {f"output.{name}": encode_floats(x) for name, x in outputs.items()}
+    annotate(model, {f"example.{key}": text for key, text in entries.items()})
 
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, str]:

@@ -40,8 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="reflexd-convert",
         description="Turns TorchScript, a .pt2, or a checkpoint of rsl_rl, rl_games, "
         "Stable-Baselines3 or LeRobot into an ONNX file that Reflexd checks at each "
-        "upload. "
-        "With --robot, that file takes sensors and gives joint targets.",
+        "upload. With --robot, that file takes sensors and gives joint targets.",
         allow_abbrev=False,
     )
     # Otherwise argparse takes a bound such as -1/-2 for an option.

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from reflexd.convert._errors import ConversionError, brief
 
-# The pickled number with which torch.save began a file before PyTorch 1.6.
-_LEGACY_SIGNATURE = b"\x80\x02\x8a\x0a\x6c\xfc"
-_ZIP_SIGNATURE = b"PK\x03\x04"
+# Part of the pickled number with which torch.save began a file before PyTorch 1.6.
+LEGACY_NUMBER = b"\x8a\x0a\x6c\xfc"
+_LEGACY_SIGNATURE = b"\x80\x02" + LEGACY_NUMBER
+ZIP_SIGNATURE = b"PK\x03\x04"
 _LEROBOT_FILES = ("config.json", "model.safetensors")
 
 
@@ -46,7 +47,7 @@ def kind_of(path: Path) -> Kind | None:
         head = _head(path) if path.is_file() else b""
         if head.startswith(_LEGACY_SIGNATURE):
             return Kind.CHECKPOINT
-        if not head.startswith(_ZIP_SIGNATURE):
+        if not head.startswith(ZIP_SIGNATURE):
             return None
         with zipfile.ZipFile(path) as archive:
             members = archive.namelist()
@@ -106,7 +107,7 @@ def checked_kind_of(path: Path) -> Kind:
     except OSError as error:
         raise ConversionError(f"it cannot be read: {error.strerror}") from None
     check_is_no_stand_in(head)
-    if _ZIP_SIGNATURE.startswith(head[:4]):
+    if ZIP_SIGNATURE.startswith(head[:4]):
         _check_checksums(path)
     if kind := kind_of(path):
         return kind

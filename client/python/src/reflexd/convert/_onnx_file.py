@@ -3,11 +3,18 @@
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import torch
+from numpy.typing import NDArray
 
-from reflexd.convert._annotations import annotate, encode_floats, weights_digest
+from reflexd.convert._annotations import (
+    annotate,
+    annotate_example,
+    annotate_states,
+    encode_floats,
+)
 from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._example import Example
 from reflexd.convert._normalizers import find_statistics
@@ -27,8 +34,9 @@ class UnsupportedOperatorError(ConversionError):
         self.name = name
 
 
-def _floats(tensor: torch.Tensor) -> str:
-    return encode_floats(tensor.detach().float().numpy())
+def _array(tensor: torch.Tensor) -> NDArray[Any]:
+    values: NDArray[Any] = tensor.detach().float().numpy()
+    return values
 
 
 def state_names(policy: Policy, program: Program) -> list[str]:
@@ -129,13 +137,14 @@ def export_graph(
 
 def add_example(model: onnx.ModelProto, example: Example) -> None:
     """The example's tensors are those of the graph's first inputs and outputs."""
-    graph, (steps, rows) = model.graph, example.inputs[0].shape[:2]
-    entries = {"weights": weights_digest(graph), "steps": str(steps), "rows": str(rows)}
-    for port, tensor in zip(graph.input, example.inputs, strict=False):
-        entries[f"input.{port.name}"] = _floats(tensor)
-    for port, tensor in zip(graph.output, example.outputs, strict=False):
-        entries[f"output.{port.name}"] = _floats(tensor)
-    annotate(model, {f"example.{key}": text for key, text in entries.items()})
+    inputs, outputs = (
+        {port.name: _array(x) for port, x in zip(ports, tensors, strict=False)}
+        for ports, tensors in (
+            (model.graph.input, example.inputs),
+            (model.graph.output, example.outputs),
+        )
+    )
+    annotate_example(model, inputs, outputs)
 
 
 def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelProto:
@@ -144,14 +153,11 @@ def to_onnx(policy: Policy, program: Program, example: Example) -> onnx.ModelPro
     outputs = [*policy.outputs, *(f"next_{name}" for name in states)]
     arguments = [*example.inputs_at(0, 0), *(x.initial.clone() for x in program.states)]
     model = export_graph(program, arguments, inputs, outputs)
-    entries = {}
-    for name, state in zip(states, program.states, strict=True):
-        entries[f"state.{name}"] = f"next_{name}"
-        if state.initial.any():
-            entries[f"initial.{name}"] = _floats(state.initial)
+    initial = (_array(state.initial) for state in program.states)
+    annotate_states(model, dict(zip(states, initial, strict=True)))
     for number, each in enumerate(find_statistics(policy.module)):
         if each.count > 0:
-            entries[f"normalizer.{number}"] = f"{each.count!r} {_floats(each.mean)}"
-    annotate(model, entries)
+            text = f"{each.count!r} {encode_floats(_array(each.mean))}"
+            annotate(model, {f"normalizer.{number}": text})
     add_example(model, example)
     return model

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from reflexd.convert._errors import ConversionError, brief
+from reflexd.convert._kinds import ZIP_SIGNATURE
 
 
 class Record:
@@ -175,7 +176,7 @@ def _check_is_no_program(file: IO[bytes]) -> None:
     """`torch.load` would pass TorchScript on to its own loader, and unpack a tar."""
     head = file.read(512)
     file.seek(0)
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(ZIP_SIGNATURE):
         with zipfile.ZipFile(file) as archive:
             names = [name.lower() for name in archive.namelist()]
         file.seek(0)

@@ -16,7 +16,7 @@ from reflexd.convert._annotations import Converted
 from reflexd.convert._capture import capture
 from reflexd.convert._errors import ConversionError, brief
 from reflexd.convert._example import check_program, make_example
-from reflexd.convert._kinds import Kind, checked_kind_of, is_lerobot
+from reflexd.convert._kinds import LEGACY_NUMBER, Kind, checked_kind_of, is_lerobot
 from reflexd.convert._memory import Memory
 from reflexd.convert._onnx_file import UnsupportedOperatorError, state_names, to_onnx
 from reflexd.convert._options import Options
@@ -35,7 +35,7 @@ def _read_checkpoint(path: Path, options: Options) -> Policy:
     with path.open("rb") as file:
         start = file.read(16)
         file.seek(0)
-        is_plain_pickle = start.startswith(b"\x80") and b"\x8a\x0a\x6c\xfc" not in start
+        is_plain_pickle = start.startswith(b"\x80") and LEGACY_NUMBER not in start
         saved = load_pickle(file.read()) if is_plain_pickle else load_checkpoint(file)
     if isinstance(saved, dict):
         for reader in (_rsl_rl, _rl_games):

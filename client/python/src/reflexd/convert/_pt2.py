@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from reflexd.convert._errors import ConversionError
-from reflexd.convert._modules import Call, for_one_robot, policy_of
+from reflexd.convert._forward import Call, for_one_robot
+from reflexd.convert._modules import policy_of
 from reflexd.convert._onnx_file import UnsupportedOperatorError
 from reflexd.convert._options import Options
 from reflexd.convert._pickles import load_checkpoint

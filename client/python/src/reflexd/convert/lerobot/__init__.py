@@ -37,11 +37,8 @@ def _converted(folder: Folder, options: Options) -> Converted:
 
 def convert_folder(path: Path, options: Options) -> Converted:
     folder = read_folder(path, options)
-    if (
-        not 0
-        < (1 if options.control_period is None else options.control_period)
-        < math.inf
-    ):
+    period = options.control_period
+    if period is not None and not 0 < period < math.inf:
         raise ConversionError("the control period must be a number of seconds above 0")
     try:
         return _converted(folder, options)

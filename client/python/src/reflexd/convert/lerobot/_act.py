@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 import torch
 
-from reflexd.convert._annotations import annotate
+from reflexd.convert._annotations import annotate_states
 from reflexd.convert._example import Example
 from reflexd.convert._onnx_file import add_example
 from reflexd.convert.lerobot._checkpoint import Checkpoint, Tensors
@@ -93,6 +93,6 @@ class Act(Network):
             [*self.input_names, *self._states],
             ["action", *(f"next_{name}" for name in self._states)],
         )
-        annotate(model, {f"state.{name}": f"next_{name}" for name in self._states})
+        annotate_states(model, self._states)
         add_example(model, example)
         return model

@@ -11,10 +11,9 @@ import onnx
 from reflexd.convert._annotations import (
     PREFIX,
     Converted,
-    annotate,
-    encode_floats,
+    annotate_example,
+    annotate_states,
     entries_under,
-    weights_digest,
 )
 from reflexd.convert._errors import ConversionError
 from reflexd.convert.robot._description import (
@@ -152,18 +151,8 @@ def _notices(robot: Robot, policy: OnnxPolicy) -> list[str]:
 def _build_model(robot: Robot, policy: OnnxPolicy) -> onnx.ModelProto:
     builder = build(robot, policy)
     model = builder.finish(like=policy.model)
-    inputs, outputs = make_example(robot, policy)
-    entries = {"example.weights": weights_digest(model.graph)}
-    entries["example.steps"], entries["example.rows"] = map(
-        str, outputs["kp"].shape[:2]
-    )
-    entries |= {f"example.input.{k}": encode_floats(x) for k, x in inputs.items()}
-    entries |= {f"example.output.{k}": encode_floats(x) for k, x in outputs.items()}
-    for name, initial in builder.initial_states.items():
-        entries[f"state.{name}"] = f"next_{name}"
-        if initial.any():
-            entries[f"initial.{name}"] = encode_floats(initial)
-    annotate(model, entries)
+    annotate_example(model, *make_example(robot, policy))
+    annotate_states(model, builder.initial_states)
     model.metadata_props.extend(
         x for x in policy.model.metadata_props if not x.key.startswith(PREFIX)
     )
