@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
 #include "client/cli/analysis_view.h"
 #include "client/cli/connection.h"
 #include "client/cli/csv_arguments.h"

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
-#include <optional>
 
 #include "client/cli/command.h"
 #include "client/cli/format_arguments.h"

@@ -111,7 +111,6 @@ class LearnCommand : public Command {
   absl::Status SetOption(const std::string& field, const std::string& text) {
     if (api::LearningSettings::descriptor()->FindFieldByName(field) != nullptr)
       return SetField(field, text, learning());
-
     if (field == "batch_size" || field == "epochs")
       RETURN_IF_ERROR(CheckCount(text));
     return SetField(field, text, settings());

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstdio>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "client/arrays/arrays.h"
 #include "client/arrays/moments.h"

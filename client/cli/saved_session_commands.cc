@@ -85,8 +85,7 @@ class ExportCommand : public Command {
       return Invalid(
           "the sessions are on versions %s, whose weights differ, and an "
           "RLtools state is for one model; choose one with --model-version, or "
-          "use "
-          "--format reflexd",
+          "use --format reflexd",
           absl::StrJoin(versions, ", "));
     }
     ASSIGN_OR_RETURN(

@@ -1,11 +1,9 @@
 // `sessions` and `close`.
 
 #include <algorithm>
-#include <cstdio>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "client/cli/connection.h"
 #include "client/cli/output.h"
 #include "core/base/status.h"

@@ -1,7 +1,5 @@
 // `train`.
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
 #include "client/cli/csv_arguments.h"
 #include "client/cli/job_start.h"
 #include "client/cli/job_view.h"

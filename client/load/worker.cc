@@ -34,9 +34,9 @@ struct LoadWorker::Stream {
   client::StepStream steps;
 
   Time first_tick;
-  Time due;         // When the latest message was to be sent.
-  Time idle_since;  // When the latest reply came, or the hold that it asked
-                    // ends.
+  Time due;  // When the latest message was to be sent.
+  // When the latest reply came, or when the hold that it asked for ends.
+  Time idle_since;
   bool has_sent = false;  // Flat out, even the shortest run sends one message.
   bool awaiting_reply = false;
   bool ended = false;
@@ -179,7 +179,7 @@ void LoadWorker::Sweep(Time now) {
                                 : SweepAt(stream->idle_since);
     }
   }
-  // Each looks at every stream.
+  // A sweep looks at every stream, so sweeps must not come too often.
   if (streams_.size() > 1)
     sweep_at_ = std::max(sweep_at_, now + kBetweenSweeps);
 }

@@ -69,7 +69,6 @@ class Networks {
   Network& actor() { return actor_; }
   Network& critics() { return critics_; }
   Temperature& temperature() { return temperature_; }
-
   // The losses, the norm and the entropy of the latest updates.
   const Figures& figures() const { return figures_; }
 

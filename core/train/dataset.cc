@@ -50,6 +50,13 @@ absl::Status CheckWhole(const std::string& name, const Tensor& array,
 
 }  // namespace
 
+std::string RowArrayName(const Graph& graph, std::string name) {
+  while (std::ranges::count(graph.inputs(), name, &Port::name) > 0 ||
+         std::ranges::count(graph.outputs(), name, &Port::name) > 0)
+    name += '_';
+  return name;
+}
+
 class Dataset::Reader {
  public:
   Reader(Arrays arrays, const Plan& plan)
@@ -215,7 +222,7 @@ class Dataset::Reader {
   // Those actions are samples, perhaps of a policy that had learned nothing
   // yet.
   absl::Status LeaveOutExploring(std::vector<std::string>& notices) {
-    const std::string name = BesidePorts("explored");
+    const std::string name = RowArrayName(*plan_.graph, "explored");
     ASSIGN_OR_RETURN(const std::vector<float> explored, ReadPerRow(name, 0));
     int64_t rows = 0;
     for (size_t i = 0; i < explored.size(); ++i) {
@@ -235,15 +242,6 @@ class Dataset::Reader {
     return absl::OkStatus();
   }
 
-  // A port keeps its name, so a recording's own array may have a suffix.
-  std::string BesidePorts(std::string name) const {
-    const Graph& graph = *plan_.graph;
-    while (std::ranges::count(graph.inputs(), name, &Port::name) > 0 ||
-           std::ranges::count(graph.outputs(), name, &Port::name) > 0)
-      name += '_';
-    return name;
-  }
-
   // Each column of a whole recording begins with a reset or a state.
   void NoteCutSequences(const Tensor& state_index,
                         std::vector<std::string>& notices) const {
@@ -261,16 +259,16 @@ class Dataset::Reader {
   }
 
   absl::Status ReadGivenStates(std::vector<std::string>& notices) {
-    const std::string index_name = BesidePorts("state_index");
+    const std::string index_name = RowArrayName(*plan_.graph, "state_index");
     if (plan_.state_size() == 0 || !arrays_.contains(index_name))
       return absl::OkStatus();
     if (!Fits(arrays_[index_name], {1})) return Misfit(index_name, {});
     const Tensor index = std::move(arrays_.extract(index_name).mapped());
     NoteCutSequences(index, notices);
-    const std::string name = BesidePorts("states");
+    const std::string name = RowArrayName(*plan_.graph, "states");
     if (std::ranges::max(index.values) < 0) {
       arrays_.erase(name);
-      arrays_.erase(BesidePorts("state_sizes"));
+      arrays_.erase(RowArrayName(*plan_.graph, "state_sizes"));
       return absl::OkStatus();
     }
 
@@ -287,7 +285,8 @@ class Dataset::Reader {
     RETURN_IF_ERROR(
         CheckWhole(index_name, index, -1, static_cast<float>(count - 1)));
     std::vector<float> sizes(count, static_cast<float>(width));
-    if (auto given = arrays_.extract(BesidePorts("state_sizes"))) {
+    if (auto given =
+            arrays_.extract(RowArrayName(*plan_.graph, "state_sizes"))) {
       RETURN_IF_ERROR(CheckWhole(given.key(), given.mapped(), 0,
                                  static_cast<float>(width)));
       sizes = std::move(given.mapped().values);

@@ -61,4 +61,8 @@ class Dataset {
   std::shared_ptr<const Tensor> states_;  // What those point into. May be null.
 };
 
+// What a recording calls an array such as "mask", which is no port's. A port
+// keeps its name, so that array may have a suffix.
+std::string RowArrayName(const Graph& graph, std::string name);
+
 }  // namespace reflexd

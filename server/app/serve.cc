@@ -96,7 +96,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
       std::max(2 * options.max_upload_bytes, int64_t{1} << 30));
   StepStream stored_steps(Recorder::kStore);
   StepStream latest_steps(Recorder::kMemory);
-  OutcomeProducer outcomes;
+  OutcomeStream outcomes;
   Shadows shadows(dispatcher, catalog.options().recent);
   ExplorationStream explored_steps;
   ExperienceLog log(

@@ -36,6 +36,13 @@ Shape WithLeading(const Shape& leading, absl::Span<const int64_t> row) {
   return shape;
 }
 
+// A request need state no shape, and axes of length 1 may come or go.
+bool Fits(absl::Span<const int64_t> stated, Shape wanted) {
+  Shape long_axes(stated.begin(), stated.end());
+  for (Shape* shape : {&long_axes, &wanted}) std::erase(*shape, 1);
+  return stated.empty() || long_axes == wanted;
+}
+
 absl::StatusOr<AnalysisBatch> BatchOfInputs(
     const std::string& model, const Version& version,
     absl::Span<const InputTensor> inputs) {
@@ -68,12 +75,7 @@ class RowAnnotations {
   // Takes them out of `inputs`.
   RowAnnotations(const Graph& graph, std::vector<InputTensor>& inputs) {
     for (const char* kind : {"mask", "resets", "weights"}) {
-      // As in a recording, a port keeps its name and these get a suffix.
-      std::string name = kind;
-      while (std::ranges::count(graph.inputs(), name, &Port::name) > 0 ||
-             std::ranges::count(graph.outputs(), name, &Port::name) > 0) {
-        name += '_';
-      }
+      const std::string name = RowArrayName(graph, kind);
       const auto found = std::ranges::find(inputs, absl::string_view(name),
                                            &InputTensor::name);
       if (found == inputs.end()) continue;
@@ -108,11 +110,7 @@ class RowAnnotations {
     const Shape wanted = weights && std::ssize(values) == leading.back()
                              ? Shape{leading.back()}
                              : leading;
-    Shape long_axes = wanted;
-    Shape stated(shape.begin(), shape.end());
-    for (Shape* list : {&long_axes, &stated}) std::erase(*list, 1);
-    if (std::ssize(values) != ElementCount(wanted) ||
-        (!shape.empty() && stated != long_axes)) {
+    if (std::ssize(values) != ElementCount(wanted) || !Fits(shape, wanted)) {
       return Invalid("%s has %d values and shape %s where %s is needed",
                      Quote(found->second.name), values.size(), ShapeText(shape),
                      ShapeText(leading));
@@ -144,11 +142,7 @@ absl::StatusOr<Tensor> ArrayOfTarget(const InputTensor& given,
                    count, rows, ShapeText(row));
   }
   Shape shape = WithLeading(leading, row);
-  // Axes of length 1 may come or go.
-  Shape wanted = shape;
-  Shape stated(given.shape.begin(), given.shape.end());
-  for (Shape* list : {&wanted, &stated}) std::erase(*list, 1);
-  if (!given.shape.empty() && stated != wanted) {
+  if (!Fits(given.shape, shape)) {
     return Invalid("it has shape %s where %s and then %s is needed",
                    ShapeText(given.shape), ShapeText(leading), ShapeText(row));
   }

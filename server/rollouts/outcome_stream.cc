@@ -117,22 +117,22 @@ class HistoryBuilder {
 
 }  // namespace
 
-std::string OutcomeProducer::stream() const { return kOutcomeStream; }
+std::string OutcomeStream::stream() const { return kOutcomeStream; }
 
-StreamBounds OutcomeProducer::BoundsOf(
+StreamBounds OutcomeStream::BoundsOf(
     const api::ModelSettings& /*settings*/) const {
   return {.max_bytes = int64_t{32} << 20, .max_age = std::chrono::days(30)};
 }
 
-bool OutcomeProducer::IsFilling(Stepper& stepper) {
+bool OutcomeStream::IsFilling(Stepper& stepper) {
   return stepper.outcome_tally().IsFilling();
 }
 
-int64_t OutcomeProducer::TakeDropped(Stepper& stepper) {
+int64_t OutcomeStream::TakeDropped(Stepper& stepper) {
   return stepper.outcome_tally().TakeDropped();
 }
 
-void OutcomeProducer::Flush(Stepper& stepper, const Write& write) {
+void OutcomeStream::Flush(Stepper& stepper, const Write& write) {
   for (const OutcomePeriod& period : stepper.outcome_tally().Take()) {
     stored::OutcomeBlock record;
     record.set_canary_serial(period.canary_serial);

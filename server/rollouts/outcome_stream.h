@@ -13,7 +13,7 @@
 
 namespace reflexd {
 
-class OutcomeProducer final : public LogProducer {
+class OutcomeStream final : public LogProducer {
  public:
   std::string stream() const override;
   StreamBounds BoundsOf(const api::ModelSettings& settings) const override;

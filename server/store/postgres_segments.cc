@@ -25,17 +25,6 @@ std::string ArrayOfKeys(absl::Span<const uint32_t> keys) {
       std::vector<int64_t>(keys.begin(), keys.end()));
 }
 
-// The first column of the first row, or 0.
-absl::StatusOr<int64_t> IntegerFrom(Sql& database, const char* sql,
-                                    Sql::Arguments arguments) {
-  int64_t integer = 0;
-  RETURN_IF_ERROR(database.Run(sql, arguments, [&](const Sql::Row& row) {
-    integer = row.Integer(0);
-    return absl::OkStatus();
-  }));
-  return integer;
-}
-
 // Blocks of one replica, to be fetched together.
 struct BlockList {
   std::string replica;
@@ -125,24 +114,24 @@ absl::Status PostgresSegments::Trim(const StreamKey& key,
   return link_.Use([&](Sql& database) -> absl::Status {
     ASSIGN_OR_RETURN(
         const int64_t last_too_many,
-        IntegerFrom(database,
-                    "SELECT last_time FROM (SELECT last_time, sum(bytes) OVER "
-                    "(ORDER BY last_time DESC) AS newer FROM log_blocks "
-                    "WHERE " REFLEXD_IN_STREAM ") AS sums WHERE newer > $4 "
-                    "ORDER BY last_time DESC LIMIT 1",
-                    {key.model, key.generation, key.stream, bounds.max_bytes}));
+        database.Integer(
+            "SELECT last_time FROM (SELECT last_time, sum(bytes) OVER "
+            "(ORDER BY last_time DESC) AS newer FROM log_blocks "
+            "WHERE " REFLEXD_IN_STREAM ") AS sums WHERE newer > $4 "
+            "ORDER BY last_time DESC LIMIT 1",
+            {key.model, key.generation, key.stream, bounds.max_bytes}));
     const int64_t cutoff = std::max(bounds.Cutoff(), last_too_many + 1);
     for (int64_t deleted = kRowsDeletedAtOnce; deleted == kRowsDeletedAtOnce;) {
       ASSIGN_OR_RETURN(
           deleted,
-          IntegerFrom(database,
-                      "WITH gone AS (DELETE FROM log_blocks WHERE (replica, "
-                      "serial) IN (SELECT replica, serial FROM log_blocks "
-                      "WHERE " REFLEXD_IN_STREAM " AND last_time < $4 LIMIT $5 "
-                      "FOR UPDATE SKIP LOCKED) RETURNING 1) "
-                      "SELECT count(*) FROM gone",
-                      {key.model, key.generation, key.stream, cutoff,
-                       kRowsDeletedAtOnce}));
+          database.Integer(
+              "WITH gone AS (DELETE FROM log_blocks WHERE (replica, "
+              "serial) IN (SELECT replica, serial FROM log_blocks "
+              "WHERE " REFLEXD_IN_STREAM " AND last_time < $4 LIMIT $5 "
+              "FOR UPDATE SKIP LOCKED) RETURNING 1) "
+              "SELECT count(*) FROM gone",
+              {key.model, key.generation, key.stream, cutoff,
+               kRowsDeletedAtOnce}));
     }
     return absl::OkStatus();
   });
@@ -185,8 +174,7 @@ absl::Status PostgresSegments::AwaitReplicas(TimePoint deadline) {
       std::this_thread::sleep_for(pause);
       ASSIGN_OR_RETURN(
           const int64_t silent,
-          IntegerFrom(
-              database,
+          database.Integer(
               "SELECT count(*) FROM log_writers JOIN unnest($1::text[], "
               "$2::bigint[]) AS a (replica, number) USING (replica) "
               "WHERE flushed < number AND " REFLEXD_WRITER_IS_LIVE,
@@ -226,10 +214,10 @@ absl::Status PostgresSegments::AnswerWith(
     link_
         .Use([&](Sql& database) -> absl::Status {
           ASSIGN_OR_RETURN(
-              asked, IntegerFrom(database,
-                                 "SELECT asked FROM log_writers WHERE replica "
-                                 "= $1 AND asked > flushed",
-                                 {link_.replica()}));
+              asked,
+              database.Integer("SELECT asked FROM log_writers WHERE replica "
+                               "= $1 AND asked > flushed",
+                               {link_.replica()}));
           return absl::OkStatus();
         })
         .IgnoreError();
@@ -256,12 +244,12 @@ absl::Status PostgresSegments::OnRenewal(Sql& database) {
   if (const MutexLock lock(mutex_); !wake_) return absl::OkStatus();
   ASSIGN_OR_RETURN(
       const int64_t unanswered,
-      IntegerFrom(database,
-                  "INSERT INTO log_writers (replica, backend, renewed) "
-                  "VALUES ($1, pg_backend_pid(), now()) ON CONFLICT (replica) "
-                  "DO UPDATE SET backend = excluded.backend, renewed = now() "
-                  "RETURNING asked - flushed",
-                  {link_.replica()}));
+      database.Integer(
+          "INSERT INTO log_writers (replica, backend, renewed) "
+          "VALUES ($1, pg_backend_pid(), now()) ON CONFLICT (replica) "
+          "DO UPDATE SET backend = excluded.backend, renewed = now() "
+          "RETURNING asked - flushed",
+          {link_.replica()}));
   if (unanswered > 0) OnFlushWanted();
   return absl::OkStatus();
 }

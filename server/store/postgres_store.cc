@@ -252,12 +252,9 @@ class PostgresStore final : public SqlStore, public SharedStore {
     RETURN_IF_ERROR(
         database.Run("CREATE TABLE IF NOT EXISTS schema_versions (version "
                      "BIGINT PRIMARY KEY)"));
-    uint64_t version = 0;
-    RETURN_IF_ERROR(database.Run("SELECT max(version) FROM schema_versions", {},
-                                 [&](const Sql::Row& row) {
-                                   version = row.Integer(0);
-                                   return absl::OkStatus();
-                                 }));
+    ASSIGN_OR_RETURN(
+        uint64_t version,
+        database.Integer("SELECT max(version) FROM schema_versions"));
     RETURN_IF_ERROR(
         CheckSchemaVersion(version, std::size(kPostgresMigrations)));
     while (version < std::size(kPostgresMigrations)) {

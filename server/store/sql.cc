@@ -17,6 +17,15 @@ absl::StatusOr<std::string> Sql::Value(const char* sql, Arguments arguments) {
   return *std::move(value);
 }
 
+absl::StatusOr<int64_t> Sql::Integer(const char* sql, Arguments arguments) {
+  int64_t integer = 0;
+  RETURN_IF_ERROR(Run(sql, arguments, [&](const Row& row) {
+    integer = row.Integer(0);
+    return absl::OkStatus();
+  }));
+  return integer;
+}
+
 absl::Status Sql::Transaction(const std::function<absl::Status()>& body) {
   RETURN_IF_ERROR(Begin());
   absl::Status status = body();

@@ -41,6 +41,8 @@ class Sql {
   virtual absl::Status RunScript(const std::string& sql) = 0;
   // The first column of the first row, or NOT_FOUND.
   absl::StatusOr<std::string> Value(const char* sql, Arguments arguments = {});
+  // The first column of the only row, or 0 if there is none or it is null.
+  absl::StatusOr<int64_t> Integer(const char* sql, Arguments arguments = {});
   // Commits what `body` did, unless it fails.
   absl::Status Transaction(const std::function<absl::Status()>& body);
 

@@ -85,11 +85,6 @@ class ABSL_SCOPED_LOCKABLE FairLock {
   FairMutex& mutex_;
 };
 
-absl::StatusOr<int64_t> ReadNumber(Sql& database, const char* sql) {
-  ASSIGN_OR_RETURN(const std::string text, database.Value(sql));
-  return static_cast<int64_t>(std::stoll(text));
-}
-
 // Even a deletion needs room, since it is written to SQLite's log first. Three
 // things keep it possible on a full disk. The log can always be emptied,
 // because no transaction commits before its pages have room in the database.
@@ -214,7 +209,7 @@ class SqliteStore final : public SqlStore {
 
   static absl::Status Migrate(Sqlite& database) {
     ASSIGN_OR_RETURN(const int64_t number,
-                     ReadNumber(database, "PRAGMA user_version"));
+                     database.Integer("PRAGMA user_version"));
     const auto found = static_cast<uint32_t>(number);
     RETURN_IF_ERROR(CheckSchemaVersion(found, std::size(kMigrations)));
     // Only a new file takes these, and the second writes even to an old one.
@@ -337,16 +332,16 @@ class SqliteStore final : public SqlStore {
       if (sql == kRemoveOrphanChunks && uploads_in_stages_ > 0) continue;
       InPieces([&](Sql& database, int64_t rows) -> absl::StatusOr<int64_t> {
         RETURN_IF_ERROR(database.Run(sql, {rows}));
-        return ReadNumber(database, "SELECT changes()");
+        return database.Integer("SELECT changes()");
       });
     }
     InPieces([](Sql& database, int64_t pages) -> absl::StatusOr<int64_t> {
       constexpr char kFreePages[] = "PRAGMA freelist_count";
-      ASSIGN_OR_RETURN(const int64_t before, ReadNumber(database, kFreePages));
+      ASSIGN_OR_RETURN(const int64_t before, database.Integer(kFreePages));
       if (before == 0) return 0;
       RETURN_IF_ERROR(database.RunScript(
           absl::StrFormat("PRAGMA incremental_vacuum(%d)", pages)));
-      ASSIGN_OR_RETURN(const int64_t after, ReadNumber(database, kFreePages));
+      ASSIGN_OR_RETURN(const int64_t after, database.Integer(kFreePages));
       return before - after;
     });
     EmptyLog();  // Only then does the file shrink.

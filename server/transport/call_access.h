@@ -11,6 +11,11 @@
 
 namespace reflexd {
 
+// What a call ends with once the server takes no more requests.
+inline absl::Status StoppingError() {
+  return absl::UnavailableError("the server is stopping; connect again");
+}
+
 // Who makes a call, and whether they still may. Check it for each message, so
 // that withdrawing a token ends its streams.
 class CallAccess {

@@ -50,7 +50,6 @@ class Connection {
 
   // No two connections of a process have the same.
   uint64_t id() const { return id_; }
-  int descriptor() const { return descriptor_; }
   const std::string& source() const { return origin_.source; }
   ArrivalMeter& arrivals() { return arrivals_; }
   // Ends a call that ConnectionTable::Admit began. Thread-safe.

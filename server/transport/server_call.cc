@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "server/observe/clock.h"
 #include "server/observe/log.h"
 #include "server/transport/acceptor.h"
 #include "server/transport/call_access.h"
@@ -24,12 +25,6 @@ constexpr int kCallsAwaited = 8;
 constexpr size_t kMaxPublicRequestBytes = 4096;
 constexpr int64_t kMaxPublicStreams = 10'000;
 constexpr size_t kMaxUnheardCalls = 1000;
-
-TimePoint Now() { return std::chrono::steady_clock::now(); }
-
-absl::Status StoppingError() {
-  return absl::UnavailableError("the server is stopping; connect again");
-}
 
 }  // namespace
 
@@ -130,7 +125,7 @@ class ServerCall final : public RpcCall {
 
   uint64_t channel() const override { return channel_; }
   TimePoint arrived() const override {
-    return request_time_ ? *request_time_ : Now();
+    return request_time_ ? *request_time_ : Clock().Now();
   }
   Duration waited() const override { return waited_; }
   TimePoint deadline() const override { return deadline_; }
@@ -182,7 +177,7 @@ class ServerCall final : public RpcCall {
     if (outcome == absl::StatusCode::kResourceExhausted && loop_.IsBehind())
       loop_.NoteOverload();
     route_->outcomes[static_cast<int>(outcome)].Add();
-    route_->latency.Observe(Now() - *std::exchange(request_time_, {}));
+    route_->latency.Observe(Clock().Now() - *std::exchange(request_time_, {}));
   }
 
   absl::Status Authorize() {
@@ -214,7 +209,7 @@ class ServerCall final : public RpcCall {
   // Returns whether the call may go on. If not, it is finished.
   bool GoesOn(absl::Status status) {
     if (status.ok()) return true;
-    request_time_ = Now();
+    request_time_ = Clock().Now();
     Finish(std::move(status), nullptr);
     return false;
   }
@@ -237,7 +232,7 @@ class ServerCall final : public RpcCall {
     if (is_stream()) route_->open_streams.Add();
     if (!GoesOn(Admit())) return;
     const auto left = context_.deadline() - std::chrono::system_clock::now();
-    if (left < std::chrono::years(1)) deadline_ = Now() + left;
+    if (left < std::chrono::years(1)) deadline_ = Clock().Now() + left;
     handler_ = route_->make_handler();
     StartRead();
   }
@@ -270,11 +265,11 @@ class ServerCall final : public RpcCall {
         return handler_->OnRequestsEnd(*this);
       // A read fails alike for a stream that ended and one that was cut off.
       // Only on the first can anything still be sent.
-      request_time_ = Now();
+      request_time_ = Clock().Now();
       return stream_.SendInitialMetadata(probed_.tag());
     }
     if (!ok) return Finish(Invalid("the call sent no request"), nullptr);
-    request_time_ = Now();
+    request_time_ = Clock().Now();
     request_bytes_ = buffer_.Length();
     reply_bytes_ = 0;
     has_buffers_ = true;
@@ -295,7 +290,7 @@ class ServerCall final : public RpcCall {
 
   // Gives the handler the request that has been read.
   void Start(bool is_behind) {
-    waited_ = is_behind ? Now() - arrived() : Duration::zero();
+    waited_ = is_behind ? Clock().Now() - arrived() : Duration::zero();
     absl::Status parsed = ParseRequest(buffer_, handler_->request());
     parsed.ok() ? handler_->OnRequest(*this)
                 : handler_->OnBadRequest(*this, std::move(parsed));

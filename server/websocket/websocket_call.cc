@@ -22,10 +22,6 @@ namespace {
 // What openpi's server closes with after any error.
 constexpr int kInternalErrorCode = 1011;
 
-absl::Status StoppingError() {
-  return absl::UnavailableError("the server is stopping; connect again");
-}
-
 // openpi's client sends a token as "Api-Key TOKEN".
 std::string AsBearer(absl::string_view authorization) {
   constexpr absl::string_view kScheme = "api-key ";

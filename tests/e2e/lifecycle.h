@@ -10,17 +10,12 @@
 #include "tests/e2e/harness.h"
 #include "tests/e2e/model_client.h"
 #include "tests/support/graphs.h"
+#include "tests/support/sanitizers.h"
 
 namespace reflexd {
 
 inline constexpr int64_t kFeatures = 3;
 inline constexpr int64_t kActions = 2;
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-inline constexpr bool kSanitized = true;
-#else
-inline constexpr bool kSanitized = false;
-#endif
 
 // A Standardize layer that has learned nothing, and then `layers`. By
 // convention, tests upload the policy with seed n as version n.

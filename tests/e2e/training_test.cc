@@ -529,7 +529,7 @@ TEST_F(TrainingTest, EachCorpusModelGetsNearerToNewTargets) {
 
 TEST_F(TrainingTest, AFreshGruLearnsRaptor) {
   SKIP_WITHOUT_CORPUS();
-  if (kSanitized) GTEST_SKIP() << "too much arithmetic for a sanitizer";
+  SKIP_UNDER_A_SANITIZER();
   Start({"--model", "raptor=" + ReadRltoolsCase("raptor").model_path});
   const auto flown = [&](int64_t count) {
     Tensor input = Tensor::Filled({32, count, 22}, 0);

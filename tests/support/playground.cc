@@ -90,11 +90,8 @@ void Playground::Step(absl::FunctionRef<void(const learn::Transition&)> take) {
     if (!robot.state.empty())
       Must(slab.Read(slots_[rows + row], absl::MakeSpan(robot.state)));
     ++robot.steps;
-    robot.rewards += outcome.reward;
     if (!outcome.terminated && !outcome.truncated) continue;
-    returns_.push_back(robot.rewards);
     robot.steps = 0;
-    robot.rewards = 0;
     robot.environment->Reset(random_);
   }
 }

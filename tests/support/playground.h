@@ -37,21 +37,16 @@ class Playground {
   // Steps each robot once.
   void Step(absl::FunctionRef<void(const learn::Transition&)> take);
 
-  // Of the episodes that have ended, in that order.
-  const std::vector<double>& returns() const { return returns_; }
-
  private:
   struct Robot {
     std::unique_ptr<Environment> environment;
     std::vector<float> state;
-    int64_t steps = 0;  // Of this episode, like the next.
-    double rewards = 0;
+    int64_t steps = 0;  // Of this episode.
   };
 
   Backend& backend_;
   Random random_;
   std::vector<Robot> robots_;
-  std::vector<double> returns_;
   std::unique_ptr<Executable> executable_;
   std::unique_ptr<Lane> lane_;
   std::vector<Slot> slots_;  // Each robot's state, and then each one's next.

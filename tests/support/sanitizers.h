@@ -3,9 +3,16 @@
 #include "gtest/gtest.h"
 
 // For a test that learns a whole task, which would take minutes there.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define SKIP_UNDER_A_SANITIZER() \
+  if (::reflexd::kSanitized)     \
   GTEST_SKIP() << "too much arithmetic for a sanitizer"
+
+namespace reflexd {
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr bool kSanitized = true;
 #else
-#define SKIP_UNDER_A_SANITIZER() static_cast<void>(0)
+inline constexpr bool kSanitized = false;
 #endif
+
+}  // namespace reflexd
