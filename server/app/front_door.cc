@@ -109,20 +109,18 @@ absl::Status FrontDoor::ServeProbes() {
   return absl::OkStatus();
 }
 
+void FrontDoor::Collect(MetricSink& sink) {
+  acceptor_->connections().Collect(sink);
+  budgets_.Collect(sink);
+  if (websocket_module_ == nullptr) return;
+  CollectRoute(websocket_route_, "openpi", "infer", /*is_stream=*/true, sink);
+}
+
 absl::StatusOr<FrontDoor::Metrics> FrontDoor::ServeMetrics(
     std::function<void(MetricSink&)> collect) {
   Metrics metrics;
   if (metrics_socket_ == nullptr) return metrics;
-  ASSIGN_OR_RETURN(metrics.server,
-                   MetricsServer::Start(
-                       [this, collect = std::move(collect)](MetricSink& sink) {
-                         collect(sink);
-                         acceptor_->connections().Collect(sink);
-                         budgets_.Collect(sink);
-                         if (websocket_module_ == nullptr) return;
-                         CollectRoute(websocket_route_, "openpi", "infer",
-                                      /*is_stream=*/true, sink);
-                       }));
+  ASSIGN_OR_RETURN(metrics.server, MetricsServer::Start(std::move(collect)));
   MetricsServer* const server = metrics.server.get();
   ASSIGN_OR_RETURN(
       metrics.listening,

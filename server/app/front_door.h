@@ -39,6 +39,10 @@ class FrontDoor {
   absl::StatusOr<std::unique_ptr<WebSocketDoor>> ServeWebSockets(
       Dispatcher& dispatcher);
 
+  // The metrics of connections, of calls' memory and of openpi's protocol. Any
+  // thread may call it, after Open.
+  void Collect(MetricSink& sink);
+
   HealthService& health() { return health_; }
   int64_t max_connections() const { return acceptor_->connections().limit(); }
   // Each is HOST:PORT with the port that was bound, or "off".

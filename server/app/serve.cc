@@ -111,6 +111,7 @@ absl::Status Listen(Catalog& catalog, Store& store, Devices& devices,
   CanaryWatch canaries(catalog, dispatcher, log);
   Router router;
   const MetricsSource collect = [&](MetricSink& sink) {
+    door.Collect(sink);
     router.Collect(sink);
     dispatcher.Collect(sink);
     jobs.Collect(sink);

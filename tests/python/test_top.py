@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pty
+import re
 import select
 import subprocess
 import threading
@@ -111,6 +112,10 @@ def test_the_requests_of_openpi_count(serve):
 
 
 def test_the_metrics_of_the_api_are_those_of_a_scrape(server):
+    def scraped():
+        return set(re.findall(r"^# TYPE (\w+)", server.metrics(), re.M))
+
+    before = scraped()  # The robot may add some meanwhile.
     with reflexd.Client(server.address) as client:
         found = client.models.metrics("reflexd_active_version", "reflexd_batch_rows")
         everything = {metric.name for metric in client.models.metrics()}
@@ -122,8 +127,7 @@ def test_the_metrics_of_the_api_are_those_of_a_scrape(server):
     assert len(found) == 4 and version.value == 1
     assert rows.bounds[0] == 1 and len(rows.counts) == len(rows.bounds) + 1
     assert rows.counts[0] == sum(rows.counts) > 0
-    scrape = server.metrics()
-    assert all(f"# TYPE {name} " in scrape for name in everything)
+    assert before <= everything <= scraped()
 
 
 def test_a_pipe_gets_plain_tables(server):
