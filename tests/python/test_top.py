@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import pty
+import re
 import select
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -92,7 +94,28 @@ def test_the_figures_are_those_of_the_fleet(server):
     assert busy["session"] == "busy\x1b"
 
 
+def test_the_requests_of_openpi_count(serve):
+    from openpi_support import ask, raw, url  # Without its client, this skips.
+
+    server = serve("--websocket-listen=127.0.0.1:0")
+    with reflexd.Client(server.address) as client:
+        client.models.upload("m", policy())
+    with raw(url(server, "m")) as socket, ThreadPoolExecutor(1) as pool:
+
+        def lively():
+            picture = pool.submit(top, server, "--json")
+            while not picture.done():
+                assert "actions" in ask(socket, {"input": np.ones(3)})
+            return json.loads(picture.result())["requests_per_second"]
+
+        wait_for("a picture with the robot's requests", lively)
+
+
 def test_the_metrics_of_the_api_are_those_of_a_scrape(server):
+    def scraped():
+        return set(re.findall(r"^# TYPE (\w+)", server.metrics(), re.M))
+
+    before = scraped()  # The robot may add some meanwhile.
     with reflexd.Client(server.address) as client:
         found = client.models.metrics("reflexd_active_version", "reflexd_batch_rows")
         everything = {metric.name for metric in client.models.metrics()}
@@ -104,8 +127,7 @@ def test_the_metrics_of_the_api_are_those_of_a_scrape(server):
     assert len(found) == 4 and version.value == 1
     assert rows.bounds[0] == 1 and len(rows.counts) == len(rows.bounds) + 1
     assert rows.counts[0] == sum(rows.counts) > 0
-    scrape = server.metrics()
-    assert all(f"# TYPE {name} " in scrape for name in everything)
+    assert before <= everything <= scraped()
 
 
 def test_a_pipe_gets_plain_tables(server):
