@@ -5,4 +5,5 @@ add_library(reflexd_backend_suite OBJECT
 add_library(reflexd::backend_suite ALIAS reflexd_backend_suite)
 reflexd_expose_headers(reflexd_backend_suite)
 target_link_libraries(reflexd_backend_suite 
-  PUBLIC reflexd::devices reflexd::formats reflexd::test_support reflexd::learn)
+  PUBLIC reflexd::cpu reflexd::devices reflexd::formats reflexd::test_support
+         reflexd::learn)
