@@ -71,7 +71,7 @@ struct Plan {
 // Offsets and the arena's size are multiples of this many floats: a cache line.
 inline constexpr int64_t kArenaAlignment = 16;
 inline constexpr int64_t kMaxArenaSize = int64_t{1} << 28;
-inline constexpr int64_t kMaxWorkPerRow = int64_t{1} << 40;
+inline constexpr int64_t kMaxWorkPerRow = int64_t{1} << 41;
 inline constexpr int64_t kMaxOpRuns = int64_t{1} << 22;
 
 absl::StatusOr<std::shared_ptr<const Plan>> MakePlan(
