@@ -205,17 +205,7 @@ class VectorSession::Impl {
       }
     }
     ++round_;
-    return again ? std::nullopt : std::optional(CheckKeepsItsKind());
-  }
-
-  // The server checks this too, unless it has lost the session.
-  absl::Status CheckKeepsItsKind() const {
-    if (!options_.explore || outputs.empty() ||
-        std::ssize(outputs.front().values) == reply_.outputs(0).values_size())
-      return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        "the action has changed its size, as when a learning job that turns "
-        "logits into an index starts or ends; open a new session");
+    return again ? std::nullopt : std::optional(absl::OkStatus());
   }
 
   Actions Finish() {
@@ -233,6 +223,8 @@ class VectorSession::Impl {
       if (!row.status.ok()) row.status = absl::OkStatus();
       row.step = request_.steps(i);
       row.version = reply_.versions(i);
+      if (options_.explore && row.version != 0)
+        request_.set_last_version(row.version);
       row.revision = reply_.revisions(i);
       row.started = reply_.started(i);
       row.clamped = i < reply_.clamped_size() ? reply_.clamped(i) : 0;

@@ -8,9 +8,9 @@
 namespace reflexd {
 namespace {
 
-// A block's only key. Versions for learning are below 2^31.
+// A block's only key. It keeps 31 bits of the version, which tell jobs apart.
 uint32_t ExplorationKey(uint64_t version, bool learner_has_it) {
-  return 2 * version + (learner_has_it ? 1 : 0);
+  return static_cast<uint32_t>(2 * version + (learner_has_it ? 1 : 0));
 }
 
 }  // namespace

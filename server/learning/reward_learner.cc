@@ -116,7 +116,6 @@ class RewardLearner final : public Learner {
 absl::Status RewardLearner::Initialize(const JobCheckpoint& start) {
   const bool is_new = job().state() == api::JOB_STATE_UNSPECIFIED;
   RETURN_IF_ERROR(CheckModelRemains());
-  job().set_exploring_version(LearningVersionNumber(job().id()));
   // Before the algorithm, whose buffer may take what memory is left.
   MemoryBudget::Share reading(context_.memory);
   std::optional<Arrays> shown;
@@ -131,6 +130,7 @@ absl::Status RewardLearner::Initialize(const JobCheckpoint& start) {
   ASSIGN_OR_RETURN(
       place_.version,
       explorations_.Load(job(), algorithm_->policy(), algorithm_->revision()));
+  job().set_exploring_version(place_.version->number());
 
   shape_.first_step = progress_.steps();
   builder_.emplace(shape_, [this](const auto& step) { return Take(step); });

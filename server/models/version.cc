@@ -34,6 +34,15 @@ uint64_t PortsId(const Graph& graph, const Interface& interface) {
   return ShortHash(text);
 }
 
+// For a single output, it is the size. So the numbers in replies stay short.
+uint64_t OutputSizesId(const Plan& plan) {
+  constexpr uint64_t kPrime = 999'983;
+  uint64_t id = 0;
+  for (const auto& port : plan.outputs)
+    id = (id * 1009 + port.size - 1) % kPrime + 1;
+  return id;
+}
+
 bool HaveSameLayout(const Graph& a, const Graph& b) {
   const auto same_port = [&](const Port& x, const Port& y) {
     return x.name == y.name && a.shape(x.value) == b.shape(y.value);
@@ -48,10 +57,6 @@ bool HaveSameLayout(const Graph& a, const Graph& b) {
 }
 
 }  // namespace
-
-uint64_t LearningVersionNumber(absl::string_view job_id) {
-  return kFirstLearningVersion + ShortHash(job_id) % kFirstLearningVersion;
-}
 
 Revision::Revision(uint64_t number, Graph graph)
     : number(number),
@@ -87,7 +92,8 @@ absl::StatusOr<VersionPtr> Version::LoadForLearning(
   ASSIGN_OR_RETURN(VersionPtr version,
                    LoadAs(Sha256Hex(absl::StrCat("learning ", job_id)),
                           std::move(plan), devices, options));
-  version->number_ = LearningVersionNumber(job_id);
+  version->number_ = version->output_sizes_id_ * kFirstLearningVersion +
+                     ShortHash(job_id) % kFirstLearningVersion;
   version->ready_to_explore_ = true;
   RETURN_IF_ERROR(version->SetWeights(std::move(policy), revision));
   return version;
@@ -111,6 +117,7 @@ Version::Version(Placement placement, Interface interface, std::string digest)
       plan_(executable().plan()),
       interface_(std::move(interface)),
       ports_id_(PortsId(graph(), interface_)),
+      output_sizes_id_(OutputSizesId(plan_)),
       digest_(std::move(digest)),
       uploaded_statistics_id_(StatisticsId(graph())),
       step_lanes_(executable()),

@@ -18,9 +18,13 @@
 namespace reflexd {
 
 // A job that learns from rewards serves its newest weights as a version that is
-// not stored. Its number is the same on every replica and after a restart.
+// not stored. Its number is the same on every replica and after a restart. The
+// billions are its Version::output_sizes_id, so that tokens and reports still
+// tell what kind of action a robot got when the job is gone.
 inline constexpr uint64_t kFirstLearningVersion = 1'000'000'000;
-uint64_t LearningVersionNumber(absl::string_view job_id);
+inline uint64_t OutputSizesIdOfLearning(uint64_t number) {
+  return number / kFirstLearningVersion;
+}
 inline bool IsLearningVersion(uint64_t number) {
   return number >= kFirstLearningVersion;
 }
@@ -111,6 +115,9 @@ class Version {
   // Equal for versions whose ports have the same names, shapes and elements. It
   // is the same in every release, since state tokens hold it.
   uint64_t ports_id() const { return ports_id_; }
+  // Equal for versions whose outputs have the same sizes. It is from 1 to a
+  // million, and the same in every release, since version numbers hold it.
+  uint64_t output_sizes_id() const { return output_sizes_id_; }
   // Whether one request's tensors suit both versions.
   bool HasSamePorts(const Version& other) const {
     return ports_id_ == other.ports_id_;
@@ -167,6 +174,7 @@ class Version {
   const bool recurrent_ = plan_.state_size() > 0;  // Each row asks, often.
   const Interface interface_;
   const uint64_t ports_id_;
+  const uint64_t output_sizes_id_;
   const std::string digest_;
   const uint32_t uploaded_statistics_id_;
   LanePool step_lanes_;

@@ -178,6 +178,7 @@ class StepHandler final : public Handler {
       request.chunk_output = message.chunk_output();
     request.explore = message.explore();
     request.simulated = message.simulated();
+    request.last_version = message.last_version();
     request.noise_key = message.noise_key();
     request.channel = call.channel();
     return absl::OkStatus();

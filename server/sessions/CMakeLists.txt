@@ -1,6 +1,6 @@
 reflexd_folder(sessions
-  SOURCES admission.cc backlog.cc batch_runner.cc commit.cc dispatcher.cc
-          dispatcher_metrics.cc evaluation_queue.cc fingerprint.cc
+  SOURCES action_kind.cc admission.cc backlog.cc batch_runner.cc commit.cc
+          dispatcher.cc dispatcher_metrics.cc evaluation_queue.cc fingerprint.cc
           exploring_feed.cc pacer.cc
           gathered_steps.cc hold_back.cc outcome_tally.cc outcomes.cc quota.cc
           recorder.cc replay.cc replica_lookup.cc session_manager.cc

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/ops/keyed_noise.h"
+#include "server/sessions/action_kind.h"
 #include "server/sessions/replica_lookup.h"
 #include "server/sessions/step_rules.h"
 #include "server/sessions/step_scan.h"
@@ -15,13 +14,6 @@
 
 namespace reflexd {
 namespace {
-
-std::string OutputSizesOf(const Version& version) {
-  return absl::StrJoin(version.plan().outputs, " and ",
-                       [](std::string* text, const auto& port) {
-                         absl::StrAppend(text, port.size);
-                       });
-}
 
 // Decides one job's rows, whose sessions it has claimed.
 class RowAdmission {
@@ -233,7 +225,8 @@ class RowAdmission {
       claim.episode_steps = origin.steps + 1;
     } else {
       const VersionPtr& next = choice_.ForNewEpisode(session.id);
-      if (request_.explore) RETURN_IF_ERROR(CheckKeepsItsKind(index, *next));
+      if (request_.explore)
+        RETURN_IF_ERROR(CheckKeepsItsKind(snapshot_, job_, index, *next));
       row.version = Hold(next);
       row.started = verdict == Verdict::kRestart || row.version->recurrent() ||
                     origin.version != nullptr;
@@ -250,36 +243,6 @@ class RowAdmission {
         (!row.started || snapshot_.bounds_change()))
       claim.replays_on = Hold(*origin.version);
     return absl::OkStatus();
-  }
-
-  // A job may turn logits into an index. Its start and its end move exploring
-  // sessions unasked, so they must not change what a robot's action means.
-  absl::Status CheckKeepsItsKind(size_t index, const Version& next) const {
-    const Session& session = *job_.claims.rows[index].session;
-    const Version* const last = session.version.get();
-    if (last == nullptr || last == &next || !session.last.explored ||
-        request_.version != 0 || !(last->learning() || next.learning()))
-      return absl::OkStatus();
-    // A new program may take over the ids of one that never closed them.
-    const uint32_t mark = request_.mark(index);
-    if (request_.reset(index) && request_.reports.empty() && mark != 0 &&
-        mark != session.last.mark)
-      return absl::OkStatus();
-    const std::string before = OutputSizesOf(*last);
-    const std::string after = OutputSizesOf(next);
-    if (before == after) return absl::OkStatus();
-    if (next.learning()) {
-      return absl::FailedPreconditionError(absl::StrFormat(
-          "a learning job has started whose policy has outputs of size %s, "
-          "where this session got %s; close the session and open a new one",
-          after, before));
-    }
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "its learning job has ended without activating its policy, and version "
-        "%d has outputs of size %s, where this session got %s; `reflexctl job "
-        "list` says why. Resume the job, activate its version, or close the "
-        "session and open a new one",
-        next.number(), after, before));
   }
 
   absl::StatusOr<Origin> OriginOf(size_t index, Verdict verdict) {

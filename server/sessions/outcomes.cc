@@ -95,6 +95,20 @@ bool IsOfAnotherRobot(const CountedReport& counted, const Outcome& outcome) {
          theirs != ours;
 }
 
+// Any of a report's versions, since the rows of one reply have the same ports.
+// Only its sessions still have a removed version, or that of a job that ended.
+const Version* ReportedVersion(const ModelSnapshot& snapshot,
+                               const Report& report,
+                               Outcomes::StandingOf standing_of) {
+  for (size_t row = 0; row < report.versions.size(); ++row) {
+    const uint64_t number = report.versions[row];
+    if (const Version* kept = snapshot.Kept(number)) return kept;
+    const Version* last = standing_of(row).version;
+    if (last != nullptr && last->number() == number) return last;
+  }
+  return nullptr;
+}
+
 // Row `index` of `rows`, or nothing if there are no values.
 absl::Span<const float> RowOf(absl::Span<const float> values, size_t rows,
                               size_t index) {
@@ -125,7 +139,8 @@ absl::Status Outcomes::ReadReport(const ModelSnapshot& snapshot,
   RETURN_IF_ERROR(CheckColumns(report, size));
   int64_t ended = 0;
   for (size_t row = 0; row < size; ++row) ended += Ends(report, row) ? 1 : 0;
-  RETURN_IF_ERROR(ReadDetails(snapshot, rows, report, ended, details));
+  RETURN_IF_ERROR(
+      ReadDetails(snapshot, rows, report, ended, details, standing_of));
 
   absl::Status status;
   auto episode = report.episodes.begin();
@@ -172,17 +187,16 @@ absl::Status Outcomes::ReadReport(const ModelSnapshot& snapshot,
 absl::Status Outcomes::ReadDetails(const ModelSnapshot& snapshot,
                                    const ReportedRows& rows,
                                    const Report& report, int64_t ended,
-                                   Details& details) {
+                                   Details& details, StandingOf standing_of) {
   details.final_observations.clear();
   details.executed.clear();
   if (report.final_observations.empty() && !report.executed)
     return absl::OkStatus();
-  // The rows of one reply have the same ports. If its versions have all been
-  // removed, nothing can use these tensors any more.
-  const auto number = std::ranges::find_if(
-      report.versions, [&](uint64_t n) { return snapshot.Kept(n) != nullptr; });
-  if (number == report.versions.end()) return absl::OkStatus();
-  const Version& version = *snapshot.Kept(*number);
+  const Version* const reported =
+      ReportedVersion(snapshot, report, standing_of);
+  // Nothing tells any more what these tensors hold.
+  if (reported == nullptr) return absl::OkStatus();
+  const Version& version = *reported;
   RETURN_IF_ERROR(order_.Prepare(version, rows.joints));
 
   if (report.executed) {

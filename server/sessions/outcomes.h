@@ -22,6 +22,9 @@ class Outcomes {
     uint64_t end = UINT64_MAX;
     uint64_t steps_here = 0;  // One more than its last step, if it is open.
     bool explored = false;    // As in LastStep.
+    // Of its last step, or null. The model need not have it any more.
+    const Version* version = nullptr;
+    VersionPtr held;  // That version, if the session has closed.
   };
   using StandingOf = absl::FunctionRef<Standing(size_t row)>;
 
@@ -47,7 +50,8 @@ class Outcomes {
                           Details& details, StandingOf standing_of);
   absl::Status ReadDetails(const ModelSnapshot& snapshot,
                            const ReportedRows& rows, const Report& report,
-                           int64_t ended, Details& details);
+                           int64_t ended, Details& details,
+                           StandingOf standing_of);
   absl::Status Add(const Outcome& outcome, const Standing& standing);
 
   std::vector<Outcome> fresh_;

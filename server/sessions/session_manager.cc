@@ -93,7 +93,9 @@ absl::StatusOr<int64_t> SessionManager::Close(
           standings[i] = {
               .counted = session->reported,
               .steps_here = session->open() ? session->last.number + 1 : 0,
-              .explored = session->last.explored};
+              .explored = session->last.explored,
+              .version = session->version.get(),
+              .held = session->version};
         }
         if (CloseIfOpen(table, now, *session)) ++closed;
       }));

@@ -38,6 +38,7 @@ struct StepRequest {
   bool explore = false;
   bool simulated = false;
   uint64_t noise_key = 0;
+  uint64_t last_version = 0;  // Of its robots' last actions; 0 if not given.
   TimePoint deadline = kNever;
   // Identifies its stream, or the connection of a single call. That is all
   // that tells two clients apart when they send no marks.

@@ -43,7 +43,8 @@ Outcomes::Standing StandingOfRow(const StepJob& job, size_t index) {
   const Session& session = *job.claims.rows[index].session;
   Outcomes::Standing standing{.counted = session.reported,
                               .end = row.step,
-                              .explored = session.last.explored};
+                              .explored = session.last.explored,
+                              .version = session.version.get()};
   if (session.version != nullptr) standing.steps_here = session.last.number + 1;
   if (row.repeated || job.request.reset(index)) return standing;
   const StateToken* token = job.scan.rows[index].token;

@@ -9,7 +9,7 @@
 //   shared, clamped                   print that fact of the last step
 //   reset
 //
-// Usage: scripted_robot MODEL ID [JOINT...]
+// Usage: scripted_robot [--explore] MODEL ID [JOINT...]
 
 #include <chrono>
 #include <cstdio>
@@ -59,9 +59,12 @@ void Report(Session& session, std::istream& words) {
 
 int main(int argc, char** argv) {
   const auto client = reflexd::client::Client::Connect({});
-  if (argc < 3 || !client.ok()) return 2;
-  Session session(*client, argv[1], argv[2],
-                  {.joints = {argv + 3, argv + argc}});
+  const bool explore = argc > 1 && std::string(argv[1]) == "--explore";
+  const std::vector<std::string> given(argv + (explore ? 2 : 1), argv + argc);
+  if (given.size() < 2 || !client.ok()) return 2;
+  Session session(
+      *client, given[0], given[1],
+      {.joints = {given.begin() + 2, given.end()}, .explore = explore});
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);

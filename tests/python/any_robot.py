@@ -93,15 +93,15 @@ class CppRobot:
 
 
 @contextlib.contextmanager
-def robot_on(kind, address, model="m", id="r", token=None, joints=None):
+def robot_on(kind, address, model="m", id="r", token=None, joints=None, explore=False):
     if kind != "cpp":
         with clients(kind) as connect:
-            yield PythonRobot(
-                connect(address, token=token).session(model, id, joints=joints)
-            )
+            client = connect(address, token=token)
+            yield PythonRobot(client.session(model, id, joints=joints, explore=explore))
         return
+    flags = ["--explore"] if explore else []
     with subprocess.Popen(
-        [program("scripted_robot"), model, id, *(joints or ())],
+        [program("scripted_robot"), *flags, model, id, *(joints or ())],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

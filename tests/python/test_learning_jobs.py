@@ -329,37 +329,6 @@ def test_logits_become_an_index_only_if_no_robot_reads_them(client, is_used):
             assert [robot.step([x]).item() for x in (-1, 1)] == [0, 1]
 
 
-def test_an_exploring_session_keeps_its_kind_of_action(serve):
-    def assert_refused(robots, cause):
-        for _ in range(2):
-            with pytest.raises(reflexd.FailedPreconditionError, match=cause):
-                robots.policy.step(robots.targets)
-            robots.policy.reset()
-
-    server = serve()
-    with reflexd.Client(server.address) as client:
-        client.models.upload("aim", linear(0, 0))
-        early, abandoned = Aiming(client, "early"), Aiming(client, "sim", seed=1)
-        for robots in (early, abandoned):
-            assert robots.policy.step(robots.targets).shape == (ROBOTS, 2)
-        job = client.learn("aim", "ppo", 10**6, discrete=True, **PPO)
-        assert_refused(early, "job has started")
-
-        robots = Aiming(client, "sim", reward=right_side)
-        robots.play(3 * ROBOTS)
-        client.training.cancel(job)
-        assert_refused(robots, "ended without activating")
-        client.training.resume(job)
-        robots.play(3 * ROBOTS)
-
-        client.training.cancel(job)
-        server.kill()
-        server.start()
-        assert_refused(robots, "learning job")
-        with Aiming(client, "new") as robots:
-            assert robots.policy.step(robots.targets).shape == (ROBOTS, 2)
-
-
 def test_ppo_masks_a_takeover_and_sac_learns_from_it(client):
     def person(targets):
         return np.float32(2 * np.sin(1000 * targets))

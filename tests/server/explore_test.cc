@@ -130,7 +130,7 @@ TEST_F(ExploreTest, OnlyExploringSessionsWithoutAVersionFollowTheJob) {
   const auto joined = Step({{"under way", {2}, 1}});
   EXPECT_THAT(joined->action(), ElementsAre(20));
   const RowResult& row = joined->result().rows[0];
-  EXPECT_EQ(row.version->number(), LearningVersionNumber("job"));
+  EXPECT_EQ(row.version, learning.get());
   EXPECT_EQ(row.revision, 3);
   EXPECT_TRUE(row.started);
   EXPECT_TRUE(

@@ -111,6 +111,7 @@ class Ledger:
         self._leading = (rows,) if has_row_axis else ()
         self.steps = 0  # That returned an action.
         self.versions = b""  # Of the last reply, packed.
+        self.last_version = 0  # One that ran a row of the last reply that had any.
         self.pending = b""  # As fields of a request.
         self._reported_at = 0
         self._running = np.zeros(rows, np.uint64)  # 0 for a refused row.
@@ -130,6 +131,7 @@ class Ledger:
             self.versions = versions
             self._running[:] = v1.EvaluateStepResponse.FromString(reply).versions[:]
             self._ran = self._running != 0
+            self.last_version = int(self._running.max()) or self.last_version
         for listed in resets:
             rows = np.asarray(listed)
             self._start[rows] = self.steps - 1

@@ -138,7 +138,6 @@ class Stepper(Generic[StreamT]):
         self.ledger = Ledger(states, has_row_axis)
         self._has_joints = bool(template.joints)
         self._explores = template.explore
-        self._action_size: int | None = None  # Known only if it explores.
         self._observation: _wire.Observation = ()  # Of the last step.
         self._resets: deque[Sequence[int]] = deque()  # Until a step succeeds.
         self._next_number = 0
@@ -196,14 +195,16 @@ class Stepper(Generic[StreamT]):
 
     def _origin(self, resets: Sequence[Sequence[int]], bare: bool) -> bytes:
         """The fields that say what rows start from. A bare request has no states."""
+        last = _wire.last_version(self.ledger.last_version) if self._explores else b""
         if bare:
             flags = bytearray(self._rows)
             for rows in resets:
                 for row in rows:
                     flags[row] = 1
-            return _wire.resets(bytes(flags))
+            return last + _wire.resets(bytes(flags))
         states = self._states_after(resets)
-        return _wire.resets(bytes(not state for state in states)) + _wire.states(states)
+        fresh = _wire.resets(bytes(not state for state in states))
+        return last + fresh + _wire.states(states)
 
     def step(self, inputs: Observed, timeout: float) -> Waits[StreamT, Floats]:
         """Sends the step until it has run."""
@@ -277,8 +278,6 @@ class Stepper(Generic[StreamT]):
             memory = self._memory_after(reply, numbers, observation, bare)
         memory = memory or self._memory_in_full(data, number, observation, resets)
         action = self._actions.read(reply)
-        if self._explores and action.size != self._action_size:
-            self._check_keeps_its_kind(action)
         # This thread or task may have been held up while the reply waited for it.
         if monotonic() > deadline:
             raise DeadlineExceededError(
@@ -297,16 +296,6 @@ class Stepper(Generic[StreamT]):
             self._note_delivery(reply, refused)
         self._server_is_current = not refused and _wire.MARKS in spans
         return action
-
-    def _check_keeps_its_kind(self, action: Floats) -> None:
-        """The server checks this too, unless it has lost the session."""
-        if self._action_size is not None:
-            raise error_for(
-                StatusCode.FAILED_PRECONDITION,
-                "the action has changed its size, as when a learning job that turns "
-                "logits into an index starts or ends; open a new session",
-            )
-        self._action_size = action.size
 
     def _note_delivery(self, reply: _wire.Reply, refused: bool) -> None:
         data, spans, _ = reply

@@ -92,6 +92,11 @@ def logged_steps(count: int) -> bytes:
     return v1.EvaluateStepRequest(logged_steps=count).SerializeToString()
 
 
+@functools.lru_cache(maxsize=64)
+def last_version(number: int) -> bytes:
+    return v1.EvaluateStepRequest(last_version=number).SerializeToString()
+
+
 @functools.lru_cache(maxsize=1024)
 def timeout(tenths_of_a_millisecond: int) -> bytes:
     request = v1.EvaluateStepRequest()
