@@ -50,9 +50,7 @@ class RewardLearner final : public Learner {
         record_(record),
         share_(context.memory),
         progress_(record) {}
-  ~RewardLearner() override {
-    if (place_.stepper != nullptr) explorations_.StopLeading(job());
-  }
+  ~RewardLearner() override;
 
   absl::Status Initialize(const JobCheckpoint& start);
   absl::Status Begin() override;
@@ -112,6 +110,19 @@ class RewardLearner final : public Learner {
   std::optional<ExplorationReader> reader_;
   std::optional<ReplicaExchange> replicas_;  // Only on a shared store.
 };
+
+RewardLearner::~RewardLearner() {
+  if (place_.stepper == nullptr) return;
+  // Its end drops the steps that the log has yet to take, but a job that is
+  // resumed refills its buffer from them. A replica's running job drops none.
+  const bool is_paused = job().state() == api::JOB_STATE_RUNNING && !replicas_;
+  if (algorithm_->remembers() > 0 &&
+      (is_paused || job().state() == api::JOB_STATE_CANCELLED))
+    explorations_.log()
+        .Barrier(ExperienceLog::Reach::kThisReplica)
+        .IgnoreError();
+  explorations_.StopLeading(job());
+}
 
 absl::Status RewardLearner::Initialize(const JobCheckpoint& start) {
   const bool is_new = job().state() == api::JOB_STATE_UNSPECIFIED;

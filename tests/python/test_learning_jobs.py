@@ -368,6 +368,20 @@ def test_sac_learns_from_a_recording(client):
     assert plain_return(client, job.published[0].version) > 2 * LEARNED
 
 
+def test_sac_keeps_its_latest_steps_through_a_cancel_and_a_restart(serve):
+    server = serve()
+    with reflexd.Client(server.address) as client:
+        job = from_scratch(client, "sac", 10**6)
+        with Aiming(client, "first") as robots:
+            robots.play(128)
+        client.training.resume(client.training.cancel(job))
+        assert has_notice(client, job, "with 128 steps in its buffer")
+        with Aiming(client, "second") as robots:
+            robots.play(128)
+    with reflexd.Client(server.restart().address) as client:
+        assert has_notice(client, job, "with 256 steps in its buffer")
+
+
 @pytest.mark.parametrize(
     ("algorithm", "steps", "memory"), [("ppo", 8192, True), ("sac", 4096, False)]
 )
