@@ -41,6 +41,23 @@ absl::StatusOr<Array> Unpack(archive* zip, int64_t size, int64_t& budget,
   return ReadNpy(std::move(bytes), allows_text);
 }
 
+// A recording's file has format 1 unless a single number of this name says
+// more. A port of that name has an array with axes, and the number then gets a
+// suffix.
+constexpr char kRecordingFormatName[] = "reflexd_recording";
+
+absl::Status CheckRecordingFormat(const absl::StatusOr<Array>& member) {
+  if (!member.ok() || !member->shape.empty() || !member->type.IsSupported())
+    return absl::OkStatus();
+  double format = 0;
+  member->Read(0, {&format, 1});
+  if (format <= 1) return absl::OkStatus();
+  return Invalid(
+      "it is a recording of format version %g, and this program reads up to 1; "
+      "upgrade it",
+      format);
+}
+
 }  // namespace
 
 std::string MemberName(absl::string_view array) {
@@ -109,9 +126,12 @@ absl::StatusOr<File> ReadNpz(absl::string_view bytes, const Options& options) {
     const auto asked = names_by_member.find(std::string(path));
     const std::string name(asked == names_by_member.end() ? path
                                                           : asked->second);
-    if (names.empty() || asked != names_by_member.end()) {
+    const bool may_be_format = absl::StartsWith(path, kRecordingFormatName);
+    if (names.empty() || asked != names_by_member.end() || may_be_format) {
       file.arrays[name] = Unpack(zip.get(), archive_entry_size(entry), budget,
                                  options.allows_text);
+      if (may_be_format)
+        RETURN_IF_ERROR(CheckRecordingFormat(file.arrays[name]));
     } else {
       file.arrays[name] = absl::FailedPreconditionError("it was not asked for");
     }

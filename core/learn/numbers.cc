@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "absl/strings/str_format.h"
 #include "core/graph/tensor.h"
 
 namespace reflexd::learn {
@@ -18,6 +19,19 @@ void NumberWriter::Real(double value) { Whole(std::bit_cast<uint64_t>(value)); }
 absl::Span<float> NumberWriter::Floats(int64_t count) {
   numbers.resize(numbers.size() + count);
   return absl::MakeSpan(numbers).last(count);
+}
+
+absl::Status NumberReader::ExpectFormat(uint64_t format) {
+  constexpr uint64_t kVersions = 1 << 16;
+  const uint64_t found = Whole();
+  if (found > format && found / kVersions == format / kVersions) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the learner's saved state has format version %d, and this server "
+        "reads up to %d; upgrade it, or start a new job",
+        found % kVersions, format % kVersions));
+  }
+  failed_ |= found != format;
+  return status();
 }
 
 uint64_t NumberReader::Whole() {

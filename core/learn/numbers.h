@@ -24,6 +24,10 @@ class NumberReader {
  public:
   explicit NumberReader(absl::Span<const float> numbers) : rest_(numbers) {}
 
+  // Reads the Whole that comes first. Its low 16 bits count the versions of an
+  // algorithm's format, and a later one is FAILED_PRECONDITION.
+  absl::Status ExpectFormat(uint64_t format);
+
   uint64_t Whole();
   double Real();
   // Empty past the end.

@@ -386,8 +386,8 @@ absl::StatusOr<PpoPolicy> ResumedPolicy(const Graph& graph,
                                         NumberReader& reader,
                                         Settings& settings) {
   PpoPolicy policy{graph};
-  bool fits = reader.Whole() == kNumbersVersion &&
-              std::ranges::count(graph.nodes(), "sample", [](const Node& node) {
+  RETURN_IF_ERROR(reader.ExpectFormat(kNumbersVersion));
+  bool fits = std::ranges::count(graph.nodes(), "sample", [](const Node& node) {
                 return node.layer->type();
               }) == 1;
   policy.trained = reader.Whole() != 0;

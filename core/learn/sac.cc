@@ -427,10 +427,7 @@ absl::StatusOr<std::unique_ptr<Algorithm>> NewSac(Backend& backend,
   NumberReader reader(start.numbers);
   bool keeps_critics = false;
   if (resumes) {
-    if (reader.Whole() != sac::kNumbersFormat) {
-      return absl::DataLossError(
-          "the checkpoint is not one of this release's SAC; start a new job");
-    }
+    RETURN_IF_ERROR(reader.ExpectFormat(sac::kNumbersFormat));
     own.untrained = reader.Whole() != 0;
     keeps_critics = reader.Whole() != 0;
   } else {

@@ -492,12 +492,7 @@ void EncodeSteps(const GatheredSteps& gathered,
 absl::StatusOr<std::vector<LoggedRun>> DecodeSteps(
     const LogBlock& block,
     absl::FunctionRef<bool(absl::string_view session)> is_wanted) {
-  if (block.summary.format > kFormatWithFrames) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "the experience log has steps of format %d, and this server knows up "
-        "to %d; upgrade it",
-        block.summary.format, kFormatWithFrames));
-  }
+  RETURN_IF_ERROR(CheckRecordFormat(block.summary, kFormatWithFrames, "steps"));
   BlockDecoder decoder;
   RETURN_IF_ERROR(decoder.Open(block.bytes));
   std::vector<LoggedRun> runs;

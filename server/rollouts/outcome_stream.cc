@@ -158,11 +158,8 @@ absl::StatusOr<OutcomeHistory> ReadOutcomes(const ExperienceLog& log,
   HistoryBuilder builder(query);
   stored::OutcomeBlock record;
   const auto visit = [&](const LogBlock& block) {
-    if (block.summary.format != kOutcomeFormat) {
-      return absl::FailedPreconditionError(
-          "a later release has written this model's outcomes; ask a server of "
-          "that release");
-    }
+    RETURN_IF_ERROR(
+        CheckRecordFormat(block.summary, kOutcomeFormat, "outcomes"));
     RETURN_IF_ERROR(ParseRecord(block.bytes, record));
     builder.Add(record);
     GiveWay();

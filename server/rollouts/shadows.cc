@@ -164,10 +164,10 @@ absl::Status Shadows::Report(ExperienceLog& log, const std::string& model,
       latest[tally.runner()] = tally;
   };
   const auto visit = [&](const LogBlock& block) {
+    RETURN_IF_ERROR(
+        CheckRecordFormat(block.summary, kShadowFormat, "a shadow's totals"));
     stored::ShadowTally tally;
-    if (block.summary.format == kShadowFormat &&
-        tally.ParseFromString(block.bytes))
-      keep(tally);
+    if (tally.ParseFromString(block.bytes)) keep(tally);
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(log.Read(model, stream(),

@@ -81,6 +81,15 @@ BlockSummary SummaryOf(const StoredHeader& header) {
 
 }  // namespace
 
+absl::Status CheckRecordFormat(const BlockSummary& summary, uint32_t newest,
+                               absl::string_view what) {
+  if (summary.format <= newest) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "the experience log has %s of format %d, and this server knows up to %d; "
+      "upgrade it",
+      what, summary.format, newest));
+}
+
 bool BlockQuery::Selects(const BlockSummary& summary) const {
   const auto is_wanted = [this](uint32_t key) {
     return std::ranges::binary_search(keys, key);

@@ -38,6 +38,11 @@ struct BlockSummary {
   std::vector<uint32_t> keys;
 };
 
+// Refuses records of a later release's format as FAILED_PRECONDITION. `what`
+// names them, such as "steps".
+absl::Status CheckRecordFormat(const BlockSummary& summary, uint32_t newest,
+                               absl::string_view what);
+
 // Some records of one stream, in an encoding that only their producer knows.
 struct LogBlock {
   BlockSummary summary;

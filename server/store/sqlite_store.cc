@@ -37,6 +37,10 @@ constexpr const char* kMigrations[] = {R"(
   CREATE TABLE object_chunks (
     kind TEXT, id TEXT, position INTEGER, data BLOB NOT NULL,
     PRIMARY KEY (kind, id, position));
+)",
+                                       R"(
+  -- No table changes. But a release that knows only schema 1 would ignore the
+  -- guards in these records, and take a learning job for a supervised one.
 )"};
 
 // Each deletes up to $1 rows of data whose version or object has been removed.

@@ -184,6 +184,11 @@ TEST_F(PpoTest, ResumingAndPausingChangeNoBit) {
   EXPECT_EQ(WriteJson(second->policy()), WriteJson(first->policy()));
   EXPECT_TRUE(SameBits(Must(second->Numbers()), Must(first->Numbers())));
 
+  Start later = start;
+  ++later.numbers[3];
+  EXPECT_TRUE(IsError(NewPpo(*backend_, later, settings).status(),
+                      StatusCode::kFailedPrecondition,
+                      {"version 2", "upgrade"}));
   for (const size_t kept : {size_t{3}, size_t{14}, start.numbers.size() - 1}) {
     Start cut = start;
     cut.numbers.resize(kept);

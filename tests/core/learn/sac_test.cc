@@ -313,6 +313,11 @@ TEST_F(SacTest, AResumedJobGoesOnWithTheSameBits) {
     EXPECT_TRUE(SameBits(Must(second->Numbers()), Must(first->Numbers())));
     EXPECT_TRUE(SameBits(Actions(second->policy()), Actions(first->policy())));
 
+    Start later = start;
+    ++later.numbers[3];
+    EXPECT_TRUE(IsError(NewSac(*backend_, later, settings).status(),
+                        absl::StatusCode::kFailedPrecondition,
+                        {"version 2", "upgrade"}));
     start.numbers.pop_back();
     EXPECT_TRUE(IsError(NewSac(*backend_, start, settings).status(),
                         absl::StatusCode::kDataLoss));

@@ -49,6 +49,13 @@ class Recording:
             with np.load(file, allow_pickle=False) as members:
                 arrays = {unquote(name): members[name] for name in members}
         for name, array in arrays.items():
+            # A file without this number has format 1.
+            if name.startswith("reflexd_recording") and array.ndim == 0 and array > 1:
+                raise ValueError(
+                    f"{path} is a recording of format version {array}, and this client "
+                    "reads up to 1; upgrade it"
+                )
+        for name, array in arrays.items():
             if name.rstrip("_") == "session_names" and array.dtype.kind == "U":
                 return Recording(arrays, arrays.pop(name).reshape(-1).tolist())
         raise ValueError(f"{path} has no 'session_names', so it is no recording")
