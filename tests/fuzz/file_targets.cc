@@ -3,7 +3,9 @@
 #include "core/cpu/cpu_backend.h"
 #include "core/formats/detect.h"
 #include "core/formats/digest.h"
+#include "core/formats/interface.h"
 #include "core/formats/native.h"
+#include "core/formats/trainers_noise.h"
 #include "core/plan/sequence.h"
 #include "tests/fuzz/targets.h"
 
@@ -44,6 +46,12 @@ bool Import(Format format, absl::string_view bytes) {
   Require(WeightsDigest(stored->graph) == WeightsDigest(graph),
           "storing keeps the digest");
   RunTwoSteps(graph);
+  // The server parses these parts of the metadata only later.
+  Interface::Of(graph).IgnoreError();
+  AttachedCritic(graph).IgnoreError();
+  if (const auto noisy = WithTrainersNoise(graph); noisy.ok()) {
+    Require(noisy->StateSize() == graph.StateSize(), "noise adds no state");
+  }
   return true;
 }
 

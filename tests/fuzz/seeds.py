@@ -14,7 +14,8 @@ from tritonclient.grpc import service_pb2
 
 from frame_support import encode, picture
 from harness import CARTPOLE, CORPUS, ROOT, reflexctl
-from reflexd import v1
+from learning_support import linear
+from reflexd import Recording, v1
 
 DATA = ROOT / "tests/data"
 
@@ -25,6 +26,12 @@ def descriptions():
         yield json.dumps(model, separators=",:").encode()
     for path in CARTPOLE.with_name("untrained.json"), DATA / "stored/v1/model.json":
         yield path.read_bytes()
+    metadata = {
+        "reflexd.noise": '{"distribution": "gaussian", "std": [1, 2]}',
+        "reflexd.elements.output": '["a", "b"]',
+        "reflexd.control_period": "0.02",
+    }
+    yield json.dumps(json.loads(linear(1, 2)) | {"metadata": metadata}).encode()
 
 
 def converted(contents, kind):
@@ -81,7 +88,8 @@ def tar_files():
 
 
 def onnx_files():
-    yield from map(Path.read_bytes, DATA.glob("onnx/recorded/*.onnx"))
+    for folder in "onnx/recorded", "onnx/samplers", "onnx/states", "stored/v2":
+        yield from map(Path.read_bytes, DATA.glob(f"{folder}/*.onnx"))
     for description in descriptions():
         yield from converted(description, "onnx")
 
@@ -117,6 +125,39 @@ def tokens():
     yield from map(Path.read_bytes, DATA.glob("fuzz/token/accepted*"))
 
 
+def blocks():
+    yield from map(Path.read_bytes, DATA.glob("fuzz/block/accepted*"))
+
+
+def recordings():
+    """The stored sample's arrays, for a model with state and one without."""
+    arrays = Recording.load(DATA / "stored/v2/recording.npz").arrays
+    arrays |= {name: arrays[name].repeat(2, -1) for name in ("output", "executed")}
+    arrays |= {"explored": arrays["gap"], "step_key": arrays["step"]}
+    stateful = {"states": np.ones((1, 2)), "state_sizes": np.array([2])}
+    stateful["state_index"] = np.array([[-1], [0], [-1]])
+    stateful["resets"] = np.array([[True], [True], [False]])
+    stateless = {
+        name: array if name == "final_x" else array[:, 0]
+        for name, array in arrays.items()
+        if name not in (*stateful, "mask")
+    }
+    for model, own in ("gru", arrays | stateful), ("dense", stateless):
+        tensors = [
+            v1.Tensor(
+                name=name,
+                shape=array.shape,
+                dtype=f"DATA_TYPE_{array.dtype.name.upper()}",
+                raw=array.tobytes(),
+            )
+            for name, array in own.items()
+        ]
+        for options in {}, {"version": 2, "return_outputs": True, "unguarded": True}:
+            yield v1.ReplayRecordingRequest(
+                model=model, arrays=tensors, session_names=["robot"], **options
+            ).SerializeToString()
+
+
 def requests():
     x = v1.Tensor(name="x", values=[1, 2, 3, 4])
     ids = v1.Tensor(
@@ -138,6 +179,9 @@ def requests():
     )
     guarded = {"model": "guarded", "joints": ["b", "a"], "reports": [report]}
     frame = v1.Frames(files=[encode(picture(0, 1, 2), "PNG")], range={"white": 1})
+    exploring = {"explore": True, "noise_key": 1, "last_version": 2 * 10**9}
+    chunk = {"sessions": ["c"], "steps": [0], "chunk_output": ""}
+    one = v1.Tensor(values=[1, 2])
     infer = service_pb2.ModelInferRequest
     messages = [
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], steps=[0, 0], **step)),
@@ -147,6 +191,8 @@ def requests():
         (0, v1.EvaluateStepRequest(model="gru", inputs=[x], **logging, **step)),
         (0, v1.EvaluateStepRequest(inputs=[x], **guarded, **logging, **step)),
         (0, v1.EvaluateStepRequest(inputs=[x], steps=[1, 1], **guarded, **step)),
+        (0, v1.EvaluateStepRequest(model="gru", inputs=[x], **exploring, **step)),
+        (0, v1.EvaluateStepRequest(model="guarded", inputs=[one], **chunk)),
         (2, v1.CloseSessionsRequest(sessions=["a", "b"], marks=[7, 7], **guarded)),
         (1, v1.EvaluateRequest(model="guarded", inputs=[x])),
         (1, v1.EvaluateRequest(model="gru", frames=[frame])),
@@ -207,4 +253,6 @@ SEEDS = {
     "csv": csv_files,
     "frame": frames,
     "token": tokens,
+    "recording": recordings,
+    "block": blocks,
 }

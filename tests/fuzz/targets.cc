@@ -11,7 +11,8 @@ Target FindTarget(absl::string_view name) {
       {"native", NativeFile}, {"json", JsonFile},     {"tar", TarFile},
       {"onnx", OnnxFile},     {"npz", NumpyFile},     {"csv", CsvFile},
       {"token", Token},       {"requests", Requests}, {"shared", SharedMemory},
-      {"openpi", Openpi},     {"frame", Frame}};
+      {"openpi", Openpi},     {"frame", Frame},       {"recording", Recording},
+      {"block", BlockOfSteps}};
   for (const auto& [own, target] : kTargets) {
     if (own == name) return target;
   }

@@ -15,6 +15,11 @@ bool NumpyFile(absl::string_view bytes);
 bool CsvFile(absl::string_view bytes);
 // A JPEG or a PNG for a port that is 34 pixels wide and 21 high.
 bool Frame(absl::string_view bytes);
+// A ReplayRecordingRequest, whose arrays are also read as demonstrations and as
+// a dataset. It is accepted if it replays.
+bool Recording(absl::string_view bytes);
+// The records of a block of the experience log, after their decompression.
+bool BlockOfSteps(absl::string_view bytes);
 
 // A token without its checksum, which is added.
 bool Token(absl::string_view bytes);
