@@ -14,8 +14,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+from numpy.testing import assert_array_equal
 
 import reflexd
+import soak_cameras
 from harness import (
     BIN,
     CARTPOLE,
@@ -27,13 +29,14 @@ from harness import (
     run,
     wait_for,
 )
-from learning_support import BOUNDS, feed, network
+from learning_support import BOUNDS, feed, linear, network
 from pinger import Pinger
 
 # Optimized also for a server under a sanitizer, which it then loads harder.
 LOAD_GENERATOR = ROOT / "build/bin/reflexctl"
 STEADY = f"--model=steady={QUADROTOR}"
 FLAGS = [STEADY, f"--model=cart={CARTPOLE}", "--session-ttl=5s"]
+FLAGS += ["--websocket-listen=127.0.0.1:0"]
 FLAGS += [
     "--model-option=cart:keep-versions=3,record-rows=10000,gather-statistics=true"
 ]
@@ -44,7 +47,7 @@ FLAGS += [
 LEGGED = (ROOT / "tests/bench/policies/recurrent_legged.json").read_text()
 
 
-class Soak:
+class Soak(soak_cameras.CameraActivities):
     """Each activity is a generator that yields the pause before its next turn."""
 
     def __init__(self, server):
@@ -61,7 +64,7 @@ class Soak:
             expected = client.evaluate("steady", episode)
             session.reset()
             for observations, actions in zip(episode, expected, strict=True):
-                np.testing.assert_array_equal(session.step(observations), actions)
+                assert_array_equal(session.step(observations), actions)
                 yield 0.02
 
     def robots_on_shared_memory(self, _, dice):
@@ -75,7 +78,7 @@ class Soak:
                         if step == 25:
                             client.close_sessions("steady", session.ids)
                         got = session.step(episode[step])
-                        np.testing.assert_array_equal(got, actions)
+                        assert_array_equal(got, actions)
                         assert session.uses_shared_memory
                         yield 0.02
 
@@ -109,6 +112,32 @@ class Soak:
             yield 0.5
             models.compare("watched", old, new)
             models.activate("watched", new, now=True)
+
+    def canaries_and_shadows(self, client, dice):
+        """Version n multiplies by n, so each action shows which one gave it."""
+        models = client.models
+        for gain in 1, 2:
+            models.upload("gain", linear(gain), hold=gain > 1)
+        ids = ["usual", "tried"]
+        while True:
+            targets = dice.uniform(0.5, 1, (10, 2, 1)).astype(np.float32)
+            models.set_shadow("gain", 2)
+            with client.vector_session("gain", ids, timeout=PATIENCE) as session:
+                for rows in targets:
+                    assert_array_equal(session.step(rows), rows)
+                shadow = models.get_shadow("gain")
+                assert shadow.steps + shadow.skipped_steps == targets.size, shadow
+                assert shadow.steps == 0 or shadow.difference.largest in targets, shadow
+                models.set_shadow("gain", 0)
+                yield 0.2
+                models.set_canary("gain", 2, sessions="tried")
+                for rows in targets:
+                    assert_array_equal(session.step(rows), rows * [[1], [2]])
+                    session.report([3, 5], terminated=[True, True])
+            outcomes = models.compare("gain").versions
+            assert [each.mean_return for each in outcomes] == [3, 5], outcomes
+            models.end_canary("gain")
+            yield 0.5
 
     def replays(self, client, dice):
         wait_for("a step to record", lambda: self.turns["robots_that_report"])
@@ -201,7 +230,9 @@ class Soak:
         activities += [(name,) for name in f"{others} training pings".split()]
         activities.append(("robots_on_shared_memory",))
         activities += [("robots_that_report",), ("rollouts",), ("replays",)]
+        activities.append(("canaries_and_shadows",))
         activities.append(("learning",))
+        activities += [(name,) for name in soak_cameras.NAMES]
         self.names = {name for name, *_ in activities}
         with ThreadPoolExecutor(len(activities)) as pool:
             loops = [pool.submit(self._repeat, i, *a) for i, a in enumerate(activities)]

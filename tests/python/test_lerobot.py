@@ -4,34 +4,15 @@ import importlib.util
 import re
 
 import numpy as np
-import onnx
 import pytest
 
 import reflexd
 from converter import has_lerobot, run_with_lerobot
-from harness import PATIENCE, ROOT, emulated_gpu, program, reflexctl, run
+from harness import PATIENCE, emulated_gpu, program, reflexctl, run
+from lerobot_examples import converted, example_of
 from openpi_support import Policy, url
-from reflexd.convert._annotations import decode_floats, entries_under
 
 KINDS = ["act", "diffusion"]
-
-
-def converted(kind):
-    return ROOT / f"tests/data/lerobot/{kind}.onnx"
-
-
-def example_of(kind):
-    """The first robot's inputs, and the chunk that LeRobot gave for them."""
-    model = onnx.load(converted(kind))
-    stored = entries_under(model, "example.")
-
-    def first(side, port):
-        shape = [axis.dim_value for axis in port.type.tensor_type.shape.dim[1:]]
-        return decode_floats(stored[f"{side}.{port.name}"]).reshape(-1, *shape)[0]
-
-    inputs = {port.name: first("input", port) for port in model.graph.input}
-    inputs["observation.images.top"] = inputs["observation.images.top"].astype(np.uint8)
-    return inputs, first("output", model.graph.output[0])
 
 
 def test_with_lerobot():
