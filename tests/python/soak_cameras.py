@@ -14,7 +14,8 @@ from frame_support import encode, mirror, picture, pixels
 from harness import PATIENCE
 from lerobot_examples import converted, example_of
 
-NAMES = ["robots_with_frames", "robots_with_chunks", "robots_of_openpi", "sampler"]
+SESSION_TTL = 5  # Seconds.
+NAMES = ["frames", "robots_with_chunks", "robots_of_openpi", "sampler"]
 
 
 def as_openpi_array(array):
@@ -23,7 +24,7 @@ def as_openpi_array(array):
 
 
 class CameraActivities:
-    def robots_with_frames(self, client, dice):
+    def frames(self, client, dice):
         """The policy adds up an episode's pixels. Its recording keeps the files."""
         client.models.upload("eye", mirror(sums=True))
         client.models.update("eye", record=True, record_max_bytes=1 << 20)
@@ -46,7 +47,7 @@ class CameraActivities:
 
     def robots_with_chunks(self, client, _):
         """An action has its observation's number, and the ticks since that one."""
-        client.models.upload("planner", planner(20, size=2))
+        client.models.upload("planner", planner(50, size=2))
         options = {"rate": 50, "blend": False, "timeout": PATIENCE}
         while True:
             with client.chunk_session("planner", **options) as robot:
@@ -68,24 +69,29 @@ class CameraActivities:
         client.models.upload("adder", mirror(sums=True))
         address = f"ws://{self.server.ready['websocket_listen']}/adder"
 
-        def ask(message):
-            socket.send(msgpack.packb(message))
-            return socket.recv(PATIENCE)
+        def converse(socket):
+            def ask(message):
+                socket.send(msgpack.packb(message))
+                return socket.recv(PATIENCE)
+
+            socket.recv(PATIENCE)
+            sent = time.monotonic()
+            for _ in range(2):
+                images = [np.asarray(picture(n)) for n in dice.integers(1000, size=8)]
+                for image, total in zip(images, np.cumsum(images, 0), strict=True):
+                    earlier, sent = sent, time.monotonic()
+                    reply = ask({"top": as_openpi_array(image)})
+                    if isinstance(reply, str):  # Only a stall may cost the session.
+                        assert time.monotonic() - earlier > SESSION_TTL, reply
+                        return
+                    data = msgpack.unpackb(reply)["actions"][b"data"]
+                    assert_array_equal(np.frombuffer(data, np.float32), total.ravel())
+                    yield 0.03
+                ask({"endpoint": "reset"})
 
         while True:
             with connect(address, open_timeout=PATIENCE, legacy=True) as socket:
-                socket.recv(PATIENCE)
-                for _ in range(2):
-                    images = [
-                        np.asarray(picture(n)) for n in dice.integers(1000, size=8)
-                    ]
-                    sums = np.cumsum(images, axis=0)
-                    for image, expected in zip(images, sums, strict=True):
-                        reply = msgpack.unpackb(ask({"top": as_openpi_array(image)}))
-                        got = np.frombuffer(reply["actions"][b"data"], np.float32)
-                        assert_array_equal(got, expected.ravel())
-                        yield 0.03
-                    ask({"endpoint": "reset"})
+                yield from converse(socket)
 
     def sampler(self, client, dice):
         """LeRobot's diffusion gives LeRobot's chunk, but only from the same noise."""
@@ -95,4 +101,6 @@ class CameraActivities:
             with client.session("diffusion", "0", seed=0, timeout=PATIENCE) as arm:
                 assert_allclose(arm.step(inputs), expected, atol=1e-3)
                 assert not np.allclose(arm.step(inputs), expected, atol=1e-3)
+            # A session's own close may give up, and the noise follows from the step.
+            client.close_sessions("diffusion", ["0"])
             yield 0.2

@@ -10,6 +10,7 @@ reflexd_test(server_test
        PkgConfig::grpc)
 reflexd_expose_headers(server_test)
 
-reflexd_test(comparison_test SOURCES comparison_test.cc DEPS reflexd::rollouts)
+reflexd_test(comparison_test SOURCES comparison_test.cc
+  DEPS reflexd::rollouts reflexd::test_support)
 reflexd_test(learning_test SOURCES learning_test.cc
   DEPS reflexd::learning reflexd::test_support)

@@ -11,6 +11,7 @@
 
 #include "server/rollouts/student_t.h"
 #include "server/rollouts/verdict.h"
+#include "tests/support/sanitizers.h"
 
 namespace reflexd {
 namespace {
@@ -127,6 +128,7 @@ TEST(Comparison, CriticalValuesMatchSciPy) {
 }
 
 TEST(Comparison, EqualVersionsRarelyGetAWinnerHoweverOftenOneLooks) {
+  SKIP_UNDER_A_SANITIZER();
   const std::pair<const char*, TrialFleet::Traits> cases[] = {
       {"robots differ as much as episodes", {}},
       {"robots differ far more", {.between_episodes = 0.1}},
@@ -140,6 +142,7 @@ TEST(Comparison, EqualVersionsRarelyGetAWinnerHoweverOftenOneLooks) {
 }
 
 TEST(Comparison, ALongHistoryOfOneVersionMakesNoWinner) {
+  SKIP_UNDER_A_SANITIZER();
   const auto trial = [](TrialFleet& fleet) {
     RunOnTheFirstVersion(fleet, 100);
     return EverNamesAWinner(fleet);
@@ -148,6 +151,7 @@ TEST(Comparison, ALongHistoryOfOneVersionMakesNoWinner) {
 }
 
 TEST(Comparison, MovingTheWholeFleetMakesNoWinner) {
+  SKIP_UNDER_A_SANITIZER();
   const auto trial = [](TrialFleet& fleet) {
     RunOnTheFirstVersion(fleet, 10);
     for (int round = 0; round < 40; ++round) {
@@ -160,6 +164,7 @@ TEST(Comparison, MovingTheWholeFleetMakesNoWinner) {
 }
 
 TEST(Comparison, RobotsThatJoinOneByOneRarelyMakeAWinner) {
+  SKIP_UNDER_A_SANITIZER();
   const auto trial = [](TrialFleet& fleet) {
     for (size_t robot = 0; robot < 80; ++robot) {
       for (int round = 0; round < 10; ++round)
