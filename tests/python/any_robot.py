@@ -107,14 +107,14 @@ def cpp_program(name, arguments, address, token=None):
 
 
 @contextlib.contextmanager
-def robot_on(kind, address, model="m", id="r", token=None, joints=None):
+def robot_on(kind, address, model="m", id="r", token=None, joints=None, explore=False):
     if kind != "cpp":
         with clients(kind) as connect:
-            yield PythonRobot(
-                connect(address, token=token).session(model, id, joints=joints)
-            )
+            client = connect(address, token=token)
+            yield PythonRobot(client.session(model, id, joints=joints, explore=explore))
         return
-    words = model, id, *(joints or ())
+    flags = ["--explore"] if explore else []
+    words = *flags, model, id, *(joints or ())
     with cpp_program("scripted_robot", words, address, token) as process:
         yield CppRobot(process)
 
