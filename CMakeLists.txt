@@ -4,6 +4,8 @@ project(reflexd VERSION 0.1.0 LANGUAGES C CXX)
 option(REFLEXD_BUILD_TESTS "Build the tests" ON)
 option(REFLEXD_CORE_ONLY "Build the layer core alone, without gRPC" OFF)
 option(REFLEXD_CLIENT_ONLY "Build the C++ client library alone" OFF)
+option(REFLEXD_OPERATOR_STUBS
+       "Build gRPC's stubs for Models and Training, which only users' programs call" ON)
 option(REFLEXD_WERROR "Treat warnings as errors" OFF)
 set(REFLEXD_SANITIZE "" CACHE STRING "Passed to -fsanitize=, such as thread")
 

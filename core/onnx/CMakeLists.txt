@@ -17,3 +17,5 @@ reflexd_folder(onnx
           emit/emit.cc emit/layer_builder.cc emit/layout.cc
   PUBLIC reflexd::layers
   PRIVATE PkgConfig::archive onnx_schema)
+# A file is imported once, and this builds in two thirds of the time.
+target_compile_options(reflexd_onnx PRIVATE $<$<CONFIG:Release>:-O1>)
