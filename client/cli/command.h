@@ -63,6 +63,7 @@ class Arguments {
   // One of `choices`. It is required if `target` starts empty.
   void Choice(const std::string& names, const std::vector<std::string>& choices,
               const std::string& help, std::string& target);
+  void Loss(const std::string& help, std::string& target);
   // Session ids, in order.
   void Sessions(const std::string& names, const std::string& help, Count count,
                 std::vector<std::string>& target);
@@ -74,6 +75,22 @@ class Arguments {
 
 // A new one at each call.
 std::string RandomRequestId();
+
+absl::Status ParseVersion(const std::string& text, uint64_t& target);
+
+// Setters by ParseUnsigned or ParseFinite.
+Arguments::Setter NumberInto(uint64_t& target);
+Arguments::Setter NumberInto(double& target);
+template <typename T>
+Arguments::Setter NumberInto(std::optional<T>& target) {
+  return [&target](const std::string& text) {
+    return NumberInto(target.emplace())(text);
+  };
+}
+
+// The API's name for an option's word: "LOSS_" and "gaussian-nll" give
+// "LOSS_GAUSSIAN_NLL".
+std::string EnumName(const char* prefix, const std::string& word);
 
 // One of reflexctl's commands. To add one, write its class in a file of this
 // folder, declare its factory below and list it in main.cc.

@@ -17,10 +17,6 @@ constexpr int kMaxRounds = 16;
 
 using Actions = absl::StatusOr<absl::Span<const float>>;
 
-absl::Status RowStatus(const reflex::v1::StepError& error) {
-  return {static_cast<absl::StatusCode>(error.code()), error.message()};
-}
-
 uint64_t RandomKey() {
   std::random_device random;
   return uint64_t{random()} << 32 | random();
@@ -142,7 +138,7 @@ class VectorSession::Impl {
                   .routing_key = routing_key});
     if (!reply.ok()) return reply.status();
     request_.clear_reports();
-    return RowStatus(reply->report_error());
+    return FromRefusal(reply->report_error());
   }
 
   const std::string routing_key;
@@ -201,21 +197,11 @@ class VectorSession::Impl {
       if (round_ < kMaxRounds && episodes.OnRefusal(error)) {
         again = true;
       } else if (!options_.partial) {
-        return RowStatus(error);
+        return FromRefusal(error);
       }
     }
     ++round_;
-    return again ? std::nullopt : std::optional(CheckKeepsItsKind());
-  }
-
-  // The server checks this too, unless it has lost the session.
-  absl::Status CheckKeepsItsKind() const {
-    if (!options_.explore || outputs.empty() ||
-        std::ssize(outputs.front().values) == reply_.outputs(0).values_size())
-      return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        "the action has changed its size, as when a learning job that turns "
-        "logits into an index starts or ends; open a new session");
+    return again ? std::nullopt : std::optional(absl::OkStatus());
   }
 
   Actions Finish() {
@@ -233,12 +219,14 @@ class VectorSession::Impl {
       if (!row.status.ok()) row.status = absl::OkStatus();
       row.step = request_.steps(i);
       row.version = reply_.versions(i);
+      if (options_.explore && row.version != 0)
+        request_.set_last_version(row.version);
       row.revision = reply_.revisions(i);
       row.started = reply_.started(i);
       row.clamped = i < reply_.clamped_size() ? reply_.clamped(i) : 0;
     }
     for (const reflex::v1::StepError& error : reply_.row_errors())
-      rows[error.row()].status = RowStatus(error);
+      rows[error.row()].status = FromRefusal(error);
     episodes.Commit(request_, reply_);
     reports_.OnStep(rows, request_);
     if (is_first && uses_shared_memory()) episodes.ReserveIn(request_);

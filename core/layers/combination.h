@@ -8,14 +8,11 @@ namespace reflexd {
 class Combination final : public Layer {
  public:
   static constexpr char kType[] = "combination";
-  enum { kWeights, kBias };  // [out, in], and [out] if has_bias().
+  enum { kWeights, kBias };  // [out, in], and [out] if it has a bias.
   static absl::StatusOr<LayerPtr> FromOptions(OptionReader& options);
 
   explicit Combination(int64_t out, bool has_bias = true)
       : out_(out), has_bias_(has_bias) {}
-
-  int64_t out() const { return out_; }
-  bool has_bias() const { return has_bias_; }
 
   absl::string_view type() const override { return kType; }
   Options options() const override;

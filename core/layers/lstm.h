@@ -14,8 +14,6 @@ class Lstm final : public Layer {
 
   explicit Lstm(int64_t hidden) : hidden_(hidden) {}
 
-  int64_t hidden() const { return hidden_; }
-
   absl::string_view type() const override { return kType; }
   Options options() const override;
   absl::StatusOr<Signature> Resolve(

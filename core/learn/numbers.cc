@@ -1,8 +1,10 @@
 #include "core/learn/numbers.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
+#include "absl/strings/str_format.h"
 #include "core/graph/tensor.h"
 
 namespace reflexd::learn {
@@ -15,9 +17,28 @@ void NumberWriter::Whole(uint64_t value) {
 
 void NumberWriter::Real(double value) { Whole(std::bit_cast<uint64_t>(value)); }
 
+void NumberWriter::Sums(const Moments& moments) {
+  Real(moments.count);
+  for (const double mean : moments.mean) Real(mean);
+  for (const double squares : moments.squares) Real(squares);
+}
+
 absl::Span<float> NumberWriter::Floats(int64_t count) {
   numbers.resize(numbers.size() + count);
   return absl::MakeSpan(numbers).last(count);
+}
+
+absl::Status NumberReader::ExpectFormat(uint64_t format) {
+  constexpr uint64_t kVersions = 1 << 16;
+  const uint64_t found = Whole();
+  if (found > format && found / kVersions == format / kVersions) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the learner's saved state has format version %d, and this server "
+        "reads up to %d; upgrade it, or start a new job",
+        found % kVersions, format % kVersions));
+  }
+  failed_ |= found != format;
+  return status();
 }
 
 uint64_t NumberReader::Whole() {
@@ -34,6 +55,12 @@ double NumberReader::Real() {
   const auto value = std::bit_cast<double>(Whole());
   failed_ |= !std::isfinite(value);
   return failed_ ? 0 : value;
+}
+
+void NumberReader::Sums(Moments& moments) {
+  moments.count = std::max(Real(), 0.0);
+  for (double& mean : moments.mean) mean = Real();
+  for (double& squares : moments.squares) squares = std::max(Real(), 0.0);
 }
 
 absl::Span<const float> NumberReader::Floats(int64_t count) {

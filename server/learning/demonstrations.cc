@@ -11,6 +11,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/learn/settings.h"
+#include "core/train/dataset.h"
 
 namespace reflexd {
 namespace {
@@ -38,7 +39,7 @@ class DemonstratedRows {
       : arrays_(arrays), policy_(policy) {}
 
   absl::Status Bind(size_t action_port) {
-    const auto rewards = arrays_.find(FreeName("reward"));
+    const auto rewards = arrays_.find(RowArrayName(policy_, "reward"));
     if (rewards == arrays_.end()) return Missing("reward");
     rows_ = std::ssize(rewards->second.values);
     for (const auto& [name, array] : {std::pair{"reward", &reward_},
@@ -51,10 +52,10 @@ class DemonstratedRows {
                                       {"mask", &mask_},
                                       {"final_index", &final_index_},
                                       {"state_index", &state_index_}}) {
-      ASSIGN_OR_RETURN(*array, Find(FreeName(name), 1, rows_));
+      ASSIGN_OR_RETURN(*array, Find(RowArrayName(policy_, name), 1, rows_));
     }
     const Port& action = policy_.outputs()[action_port];
-    const std::string executed = FreeName("executed");
+    const std::string executed = RowArrayName(policy_, "executed");
     ASSIGN_OR_RETURN(action_,
                      Find(arrays_.contains(executed) ? executed : action.name,
                           policy_.size(action.value), rows_));
@@ -63,8 +64,9 @@ class DemonstratedRows {
       const int64_t size = policy_.size(port.value);
       ASSIGN_OR_RETURN(inputs_.emplace_back(), Find(port.name, size, rows_));
       if (inputs_.back().values.empty()) return Missing(port.name);
-      ASSIGN_OR_RETURN(finals_.emplace_back(),
-                       Find(FreeName("final_" + port.name), size, {}));
+      ASSIGN_OR_RETURN(
+          finals_.emplace_back(),
+          Find(RowArrayName(policy_, "final_" + port.name), size, {}));
       RETURN_IF_ERROR(CheckPointsInto(final_index_, finals_.back()));
     }
     int64_t state_size = 0;
@@ -73,7 +75,8 @@ class DemonstratedRows {
     if (state_size == 0) {
       state_index_ = {};
     } else {
-      ASSIGN_OR_RETURN(states_, Find(FreeName("states"), state_size, {}));
+      ASSIGN_OR_RETURN(states_,
+                       Find(RowArrayName(policy_, "states"), state_size, {}));
       RETURN_IF_ERROR(CheckPointsInto(state_index_, states_));
     }
     for (const float reward : reward_.values) {
@@ -160,13 +163,6 @@ class DemonstratedRows {
   }
 
   // In a recording, a port keeps its name.
-  std::string FreeName(std::string name) const {
-    while (std::ranges::count(policy_.inputs(), name, &Port::name) > 0 ||
-           std::ranges::count(policy_.outputs(), name, &Port::name) > 0)
-      name += '_';
-    return name;
-  }
-
   absl::StatusOr<RowArray> Find(const std::string& name, int64_t size,
                                 std::optional<int64_t> rows) const {
     const auto found = arrays_.find(name);

@@ -14,7 +14,8 @@ reflexd_folder(onnx_file
 
 reflexd_test(core_test
   SOURCES base/base_test.cc base/cgroup_test.cc
-          learn/replay_test.cc learn/sac_test.cc train/partial_passes_test.cc
+          learn/replay_buffer_test.cc learn/sac_test.cc
+          train/partial_passes_test.cc
           cpu/cpu_backend_test.cc cpu/large_ops_test.cc
           formats/isolated_test.cc
           formats/own_formats_test.cc formats/rltools_images_test.cc
@@ -24,7 +25,7 @@ reflexd_test(core_test
           learn/ppo_test.cc
           train/backprop_test.cc train/trainer_test.cc
           formats/onnx_cases_test.cc formats/onnx_test.cc
-          formats/tied_weights_test.cc
+          formats/loops_test.cc formats/tied_weights_test.cc
           formats/onnx_sampling_test.cc graph/draft_test.cc layers/noise_test.cc
   DEPS reflexd::backend_suite reflexd::cpu reflexd::onnx_file
        reflexd::exports reflexd::playground reflexd::rltools_file)

@@ -93,22 +93,30 @@ class CppRobot:
 
 
 @contextlib.contextmanager
-def robot_on(kind, address, model="m", id="r", token=None, joints=None):
-    if kind != "cpp":
-        with clients(kind) as connect:
-            yield PythonRobot(
-                connect(address, token=token).session(model, id, joints=joints)
-            )
-        return
+def cpp_program(name, arguments, address, token=None):
+    """Runs a robot that takes its commands on standard input."""
     with subprocess.Popen(
-        [program("scripted_robot"), model, id, *(joints or ())],
+        [program(name), *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         env=os.environ | {"REFLEXD_SERVER": address, "REFLEXD_TOKEN": token or ""},
     ) as process:
-        yield CppRobot(process)
+        yield process
     assert process.returncode == 0
+
+
+@contextlib.contextmanager
+def robot_on(kind, address, model="m", id="r", token=None, joints=None, explore=False):
+    if kind != "cpp":
+        with clients(kind) as connect:
+            client = connect(address, token=token)
+            yield PythonRobot(client.session(model, id, joints=joints, explore=explore))
+        return
+    flags = ["--explore"] if explore else []
+    words = *flags, model, id, *(joints or ())
+    with cpp_program("scripted_robot", words, address, token) as process:
+        yield CppRobot(process)
 
 
 def play(robot, rows):

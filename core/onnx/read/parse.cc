@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "core/base/float16.h"
 #include "core/base/text.h"
 #include "core/graph/builder.h"
 #include "core/onnx/read/model.h"
@@ -75,17 +76,9 @@ int64_t OpsetOf(const Imports& imports, int64_t fallback) {
   return fallback;
 }
 
-float FromHalf(uint16_t bits) {
-  const int exponent = bits >> 10 & 31;
-  const auto fraction = static_cast<float>(bits & 1023);
-  float size = exponent == 0 ? std::ldexp(fraction, -24)
-                             : std::ldexp(1024 + fraction, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 != 0 ? -size : size;
-}
-
-float FromBfloat(uint16_t bits) {
-  return std::bit_cast<float>(uint32_t{bits} << 16);
+template <typename Narrow>
+float FromBits(uint16_t bits) {
+  return static_cast<float>(Narrow{bits});
 }
 
 float FromDouble(double x) {
@@ -233,9 +226,9 @@ class ProtoReader {
       case Proto::DOUBLE:
         return Decode(t, t.double_data(), count, out.floats, FromDouble);
       case Proto::FLOAT16:
-        return Decode(t, small, count, out.floats, FromHalf);
+        return Decode(t, small, count, out.floats, FromBits<Half>);
       case Proto::BFLOAT16:
-        return Decode(t, small, count, out.floats, FromBfloat);
+        return Decode(t, small, count, out.floats, FromBits<Bfloat16>);
       case Proto::BOOL:
         return Decode(
             t, small, count, out.ints,

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from reflexd import v1
 from reflexd._endpoint import FilePath
 from reflexd._files import replacing
+from reflexd._tensors import free_name
 
 # What would make an array's name a path, when its archive is unpacked.
 _UNSAFE = re.compile(
@@ -48,6 +49,13 @@ class Recording:
             file.seek(0)
             with np.load(file, allow_pickle=False) as members:
                 arrays = {unquote(name): members[name] for name in members}
+        for name, array in arrays.items():
+            # A file without this number has format 1.
+            if name.startswith("reflexd_recording") and array.ndim == 0 and array > 1:
+                raise ValueError(
+                    f"{path} is a recording of format version {array}, and this client "
+                    "reads up to 1; upgrade it"
+                )
         for name, array in arrays.items():
             if name.rstrip("_") == "session_names" and array.dtype.kind == "U":
                 return Recording(arrays, arrays.pop(name).reshape(-1).tolist())
@@ -89,9 +97,7 @@ class Recording:
             raise ImportError(f"{missing}; {remedy}") from missing
 
     def _write_npz(self, file: BinaryIO) -> None:
-        names = "session_names"
-        while names in self.arrays:
-            names += "_"
+        names = free_name("session_names", self.arrays)
         arrays = self.arrays | {names: np.array(self.session_names, dtype=str)}
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():

@@ -11,13 +11,14 @@ import functools
 import logging
 import secrets
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Generic
 
 from grpc import StatusCode
 
 from reflexd import _wire, v1
+from reflexd._calls import pauses
 from reflexd._errors import DeadlineExceededError, Error, error_for, from_refusal
 from reflexd._frames import Observed
 from reflexd._memory import MAX_LOGGED_STEPS, Memory
@@ -32,13 +33,6 @@ _GUARDS = [
     (name.removeprefix("GUARD_").lower().replace("_", "-"), bit)
     for name, bit in v1.Guard.items()
 ]
-
-
-def pauses() -> Iterator[float]:
-    """The seconds to wait before each further attempt to reach a server."""
-    yield from (0, 0.005, 0.01, 0.02, 0.05)
-    while True:
-        yield 0.1
 
 
 class StepResult:
@@ -138,7 +132,6 @@ class Stepper(Generic[StreamT]):
         self.ledger = Ledger(states, has_row_axis)
         self._has_joints = bool(template.joints)
         self._explores = template.explore
-        self._action_size: int | None = None  # Known only if it explores.
         self._observation: _wire.Observation = ()  # Of the last step.
         self._resets: deque[Sequence[int]] = deque()  # Until a step succeeds.
         self._next_number = 0
@@ -147,7 +140,8 @@ class Stepper(Generic[StreamT]):
         self._before: tuple[tuple[bytes, int] | None, Sequence[Sequence[int]]]
         self._built: tuple[object, StepResult] | None = None
         self._server_is_current = False
-        self._interrupted = False  # Then the streams' counts cannot be trusted.
+        # After an interrupted exchange, nobody knows how many replies are still owed.
+        self._interrupted = False
 
     def reset(self, rows: Sequence[int]) -> None:
         if rows:
@@ -179,7 +173,7 @@ class Stepper(Generic[StreamT]):
             self.memory = memory
 
     def _merged_resets(self) -> Sequence[Sequence[int]]:
-        """Or else they would pile up while steps fail."""
+        """Joins the waiting resets, which would otherwise pile up while steps fail."""
         waiting = list(self._resets)
         if len(waiting) > 1:
             self._resets[0] = list(set().union(*waiting))
@@ -196,14 +190,16 @@ class Stepper(Generic[StreamT]):
 
     def _origin(self, resets: Sequence[Sequence[int]], bare: bool) -> bytes:
         """The fields that say what rows start from. A bare request has no states."""
+        last = _wire.last_version(self.ledger.last_version) if self._explores else b""
         if bare:
             flags = bytearray(self._rows)
             for rows in resets:
                 for row in rows:
                     flags[row] = 1
-            return _wire.resets(bytes(flags))
+            return last + _wire.resets(bytes(flags))
         states = self._states_after(resets)
-        return _wire.resets(bytes(not state for state in states)) + _wire.states(states)
+        fresh = _wire.resets(bytes(not state for state in states))
+        return last + fresh + _wire.states(states)
 
     def step(self, inputs: Observed, timeout: float) -> Waits[StreamT, Floats]:
         """Sends the step until it has run."""
@@ -277,8 +273,6 @@ class Stepper(Generic[StreamT]):
             memory = self._memory_after(reply, numbers, observation, bare)
         memory = memory or self._memory_in_full(data, number, observation, resets)
         action = self._actions.read(reply)
-        if self._explores and action.size != self._action_size:
-            self._check_keeps_its_kind(action)
         # This thread or task may have been held up while the reply waited for it.
         if monotonic() > deadline:
             raise DeadlineExceededError(
@@ -297,16 +291,6 @@ class Stepper(Generic[StreamT]):
             self._note_delivery(reply, refused)
         self._server_is_current = not refused and _wire.MARKS in spans
         return action
-
-    def _check_keeps_its_kind(self, action: Floats) -> None:
-        """The server checks this too, unless it has lost the session."""
-        if self._action_size is not None:
-            raise error_for(
-                StatusCode.FAILED_PRECONDITION,
-                "the action has changed its size, as when a learning job that turns "
-                "logits into an index starts or ends; open a new session",
-            )
-        self._action_size = action.size
 
     def _note_delivery(self, reply: _wire.Reply, refused: bool) -> None:
         data, spans, _ = reply
