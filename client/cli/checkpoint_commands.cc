@@ -41,6 +41,7 @@ void WriteImportOptions(const ImportOptions& options,
   for (const std::string& port : options.onnx.not_state)
     onnx.add_not_state(port);
   onnx.set_hidden_state(options.onnx.hidden_state);
+  onnx.set_cache_length(options.onnx.cache_length);
   if (options.onnx.batch_axis) onnx.set_batch_axis(*options.onnx.batch_axis);
   for (const auto& [name, length] : options.onnx.dimensions) {
     api::OnnxOptions::Dimension& dimension = *onnx.add_dimensions();

@@ -107,6 +107,12 @@ void Arguments::Import(ImportOptions& target) {
         Count::kOptional, [&target](const std::string& text) {
           return target.onnx.Set("hidden-state", text);
         });
+  Value("--cache-length", "N",
+        "The most entries of a growing ONNX cache that a session holds "
+        "(default: 1024, or what the file allows)",
+        Count::kOptional, [&target](const std::string& text) {
+          return target.onnx.Set("cache-length", text);
+        });
   Switch("--batch-axis",
          "The ONNX ports have a batch axis; =false if they do not "
          "(default: their shapes decide)",

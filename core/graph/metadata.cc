@@ -1,6 +1,7 @@
 #include "core/graph/metadata.h"
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "core/base/text.h"
 
 namespace reflexd {
@@ -13,6 +14,28 @@ bool FirstOutputIsAction(const Graph& graph) {
 
 bool IsAttachmentKey(absl::string_view key) {
   return absl::StartsWith(key, "reflexd.attachment.");
+}
+
+bool CacheCanFill(const Graph& graph) {
+  return graph.metadata().contains(kCacheFullKey);
+}
+
+absl::Status CheckCacheHasRoom(const Graph& graph,
+                               absl::Span<const float> state) {
+  if (!CacheCanFill(graph)) return absl::OkStatus();
+  const std::string& full = graph.metadata().at(kCacheFullKey);
+  for (const State& part : graph.states()) {
+    const std::string& name = graph.values()[part.current].name;
+    if (full == absl::StrFormat("%s=%.9g", name, state.front())) {
+      return absl::OutOfRangeError(absl::StrFormat(
+          "the model's cache is full after %.9g steps, so the session did not "
+          "move; reset it, or upload the model again with a greater "
+          "cache-length if its file has positions for more",
+          state.front()));
+    }
+    state.remove_prefix(graph.size(part.current));
+  }
+  return absl::OkStatus();
 }
 
 std::map<std::string, std::string> ShownMetadata(const Graph& graph) {

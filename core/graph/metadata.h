@@ -8,7 +8,9 @@
 #include <map>
 #include <string>
 
+#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "core/graph/graph.h"
 
 namespace reflexd {
@@ -19,6 +21,17 @@ bool FirstOutputIsAction(const Graph& graph);
 // An attachment is a model that goes with the policy but takes no part in a
 // step, such as its critic. It is an ONNX file in base64.
 bool IsAttachmentKey(absl::string_view key);
+
+// The most entries that a session holds of a cache that grows with each step.
+inline constexpr char kCacheLengthKey[] = "reflexd.cache_length";
+// "STATE=N": the cache is full when that state, which counts steps, is N. The
+// graph's own layers then fail the step, and this only tells the cause.
+inline constexpr char kCacheFullKey[] = "reflexd.cache_full";
+
+bool CacheCanFill(const Graph& graph);
+// OUT_OF_RANGE if the cache is full in `state`, which is a session's whole row.
+absl::Status CheckCacheHasRoom(const Graph& graph,
+                               absl::Span<const float> state);
 
 // The metadata for a person to read, with each attachment's size in its place.
 std::map<std::string, std::string> ShownMetadata(const Graph& graph);

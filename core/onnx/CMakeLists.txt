@@ -7,6 +7,8 @@ reflexd_folder(onnx
           trace/ops_product.cc trace/ops_quantized.cc trace/ops_random.cc
           trace/ops_recurrent.cc trace/ops_reduction.cc trace/ops_shape.cc
           trace/trace.cc
+          cache/cache_ports.cc cache/growing_cache.cc cache/padded_operators.cc
+          cache/padding.cc cache/survey.cc
           decide/annotations.cc
           decide/buffers.cc decide/cells.cc decide/lost_memory.cc
           decide/noise_roles.cc decide/outputs.cc decide/port_names.cc

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "core/base/text.h"
 #include "core/graph/metadata.h"
+#include "core/onnx/cache/growing_cache.h"
 #include "core/onnx/check/whole_numbers.h"
 #include "core/onnx/decide/annotations.h"
 #include "core/onnx/decide/lost_memory.h"
@@ -93,8 +94,11 @@ class Conversion {
   }
 
   OnnxImport Run() && {
+    cache_ = GrowingCache::Find(model_, options_, shapes_, p_);
     TraceOneRow();
+    if (cache_) cache_->CompletePorts(inputs_, shapes_, outputs_);
     states_ = PairStates(inputs_, outputs_, options_);
+    if (cache_) cache_->Explain(inputs_, states_);
     for (StatePair& pair : states_.pairs) {
       pair.served &= !annotations_.DeclaresState(inputs_[pair.input].name);
     }
@@ -163,8 +167,9 @@ class Conversion {
   ChosenOutputs TraceOutputs(LostMemory* memory) {
     Interceptor intercept;
     if (memory) intercept = std::bind_front(&LostMemory::LowerNode, memory);
-    return ChooseOutputs(model_,
-                         Trace(model_, TermsOf(inputs_), p_, intercept));
+    const Refs inputs = TermsOf(inputs_);
+    return ChooseOutputs(model_, cache_ ? cache_->Trace(inputs, intercept)
+                                        : Trace(model_, inputs, p_, intercept));
   }
 
   void Adopt(ChosenOutputs chosen) {
@@ -302,7 +307,7 @@ class Conversion {
 
   // One step is the only length that a recurrent policy's sequence can have.
   void CheckGuessedAxes() {
-    const bool steps = states_.recurrent;
+    const bool steps = states_.recurrent || cache_;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const std::string& symbol = shapes_[i].guessed;
       if (symbol.empty() || (steps && IsState(i))) continue;
@@ -364,11 +369,7 @@ class Conversion {
     const Shape& shape = output.term->shape;
     if (!batched_) return shape;
     std::set<std::string> symbols;
-    for (size_t i = 0; i < model_.graph.inputs.size(); ++i) {
-      if (shapes_[i].batch_axis == kNoAxis) continue;
-      symbols.insert(
-          (*model_.graph.inputs[i].dimensions)[shapes_[i].batch_axis].symbol);
-    }
+    for (const InputShape& input : shapes_) symbols.insert(input.batch_symbol);
     symbols.erase("");
     const DeclaredPort& declared = *std::ranges::find(
         model_.graph.outputs, output.name, &DeclaredPort::name);
@@ -470,6 +471,7 @@ class Conversion {
   }
 
   void AddMetadata() {
+    if (cache_) std::ranges::copy(cache_->Metadata(), back_inserter(metadata_));
     for (const auto& entry : model_.metadata) {
       if (!Annotations::Consumes(entry.first)) metadata_.push_back(entry);
     }
@@ -521,6 +523,7 @@ class Conversion {
   Program p_;
   LayerBuilder layer_builder_;
   std::vector<InputShape> shapes_;
+  std::unique_ptr<GrowingCache> cache_;  // Null if the file has none.
   std::vector<NamedTerm> inputs_;
   std::vector<NamedTerm> outputs_;
   States states_;

@@ -32,7 +32,7 @@ absl::Status CheckHiddenState(absl::string_view value) {
 
 bool OnnxOptions::Has(absl::string_view key) {
   return key == "state" || key == "not-state" || key == "batch-axis" ||
-         key == "dim" || key == "hidden-state";
+         key == "dim" || key == "hidden-state" || key == "cache-length";
 }
 
 absl::Status OnnxOptions::Set(absl::string_view key, absl::string_view value) {
@@ -49,6 +49,10 @@ absl::Status OnnxOptions::Set(absl::string_view key, absl::string_view value) {
   } else if (key == "hidden-state") {
     RETURN_IF_ERROR(CheckHiddenState(value));
     hidden_state = std::string(value);
+  } else if (key == "cache-length") {
+    if (!absl::SimpleAtoi(value, &cache_length) || cache_length == 0) {
+      return Invalid("%s is not a length, such as 256", Quote(value));
+    }
   } else if (key == "dim") {
     if (!absl::SimpleAtoi(sides.second, &dimensions[sides.first])) {
       return Invalid("%s is not NAME=LENGTH, such as time=8", Quote(value));
@@ -77,6 +81,8 @@ std::vector<std::pair<std::string, std::string>> OnnxOptions::Settings() const {
   }
   if (!hidden_state.empty())
     settings.emplace_back("hidden-state", hidden_state);
+  if (cache_length != 0)
+    settings.emplace_back("cache-length", absl::StrCat(cache_length));
   return settings;
 }
 
@@ -97,6 +103,9 @@ absl::Status OnnxOptions::Check() const {
       return Invalid("the length of %s must be from 1 to %d", Quote(name),
                      kMaxValueSize);
     }
+  }
+  if (cache_length < 0 || cache_length > kMaxCacheLength) {
+    return Invalid("the cache length must be from 1 to %d", kMaxCacheLength);
   }
   return hidden_state.empty() ? absl::OkStatus()
                               : CheckHiddenState(hidden_state);

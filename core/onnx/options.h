@@ -12,6 +12,8 @@
 
 namespace reflexd {
 
+inline constexpr int64_t kMaxCacheLength = 16'384;
+
 // What an ONNX file does not record, for when the import cannot tell.
 struct OnnxOptions {
   // An input, and the output that is its value at the next step.
@@ -26,9 +28,12 @@ struct OnnxOptions {
   // each session, and "reset" starts each step afresh. Left empty, such a file
   // is refused.
   std::string hidden_state;
+  // The most entries that a session holds of a cache that grows with each step.
+  // At 0 the import chooses.
+  int64_t cache_length = 0;
 
-  // Whether `key` is "state", "not-state", "hidden-state", "batch-axis" or
-  // "dim".
+  // Whether `key` is "state", "not-state", "hidden-state", "cache-length",
+  // "batch-axis" or "dim".
   static bool Has(absl::string_view key);
   // Takes one as flags write it: "state" with "h_in=h_out", "dim" with
   // "time=8".

@@ -52,6 +52,7 @@ ImportOptions ImportOptionsOf(const api::UploadCheckpointRequest& header) {
   options.onnx.not_state.assign(onnx.not_state().begin(),
                                 onnx.not_state().end());
   options.onnx.hidden_state = onnx.hidden_state();
+  options.onnx.cache_length = onnx.cache_length();
   if (onnx.has_batch_axis()) options.onnx.batch_axis = onnx.batch_axis();
   for (const api::OnnxOptions::Dimension& dimension : onnx.dimensions()) {
     options.onnx.dimensions[dimension.name()] = dimension.length();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "core/graph/metadata.h"
 #include "server/sessions/step_guards.h"
 #include "server/sessions/token_schedule.h"
 
@@ -42,6 +43,16 @@ void SizeOutputs(StepResult& result) {
   result.outputs.resize(plan.outputs.size());
   for (size_t port = 0; port < plan.outputs.size(); ++port)
     result.outputs[port].resize(result.rows.size() * plan.outputs[port].size);
+}
+
+// For a row that failed from the state in `slot`: an error if a full cache is
+// the cause.
+absl::Status CheckCache(Version& version, Slot slot) {
+  if (!CacheCanFill(version.graph())) return absl::OkStatus();
+  std::vector<float> state(version.plan().state_size());
+  RETURN_IF_ERROR(
+      version.executable().slab().Read(slot, absl::MakeSpan(state)));
+  return CheckCacheHasRoom(version.graph(), state);
 }
 
 }  // namespace
@@ -212,6 +223,10 @@ void BatchRunner::Finish(Group& group) {
       if (!group.status.ok()) {
         job->RefuseRow(row, group.status);
         continue;
+      }
+      if (group.finite[at] == 0) {
+        const absl::Status room = CheckCache(*group.version, group.from[at]);
+        if (!room.ok()) job->RefuseRow(row, room);
       }
       job->claims.rows[row].finite = group.finite[at] != 0;
       job->claims.rows[row].statistics = group.revision->statistics_id;

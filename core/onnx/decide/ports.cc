@@ -62,6 +62,7 @@ std::vector<InputShape> InputShapes(const std::vector<DeclaredPort>& inputs,
       input.shape.push_back(
           dimension.length.value_or(is_given ? given->second : 1));
     }
+    input.open = open;
     const auto likelihood = [&](int64_t axis) {
       const std::string symbol = SymbolOf(port, axis);
       return absl::StrContains(absl::AsciiStrToLower(symbol), "batch") ? 2
@@ -71,6 +72,7 @@ std::vector<InputShape> InputShapes(const std::vector<DeclaredPort>& inputs,
     const auto likeliest = std::ranges::max_element(open, {}, likelihood);
     if (likeliest != open.end() && likelihood(*likeliest) > 0) {
       input.batch_axis = *likeliest;
+      input.batch_symbol = (*port.dimensions)[*likeliest].symbol;
       open.erase(likeliest);
     }
     if (!open.empty()) input.guessed = SymbolOf(port, open[0]);

@@ -16,8 +16,10 @@ inline constexpr int64_t kNoAxis = -1;
 struct InputShape {
   Shape shape;  // With each symbolic axis as 1, unless the options say more.
   int64_t batch_axis = kNoAxis;  // The symbolic axis that stands for the batch.
+  std::string batch_symbol;      // Its name in the file, if it has one.
   // The first other symbolic axis, whose length of 1 is a guess.
   std::string guessed;
+  Ints open;  // The symbolic axes that no option gives a length.
 };
 
 std::vector<InputShape> InputShapes(const std::vector<DeclaredPort>& inputs,

@@ -372,7 +372,8 @@ class Pairing {
         found_.notices.push_back(absl::StrFormat(
             "Input %s and output %s are named like state, but they differ in "
             "shape or type, so both stay ports. A session holds a cache only "
-            "if it is exported with a fixed length.",
+            "if it has a fixed length, or grows on a dynamic axis that the "
+            "option dim leaves open.",
             Quote(name), Quote(other)));
         return;
       }

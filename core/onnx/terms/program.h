@@ -26,6 +26,7 @@ class Program {
   Budget& budget() { return budget_; }
   // The `origin` of the terms that follow.
   void set_origin(std::string origin) { origin_ = std::move(origin); }
+  const std::string& origin() const { return origin_; }
 
   // For a recipe whose shapes are known to agree.
   Ref Make(Recipe recipe);

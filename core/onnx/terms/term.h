@@ -30,12 +30,14 @@ template <typename... Args>
 }
 
 // Bounds the memory and the time that a file can ask for. Spend comes before
-// the allocation or the loop, and nothing is given back.
+// the allocation or the loop.
 class Budget {
  public:
   explicit Budget(int64_t file_bytes);
   void SpendBytes(int64_t bytes);
   void SpendWork(int64_t operations);
+  // For a caller that frees all that it has made since it copied `earlier`.
+  void ReturnBytesSince(const Budget& earlier) { bytes_ = earlier.bytes_; }
 
  private:
   int64_t byte_limit_;

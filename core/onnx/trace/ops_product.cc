@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "core/base/text.h"
 #include "core/onnx/fuse/fuse_attention.h"
-#include "core/onnx/trace/node_reader.h"
+#include "core/onnx/trace/attention.h"
 
 namespace reflexd::onnx_import {
 namespace {
@@ -145,17 +145,6 @@ Ref Einsum(Program& p, NodeReader& node) {
   return p.Transpose(result.term, result.AxesOf(output));
 }
 
-// [B, T, heads * D] as [B, heads, T, D]. The latter passes through.
-Ref Heads(Program& p, Ref x, int64_t heads) {
-  if (x->rank() == 4 && x->size() > 0) return x;
-  if (x->rank() != 3 || heads < 1 || x->size() == 0) {
-    Refuse("shape %s does not make %d heads", ShapeText(x->shape), heads);
-  }
-  const Shape& s = x->shape;
-  return p.Transpose(p.Reshape(x, {s[0], s[1], heads, s[2] / heads}),
-                     {0, 2, 1, 3});
-}
-
 // The keys or the values, after those of the cache if the node has one.
 Ref WithPast(Program& p, NodeReader& node, size_t input, size_t past_input) {
   const Ref x = Heads(p, node.Input(input), node.Int("kv_num_heads", 0));
@@ -163,9 +152,8 @@ Ref WithPast(Program& p, NodeReader& node, size_t input, size_t past_input) {
   return past != nullptr ? p.Concat({past, x}, 2) : x;
 }
 
-// Hides keys by the node's mask, and by their places. `cached` keys precede the
-// first query.
-Ref Masked(Program& p, NodeReader& node, Ref scores, int64_t cached) {
+// Hides keys by the node's mask, and by their places.
+Ref Masked(Program& p, NodeReader& node, Ref scores, const Attendable& all) {
   const int64_t queries = scores->shape[2];
   const int64_t keys = scores->shape[3];
   const Ref hidden = p.Scalar(-INFINITY);
@@ -186,7 +174,8 @@ Ref Masked(Program& p, NodeReader& node, Ref scores, int64_t cached) {
     scores = p.Select(p.Binary(comparison, a, b), scores, hidden);
   };
   const Ref key = p.Integers({keys}, std::identity());
-  Ref first = p.List({cached});
+  if (all.used != nullptr) keep("less", key, all.used);
+  Ref first = all.cached;
   if (Ref real_keys = node.OptionalInput(6)) {
     real_keys = p.Reshape(real_keys, {real_keys->size(), 1, 1, 1});
     keep("less", key, real_keys);
@@ -205,9 +194,29 @@ Ref Masked(Program& p, NodeReader& node, Ref scores, int64_t cached) {
 }
 
 Ref Attention(Program& p, NodeReader& node) {
+  const Ref past = node.OptionalInput(4);
+  const int64_t cached = past ? past->shape[Axis(2, past->rank())] : 0;
+  return AttendTo(
+      p, node,
+      {WithPast(p, node, 1, 4), WithPast(p, node, 2, 5), p.List({cached})});
+}
+
+}  // namespace
+
+Ref Heads(Program& p, Ref x, int64_t heads) {
+  if (x->rank() == 4 && x->size() > 0) return x;
+  if (x->rank() != 3 || heads < 1 || x->size() == 0) {
+    Refuse("shape %s does not make %d heads", ShapeText(x->shape), heads);
+  }
+  const Shape& s = x->shape;
+  return p.Transpose(p.Reshape(x, {s[0], s[1], heads, s[2] / heads}),
+                     {0, 2, 1, 3});
+}
+
+Ref AttendTo(Program& p, NodeReader& node, const Attendable& all) {
   node.Ignore({"softmax_precision"});
   const Ref q = Heads(p, node.Input(0), node.Int("q_num_heads", 0));
-  const Refs present = {WithPast(p, node, 1, 4), WithPast(p, node, 2, 5)};
+  const Refs present = {all.keys, all.values};
   const auto per_query_head = [&](size_t input) {
     const Ref x = present[input - 1];
     const int64_t group = q->shape[1] / x->shape[1];
@@ -222,9 +231,7 @@ Ref Attention(Program& p, NodeReader& node) {
   const float cap = node.Float("softcap", 0);
   const Ref capped =
       cap > 0 ? p.Mul(p.Unary("tanh", p.Div(products, cap)), cap) : products;
-  const Ref past = node.OptionalInput(4);
-  const int64_t cached = past ? past->shape[Axis(2, past->rank())] : 0;
-  const Ref scores = Masked(p, node, capped, cached);
+  const Ref scores = Masked(p, node, capped, all);
   const Ref weights = AttentionWeights(p, scores);
   const Ref y = p.MatMul(weights, per_query_head(2));
   const Refs stages = {products, capped, scores, weights};
@@ -238,8 +245,6 @@ Ref Attention(Program& p, NodeReader& node) {
   return p.Reshape(merged,
                    {y->shape[0], y->shape[2], y->shape[1] * y->shape[3]});
 }
-
-}  // namespace
 
 void AddProductOperators(Operators& operators) {
   operators.insert({{"Attention", Attention},

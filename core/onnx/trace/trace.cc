@@ -181,7 +181,7 @@ class Tracer {
     } else if (inherited.problems.none()) {
       try {
         p_.set_origin(Describe(node));
-        const NodeLowering lower = [&](const Refs& operands) {
+        const auto lower = [&](const Refs& operands) {
           NodeReader call(node, scope.opset, operands, attributes,
                           [&](const Body& body, const Refs& arguments) {
                             return RunLoopBody(node, body, arguments, scope,
@@ -197,7 +197,9 @@ class Tracer {
         };
         std::vector<Traced> results;
         for (const Ref term :
-             intercept_ ? intercept_(node, terms, lower) : lower(terms)) {
+             intercept_
+                 ? intercept_(node, terms, {scope.opset, attributes, lower})
+                 : lower(terms)) {
           results.push_back(Traced::Of(term));
         }
         return results;

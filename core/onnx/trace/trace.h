@@ -6,6 +6,7 @@
 
 #include "core/onnx/read/model.h"
 #include "core/onnx/terms/program.h"
+#include "core/onnx/trace/node_reader.h"
 
 namespace reflexd::onnx_import {
 
@@ -23,7 +24,13 @@ struct TracedOutput {
 };
 
 // Gives a node's outputs for those inputs.
-using NodeLowering = std::function<Refs(const Refs& inputs)>;
+struct NodeLowering {
+  int64_t opset = 0;
+  const Attributes& attributes;  // With those of a function's caller filled in.
+  std::function<Refs(const Refs& inputs)> lower;
+
+  Refs operator()(const Refs& inputs) const { return lower(inputs); }
+};
 // Stands between the trace and each operator's lowering.
 using Interceptor = std::function<Refs(const OnnxNode& node, const Refs& inputs,
                                        const NodeLowering& lower)>;
