@@ -141,8 +141,8 @@ REDUCTIONS = "Sum Mean Max Min Prod L1 L2 SumSquare LogSumExp".split()
 OPERATORS = {
     **{kind: f"y = Reduce{kind}(present, one)" for kind in REDUCTIONS},
     "mean of all": "y = ReduceMean(present)",
-    "argmax": "y = ArgMax<axis = 1>(present)",
-    "argmin": "e = Exp(present) y = ArgMin<axis = 1>(e)",
+    "argmax": "i = ArgMax<axis = 1>(present) y = Cast<to = 1>(i)",
+    "argmin": "e = Exp(present) i = ArgMin<axis = 1>(e) y = Cast<to = 1>(i)",
     "sum of the past": "e = Exp(past) s = ReduceSum(e, one) y = Add(s, x)",
     "infinite padding": "a = Abs(past) l = Log(a) s = ReduceSum(l, one) y = Add(s, x)",
     "log softmax": f"z = LogSoftmax<axis = 1>(present) {WEIGH}",
@@ -161,7 +161,7 @@ OPERATORS = {
     "newest": "y = Gather<axis = 1>(present, last)",
     "chosen": "a = ArgMax<axis = 1>(present) y = Gather<axis = 1>(present, a)",
     "moving slice": "e = Add(n, one) t = Mul(w(20,1,4), x) y = Slice(t, n, e, zero)",
-    "length": "y = Identity(n)",
+    "length": "y = Cast<to = 1>(n)",
     "empty product": """k = Transpose<perm = [0, 2, 1]>(past) s = MatMul(x, k)
         p = Softmax(s) v = MatMul(p, past) y = Add(v, x)""",
     "square": """m = Squeeze(present, zero) g = Gemm<transB = 1>(m, m) t = Trilu(g)
@@ -343,7 +343,7 @@ def test_gradients_do_not_depend_on_the_unused_places(client, name):
 
 
 def test_on_the_emulated_gpu(serve):
-    with reflexd.Client(serve("--device", "cuda", env=emulated_gpu()).address) as gpu:
+    with reflexd.Client(serve("--device=cuda", env=emulated_gpu()).address) as gpu:
         model = upload(gpu, GPT, cache_length=4)
         check_robots(gpu, model, GPT, 4)
         with gpu.session(model, timeout=PATIENCE) as robot:

@@ -153,13 +153,13 @@ Refs GrowingCache::LowerSurveyed(const SurveyedNode& node, const Refs& inputs,
   const auto input = [&](size_t i) -> Padded {
     if (inputs[i] == nullptr) return {};
     Padded x = {Resolved(inputs[i]),
-                ExtentOf(StepsOf(node, &SeenCall::inputs, i))};
-    if (x.term->shape != PaddedShape(x.extent)) Refuse("%s", kOtherBranches);
+                LengthsOf(StepsOf(node, &SeenCall::inputs, i))};
+    if (x.term->shape != PaddedShape(x.lengths)) Refuse("%s", kOtherBranches);
     return x;
   };
   GrowingNode growing{node, lower, inputs.size(), input, {}, survey_.steps()};
   for (size_t i = 0; i < count; ++i)
-    growing.outputs.push_back(ExtentOf(StepsOf(node, &SeenCall::outputs, i)));
+    growing.outputs.push_back(LengthsOf(StepsOf(node, &SeenCall::outputs, i)));
   return LowerPadded(p_, padding_, growing);
 }
 

@@ -16,12 +16,12 @@ namespace {
 }
 
 // Where a step's entries are in the flattened term, as lengths and strides.
-std::vector<std::pair<int64_t, int64_t>> UsedRuns(const Extent& extent,
+std::vector<std::pair<int64_t, int64_t>> UsedRuns(const StepLengths& lengths,
                                                   const Ints& strides,
                                                   int64_t step) {
   std::vector<std::pair<int64_t, int64_t>> runs;
-  for (size_t axis = 0; axis < extent.size(); ++axis) {
-    const int64_t length = extent[axis][step];
+  for (size_t axis = 0; axis < lengths.size(); ++axis) {
+    const int64_t length = lengths[axis][step];
     if (length == 0) return {{0, 0}};
     if (length == 1) continue;
     if (!runs.empty() && runs.back().second == length * strides[axis]) {
@@ -126,7 +126,7 @@ class PaddedLowering {
 
   static bool VariesOn(const Padded& x, const Ints& axes) {
     return std::ranges::any_of(
-        axes, [&](int64_t axis) { return Varies(x.extent[axis]); });
+        axes, [&](int64_t axis) { return Varies(x.lengths[axis]); });
   }
 
   Refs AsItIs() { return node_.lower(Terms()); }
@@ -153,7 +153,7 @@ class PaddedLowering {
     const Ints before = Strides(x.term->shape);
     const Ints after = Strides(shape);
     for (int64_t step = 0; step < node_.steps; ++step) {
-      if (UsedRuns(x.extent, before, step) != UsedRuns(result_, after, step))
+      if (UsedRuns(x.lengths, before, step) != UsedRuns(result_, after, step))
         RefuseGrowth("it merges the cache's length with an axis before it");
     }
     return {p_.Reshape(x.term, shape)};
@@ -168,7 +168,7 @@ class PaddedLowering {
     const Padded x = node_.input(0);
     Ints repeats = PaddedShape(result_);
     for (int64_t axis = 0; axis < x.term->rank(); ++axis) {
-      if (Varies(x.extent[axis]) && x.extent[axis] != result_[axis])
+      if (Varies(x.lengths[axis]) && x.lengths[axis] != result_[axis])
         RefuseGrowth("it repeats along the cache's length");
       repeats[axis] /= std::max<int64_t>(1, x.term->shape[axis]);
     }
@@ -183,7 +183,7 @@ class PaddedLowering {
     const Ints axes =
         Axes(reader.ListOrInput("axes", 3).value_or(Iota(rank)), rank);
     for (size_t i = 0; i < pads.size(); ++i) {
-      if (pads[i] != 0 && Varies(x.extent[axes[i % axes.size()]]))
+      if (pads[i] != 0 && Varies(x.lengths[axes[i % axes.size()]]))
         RefuseGrowth("it pads along the cache's length");
     }
     return AsItIs();
@@ -196,13 +196,13 @@ class PaddedLowering {
       if (part.term->size() > 0) parts.push_back(std::move(part));
     }
     if (parts.empty() || std::ranges::any_of(parts, [&](const Padded& part) {
-          return part.extent.size() != result_.size();
+          return part.lengths.size() != result_.size();
         })) {
       RefuseGrowth("its parts do not fit each other");
     }
     const Padded joined =
         padding_.Join(parts, Axis(Reader().Int("axis"), std::ssize(result_)));
-    if (joined.extent != result_) RefuseGrowth("its parts do not fit each other");
+    if (joined.lengths != result_) RefuseGrowth("its parts do not fit each other");
     return {joined.term};
   }
 
@@ -229,7 +229,7 @@ class PaddedLowering {
     const int64_t axis = Axis(Reader().Int("axis", 0), x->rank());
     Refs parts;
     Ints starts(node_.steps);
-    for (const Extent& part : node_.outputs) {
+    for (const StepLengths& part : node_.outputs) {
       parts.push_back(
           padding_.Cut(x, axis, starts, Ints(node_.steps, 1), part[axis]));
       std::ranges::transform(starts, part[axis], starts.begin(), std::plus());
@@ -242,8 +242,8 @@ class PaddedLowering {
     const Padded given = node_.input(1);
     const int64_t axis = Axis(Reader().Int("axis", 0), x.term->rank());
     Ref indices = Zeroed(given);
-    if (!Varies(x.extent[axis])) return {p_.Gather(x.term, indices, axis)};
-    Ints lengths = x.extent[axis];
+    if (!Varies(x.lengths[axis])) return {p_.Gather(x.term, indices, axis)};
+    Ints lengths = x.lengths[axis];
     for (int64_t step = 0; step < node_.steps; ++step) {
       // Then only unused places look anything up.
       if (ElementCount(node_.surveyed.at(step).inputs[1].shape) == 0)
@@ -282,11 +282,11 @@ class PaddedLowering {
 
   Refs Einsum() {
     Refs factors;
-    Extent axes;
+    StepLengths axes;
     for (size_t i = 0; i < node_.input_count; ++i) {
       const Padded x = node_.input(i);
       factors.push_back(Zeroed(x));
-      for (const Ints& own : x.extent) {
+      for (const Ints& own : x.lengths) {
         if (std::ranges::any_of(axes, [&](const Ints& other) {
               return BroadcastsAtTimes(own, other) ||
                      BroadcastsAtTimes(other, own);
@@ -294,7 +294,7 @@ class PaddedLowering {
           RefuseGrowth("it may broadcast for only some lengths of the cache");
         }
       }
-      axes.insert(axes.end(), x.extent.begin(), x.extent.end());
+      axes.insert(axes.end(), x.lengths.begin(), x.lengths.end());
     }
     return node_.lower(factors);
   }
@@ -306,7 +306,7 @@ class PaddedLowering {
         Axis(Reader().Int("axis", flattens ? 1 : -1), x.term->rank());
     const Ints axes = flattens ? AxesFrom(axis, x) : Ints{axis};
     // Unused NaNs and infinities would still reach the gradients.
-    for (Ints& lengths : x.extent) std::ranges::replace(lengths, 0, 1);
+    for (Ints& by_step : x.lengths) std::ranges::replace(by_step, 0, 1);
     x.term = LowerWith(padding_.Fill(x, axes, p_.Scalar(-INFINITY)))[0];
     return {op_ == "LogSoftmax" ? Zeroed(x, axes) : x.term};
   }
@@ -328,7 +328,7 @@ class PaddedLowering {
     if (op_ == "ReduceMean") {
       Ints counts(node_.steps, 1);
       for (const int64_t axis : axes) {
-        std::ranges::transform(counts, x.extent[axis], counts.begin(),
+        std::ranges::transform(counts, x.lengths[axis], counts.begin(),
                                std::multiplies());
       }
       terms[0] = Zeroed(x, axes);
@@ -352,8 +352,8 @@ class PaddedLowering {
     const Padded given = node_.input(index);
     Padded x = {Heads(p_, given.term, reader.Int("kv_num_heads", 0))};
     for (const int64_t length : x.term->shape)
-      x.extent.emplace_back(node_.steps, length);
-    x.extent[2] = given.extent.end()[-2];
+      x.lengths.emplace_back(node_.steps, length);
+    x.lengths[2] = given.lengths.end()[-2];
     const Ref past = reader.OptionalInput(past_index);
     if (past == nullptr || past->size() == 0) return x;
     return padding_.Join({node_.input(past_index), x}, 2);
@@ -364,7 +364,7 @@ class PaddedLowering {
     constexpr size_t kPastKeys = 4;
     NodeReader reader = Reader(Terms());
     for (size_t i = 0; i < node_.input_count; ++i) {
-      Extent others = node_.input(i).extent;
+      StepLengths others = node_.input(i).lengths;
       if (i == kMask && !others.empty()) others.pop_back();
       const int64_t tokens = std::ssize(others) - (i == kMask ? 1 : 2);
       if (tokens >= 0) others.erase(others.begin() + tokens);
@@ -374,21 +374,21 @@ class PaddedLowering {
     const Padded keys = Attended(reader, 1, kPastKeys);
     const Padded values = Attended(reader, 2, kPastKeys + 1);
     if (const Ref mask = reader.OptionalInput(kMask)) {
-      const Extent own = node_.input(kMask).extent;
-      const Extent scores = {node_.input(0).extent.end()[-2], keys.extent[2]};
+      const StepLengths own = node_.input(kMask).lengths;
+      const StepLengths scores = {node_.input(0).lengths.end()[-2], keys.lengths[2]};
       for (int64_t i = 1; i <= std::min<int64_t>(2, mask->rank()); ++i) {
         if (mask->shape.end()[-i] != 1 && own.end()[-i] != scores.end()[-i])
           RefuseGrowth("its mask lacks an entry for some queries or keys");
       }
     }
     const Ref cached = reader.OptionalInput(kPastKeys)
-                           ? padding_.Number(node_.input(kPastKeys).extent[2])
+                           ? padding_.Number(node_.input(kPastKeys).lengths[2])
                            : p_.List({0});
     Refs outputs = {AttendTo(p_, reader,
                              {.keys = keys.term,
                               .values = Zeroed(values),
                               .cached = cached,
-                              .used = padding_.Number(keys.extent[2])})};
+                              .used = padding_.Number(keys.lengths[2])})};
     outputs.insert(outputs.end(), reader.further_outputs.begin(),
                    reader.further_outputs.end());
     return outputs;
@@ -398,7 +398,7 @@ class PaddedLowering {
   Padding& padding_;
   const GrowingNode& node_;
   const std::string& op_;
-  const Extent& result_;  // Of the first output.
+  const StepLengths& result_;  // Of the first output.
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ struct GrowingNode {
   // Gives an input, or no term for an absent one. Some inputs are only shapes,
   // so none is made before it is needed.
   std::function<Padded(size_t index)> input;
-  std::vector<Extent> outputs;
+  std::vector<StepLengths> outputs;
   int64_t steps = 0;
 };
 

@@ -43,23 +43,23 @@ Ints LastPlaces(Ints counts) {
 
 }  // namespace
 
-Extent ExtentOf(const std::vector<const SeenTensor*>& steps) {
-  Extent extent(steps[0]->shape.size());
+StepLengths LengthsOf(const std::vector<const SeenTensor*>& steps) {
+  StepLengths lengths(steps[0]->shape.size());
   for (const SeenTensor* tensor : steps) {
-    if (tensor->shape.size() != extent.size()) {
+    if (tensor->shape.size() != lengths.size()) {
       Refuse(
           "the number of its axes depends on the cache's length; name the axes "
           "that are squeezed");
     }
-    for (size_t axis = 0; axis < extent.size(); ++axis)
-      extent[axis].push_back(tensor->shape[axis]);
+    for (size_t axis = 0; axis < lengths.size(); ++axis)
+      lengths[axis].push_back(tensor->shape[axis]);
   }
-  return extent;
+  return lengths;
 }
 
-Shape PaddedShape(const Extent& extent) {
+Shape PaddedShape(const StepLengths& lengths) {
   Shape shape;
-  for (const Ints& lengths : extent) shape.push_back(std::ranges::max(lengths));
+  for (const Ints& axis : lengths) shape.push_back(std::ranges::max(axis));
   return shape;
 }
 
@@ -91,7 +91,7 @@ Ref Padding::Number(const Ints& by_step) {
 }
 
 Ref Padding::Constant(const std::vector<const SeenTensor*>& steps) {
-  const Shape shape = PaddedShape(ExtentOf(steps));
+  const Shape shape = PaddedShape(LengthsOf(steps));
   const Type type = steps[0]->type;
   const int64_t size = CheckedSize(shape, kMaxValueSize);
   p_.budget().SpendWork(size * std::ssize(steps));
@@ -127,9 +127,9 @@ Ref Padding::Constant(const std::vector<const SeenTensor*>& steps) {
 Ref Padding::Fill(const Padded& x, const Ints& axes, Ref value) {
   Ref filled = x.term;
   for (const int64_t axis : axes) {
-    if (!Varies(x.extent[axis])) continue;
+    if (!Varies(x.lengths[axis])) continue;
     const Ref places = Positions(filled->shape[axis], axis, filled->rank());
-    filled = p_.Select(p_.Binary("less", places, Number(x.extent[axis])), filled,
+    filled = p_.Select(p_.Binary("less", places, Number(x.lengths[axis])), filled,
                        value);
   }
   return filled;
@@ -161,16 +161,16 @@ Ref Padding::Cut(Ref x, int64_t axis, const Ints& starts, const Ints& strides,
 }
 
 Padded Padding::Join(const std::vector<Padded>& parts, int64_t axis) {
-  Padded joined = {nullptr, parts[0].extent};
-  Ints& total = joined.extent[axis];
+  Padded joined = {nullptr, parts[0].lengths};
+  Ints& total = joined.lengths[axis];
   std::ranges::fill(total, 0);
   Refs terms;
   std::vector<Ints> ends;
   bool has_gaps = false;
   for (const Padded& part : parts) {
     terms.push_back(part.term);
-    has_gaps |= &part != &parts.back() && Varies(part.extent[axis]);
-    std::ranges::transform(total, part.extent[axis], total.begin(),
+    has_gaps |= &part != &parts.back() && Varies(part.lengths[axis]);
+    std::ranges::transform(total, part.lengths[axis], total.begin(),
                            std::plus());
     ends.push_back(total);
   }
@@ -179,14 +179,14 @@ Padded Padding::Join(const std::vector<Padded>& parts, int64_t axis) {
     joined.term = p_.Concat(terms, axis);
   } else if (parts.size() == 2 && terms[1]->shape[axis] == 1) {
     // One new entry takes one pass over the cache.
-    const Padded past = {Fit(terms[0], axis, length), parts[0].extent};
+    const Padded past = {Fit(terms[0], axis, length), parts[0].lengths};
     joined.term = Fill(past, {axis}, terms[1]);
   } else {
     const Ref places =
         p_.Binary("minimum", Positions(length), Number(LastPlaces(total)));
     Ref sources = places;
     for (size_t i = 0; i + 1 < parts.size(); ++i) {
-      Ints gaps = parts[i].extent[axis];
+      Ints gaps = parts[i].lengths[axis];
       for (int64_t& gap : gaps) gap = terms[i]->shape[axis] - gap;
       sources = p_.Select(p_.Binary("less", places, Number(ends[i])), sources,
                           p_.Add(sources, Number(gaps)));
@@ -196,11 +196,11 @@ Padded Padding::Join(const std::vector<Padded>& parts, int64_t axis) {
   return joined;
 }
 
-Ref Padding::Spread(const Padded& x, const Extent& result, int64_t skipped) {
+Ref Padding::Spread(const Padded& x, const StepLengths& result, int64_t skipped) {
   Ref spread = x.term;
   const int64_t added = std::ssize(result) - spread->rank();
   for (int64_t axis = 0; axis < spread->rank() - skipped; ++axis) {
-    const Ints& own = x.extent[axis];
+    const Ints& own = x.lengths[axis];
     const Ints& wanted = result[axis + added];
     if (spread->shape[axis] == 1 || own == wanted) continue;
     const Ref places = p_.Binary("minimum", Positions(std::ranges::max(wanted)),

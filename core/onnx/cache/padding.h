@@ -9,20 +9,20 @@
 
 namespace reflexd::onnx_import {
 
-// The lengths of a tensor's axes: `extent[axis][step]`.
-using Extent = std::vector<Ints>;
+// The lengths of a tensor's axes: `lengths[axis][step]`.
+using StepLengths = std::vector<Ints>;
 
 // Refuses tensors that differ in their number of axes.
-Extent ExtentOf(const std::vector<const SeenTensor*>& steps);
+StepLengths LengthsOf(const std::vector<const SeenTensor*>& steps);
 // With each axis at its greatest length.
-Shape PaddedShape(const Extent& extent);
+Shape PaddedShape(const StepLengths& lengths);
 bool Varies(const Ints& by_step);
 
 // A term of the padded shape. The step's tensor is at the start of each axis,
 // and the places after it may hold anything.
 struct Padded {
   Ref term = nullptr;
-  Extent extent;
+  StepLengths lengths;
 };
 
 class Padding {
@@ -46,7 +46,7 @@ class Padding {
   Padded Join(const std::vector<Padded>& parts, int64_t axis);
   // Broadcasts `x` to `result` in the steps in which a padded axis has one
   // entry. The last `skipped` axes take no part.
-  Ref Spread(const Padded& x, const Extent& result, int64_t skipped = 0);
+  Ref Spread(const Padded& x, const StepLengths& result, int64_t skipped = 0);
 
  private:
   // 0, 1, 2 and so on, along one of `rank` axes.

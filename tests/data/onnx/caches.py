@@ -4,16 +4,36 @@ It needs torch, onnx and onnxscript: python tests/data/onnx/caches.py
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
 import torch
-from exports import Net
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 OBS, WIDTH, HEADS, SIZE, POSITIONS, WINDOW = 3, 8, 2, 4, 12, 4
+
+
+class Net(nn.Module):
+    """`forward` gets the module, with layers to choose from, and the inputs."""
+
+    def __init__(self, forward: Callable[..., object]) -> None:
+        super().__init__()
+        self.function = forward
+        self.embed = nn.Linear(OBS, WIDTH)
+        self.positions = nn.Embedding(POSITIONS, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.ModuleList(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(2))
+        self.narrow = nn.Linear(WIDTH, WIDTH + 2 * SIZE)
+        self.out = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.attention = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True)
+        self.head = nn.Linear(WIDTH, 2)
+        self.register_buffer("causal", torch.ones(POSITIONS, POSITIONS).tril())
+        self.register_buffer("rates", torch.tensor([1.0, 0.1]))
+
+    def forward(self, *inputs: Tensor) -> object:
+        return self.function(self, *inputs)
 
 
 def heads(x: Tensor) -> Tensor:
@@ -87,8 +107,12 @@ def embeddings(m: Net, obs: Tensor, past: Tensor) -> object:
     new = m.embed(obs)
     present = torch.cat([past, new], 1)
     x = m.norm(present + m.positions.weight[: present.shape[1]])
-    y, _ = m.attention(new, x, x)
-    return m.head(y + x.mean(1, keepdim=True) + x[:, -1:]), present
+    if torch.jit.is_tracing():  # It would fix the lengths in MultiheadAttention.
+        _, k, v = map(heads, m.qkv[0](x).chunk(3, -1))
+        y = merged(F.scaled_dot_product_attention(heads(new), k, v))
+    else:
+        y, _ = m.attention(new, x, x)
+    return m.head(y + x.mean(1, keepdim=True) + x[:, -1, None]), present
 
 
 def stacked(m: Net, obs: Tensor, past: Tensor) -> object:
@@ -118,21 +142,6 @@ def llama(m: Net, ids: Tensor, mask: Tensor, places: Tensor, *past: Tensor) -> o
     return m.head(x + F.silu(merged(y))), *present
 
 
-def layers() -> dict[str, object]:
-    return {
-        "embed": nn.Linear(OBS, WIDTH),
-        "positions": nn.Embedding(POSITIONS, WIDTH),
-        "norm": nn.LayerNorm(WIDTH),
-        "qkv": nn.ModuleList(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(2)),
-        "narrow": nn.Linear(WIDTH, WIDTH + 2 * SIZE),
-        "out": nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2)),
-        "attention": nn.MultiheadAttention(WIDTH, HEADS, batch_first=True),
-        "head": nn.Linear(WIDTH, 2),
-        "causal": torch.ones(POSITIONS, POSITIONS).tril(),
-        "rates": torch.tensor([1.0, 0.1]),
-    }
-
-
 # A shape whose dynamic axes are named, and the lengths that they are exported with.
 Axes = tuple[int | str, ...]
 LENGTHS = {"batch": 2, "tokens": 3, "past": 5, "total": 8}
@@ -145,19 +154,19 @@ def policies() -> Iterator[tuple[Net, dict[str, Axes]]]:
         return dict.fromkeys(names, ("batch", count, "past", SIZE))
 
     two_layers = [f"past_{part}{layer}" for layer in "01" for part in "kv"]
-    yield Net(gpt, **layers()), obs | cache(HEADS, *two_layers)
-    yield Net(sdpa, **layers()), obs | cache(HEADS, "past_k", "past_v")
-    yield Net(grouped, **layers()), obs | cache(1, "past_k", "past_v")
-    yield Net(window, **layers()), obs | cache(HEADS, "past_k", "past_v")
-    yield Net(embeddings, **layers()), obs | {"past": ("batch", "past", WIDTH)}
-    yield Net(stacked, **layers()), obs | {"past": (2, "batch", HEADS, "past", SIZE)}
+    yield Net(gpt), obs | cache(HEADS, *two_layers)
+    yield Net(sdpa), obs | cache(HEADS, "past_k", "past_v")
+    yield Net(grouped), obs | cache(1, "past_k", "past_v")
+    yield Net(window), obs | cache(HEADS, "past_k", "past_v")
+    yield Net(embeddings), obs | {"past": ("batch", "past", WIDTH)}
+    yield Net(stacked), obs | {"past": (2, "batch", HEADS, "past", SIZE)}
     tokens: dict[str, Axes] = {
         "input_ids": ("batch", "tokens"),
         "attention_mask": ("batch", "total"),
         "position_ids": ("batch", "tokens"),
     }
     names = "past_key_values.0.key", "past_key_values.0.value"
-    yield Net(llama, **layers()), tokens | cache(1, *names)
+    yield Net(llama), tokens | cache(1, *names)
 
 
 def export(net: Net, ports: dict[str, Axes], dynamo: bool) -> bytes:
