@@ -17,25 +17,19 @@ bool IsAttachmentKey(absl::string_view key) {
 }
 
 bool CacheCanFill(const Graph& graph) {
-  return graph.metadata().contains(kCacheFullKey);
+  return !graph.states().empty() && graph.metadata().contains(kCacheStepsKey);
 }
 
 absl::Status CheckCacheHasRoom(const Graph& graph,
                                absl::Span<const float> state) {
   if (!CacheCanFill(graph)) return absl::OkStatus();
-  const std::string& full = graph.metadata().at(kCacheFullKey);
-  for (const State& part : graph.states()) {
-    const std::string& name = graph.values()[part.current].name;
-    if (full == absl::StrFormat("%s=%.9g", name, state.front())) {
-      return absl::OutOfRangeError(absl::StrFormat(
-          "the model's cache is full after %.9g steps, so the session did not "
-          "move; reset it, or upload the model again with a greater "
-          "cache-length if its file has positions for more",
-          state.front()));
-    }
-    state.remove_prefix(graph.size(part.current));
-  }
-  return absl::OkStatus();
+  const std::string& steps = graph.metadata().at(kCacheStepsKey);
+  if (steps != absl::StrFormat("%.9g", state.back())) return absl::OkStatus();
+  return absl::OutOfRangeError(absl::StrFormat(
+      "the model's cache is full after %s steps, so the session did not move; "
+      "reset it, or upload the model again with a greater cache-length if its "
+      "file has positions for more",
+      steps));
 }
 
 std::map<std::string, std::string> ShownMetadata(const Graph& graph) {

@@ -24,9 +24,9 @@ bool IsAttachmentKey(absl::string_view key);
 
 // The most entries that a session holds of a cache that grows with each step.
 inline constexpr char kCacheLengthKey[] = "reflexd.cache_length";
-// "STATE=N": the cache is full when that state, which counts steps, is N. The
-// graph's own layers then fail the step, and this only tells the cause.
-inline constexpr char kCacheFullKey[] = "reflexd.cache_full";
+// How many steps fill that cache, as the graph's last state counts them. Its
+// own layers fail the next step, and this entry only tells the cause.
+inline constexpr char kCacheStepsKey[] = "reflexd.cache_steps";
 
 bool CacheCanFill(const Graph& graph);
 // OUT_OF_RANGE if the cache is full in `state`, which is a session's whole row.

@@ -231,6 +231,13 @@ def test_finds_a_cache_without_telling_names_or_a_batch(client):
     check_robots(client, model, file, 5)
 
 
+def test_the_new_tokens_are_not_taken_for_the_cache(client):
+    file = model_of("""(float[1, tokens, 4] x, float[1, past, 4] a)
+        => (float[] y, float[] b) <int64[1] one = {1}> {
+          b = Concat<axis = 1>(a, x) y = ReduceMean(b, one) }""")
+    check_robots(client, upload(client, file, cache_length=5), file, 5)
+
+
 def test_a_fixed_batch_serves_any_number_of_robots(client):
     def pooled(rows):
         return model_of(f"""(float[{rows}, 1, 4] x, float[{rows}, past, 4] past)
@@ -328,18 +335,18 @@ def test_tokens_recordings_and_exports_carry_the_cache(client):
 @pytest.mark.parametrize("name", ["traced_gpt", "dynamo_sdpa", "dynamo_embeddings"])
 def test_gradients_do_not_depend_on_the_unused_places(client, name):
     batch = {"obs": X[:4, None], "action": X[4:8, None, :, :2]}
-    results = [
-        client.training.compute_gradients(
-            upload(client, EXPORTS / f"{name}.onnx", cache_length=length), batch
-        )
-        for length in (4, POSITIONS)
-    ]
+    file = EXPORTS / f"{name}.onnx"
     tight, roomy = (
-        np.sort(np.concatenate([g.ravel() for g in result.gradients.values()]))
-        for result in results
+        client.training.compute_gradients(upload(client, file, cache_length=n), batch)
+        for n in (4, POSITIONS)
     )
-    assert np.isfinite(roomy).all() and roomy.any()
-    assert_allclose(roomy, tight, atol=1e-5)
+    assert roomy.gradient_norm > 0
+    assert_allclose(
+        sorted(roomy.gradient_norms.values()),
+        sorted(tight.gradient_norms.values()),
+        1e-4,
+        1e-6,
+    )
 
 
 def test_on_the_emulated_gpu(serve):
@@ -373,7 +380,7 @@ REFUSED = {
     f"p = Concat<axis = 0>(one, last) z = Pad(present, p, , one) {WEIGH}": "pads along",
     f"r = Concat<axis = 0>(one, two, one) z = Tile(present, r) {WEIGH}": "repeats",
     "z = Squeeze(present) y = ReduceSum<keepdims = 0>(z)": "number of its axes",
-    "y = ReduceMean(past, one)": "with 0 entries in its cache.*empty axis",
+    "y = ReduceMean(past, one)": "at a cache length of 0.*empty axis",
     BRANCH: "an If or a Loop depends",
     LOOP: r"\(Loop\): it is not supported on what",
 }

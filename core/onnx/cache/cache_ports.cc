@@ -23,15 +23,18 @@ class CacheFinder {
   // The pairs that may be caches, if they turn out to grow.
   CachePorts Candidates() const {
     CachePorts ports;
-    for (size_t input = 0; input < graph_.inputs.size(); ++input) {
-      if (shapes_[input].open.empty() || IsExcluded(graph_.inputs[input]))
-        continue;
-      for (size_t output = 0; output < graph_.outputs.size(); ++output) {
-        if (std::ranges::count(ports.pairs, output, &CachePair::output) > 0)
+    for (const bool by_structure : {false, true}) {
+      for (size_t input = 0; input < graph_.inputs.size(); ++input) {
+        if (shapes_[input].open.empty() || IsExcluded(graph_.inputs[input]))
           continue;
-        if (const std::optional<CachePair> pair = Link(input, output)) {
-          ports.pairs.push_back(*pair);
-          break;
+        for (size_t output = 0; output < graph_.outputs.size(); ++output) {
+          if (std::ranges::any_of(ports.pairs, [&](const CachePair& pair) {
+                return pair.input == input || pair.output == output;
+              })) {
+            continue;
+          }
+          if (const auto pair = Link(input, output, by_structure))
+            ports.pairs.push_back(*pair);
         }
       }
     }
@@ -63,12 +66,17 @@ class CacheFinder {
     if (maker == makers_.end() || maker->second->op != "Concat") return kNoAxis;
     const OnnxNode& node = *maker->second;
     const auto axis = node.attributes.find("axis");
-    if (axis == node.attributes.end() || axis->second.ints.size() != 1 ||
-        std::ranges::none_of(node.inputs, [&](const std::string& part) {
-          return Uncut(part) == graph_.inputs[input].name;
-        })) {
+    const std::string& name = graph_.inputs[input].name;
+    const auto is_input = [&](const std::string& part) {
+      return Uncut(part) == name;
+    };
+    // The new tokens may be an input too, and as a rule come last.
+    const bool joins = NamesMemory(name)
+                           ? std::ranges::any_of(node.inputs, is_input)
+                           : is_input(node.inputs[0]);
+    if (!joins || axis == node.attributes.end() ||
+        axis->second.ints.size() != 1)
       return kNoAxis;
-    }
     int64_t index = axis->second.ints[0];
     if (index < 0) index += std::ssize(shapes_[input].shape);
     return Contains(shapes_[input].open, index) ? index : kNoAxis;
@@ -81,7 +89,8 @@ class CacheFinder {
     return axes.size() == 1 ? axes[0] : kNoAxis;
   }
 
-  std::optional<CachePair> Link(size_t input, size_t output) const {
+  std::optional<CachePair> Link(size_t input, size_t output,
+                                bool by_structure) const {
     const std::string& past = graph_.inputs[input].name;
     const std::string& present = graph_.outputs[output].name;
     const int64_t joined = JoinedAxis(input, output);
@@ -95,7 +104,7 @@ class CacheFinder {
     if (MatchNames(past, present) >= NameMatch::kSameWords)
       return CachePair{input, output, axis, "by their names"};
     // A first output that continues a sequence may well be the result.
-    if (joined == kNoAxis || NamesSensor(past) ||
+    if (!by_structure || joined == kNoAxis || NamesSensor(past) ||
         (output == 0 && !NamesMemory(present))) {
       return {};
     }

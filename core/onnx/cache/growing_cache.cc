@@ -45,8 +45,8 @@ std::unique_ptr<GrowingCache> GrowingCache::Find(
         "as a dynamic axis and pair its ports with the option state, or leave "
         "the option out");
   }
-  Survey survey = SurveySteps(model, ports, shapes, options.cache_length,
-                              program.budget());
+  Survey survey =
+      SurveySteps(model, ports, shapes, options.cache_length, program.budget());
   for (size_t i = 0; i < ports.pairs.size(); ++i) {
     const CachePair& pair = ports.pairs[i];
     shapes[pair.input].shape[pair.axis] = survey.capacities[i];
@@ -117,9 +117,8 @@ Refs GrowingCache::LowerNode(const OnnxNode& node, const Refs& inputs,
     Refuse("%s", failure_);
   }
   const SurveyedNode& surveyed = survey_.nodes[next_node_++];
-  if (!InEachStep(surveyed, [](const SeenCall& call) {
-        return !call.outputs.empty();
-      })) {
+  if (!InEachStep(surveyed,
+                  [](const SeenCall& call) { return !call.outputs.empty(); })) {
     Refuse("it failed in the survey, where no output needed it");
   }
   const std::string origin = p_.origin();
@@ -136,8 +135,8 @@ Refs GrowingCache::LowerNode(const OnnxNode& node, const Refs& inputs,
 Refs GrowingCache::LowerSurveyed(const SurveyedNode& node, const Refs& inputs,
                                  const NodeLowering& lower) {
   const bool fixed = KeepsItsShapes(node);
-  if (fixed &&
-      std::ranges::none_of(inputs, [&](Ref x) { return stand_ins_.contains(x); }))
+  if (fixed && std::ranges::none_of(
+                   inputs, [&](Ref x) { return stand_ins_.contains(x); }))
     return LowerPlain(*node.node, inputs, lower);
   const size_t count = node.first.outputs.size();
   if (InEachStep(node, GivesConstants)) {
@@ -210,17 +209,16 @@ void GrowingCache::CompletePorts(std::vector<NamedTerm>& inputs,
     inputs.erase(inputs.begin() + static_cast<int64_t>(*ports_.mask));
     shapes.erase(shapes.begin() + static_cast<int64_t>(*ports_.mask));
   }
-  count_name_ = "cache_steps";
-  while (std::ranges::count(inputs, count_name_, &NamedTerm::name) > 0)
-    count_name_ += '_';
+  std::string name = "cache_steps";
+  while (std::ranges::count(inputs, name, &NamedTerm::name) > 0) name += '_';
   // A count that is past this table fails its row, on every device.
   p_.set_origin("the count of steps");
   const Ref successors = p_.Integers({survey_.steps()}, [&](int64_t step) {
     return step + 1 < survey_.steps() ? step + 1 : survey_.after_last;
   });
-  inputs.push_back({count_name_, count_, 0});
+  inputs.push_back({name, count_, 0});
   shapes.push_back({count_->shape});
-  outputs.push_back({count_name_, p_.Gather(successors, count_, 0), 0});
+  outputs.push_back({name, p_.Gather(successors, count_, 0), 0});
 }
 
 void GrowingCache::Explain(const std::vector<NamedTerm>& inputs,
@@ -254,8 +252,7 @@ void GrowingCache::Explain(const std::vector<NamedTerm>& inputs,
 std::map<std::string, std::string> GrowingCache::Metadata() const {
   std::map<std::string, std::string> entries = {
       {kCacheLengthKey, absl::StrCat(std::ranges::max(survey_.capacities))}};
-  if (ends())
-    entries[kCacheFullKey] = absl::StrCat(count_name_, "=", survey_.steps());
+  if (ends()) entries[kCacheStepsKey] = absl::StrCat(survey_.steps());
   return entries;
 }
 

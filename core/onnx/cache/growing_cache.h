@@ -31,8 +31,8 @@ class GrowingCache {
   // `intercept` gets the nodes that are the same in each step.
   std::vector<TracedOutput> Trace(Refs inputs, const Interceptor& intercept);
 
-  // Adds the count as a pair that the file does not list, and takes away the
-  // input for a mask. `shapes` are those of `inputs`.
+  // Adds the count as the last pair, which the file does not list, and takes
+  // away the input for a mask. `shapes` are those of `inputs`.
   void CompletePorts(std::vector<NamedTerm>& inputs,
                      std::vector<InputShape>& shapes,
                      std::vector<NamedTerm>& outputs);
@@ -65,7 +65,6 @@ class GrowingCache {
   const Survey survey_;
   Program& p_;
   const Ref count_;
-  std::string count_name_;
   Padding padding_;
   std::map<Ref, Steps> stand_ins_;
   std::map<Ref, Ref> resolved_;

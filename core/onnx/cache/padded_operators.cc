@@ -10,9 +10,8 @@ namespace reflexd::onnx_import {
 namespace {
 
 [[noreturn]] void RefuseGrowth(const char* what) {
-  Refuse(
-      "%s; export the policy without that, or with a cache of fixed length",
-      what);
+  Refuse("%s; export the policy without that, or with a cache of fixed length",
+         what);
 }
 
 // Where a step's entries are in the flattened term, as lengths and strides.
@@ -142,7 +141,8 @@ class PaddedLowering {
 
   Refs Normalization() {
     const Padded x = node_.input(0);
-    if (VariesOn(x, AxesFrom(Axis(Reader().Int("axis", -1), x.term->rank()), x)))
+    if (VariesOn(x,
+                 AxesFrom(Axis(Reader().Int("axis", -1), x.term->rank()), x)))
       RefuseGrowth("it normalizes over the cache's length");
     return Elementwise();
   }
@@ -202,7 +202,8 @@ class PaddedLowering {
     }
     const Padded joined =
         padding_.Join(parts, Axis(Reader().Int("axis"), std::ssize(result_)));
-    if (joined.lengths != result_) RefuseGrowth("its parts do not fit each other");
+    if (joined.lengths != result_)
+      RefuseGrowth("its parts do not fit each other");
     return {joined.term};
   }
 
@@ -251,8 +252,8 @@ class PaddedLowering {
     }
     const Ref length = padding_.Number(lengths);
     indices = p_.Cast(indices, Type::kInt64);
-    indices = p_.Select(p_.Binary("less", indices, 0.0), p_.Add(indices, length),
-                        indices);
+    indices = p_.Select(p_.Binary("less", indices, 0.0),
+                        p_.Add(indices, length), indices);
     // An index into the unused places fails the row, as any out of range does.
     const Ref outside = p_.Binary("maximum", p_.Binary("less", indices, 0.0),
                                   p_.Binary("less_equal", length, indices));
@@ -267,7 +268,8 @@ class PaddedLowering {
       Padded x = node_.input(side);
       x.term = Zeroed(x, {std::max<int64_t>(0, x.term->rank() - 1 - side)});
       const bool both_matrices = node_.input(1 - side).term->rank() > 1;
-      factors.push_back(both_matrices ? padding_.Spread(x, result_, 2) : x.term);
+      factors.push_back(both_matrices ? padding_.Spread(x, result_, 2)
+                                      : x.term);
     }
     return node_.lower(factors);
   }
@@ -313,7 +315,8 @@ class PaddedLowering {
 
   Ints ReducedAxes(NodeReader& reader, int64_t rank) const {
     if (op_.starts_with("Arg")) return {Axis(reader.Int("axis", 0), rank)};
-    const Ints axes = Axes(reader.ListOrInput("axes", 1).value_or(Ints()), rank);
+    const Ints axes =
+        Axes(reader.ListOrInput("axes", 1).value_or(Ints()), rank);
     return axes.empty() && reader.Int("noop_with_empty_axes", 0) == 0
                ? Iota(rank)
                : axes;
@@ -338,7 +341,8 @@ class PaddedLowering {
     const bool greatest = op_.ends_with("Max") || op_ == "ReduceLogSumExp";
     double neutral = op_ == "ReduceProd" ? 1 : 0;
     if (greatest || op_.ends_with("Min")) {
-      if (x.term->type != Type::kFloat || reader.Int("select_last_index", 0) != 0)
+      if (x.term->type != Type::kFloat ||
+          reader.Int("select_last_index", 0) != 0)
         RefuseGrowth("it takes the extreme of integers, or the last of equals");
       neutral = greatest ? -INFINITY : INFINITY;
     }
@@ -375,7 +379,8 @@ class PaddedLowering {
     const Padded values = Attended(reader, 2, kPastKeys + 1);
     if (const Ref mask = reader.OptionalInput(kMask)) {
       const StepLengths own = node_.input(kMask).lengths;
-      const StepLengths scores = {node_.input(0).lengths.end()[-2], keys.lengths[2]};
+      const StepLengths scores = {node_.input(0).lengths.end()[-2],
+                                  keys.lengths[2]};
       for (int64_t i = 1; i <= std::min<int64_t>(2, mask->rank()); ++i) {
         if (mask->shape.end()[-i] != 1 && own.end()[-i] != scores.end()[-i])
           RefuseGrowth("its mask lacks an entry for some queries or keys");

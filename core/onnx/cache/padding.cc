@@ -81,8 +81,8 @@ Ref Padding::LookUp(Ref table) {
            other->values->ints == table->values->ints &&
            other->values->floats == table->values->floats;
   });
-  return p_.Gather(equal != tables_.end() ? *equal : tables_.emplace_back(table),
-                   step_, 0);
+  return p_.Gather(
+      equal != tables_.end() ? *equal : tables_.emplace_back(table), step_, 0);
 }
 
 Ref Padding::Number(const Ints& by_step) {
@@ -95,7 +95,8 @@ Ref Padding::Constant(const std::vector<const SeenTensor*>& steps) {
   const Type type = steps[0]->type;
   const int64_t size = CheckedSize(shape, kMaxValueSize);
   p_.budget().SpendWork(size * std::ssize(steps));
-  if (std::ranges::any_of(steps, [](const SeenTensor* x) { return !x->values; }))
+  if (std::ranges::any_of(steps,
+                          [](const SeenTensor* x) { return !x->values; }))
     Refuse("it is constant for only some lengths of the cache");
   const auto whole = std::ranges::find(steps, shape, &SeenTensor::shape);
   if (whole != steps.end() &&
@@ -129,8 +130,8 @@ Ref Padding::Fill(const Padded& x, const Ints& axes, Ref value) {
   for (const int64_t axis : axes) {
     if (!Varies(x.lengths[axis])) continue;
     const Ref places = Positions(filled->shape[axis], axis, filled->rank());
-    filled = p_.Select(p_.Binary("less", places, Number(x.lengths[axis])), filled,
-                       value);
+    filled = p_.Select(p_.Binary("less", places, Number(x.lengths[axis])),
+                       filled, value);
   }
   return filled;
 }
@@ -153,7 +154,8 @@ Ref Padding::Cut(Ref x, int64_t axis, const Ints& starts, const Ints& strides,
              (counts[step] < 2 || strides[step] == strides[longest]);
   }
   if (fixed)
-    return p_.Slice(x, axis, starts[longest], counts[longest], strides[longest]);
+    return p_.Slice(x, axis, starts[longest], counts[longest],
+                    strides[longest]);
   const Ref places = p_.Binary("minimum", Positions(counts[longest]),
                                Number(LastPlaces(counts)));
   return p_.Gather(x, p_.Add(Number(starts), p_.Mul(places, Number(strides))),
@@ -196,7 +198,8 @@ Padded Padding::Join(const std::vector<Padded>& parts, int64_t axis) {
   return joined;
 }
 
-Ref Padding::Spread(const Padded& x, const StepLengths& result, int64_t skipped) {
+Ref Padding::Spread(const Padded& x, const StepLengths& result,
+                    int64_t skipped) {
   Ref spread = x.term;
   const int64_t added = std::ssize(result) - spread->rank();
   for (int64_t axis = 0; axis < spread->rank() - skipped; ++axis) {

@@ -26,8 +26,8 @@ std::vector<SeenTensor> See(const Refs& terms) {
       continue;
     }
     const bool plain = !term->constant() && term->op != Op::kSequence;
-    seen.push_back({plain ? Op::kInput : term->op, term->type, term->shape,
-                    term->values});
+    seen.push_back(
+        {plain ? Op::kInput : term->op, term->type, term->shape, term->values});
   }
   return seen;
 }
@@ -56,7 +56,8 @@ class StepObserver {
     return outputs;
   }
 
-  // Forgets the constants that no layer will read. Returns the size of the rest.
+  // Forgets the constants that no layer will read. Returns the size of the
+  // rest.
   int64_t Trim() {
     int64_t bytes = 0;
     std::set<const Values*> counted;
@@ -72,7 +73,8 @@ class StepObserver {
             !read_.contains(values)) {
           output.values = nullptr;
         } else if (counted.insert(values).second) {
-          bytes += std::ssize(values->floats) * 4 + std::ssize(values->ints) * 8;
+          bytes +=
+              std::ssize(values->floats) * 4 + std::ssize(values->ints) * 8;
         }
       }
     }
@@ -114,9 +116,8 @@ class StepObserver {
     const Refs outputs = LowerNoting(call, node, inputs, lower);
     call.outputs = See(outputs);
     if (node.op == "Slice") NoteSlices(call, inputs, lower);
-    if (std::ranges::any_of(outputs, [](Ref x) {
-          return !x->constant() || x->size() == 0;
-        })) {
+    if (std::ranges::any_of(
+            outputs, [](Ref x) { return !x->constant() || x->size() == 0; })) {
       NoteRead(inputs);
     }
     return outputs;
@@ -125,8 +126,7 @@ class StepObserver {
   Refs LowerNoting(SeenCall& call, const OnnxNode& node, const Refs& inputs,
                    const NodeLowering& lower) try {
     outer_ = &call;
-    Refs outputs =
-        lower(node.op == "MatMul" ? WithOneSummand(inputs) : inputs);
+    Refs outputs = lower(node.op == "MatMul" ? WithOneSummand(inputs) : inputs);
     outer_ = nullptr;
     return outputs;
   } catch (const Refusal&) {
@@ -158,9 +158,10 @@ class StepObserver {
     const SeenCall& first = surveyed.first;
     return !first.outputs.empty() && !HasSequence(inputs) &&
            !HasSequence(first.outputs) &&
-           std::ranges::none_of(
-               surveyed.node->attributes,
-               [](const auto& entry) { return entry.second.graph != nullptr; }) &&
+           std::ranges::none_of(surveyed.node->attributes,
+                                [](const auto& entry) {
+                                  return entry.second.graph != nullptr;
+                                }) &&
            std::ranges::equal(inputs, first.inputs, &SeenTensor::Matches);
   }
 
@@ -248,14 +249,14 @@ class Surveyor {
     } catch (const Refusal& refusal) {
       if (step > 0 && longest + growth_ > limit_) return std::nullopt;
       if (step < 2) {
-        Refuse("with %d entries in its cache, %s", longest, refusal.what());
+        Refuse("at a cache length of %d, %s", longest, refusal.what());
       }
       if (given_) {
         Refuse("option cache-length: it can be at most %d, since after that %s",
                longest, refusal.what());
       }
-      survey_.bound =
-          absl::StrFormat("the most possible, since after that %s", refusal.what());
+      survey_.bound = absl::StrFormat("the most possible, since after that %s",
+                                      refusal.what());
       return std::nullopt;
     }
   }
@@ -327,7 +328,8 @@ class Surveyor {
     int64_t size = 1;  // The count of steps.
     for (size_t i = 0; i < lengths.size(); ++i) {
       capacities[i] = std::max(capacities[i], lengths[i]);
-      size += capacities[i] * ElementCount(shapes_[ports_.pairs[i].input].shape);
+      size +=
+          capacities[i] * ElementCount(shapes_[ports_.pairs[i].input].shape);
     }
     // Any other input may turn out to be state too.
     constexpr int64_t kLikelyState = kMaxStateSize / 64;
@@ -357,7 +359,8 @@ class Surveyor {
 }  // namespace
 
 bool SeenTensor::Matches(const SeenTensor& other) const {
-  if (op != other.op || type != other.type || shape != other.shape) return false;
+  if (op != other.op || type != other.type || shape != other.shape)
+    return false;
   if (op != Op::kConstant) return true;
   if (values == nullptr || other.values == nullptr) return false;
   const auto bits = [](float x) { return std::bit_cast<int32_t>(x); };

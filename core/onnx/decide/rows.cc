@@ -142,7 +142,7 @@ class RowFollower {
   }
 
   Ref FirstOfEqualRows(Ref x, Place place) {
-    if (!x->constant()) return nullptr;
+    if (!x->constant() || x->size() == 0) return nullptr;
     const int64_t stride = place.step * Strides(x->shape)[place.axis];
     const Ref rows =
         p_.Reshape(x, {x->size() / (stride * rows_), rows_, stride});

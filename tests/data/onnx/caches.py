@@ -135,9 +135,7 @@ def llama(m: Net, ids: Tensor, mask: Tensor, places: Tensor, *past: Tensor) -> o
     normed = x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
     q, k, v = map(heads, m.narrow(normed).split([WIDTH, SIZE, SIZE], -1))
     present = torch.cat([past[0], rotated(k, angles)], 2), torch.cat([past[1], v], 2)
-    k, v = (
-        t[:, :, None].expand(-1, -1, HEADS, -1, -1).flatten(1, 2) for t in present
-    )
+    k, v = (t[:, :, None].expand(-1, -1, HEADS, -1, -1).flatten(1, 2) for t in present)
     y = F.scaled_dot_product_attention(rotated(q, angles), k, v, bias)
     return m.head(x + F.silu(merged(y))), *present
 
