@@ -137,7 +137,7 @@ def cached(body, present="present = Concat<axis = 1>(past, x)", opset=20):
 
 # Tells the places along the cache apart, so that their order counts.
 WEIGH = "c = CumSum(z, one) s = Sin(c) y = ReduceSum(s, one)"
-REDUCTIONS = "Sum Mean Max Min Prod L1 L2 SumSquare LogSumExp".split()
+REDUCTIONS = ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp"]
 OPERATORS = {
     **{kind: f"y = Reduce{kind}(present, one)" for kind in REDUCTIONS},
     "mean of all": "y = ReduceMean(present)",
@@ -153,7 +153,7 @@ OPERATORS = {
     "three parts": f"z = Concat<axis = 1>(past, w(1,2,4), present, x) {WEIGH}",
     "newest first": f"z = Concat<axis = 1>(x, past) {WEIGH}",
     "features": f"z = Concat<axis = 2>(present, present) {WEIGH}",
-    "split": f"""s1 = Shape<start = 1, end = 2>(x) sizes = Concat<axis = 0>(s1, n)
+    "split": """s1 = Shape<start = 1, end = 2>(x) sizes = Concat<axis = 0>(s1, n)
         a, z = Split<axis = 1>(present, sizes) t = ReduceSum(z, one) y = Mul(a, t)""",
     "flattened": f"z = Reshape(present, flat) {WEIGH}",
     "tiled": f"r = Concat<axis = 0>(one, one, two) z = Tile(present, r) {WEIGH}",
@@ -161,6 +161,8 @@ OPERATORS = {
     "newest": "y = Gather<axis = 1>(present, last)",
     "chosen": "a = ArgMax<axis = 1>(present) y = Gather<axis = 1>(present, a)",
     "moving slice": "e = Add(n, one) t = Mul(w(20,1,4), x) y = Slice(t, n, e, zero)",
+    "recurring constant": """odd = Mod(n, two) t = Gather(w(2,20,4), odd)
+        m = ReduceMean(x, one) y = Add(t, m)""",
     "length": "y = Cast<to = 1>(n)",
     "empty product": """k = Transpose<perm = [0, 2, 1]>(past) s = MatMul(x, k)
         p = Softmax(s) v = MatMul(p, past) y = Add(v, x)""",

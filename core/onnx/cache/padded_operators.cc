@@ -366,6 +366,7 @@ class PaddedLowering {
   Refs Attention() {
     constexpr size_t kMask = 3;
     constexpr size_t kPastKeys = 4;
+    constexpr size_t kRealKeys = 6;
     NodeReader reader = Reader(Terms());
     for (size_t i = 0; i < node_.input_count; ++i) {
       StepLengths others = node_.input(i).lengths;
@@ -375,6 +376,8 @@ class PaddedLowering {
       if (std::ranges::any_of(others, Varies))
         RefuseGrowth("the cache grows on an axis that is not its tokens");
     }
+    if (reader.OptionalInput(kRealKeys) != nullptr)
+      RefuseGrowth("nonpad_kv_seqlen is only for a cache of fixed length");
     const Padded keys = Attended(reader, 1, kPastKeys);
     const Padded values = Attended(reader, 2, kPastKeys + 1);
     if (const Ref mask = reader.OptionalInput(kMask)) {

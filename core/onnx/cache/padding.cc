@@ -202,6 +202,7 @@ Ref Padding::Spread(const Padded& x, const StepLengths& result,
                     int64_t skipped) {
   Ref spread = x.term;
   const int64_t added = std::ssize(result) - spread->rank();
+  if (added < 0) return spread;  // It is a setting, as Dropout's ratio is.
   for (int64_t axis = 0; axis < spread->rank() - skipped; ++axis) {
     const Ints& own = x.lengths[axis];
     const Ints& wanted = result[axis + added];

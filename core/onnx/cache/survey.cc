@@ -108,14 +108,17 @@ class StepObserver {
     diverged_ |= next_ >= nodes_.size() || nodes_[next_].node != &node;
     if (diverged_) return lower(inputs);
     SurveyedNode& surveyed = nodes_[next_++];
-    if (step_ > 0 && Repeats(surveyed, seen)) return Repeated(surveyed.first);
-
-    SeenCall& call = step_ == 0 ? surveyed.first : surveyed.differing[step_];
-    if (step_ > 0) differing_.push_back(&call);
-    call.inputs = std::move(seen);
-    const Refs outputs = LowerNoting(call, node, inputs, lower);
-    call.outputs = See(outputs);
-    if (node.op == "Slice") NoteSlices(call, inputs, lower);
+    Refs outputs;
+    if (step_ > 0 && Repeats(surveyed, seen)) {
+      outputs = Repeated(surveyed.first);
+    } else {
+      SeenCall& call = step_ == 0 ? surveyed.first : surveyed.differing[step_];
+      if (step_ > 0) differing_.push_back(&call);
+      call.inputs = std::move(seen);
+      outputs = LowerNoting(call, node, inputs, lower);
+      call.outputs = See(outputs);
+      if (node.op == "Slice") NoteSlices(call, inputs, lower);
+    }
     if (std::ranges::any_of(
             outputs, [](Ref x) { return !x->constant() || x->size() == 0; })) {
       NoteRead(inputs);
