@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "absl/strings/str_format.h"
 #include "core/graph/tensor.h"
 
 namespace reflexd::learn {
@@ -25,6 +26,19 @@ void NumberWriter::Sums(const Moments& moments) {
 absl::Span<float> NumberWriter::Floats(int64_t count) {
   numbers.resize(numbers.size() + count);
   return absl::MakeSpan(numbers).last(count);
+}
+
+absl::Status NumberReader::ExpectFormat(uint64_t format) {
+  constexpr uint64_t kVersions = 1 << 16;
+  const uint64_t found = Whole();
+  if (found > format && found / kVersions == format / kVersions) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the learner's saved state has format version %d, and this server "
+        "reads up to %d; upgrade it, or start a new job",
+        found % kVersions, format % kVersions));
+  }
+  failed_ |= found != format;
+  return status();
 }
 
 uint64_t NumberReader::Whole() {

@@ -163,6 +163,10 @@ OPERATORS = {
     "moving slice": "e = Add(n, one) t = Mul(w(20,1,4), x) y = Slice(t, n, e, zero)",
     "recurring constant": """odd = Mod(n, two) t = Gather(w(2,20,4), odd)
         m = ReduceMean(x, one) y = Add(t, m)""",
+    "loop after it": """m = ReduceMean(present, one) r = Gather(w(20,4), n)
+        count = Constant<value_int = 100>() y = Loop(count, , m) <body = b
+        (int64 i, bool go, float[] h) => (bool on, float[] next) {
+          on = Identity(go) a = Add(h, r) t = Sigmoid(a) next = Sub(m, t) }>""",
     "length": "y = Cast<to = 1>(n)",
     "empty product": """k = Transpose<perm = [0, 2, 1]>(past) s = MatMul(x, k)
         p = Softmax(s) v = MatMul(p, past) y = Add(v, x)""",
