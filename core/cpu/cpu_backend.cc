@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/give_way.h"
+#include "core/cpu/block_inputs.h"
 #include "core/cpu/cpu_engine.h"
 #include "core/cpu/steps.h"
 #include "core/plan/slab_share.h"
@@ -66,14 +67,20 @@ class CpuLane final : public Lane {
       : owner_(owner),
         block_rows_(block_rows),
         memory_(std::move(memory)),
-        arguments_(owner.steps_.most_arguments) {
-    owner_.lane_bytes_ += memory_.bytes();
+        arguments_(owner.steps_.most_arguments),
+        inputs_(*owner.plan_,
+                std::min(block_rows,
+                         kMaxBlockFloats / (owner.plan_->input_size() + 1))) {
+    owner_.lane_bytes_ += memory_.bytes() + inputs_.bytes();
   }
-  ~CpuLane() override { owner_.lane_bytes_ -= memory_.bytes(); }
+  ~CpuLane() override {
+    owner_.lane_bytes_ -= memory_.bytes() + inputs_.bytes();
+  }
 
   absl::Status Start(const Batch& batch) override {
-    for (int64_t first = 0; first < batch.rows; first += block_rows_) {
-      RunBlock(batch, first, std::min(block_rows_, batch.rows - first));
+    const int64_t rows = inputs_.MostRows(batch, block_rows_);
+    for (int64_t first = 0; first < batch.rows; first += rows) {
+      RunBlock(batch, first, std::min(rows, batch.rows - first));
     }
     CopyWantedStates(*owner_.slab_, batch);
     return absl::OkStatus();
@@ -86,14 +93,14 @@ class CpuLane final : public Lane {
     const Plan& plan = *owner_.plan_;
     const ops::Program& program = plan.program;
     const Kernels& kernels = owner_.context_.kernels;
-    const Frame frame{.context = owner_.context_,
-                      .rows = rows,
-                      .first_row = first,
-                      .inputs = batch.inputs,
-                      .normalizers = batch.normalizers->values.data(),
-                      .arena = memory_.data(),
-                      .scratch = memory_.data() + plan.arena_size * rows,
-                      .arguments = arguments_.data()};
+    const Frame frame{
+        .context = owner_.context_,
+        .rows = rows,
+        .inputs = inputs_.Read(batch, first, rows, owner_.context_),
+        .normalizers = batch.normalizers->values.data(),
+        .arena = memory_.data(),
+        .scratch = memory_.data() + plan.arena_size * rows,
+        .arguments = arguments_.data()};
     uint8_t* finite = batch.finite + first;
     for (int64_t row = 0; row < rows; ++row) {
       finite[row] = 1;
@@ -141,6 +148,7 @@ class CpuLane final : public Lane {
   const int64_t block_rows_;
   AlignedBuffer memory_;  // The arena, then the kernels' scratch.
   std::vector<ops::Argument> arguments_;
+  BlockInputs inputs_;
   std::array<float*, kMaxBlockRows> from_{};
   std::array<float*, kMaxBlockRows> to_{};
 };

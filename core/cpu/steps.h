@@ -14,8 +14,7 @@ namespace reflexd::cpu {
 struct Frame {
   const Context& context;
   int64_t rows;
-  int64_t first_row;           // Of the batch.
-  const float* const* inputs;  // The whole batch's.
+  const float* const* inputs;  // For each port, these rows.
   const float* normalizers;
   float* arena;
   float* scratch;            // Steps::scratch_per_row floats a row.
@@ -23,9 +22,8 @@ struct Frame {
 
   // Of a batched buffer.
   const float* Read(const ops::Buffer& buffer) const {
-    return buffer.kind == ops::Buffer::Kind::kValue
-               ? Write(buffer)
-               : inputs[buffer.offset] + first_row * buffer.size;
+    return buffer.kind == ops::Buffer::Kind::kValue ? Write(buffer)
+                                                    : inputs[buffer.offset];
   }
   float* Write(const ops::Buffer& buffer) const {
     return arena + buffer.offset * rows;

@@ -65,7 +65,7 @@ class CudaExecutable final : public Executable {
     }
     const int64_t rows = std::min<int64_t>(
         options.max_launch_rows,
-        RowsWithin(kStagingFloats, plan.input_size() + plan.noise_size() +
+        RowsWithin(kStagingFloats, StagedInputWords(plan) + plan.noise_size() +
                                        plan.output_size() + plan.state_size()));
     if (model_.fused && (small || forced)) {
       model_.fused_rows = model_.capacity = CapacityFor(rows);

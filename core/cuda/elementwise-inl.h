@@ -13,6 +13,21 @@ REFLEXD_DEVICE void Input(const Instruction& op, const Tile& tile) {
   ForEach(op, tile, [&](int i) { Store(y + i, Load(port + i)); });
 }
 
+// A warp fetches whole words, as the bus is slow at single bytes.
+REFLEXD_DEVICE void InputBytes(const Instruction& op, const Tile& tile) {
+  const auto* port =
+      reinterpret_cast<const uint32_t*>(tile.Port(op.external, op.items));
+  float* y = tile.Rows(op.out[0]);
+  const int size = op.out[0].stride;
+  ForEach(op, tile, [&](int i) {
+    uint32_t word = Load(port + i);
+    float* row = y + i / op.items * size;
+    const int first = i % op.items * 4;
+    for (int at = first; at < first + 4 && at < size; ++at, word >>= 8)
+      Store(row + at, static_cast<float>(word & 0xff));
+  });
+}
+
 REFLEXD_DEVICE void Gather(const Instruction& op, const Tile& tile) {
   float* y = tile.Rows(op.out[0]);
   ForEach(op, tile, [&](int i) {

@@ -16,6 +16,7 @@ inline constexpr int64_t kMaxOperandSize = int64_t{1} << 30;
 // Those named after a primitive have its operands, in its order.
 enum class Code {
   kInput,        // out[0] = the port at `external`
+  kInputBytes,   // The same from bytes, four to each of `items` words.
   kGather,       // out[0] = the state at `external`
   kOutput,       // The port at `external` = in[0]; flags non-finite values.
   kScatter,      // The state at `external` = in[0]; flags non-finite values.

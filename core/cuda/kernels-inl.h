@@ -25,6 +25,7 @@ REFLEXD_DEVICE void Execute(const Instruction& op, const Tile& tile) {
   // clang-format off
   switch (op.code) {
     case Code::kInput: return Input(op, tile);
+    case Code::kInputBytes: return InputBytes(op, tile);
     case Code::kGather: return Gather(op, tile);
     case Code::kOutput: return Output(op, tile);
     case Code::kScatter: return Scatter(op, tile);

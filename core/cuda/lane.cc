@@ -9,6 +9,7 @@
 
 #include "core/base/status.h"
 #include "core/cuda/launches.h"
+#include "core/cuda/lower.h"
 
 namespace reflexd::cuda {
 namespace {
@@ -35,8 +36,8 @@ struct Staging {
     take(wants_state, rows);
     take(finite, rows);
     take(normalizers, std::ssize(plan.normalizers.values));
-    take(ports,
-         rows * (plan.input_size() + plan.noise_size() + plan.output_size()));
+    take(ports, rows * (StagedInputWords(plan) + plan.noise_size() +
+                        plan.output_size()));
     take(state_copies, rows * plan.state_size());
   }
 
@@ -187,9 +188,11 @@ class CudaLane final : public Lane {
     if (piece_ == 0) return absl::OkStatus();
     float* port = host_.ports;
     for (size_t i = 0; i < plan_.inputs.size(); ++i) {
-      const int64_t size = plan_.inputs[i].size;
-      std::copy_n(batch_.inputs[i] + done_ * size, piece_ * size, port);
-      port += model_.capacity * size;
+      if (!Stage(i, port)) {
+        return Abandon(Invalid(
+            "input %d is uint8; give it whole numbers from 0 to 255", i));
+      }
+      port += model_.capacity * StagedWords(plan_.inputs[i]);
     }
     for (const ops::Draw& draw : plan_.program.draws) {
       const int64_t size = plan_.program.buffers[draw.buffer].size;
@@ -209,6 +212,23 @@ class CudaLane final : public Lane {
     return status.ok() ? status : Abandon(device_.Wait(stream(), status));
   }
 
+  // Copies this piece's rows of an input. Returns whether they suit its type.
+  bool Stage(size_t index, float* port) const {
+    const PlannedPort& input = plan_.inputs[index];
+    const InputValues values =
+        batch_.inputs[index].subspan(done_ * input.size, piece_ * input.size);
+    if (!input.uint8) {
+      values.CopyTo(port);
+      return true;
+    }
+    for (int row = 0; row < piece_; ++row, port += StagedWords(input)) {
+      if (!values.row(row, input.size)
+               .CopyAsBytesTo(reinterpret_cast<uint8_t*>(port)))
+        return false;
+    }
+    return true;
+  }
+
   absl::Status LaunchPiece() {
     Runtime& runtime = device_.runtime();
     if (piece_ > model_.fused_rows) {
@@ -224,8 +244,9 @@ class CudaLane final : public Lane {
     if (absl::Status status = device_.Wait(stream()); !status.ok()) {
       return Abandon(std::move(status));
     }
-    const float* port = host_.ports + model_.capacity * (plan_.input_size() +
-                                                         plan_.noise_size());
+    const float* port =
+        host_.ports +
+        model_.capacity * (StagedInputWords(plan_) + plan_.noise_size());
     for (size_t i = 0; i < plan_.outputs.size(); ++i) {
       const int64_t size = plan_.outputs[i].size;
       std::copy_n(port, piece_ * size, batch_.outputs[i] + done_ * size);

@@ -22,10 +22,12 @@ class Lowering {
     }
   }
 
-  absl::StatusOr<Program> Run(absl::Span<const AttentionMatch> fused) && {
+  absl::StatusOr<Program> Run(absl::Span<const PlannedPort> inputs,
+                              absl::Span<const AttentionMatch> fused) && {
     int64_t port = 0;
     int64_t state = 0;
-    for (const ops::BufferId id : source_.inputs) Fetch(Code::kInput, id, port);
+    for (size_t i = 0; i < inputs.size(); ++i)
+      FetchInput(inputs[i], source_.inputs[i], port);
     for (const ops::Draw& draw : source_.draws)
       Fetch(Code::kInput, draw.buffer, port);
     for (const ops::Carry& carry : source_.states) {
@@ -92,6 +94,18 @@ class Lowering {
     external += y.stride;
   }
 
+  void FetchInput(const PlannedPort& input, ops::BufferId id,
+                  int64_t& external) {
+    if (!input.uint8) return Fetch(Code::kInput, id, external);
+    const auto words = static_cast<int>(StagedWords(input));
+    assembler_.Append({.code = Code::kInputBytes,
+                       .items = words,
+                       .external = external,
+                       .out = {operands_[id]}},
+                      /*terms=*/4);
+    external += words;
+  }
+
   void Keep(Code code, ops::BufferId id, int64_t& external) {
     const Operand& x = operands_[id];
     assembler_.Append(
@@ -108,7 +122,7 @@ class Lowering {
 
 absl::StatusOr<Program> Lower(const Plan& plan, const Target& target,
                               absl::Span<const AttentionMatch> fused) {
-  return Lowering(plan.program, target).Run(fused);
+  return Lowering(plan.program, target).Run(plan.inputs, fused);
 }
 
 }  // namespace reflexd::cuda

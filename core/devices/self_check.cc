@@ -58,9 +58,10 @@ absl::StatusOr<Tensors> Run(Executable& executable, Lane& lane,
   // Steps without state would otherwise be joined into one larger batch.
   const int64_t at_once = plan.state_size() == 0 ? 1 : kSteps;
   for (int64_t step = 0; step < kSteps; step += at_once) {
-    std::vector<const float*> from;
+    std::vector<InputValues> from;
     for (const Tensor& input : inputs) {
-      from.push_back(&input.values[input.values.size() / kSteps * step]);
+      const size_t size = input.values.size() / kSteps;
+      from.emplace_back(&input.values[size * step], size * at_once);
     }
     std::vector<float*> to;
     for (Tensor& output : outputs) {

@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "core/base/status.h"
 #include "core/devices/sample_inputs.h"
+#include "core/plan/input_rows.h"
 
 namespace reflexd {
 namespace {
@@ -19,9 +20,11 @@ constexpr double kEnoughSeconds = 0.05;
 absl::StatusOr<double> MedianSeconds(Executable& executable, Lane& lane,
                                      int64_t rows, const SecondsClock& clock) {
   const Plan& plan = executable.plan();
-  const std::vector<Tensor> inputs = SampleInputs(plan, {.rows = rows});
-  std::vector<const float*> input_data;
-  for (const Tensor& input : inputs) input_data.push_back(input.values.data());
+  InputRows inputs;  // With pixels as bytes, as robots send them.
+  inputs.Reset(plan, rows);
+  size_t filled = 0;
+  for (const Tensor& sample : SampleInputs(plan, {.rows = rows}))
+    inputs.Write(filled++, 0, sample.values);
   std::vector<std::vector<float>> outputs;
   std::vector<float*> output_data;
   for (const PlannedPort& port : plan.outputs) {
@@ -32,8 +35,8 @@ absl::StatusOr<double> MedianSeconds(Executable& executable, Lane& lane,
   const absl::Cleanup free_slots = [&] { executable.slab().Free(slots); };
   const std::vector<Slot> initial(rows, kInitialSlot);
   std::vector<uint8_t> finite(rows);
-  Batch batch{rows,           input_data.data(), output_data.data(),
-              initial.data(), slots.data(),      &plan.normalizers,
+  Batch batch{rows,           inputs.ports().data(), output_data.data(),
+              initial.data(), slots.data(),          &plan.normalizers,
               finite.data()};
 
   // This warms up, and gives each row a state of its own to read.

@@ -8,7 +8,7 @@
 
 namespace reflexd {
 
-// What a port's numbers stand for. All of them travel and compute as floats.
+// What a port's numbers stand for. All of them compute as floats.
 enum class ElementType {
   kFloat32,
   kUint8,

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/plan/engine.h"
+#include "core/plan/input_values.h"
 #include "core/plan/plan.h"
 #include "core/plan/slab.h"
 
@@ -17,8 +18,9 @@ namespace reflexd {
 // One step of any number of rows. All pointers are to host memory.
 struct Batch {
   int64_t rows = 0;
-  const float* const* inputs = nullptr;  // For each port, [rows, size].
-  float* const* outputs = nullptr;       // For each port, [rows, size].
+  // For each port, [rows, size]. A uint8 port's floats must fit in bytes.
+  const InputValues* inputs = nullptr;
+  float* const* outputs = nullptr;  // For each port, [rows, size].
   // For each row, the slot that holds its state, and the slot that receives
   // the next one. No `to` slot is any row's `from`. Unread without state.
   const Slot* from = nullptr;

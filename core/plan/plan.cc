@@ -86,6 +86,7 @@ PlannedPort PlanInput(const ops::Program& program, BufferId id,
                       ElementType type) {
   PlannedPort port{program.buffers[id].size, /*whole=*/false, -kLargestWhole,
                    kLargestWhole};
+  port.uint8 = type == ElementType::kUint8;
   const auto narrow = [&](int64_t lowest, int64_t highest) {
     port.whole = true;
     port.lowest = std::max(port.lowest, static_cast<float>(lowest));

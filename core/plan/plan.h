@@ -22,11 +22,12 @@ struct Normalizers {
 };
 
 struct PlannedPort {
-  int64_t size = 0;  // Floats in one row.
+  int64_t size = 0;  // Values in one row.
   // Set for an input that takes only whole numbers, by its type or as ids.
   bool whole = false;
   float lowest = 0;
   float highest = 0;
+  bool uint8 = false;  // Set for an input of that type.
 };
 
 // Whether a policy samples its action, or gives the mean or the likeliest one.

@@ -62,8 +62,7 @@ class ReferenceLane final : public Lane {
   void Load(const Batch& batch, int64_t row) {
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       std::vector<float>& value = values_[program_.inputs[i]];
-      std::copy_n(batch.inputs[i] + row * value.size(), value.size(),
-                  value.begin());
+      batch.inputs[i].row(row, value.size()).CopyTo(value.data());
     }
     for (const ops::Draw& draw : program_.draws) {
       std::vector<float>& value = values_[draw.buffer];

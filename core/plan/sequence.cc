@@ -51,7 +51,7 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
   const std::vector<Slot> initial(block, kInitialSlot);
   std::vector<uint8_t> finite(block);
   std::vector<uint64_t> keys(plan.draws ? block : 0);
-  std::vector<const float*> inputs(plan.inputs.size());
+  std::vector<InputValues> inputs(plan.inputs.size());
   std::vector<float*> outputs(plan.outputs.size());
 
   for (int64_t first = 0; first < rows; first += block) {
@@ -66,7 +66,9 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
       if (sequences.keep_going) RETURN_IF_ERROR(sequences.keep_going());
       const int64_t position = step * rows + first;
       for (size_t i = 0; i < inputs.size(); ++i) {
-        inputs[i] = sequences.inputs[i] + position * plan.inputs[i].size;
+        const int64_t size = plan.inputs[i].size;
+        inputs[i] =
+            sequences.inputs[i].subspan(position * size, batch.rows * size);
       }
       for (size_t i = 0; i < outputs.size(); ++i) {
         outputs[i] = sequences.outputs[i] + position * plan.outputs[i].size;
@@ -117,7 +119,7 @@ absl::StatusOr<std::vector<Tensor>> RunSequences(
     return shape;
   };
 
-  std::vector<const float*> input_data;
+  std::vector<InputValues> input_data;
   for (const Port& port : graph.inputs()) {
     const Tensor& input = inputs[input_data.size()];
     ASSIGN_OR_RETURN(const Shape shape, shape_of(port));
@@ -127,7 +129,7 @@ absl::StatusOr<std::vector<Tensor>> RunSequences(
                      Quote(port.name), ShapeText(shape), ShapeText(input.shape),
                      input.values.size());
     }
-    input_data.push_back(input.values.data());
+    input_data.emplace_back(input.values);
   }
   std::vector<Tensor> outputs;
   std::vector<float*> output_data;

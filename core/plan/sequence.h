@@ -12,7 +12,7 @@ namespace reflexd {
 struct Sequences {
   int64_t steps = 1;
   int64_t rows = 0;
-  absl::Span<const float* const> inputs;  // For each port, [steps, rows, size].
+  absl::Span<const InputValues> inputs;  // For each port, [steps, rows, size].
   absl::Span<float* const> outputs;
   const Normalizers* normalizers = nullptr;
   // If set, called between batches. An error from it ends the run.

@@ -1,6 +1,7 @@
 #pragma once
 
-// The inputs that a block of steps keeps as JPEG or PNG files.
+// The inputs that a block of steps keeps as files: JPEG, PNG, or a byte for
+// each value.
 
 #include <vector>
 
@@ -25,11 +26,19 @@ void WriteFrameFormat(const FrameFormat& format,
 std::optional<FrameFormat> ReadFrameFormat(
     const reflex::stored::StepBlock::FrameFormat& stored, int64_t port_size);
 
+// Adds a step's files to the block. `before` are those of the step before it in
+// its run, or none.
+void AddFilesOfStep(const RecordedPorts& ports,
+                    absl::Span<const absl::string_view> files,
+                    absl::Span<const absl::string_view> before,
+                    reflex::stored::StepBlock& block);
+
 // Writes all of a step's values, from the `stored` ones and from the block's
-// files, beginning with `first_file`.
+// files, beginning with `first_file`. Call it once for each step of a run, in
+// order, since it restores the step's bytes in place from those before.
 absl::Status DecodeFramesOfStep(const RecordedPorts& ports, const float* stored,
-                                const reflex::stored::StepBlock& block,
-                                int first_file, FrameDecoder& decoder,
-                                float* values);
+                                reflex::stored::StepBlock& block,
+                                int first_file, bool starts_run,
+                                FrameDecoder& decoder, float* values);
 
 }  // namespace reflexd

@@ -28,16 +28,17 @@ absl::StatusOr<std::vector<float>> RunUpTo(const LoggedStep& last,
   float* next = outputs.data();
   for (const PlannedPort& port : plan.outputs)
     output_ports.push_back(std::exchange(next, next + port.size));
-  std::vector<const float*> input_ports(plan.inputs.size());
+  std::vector<InputValues> input_ports(plan.inputs.size());
 
   LoggedStep step = StateFinder::LastWithKnownState(last);
   if (!step.entry().started)
     RETURN_IF_ERROR(slab.Write(slots[0], step.run->head.state));
   for (; step.index <= last.index; ++step.index) {
     const float* values = step.entry().values;
-    for (size_t port = 0; port < plan.inputs.size(); ++port)
-      input_ports[port] =
-          std::exchange(values, values + plan.inputs[port].size);
+    for (size_t port = 0; port < plan.inputs.size(); ++port) {
+      const size_t size = plan.inputs[port].size;
+      input_ports[port] = {std::exchange(values, values + size), size};
+    }
     const Slot from = step.entry().started ? kInitialSlot : slots[0];
     uint8_t finite = 0;
     RETURN_IF_ERROR(lane->Run({.rows = 1,

@@ -18,7 +18,7 @@ namespace {
 
 using ::reflex::stored::StepBlock;
 
-// Only blocks with frames have the second, so older servers read the others.
+// Only blocks with files have the second, so older servers read the others.
 constexpr uint32_t kPlainFormat = 1;
 constexpr uint32_t kFormatWithFrames = 2;
 // Larger blocks compress more cheaply, but a query for one robot has to read
@@ -95,7 +95,7 @@ class BlockEncoder {
     block_.summary.keys.push_back(BlockKeyOf(run.head.session));
     block_.summary.records += run.steps.size;
     AddValues(run.head.state);
-    const float* before = nullptr;
+    const RunStep* before = nullptr;
     for (uint32_t i = run.steps.first; i != GatheredSteps::kNone;
          i = gathered_.steps[i].next) {
       const RunStep& step = gathered_.steps[i].entry;
@@ -104,10 +104,11 @@ class BlockEncoder {
       message_.add_step_flags(2 * step.clamped + (step.started ? 1 : 0));
       if (run.head.keyed) message_.add_step_keys(step.step_key);
       const size_t size = sizes_.stored_values;
-      before == nullptr ? AddValues({step.values, size})
-                        : XorBits(step.values, before, size, Extend(size));
-      before = step.values;
-      if (sizes_.files > 0) AddFiles(step);
+      before == nullptr
+          ? AddValues({step.values, size})
+          : XorBits(step.values, before->values, size, Extend(size));
+      if (sizes_.files > 0) AddFiles(step, before);
+      before = &step;
     }
     for (uint32_t i = run.events.first; i != GatheredSteps::kNone;
          i = gathered_.events[i].next) {
@@ -165,6 +166,7 @@ class BlockEncoder {
                              StepBlock::Port* stored) {
       stored->set_name(port.name);
       stored->mutable_shape()->Add(port.shape.begin(), port.shape.end());
+      stored->set_as_bytes(port.as_bytes);
       if (port.frames)
         WriteFrameFormat(*port.frames, *stored->mutable_frames());
     };
@@ -191,11 +193,16 @@ class BlockEncoder {
     stored.set_has_state(!head.state.empty());
   }
 
-  void AddFiles(const RunStep& step) {
-    for (size_t i = 0; i < sizes_.files; ++i)
-      message_.add_files(std::string(gathered_.files[step.first_file + i]));
+  void AddFiles(const RunStep& step, const RunStep* before) {
+    const auto files_of = [&](const RunStep* each) {
+      return each == nullptr
+                 ? absl::Span<const absl::string_view>()
+                 : absl::MakeConstSpan(&gathered_.files[each->first_file],
+                                       sizes_.files);
+    };
+    AddFilesOfStep(gathered_.ports[ports_], files_of(&step), files_of(before),
+                   message_);
     pixels_ += sizes_.values - sizes_.stored_values;
-    GiveWay();
   }
 
   void AddEvent(const RunEvent& event) {
@@ -351,7 +358,8 @@ class BlockDecoder {
     size_t file = (step_ - run.steps.size()) * sizes_.files;
     for (RunStep& step : run.steps) {
       if (!DecodeFramesOfStep(*ports_, step.values, message_,
-                              static_cast<int>(file), frames_, values)
+                              static_cast<int>(file), &step == run.steps.data(),
+                              frames_, values)
                .ok())
         return SenselessBlock();
       step.values = values;
@@ -375,6 +383,7 @@ class BlockDecoder {
             {port.name(), {port.shape().begin(), port.shape().end()}});
         const auto size = CheckedElementCount(side->back().shape, kMaxValues);
         if (!size.ok()) return SenselessBlock();
+        side->back().as_bytes = port.as_bytes();
         if (!port.has_frames()) continue;
         side->back().frames = ReadFrameFormat(port.frames(), *size);
         if (!side->back().frames) return SenselessBlock();

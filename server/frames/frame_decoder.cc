@@ -1,5 +1,6 @@
 #include "server/frames/frame_decoder.h"
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/match.h"
@@ -23,25 +24,29 @@ Levels LevelsOf(const FrameFormat& format) {
 }
 
 // ITU-R 601, rounded as Pillow does. It leaves a grey pixel as it is.
-uint32_t Luma(const uint8_t* rgb) {
-  return (rgb[0] * 19595U + rgb[1] * 38470U + rgb[2] * 7471U + 0x8000U) >> 16;
+uint8_t Luma(const uint8_t* rgb) {
+  return static_cast<uint8_t>(
+      (rgb[0] * 19595U + rgb[1] * 38470U + rgb[2] * 7471U + 0x8000U) >> 16);
 }
 
-void Widen(const uint8_t* rgb, const FrameFormat& format, float* values) {
-  const Levels table = LevelsOf(format);
-  const float* const levels = table.data();
+// Puts each sample's `level` into the port's layout.
+template <typename T, typename Level>
+void Arrange(const uint8_t* rgb, const FrameFormat& format, Level level,
+             T* values) {
   const int64_t to_next_channel =
       format.channels_first ? format.height * format.width : 1;
   const int64_t to_next_pixel = format.channels_first ? 1 : format.channels;
   const int first = format.bgr ? 2 : 0;
+  const int64_t width = format.width;
+  const bool grey = format.channels == 1;
   for (int64_t y = 0; y < format.height; ++y) {
-    for (int64_t x = 0; x < format.width; ++x) {
-      if (format.channels == 1) {
-        values[0] = levels[Luma(rgb)];
+    for (int64_t x = 0; x < width; ++x) {
+      if (grey) {
+        values[0] = level(Luma(rgb));
       } else {
-        values[0] = levels[rgb[first]];
-        values[to_next_channel] = levels[rgb[1]];
-        values[2 * to_next_channel] = levels[rgb[2 - first]];
+        values[0] = level(rgb[first]);
+        values[to_next_channel] = level(rgb[1]);
+        values[2 * to_next_channel] = level(rgb[2 - first]);
       }
       rgb += 3;
       values += to_next_pixel;
@@ -89,19 +94,35 @@ absl::StatusOr<FrameFormat> TakeFrameAxes(absl::Span<const int64_t>& shape) {
   return FrameFormat{axes[0], axes[1], last ? axes[2] : 1};
 }
 
+absl::Status FrameDecoder::Read(absl::string_view file,
+                                const FrameFormat& format) {
+  if (absl::StartsWith(file, "\xff\xd8")) return ReadJpeg(file, format, rgb_);
+  if (absl::StartsWith(file, "\x89PNG")) return ReadPng(file, format, rgb_);
+  return Invalid(
+      "its %d bytes are neither a JPEG nor a PNG; send such a file's "
+      "contents, or the pixels as an array",
+      file.size());
+}
+
 absl::Status FrameDecoder::Decode(absl::string_view file,
                                   const FrameFormat& format, float* values) {
-  if (absl::StartsWith(file, "\xff\xd8")) {
-    RETURN_IF_ERROR(ReadJpeg(file, format, rgb_));
-  } else if (absl::StartsWith(file, "\x89PNG")) {
-    RETURN_IF_ERROR(ReadPng(file, format, rgb_));
+  RETURN_IF_ERROR(Read(file, format));
+  const Levels levels = LevelsOf(format);
+  Arrange(
+      rgb_.data(), format, [&](uint8_t sample) { return levels[sample]; },
+      values);
+  return absl::OkStatus();
+}
+
+absl::Status FrameDecoder::Decode(absl::string_view file,
+                                  const FrameFormat& format, uint8_t* samples) {
+  RETURN_IF_ERROR(Read(file, format));
+  if (format.channels == 3 && !format.channels_first && !format.bgr) {
+    std::ranges::copy(rgb_, samples);
   } else {
-    return Invalid(
-        "its %d bytes are neither a JPEG nor a PNG; send such a file's "
-        "contents, or the pixels as an array",
-        file.size());
+    Arrange(
+        rgb_.data(), format, [](uint8_t sample) { return sample; }, samples);
   }
-  Widen(rgb_.data(), format, values);
   return absl::OkStatus();
 }
 

@@ -21,8 +21,18 @@ class FrameDecoder {
   // header. A truncated or damaged one is refused too, and nothing is written.
   absl::Status Decode(absl::string_view file, const FrameFormat& format,
                       float* values);
+  // The same for a format that `keeps_samples`.
+  absl::Status Decode(absl::string_view file, const FrameFormat& format,
+                      uint8_t* samples);
+
+  // Of the buffer that it keeps after such a frame.
+  static size_t BytesFor(const FrameFormat& format) {
+    return 3 * format.height * format.width;
+  }
 
  private:
+  absl::Status Read(absl::string_view file, const FrameFormat& format);
+
   std::vector<uint8_t> rgb_;
 };
 

@@ -19,6 +19,8 @@ struct FrameFormat {
   float white = 255;
 
   int64_t size() const { return height * width * channels; }
+  // Whether the values are the samples themselves, which bytes can hold.
+  bool keeps_samples() const { return black == 0 && white == 255; }
   bool operator==(const FrameFormat&) const = default;
 };
 

@@ -88,8 +88,8 @@ absl::StatusOr<TriedActions> TriedActions::Run(
   tried.rows_ = observations.rows();
   if (tried.rows_ == 0) return tried;
   const int64_t padded_rows = observations.steps * observations.sequences();
-  std::vector<const float*> inputs;
-  for (const auto& values : observations.ports) inputs.push_back(values.data());
+  const std::vector<InputValues> inputs(observations.ports.begin(),
+                                        observations.ports.end());
   for (const Port& port : graph.outputs()) {
     const int64_t size = graph.size(port.value);
     tried.outputs_.push_back(

@@ -46,7 +46,7 @@ absl::StatusOr<AnalysisBatch> BatchOfInputs(
     return TooManyToAnalyze("inputs");
   }
   for (const InputTensor& input : inputs) {
-    if (const auto index = FindNonFinite(input.values)) {
+    if (const auto index = input.values.FindNonFinite()) {
       return NonFiniteInput(version, input, *index);
     }
   }
@@ -54,10 +54,10 @@ absl::StatusOr<AnalysisBatch> BatchOfInputs(
   AnalysisBatch batch{.leading = bound.leading};
   const Graph& graph = version.graph();
   for (const Port& port : graph.inputs()) {
-    const float* values = bound.ports[batch.tensors.size()];
+    const InputValues values = bound.ports[batch.tensors.size()];
     batch.tensors.push_back(
         {WithLeading(bound.leading, graph.shape(port.value)),
-         {values, values + rows * graph.size(port.value)}});
+         values.ToVector()});
   }
   return batch;
 }
@@ -102,7 +102,7 @@ class RowAnnotations {
     const auto found = given_.find(kind);
     if (found == given_.end()) return std::vector<float>();
     const absl::Span<const int64_t> shape = found->second.shape;
-    const absl::Span<const float> values = found->second.values;
+    const InputValues values = found->second.values;
     const bool weights = kind == "weights";
     // Weights may also be given for each sequence.
     const Shape wanted = weights && std::ssize(values) == leading.back()
@@ -152,7 +152,7 @@ absl::StatusOr<Tensor> ArrayOfTarget(const InputTensor& given,
     return Invalid("it has shape %s where %s and then %s is needed",
                    ShapeText(given.shape), ShapeText(leading), ShapeText(row));
   }
-  return Tensor{std::move(shape), {given.values.begin(), given.values.end()}};
+  return Tensor{std::move(shape), given.values.ToVector()};
 }
 
 absl::Status AddTargets(const Version& version, api::Loss kind,

@@ -8,7 +8,7 @@
 namespace reflexd {
 
 struct AnalysisData {
-  std::vector<InputTensor> inputs;  // The request's, as floats.
+  std::vector<InputTensor> inputs;  // The request's.
   std::vector<InputTensor> targets;
   std::function<absl::Status()> keep_going;  // An error from it ends the run.
 };

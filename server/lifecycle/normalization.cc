@@ -27,13 +27,14 @@ absl::StatusOr<Moments> MomentsOfSamples(const InputTensor& samples,
     return Invalid("the samples' shape %s does not fit their %d values",
                    ShapeText(samples.shape), count);
   }
-  if (const auto bad = FindNonFinite(samples.values)) {
+  if (const auto bad = samples.values.FindNonFinite()) {
     return Invalid(
         "row %d, feature %d of the samples is %g; send finite numbers",
         *bad / features, *bad % features, samples.values[*bad]);
   }
   Moments moments(features);
-  moments.Add(samples.values);
+  std::vector<float> widened;
+  moments.Add(samples.values.AsFloats(widened));
   return moments;
 }
 

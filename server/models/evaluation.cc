@@ -16,7 +16,7 @@ absl::StatusOr<Evaluation> Evaluation::Prepare(
   RETURN_IF_ERROR(
       evaluation.inputs_.Bind(snapshot, *evaluation.version_, inputs));
   for (const InputTensor& input : inputs) {
-    if (const auto index = FindNonFinite(input.values)) {
+    if (const auto index = input.values.FindNonFinite()) {
       return NonFiniteInput(*evaluation.version_, input, *index);
     }
   }
@@ -40,8 +40,10 @@ double Evaluation::EstimateSeconds() const {
 }
 
 int64_t Evaluation::bytes() const {
-  return ElementCount(leading_axes()) * int64_t{sizeof(float)} *
-         (version_->plan().input_size() + version_->plan().output_size());
+  size_t bytes = ElementCount(leading_axes()) * sizeof(float) *
+                 version_->plan().output_size();
+  for (const InputValues& port : inputs_.ports) bytes += port.size_in_bytes();
+  return static_cast<int64_t>(bytes);
 }
 
 absl::Status Evaluation::Run(absl::Span<float* const> outputs,
@@ -64,8 +66,8 @@ absl::Status Evaluation::GuardInputs(ClampedInputs& inputs) {
         guards_->CheckInputs(*revision_, inputs_.ports, row);
     if (verdict.broken == 0) continue;
     RETURN_IF_ERROR(Note(row, verdict));
-    guards_->ClampInputs(
-        *revision_, inputs.Edit(version_->plan(), inputs_.ports, rows), row);
+    guards_->ClampInputs(*revision_,
+                         inputs.Edit(version_->plan(), inputs_.ports), row);
   }
   return absl::OkStatus();
 }
@@ -100,7 +102,7 @@ absl::Status Evaluation::Note(int64_t row, const GuardVerdict& verdict) {
 }
 
 absl::Status Evaluation::RunModel(
-    absl::Span<const float* const> inputs, absl::Span<float* const> outputs,
+    absl::Span<const InputValues> inputs, absl::Span<float* const> outputs,
     const std::function<absl::Status()>& keep_going) const {
   ASSIGN_OR_RETURN(const LanePool::Lease lane,
                    version_->evaluation_lanes().Acquire());
@@ -109,10 +111,14 @@ absl::Status Evaluation::RunModel(
   const auto period = static_cast<int64_t>(
       reset_every_ == 0 ? steps : std::min<uint64_t>(reset_every_, steps));
   const Plan& plan = version_->plan();
-  absl::InlinedVector<const float*, 8> from(inputs.begin(), inputs.end());
+  absl::InlinedVector<InputValues, 8> from(inputs.size());
   absl::InlinedVector<float*, 8> to(outputs.begin(), outputs.end());
   for (int64_t first = 0; first < steps; first += period) {
     const int64_t count = std::min(period, steps - first);
+    for (size_t port = 0; port < from.size(); ++port) {
+      const int64_t size = rows * plan.inputs[port].size;
+      from[port] = inputs[port].subspan(first * size, count * size);
+    }
     // Each run counts its steps from 0, and must not repeat the noise.
     const uint64_t key =
         first == 0 ? noise_key_ : SequenceStepKey(noise_key_, -1, first);
@@ -124,8 +130,6 @@ absl::Status Evaluation::RunModel(
                                   .normalizers = &revision_->normalizers,
                                   .keep_going = keep_going,
                                   .noise_key = key}));
-    for (size_t port = 0; port < from.size(); ++port)
-      from[port] += count * rows * plan.inputs[port].size;
     for (size_t port = 0; port < to.size(); ++port)
       to[port] += count * rows * plan.outputs[port].size;
   }

@@ -30,7 +30,7 @@ class Evaluation {
   const std::vector<GuardSet>& clamped() const { return clamped_; }
 
  private:
-  absl::Status RunModel(absl::Span<const float* const> inputs,
+  absl::Status RunModel(absl::Span<const InputValues> inputs,
                         absl::Span<float* const> outputs,
                         const std::function<absl::Status()>& keep_going) const;
   absl::Status GuardInputs(ClampedInputs& inputs);

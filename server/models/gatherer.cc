@@ -33,13 +33,13 @@ void Gatherer::JudgeBy(const Graph& graph) {
     watch.statistics = Statistics::Of(graph.nodes()[watch.node]);
 }
 
-void Gatherer::Add(absl::Span<const float* const> ports, int64_t row,
+void Gatherer::Add(absl::Span<const InputValues> ports, int64_t row,
                    uint64_t robot) {
   const MutexLock lock(mutex_);
   if (!on()) return;
   for (Watch& watch : watches_) {
-    const absl::Span<const float> values(
-        ports[watch.port] + row * watch.row_size, watch.row_size);
+    const absl::Span<const float> values =
+        ports[watch.port].row(row, watch.row_size).AsFloats(widened_);
     watch.summary.exact.Add(values);
     watch.fleet.Add(values, robot, watch.statistics,
                     absl::MakeSpan(watch.summary.outliers));

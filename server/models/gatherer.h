@@ -8,6 +8,7 @@
 
 #include "core/base/mutex.h"
 #include "core/layers/standardizers.h"
+#include "core/plan/input_values.h"
 #include "server/models/fleet_moments.h"
 
 namespace reflexd {
@@ -39,7 +40,7 @@ class Gatherer {
   void JudgeBy(const Graph& graph);
 
   // Adds row `row` of each port's values.
-  void Add(absl::Span<const float* const> ports, int64_t row, uint64_t robot);
+  void Add(absl::Span<const InputValues> ports, int64_t row, uint64_t robot);
 
   // The nodes that it can watch, by their numbers in the graph.
   const std::vector<size_t>& nodes() const { return nodes_; }
@@ -68,6 +69,7 @@ class Gatherer {
   std::atomic<bool> on_ = false;  // Written only under the mutex.
   mutable Mutex mutex_;
   mutable std::vector<Watch> watches_ ABSL_GUARDED_BY(mutex_);
+  std::vector<float> widened_ ABSL_GUARDED_BY(mutex_);  // A row of bytes.
 };
 
 }  // namespace reflexd

@@ -269,7 +269,7 @@ absl::Status Guards::FitInputs(const std::vector<float>& bounds) {
 }
 
 GuardVerdict Guards::CheckInputs(const Revision& revision,
-                                 absl::Span<const float* const> ports,
+                                 absl::Span<const InputValues> ports,
                                  int64_t row) const {
   const Plan& plan = version_.plan();
   for (size_t i = 0; i < features_.size(); ++i) {
@@ -308,7 +308,7 @@ void Guards::ClampInputs(const Revision& revision,
   }
 }
 
-void Guards::ReadPose(absl::Span<const float* const> ports, int64_t row,
+void Guards::ReadPose(absl::Span<const InputValues> ports, int64_t row,
                       std::vector<float>& pose) const {
   pose.clear();
   for (const uint32_t element : pose_elements_) {
@@ -363,15 +363,20 @@ absl::Status Guards::RefusalOfAction(size_t element, float value,
 }
 
 absl::Span<float* const> ClampedInputs::Edit(
-    const Plan& plan, absl::Span<const float* const> sent, int64_t rows) {
-  if (!ports_.empty()) return ports_;
-  values_.resize(rows * plan.input_size());
-  float* next = values_.data();
-  for (size_t port = 0; port < sent.size(); ++port) {
-    ports_.push_back(next);
-    next = std::copy_n(sent[port], rows * plan.inputs[port].size, next);
+    const Plan& plan, absl::Span<const InputValues> sent) {
+  if (ports_.empty()) {
+    ports_.assign(sent.begin(), sent.end());
+    copies_.assign(sent.size(), nullptr);
+    values_.resize(sent.size());
   }
-  return ports_;
+  for (size_t port = 0; port < sent.size(); ++port) {
+    if (plan.inputs[port].whole || copies_[port] != nullptr) continue;
+    values_[port].resize(sent[port].size());
+    copies_[port] = values_[port].data();
+    sent[port].CopyTo(copies_[port]);
+    ports_[port] = values_[port];
+  }
+  return copies_;
 }
 
 }  // namespace reflexd

@@ -53,14 +53,14 @@ class Guards {
 
   // Judges row `row` of each port's values.
   GuardVerdict CheckInputs(const Revision& revision,
-                           absl::Span<const float* const> ports,
+                           absl::Span<const InputValues> ports,
                            int64_t row) const;
   void ClampInputs(const Revision& revision, absl::Span<float* const> ports,
                    int64_t row) const;
 
   // Fills `pose` with what an episode's first action is bounded from. That is
   // nothing unless the version reads the joints' positions.
-  void ReadPose(absl::Span<const float* const> ports, int64_t row,
+  void ReadPose(absl::Span<const InputValues> ports, int64_t row,
                 std::vector<float>& pose) const;
   // `before` is the robot's last action, its pose, or empty. Where the bound on
   // change cannot be kept within the action's range, the range wins.
@@ -103,20 +103,19 @@ absl::StatusOr<GuardSettings> CarryOver(GuardSettings settings,
 class ClampedInputs {
  public:
   void Clear() { ports_.clear(); }
-  // Copies `rows` rows of `sent` at the first call after Clear.
+  // Copies the ports of `sent` that the guards of `plan` may clamp, each only
+  // once after Clear. That spares pixels, since they are whole numbers.
   absl::Span<float* const> Edit(const Plan& plan,
-                                absl::Span<const float* const> sent,
-                                int64_t rows);
+                                absl::Span<const InputValues> sent);
   // The copy if there is one, and otherwise `sent`.
-  absl::Span<const float* const> Or(absl::Span<const float* const> sent) const {
-    return ports_.empty()
-               ? sent
-               : absl::Span<const float* const>(ports_.data(), ports_.size());
+  absl::Span<const InputValues> Or(absl::Span<const InputValues> sent) const {
+    return ports_.empty() ? sent : absl::MakeConstSpan(ports_);
   }
 
  private:
-  std::vector<float> values_;
-  std::vector<float*> ports_;
+  std::vector<std::vector<float>> values_;  // For each port.
+  std::vector<float*> copies_;              // Null for a port without one.
+  std::vector<InputValues> ports_;
 };
 
 }  // namespace reflexd

@@ -76,13 +76,13 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     return Invalid("got %d inputs; send %s", inputs.size(),
                    PortsText(graph, ports));
   }
-  bound.ports.assign(ports.size(), nullptr);
+  bound.ports.assign(ports.size(), {});
   Leading agreed;
   bool agreed_by_shape = false;
   for (const InputTensor& input : inputs) {
     ASSIGN_OR_RETURN(const Port* port, InputNamed(graph, input.name));
-    const float*& values = bound.ports[port - ports.data()];
-    if (values != nullptr) {
+    InputValues& values = bound.ports[port - ports.data()];
+    if (!values.empty()) {
       return Invalid("input %s is given twice", Quote(port->name));
     }
     const Shape& row_shape = graph.shape(port->value);
@@ -103,7 +103,7 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
     }
     if (!agreed_by_shape) agreed = *own;
     agreed_by_shape |= shaped;
-    values = input.values.data();
+    values = input.values;
     bound.integers[port - ports.data()] = input.integers;
   }
   bound.leading.clear();
@@ -112,14 +112,14 @@ absl::Status BindPorts(const Graph& graph, absl::Span<const InputTensor> inputs,
   return absl::OkStatus();
 }
 
-absl::Status CheckQuaternions(const std::string& port,
-                              absl::Span<const float> values) {
+absl::Status CheckQuaternions(const std::string& port, InputValues values) {
   // Twice what rounding to two decimals can do. At this error a humanoid's
   // targets are already off by about a degree.
   constexpr double kTolerance = 0.02;
   for (size_t at = 0; at < values.size(); at += 4) {
     double squares = 0;
-    for (const double x : values.subspan(at, 4)) squares += x * x;
+    for (size_t i = at; i < at + 4; ++i)
+      squares += double{values[i]} * values[i];
     if (std::abs(std::sqrt(squares) - 1) <= kTolerance) continue;
     return Invalid(
         "input %s has the length %g, but a quaternion has the length 1; send "
@@ -160,14 +160,16 @@ absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
 absl::Status BoundInputs::CheckValues(const Version& version, int64_t first_row,
                                       int64_t rows) const {
   if (const std::optional<size_t> port = version.interface().quaternion) {
-    RETURN_IF_ERROR(CheckQuaternions(
-        version.graph().inputs()[*port].name,
-        absl::MakeConstSpan(ports[*port] + 4 * first_row, 4 * rows)));
+    RETURN_IF_ERROR(
+        CheckQuaternions(version.graph().inputs()[*port].name,
+                         ports[*port].subspan(4 * first_row, 4 * rows)));
   }
   for (size_t i = 0; i < ports.size(); ++i) {
     const PlannedPort& port = version.plan().inputs[i];
-    if (!port.whole) continue;
-    const float* values = ports[i] + first_row * port.size;
+    const bool takes_any_byte = port.lowest <= 0 && port.highest >= UINT8_MAX;
+    if (!port.whole || (ports[i].are_bytes() && takes_any_byte)) continue;
+    const InputValues values =
+        ports[i].subspan(first_row * port.size, rows * port.size);
     for (int64_t at = 0; at < rows * port.size; ++at) {
       const float x = values[at];
       if (std::abs(x) == kLargestWhole && !integers[i]) {
@@ -200,8 +202,7 @@ absl::StatusOr<const Port*> InputNamed(const Graph& graph,
 
 absl::Status CheckPixelRange(const EncodedFrames& frames, const Port& port) {
   if (port.type == ElementType::kUint8) {
-    if (frames.format.black == 0 && frames.format.white == 255)
-      return absl::OkStatus();
+    if (frames.format.keeps_samples()) return absl::OkStatus();
     return Invalid("it takes pixels as uint8, from 0 to 255; give no range");
   }
   if (frames.range_is_stated) return absl::OkStatus();

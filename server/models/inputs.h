@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/graph/builder.h"
+#include "core/plan/input_values.h"
 #include "server/frames/frame_format.h"
 #include "server/models/model.h"
 
@@ -18,7 +19,7 @@ inline constexpr int64_t kMaxReplyBytes = int64_t{256} << 20;
 struct InputTensor {
   absl::string_view name;
   absl::Span<const int64_t> shape;  // May be empty.
-  absl::Span<const float> values;
+  InputValues values;
   // Whether they arrived as integers, so that no client has rounded them.
   bool integers = false;
   const EncodedFrames* frames = nullptr;  // If they were decoded from those.
@@ -27,7 +28,7 @@ struct InputTensor {
 // A request's tensors, matched to a version's ports. Reusing one allocates
 // nothing.
 struct BoundInputs {
-  std::vector<const float*> ports;  // In the graph's order.
+  std::vector<InputValues> ports;   // In the graph's order.
   Shape leading;                    // [B], or [T, B].
   std::bitset<kMaxPorts> integers;  // InputTensor::integers of each port.
 

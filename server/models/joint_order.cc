@@ -105,22 +105,22 @@ absl::Status JointOrder::Prepare(const Version& version,
   return absl::OkStatus();
 }
 
-void JointOrder::ToModel(const Places& places, absl::Span<const float> from,
-                         float* to) {
-  if (places.empty()) return void(std::ranges::copy(from, to));
-  for (size_t at = 0; at < from.size(); at += places.size()) {
-    for (size_t i = 0; i < places.size(); ++i)
-      to[at + places[i]] = from[at + i];
-  }
+void JointOrder::ToModel(const Places& places, InputValues from, float* to) {
+  if (places.empty()) return void(from.CopyTo(to));
+  const auto reorder = [&](auto values) {
+    for (size_t at = 0; at < values.size(); at += places.size()) {
+      for (size_t i = 0; i < places.size(); ++i)
+        to[at + places[i]] = values[at + i];
+    }
+  };
+  from.are_bytes() ? reorder(from.bytes()) : reorder(from.floats());
 }
 
-void JointOrder::InputToModel(size_t port, absl::Span<const float> from,
-                              float* to) const {
+void JointOrder::InputToModel(size_t port, InputValues from, float* to) const {
   ToModel(inputs_[port], from, to);
 }
 
-void JointOrder::OutputToModel(size_t port, absl::Span<const float> from,
-                               float* to) const {
+void JointOrder::OutputToModel(size_t port, InputValues from, float* to) const {
   ToModel(outputs_[port], from, to);
 }
 
@@ -134,20 +134,19 @@ void JointOrder::OutputToCaller(size_t port, absl::Span<const float> from,
   }
 }
 
-void JointOrder::InputsToModel(const Plan& plan, int64_t rows,
-                               absl::Span<const float*> ports,
+void JointOrder::InputsToModel(absl::Span<InputValues> ports,
                                std::vector<float>& storage) const {
   if (!reorders_) return;
   size_t total = 0;
   for (size_t port = 0; port < ports.size(); ++port)
-    total += inputs_[port].empty() ? 0 : rows * plan.inputs[port].size;
+    total += inputs_[port].empty() ? 0 : ports[port].size();
   storage.resize(total);
   float* next = storage.data();
   for (size_t port = 0; port < ports.size(); ++port) {
     if (inputs_[port].empty()) continue;
-    const size_t size = rows * plan.inputs[port].size;
-    InputToModel(port, {ports[port], size}, next);
-    ports[port] = std::exchange(next, next + size);
+    const size_t size = ports[port].size();
+    InputToModel(port, ports[port], next);
+    ports[port] = {std::exchange(next, next + size), size};
   }
 }
 

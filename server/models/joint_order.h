@@ -22,15 +22,13 @@ class JointOrder {
   bool reorders() const { return reorders_; }
 
   // These take whole rows of one port, and `to` is as large as `from`.
-  void InputToModel(size_t port, absl::Span<const float> from, float* to) const;
-  void OutputToModel(size_t port, absl::Span<const float> from,
-                     float* to) const;
+  void InputToModel(size_t port, InputValues from, float* to) const;
+  void OutputToModel(size_t port, InputValues from, float* to) const;
   void OutputToCaller(size_t port, absl::Span<const float> from,
                       float* to) const;
 
   // Points each of `ports` that it reorders to a copy in `storage`.
-  void InputsToModel(const Plan& plan, int64_t rows,
-                     absl::Span<const float*> ports,
+  void InputsToModel(absl::Span<InputValues> ports,
                      std::vector<float>& storage) const;
 
  private:
@@ -38,8 +36,7 @@ class JointOrder {
   // order.
   using Places = std::vector<uint32_t>;
 
-  static void ToModel(const Places& places, absl::Span<const float> from,
-                      float* to);
+  static void ToModel(const Places& places, InputValues from, float* to);
 
   uint64_t ports_id_ = 0;
   std::vector<std::string> joints_;

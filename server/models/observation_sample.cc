@@ -56,17 +56,15 @@ void ObservationSample::SetOdds() {
   odds_.store((uint64_t{1} << 32) / interval, std::memory_order_relaxed);
 }
 
-void ObservationSample::Keep(absl::Span<const float* const> ports, int64_t row,
+void ObservationSample::Keep(absl::Span<const InputValues> ports, int64_t row,
                              uint64_t robot, bool started) {
   const MutexLock lock(mutex_);
   const int64_t index = RunFor(robot, started);
   if (index < 0) return;
   Run& run = runs_[index];
   float* to = &values_[(index * length_ + run.length) * row_size_];
-  for (size_t port = 0; port < plan_.inputs.size(); ++port) {
-    const int64_t size = plan_.inputs[port].size;
-    to = std::copy_n(ports[port] + row * size, size, to);
-  }
+  for (size_t port = 0; port < plan_.inputs.size(); ++port)
+    to = ports[port].row(row, plan_.inputs[port].size).CopyTo(to);
   if (++run.length == length_) StopFollowing(run);
 }
 

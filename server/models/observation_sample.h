@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/base/mutex.h"
+#include "core/plan/input_values.h"
 #include "core/plan/plan.h"
 #include "server/observe/clock.h"
 
@@ -39,7 +40,7 @@ class ObservationSample {
 
   // Offers row `row` of each port's values. Once the sample is full, most calls
   // take no lock and write to no shared memory.
-  void Offer(absl::Span<const float* const> ports, int64_t row, uint64_t robot,
+  void Offer(absl::Span<const InputValues> ports, int64_t row, uint64_t robot,
              bool started) {
     if (capacity_ == 0) return;
     const bool followed =
@@ -77,7 +78,7 @@ class ObservationSample {
     return state >> 32;
   }
 
-  void Keep(absl::Span<const float* const> ports, int64_t row, uint64_t robot,
+  void Keep(absl::Span<const InputValues> ports, int64_t row, uint64_t robot,
             bool started);
   // The run that this step belongs in, or -1.
   int64_t RunFor(uint64_t robot, bool started)

@@ -76,7 +76,7 @@ constexpr struct Packing {
   void (*pack)(absl::Span<const float>, std::string&);
 } kPackings[] = {
     {ElementType::kFloat32, Widen<float>, Narrow<float>},
-    {ElementType::kUint8, Widen<uint8_t>, Narrow<uint8_t>},
+    {ElementType::kUint8, nullptr, Narrow<uint8_t>},
     {ElementType::kFloat64, Widen<double>, Narrow<double>},
     {ElementType::kFloat16, Widen<Half>, Narrow<Half>},
     {ElementType::kBfloat16, Widen<Bfloat16>, Narrow<Bfloat16>},
@@ -96,9 +96,13 @@ const Packing& PackingOf(ElementType type) {
 
 }  // namespace
 
-absl::Status UnpackElements(ElementType type, absl::string_view bytes,
-                            std::vector<float>& values) {
-  return PackingOf(type).unpack(bytes, values);
+absl::StatusOr<InputValues> UnpackElements(ElementType type,
+                                           absl::string_view bytes,
+                                           std::vector<float>& unpacked) {
+  if (type == ElementType::kUint8)
+    return InputValues::OfBytes(bytes.data(), bytes.size());
+  RETURN_IF_ERROR(PackingOf(type).unpack(bytes, unpacked));
+  return InputValues(unpacked);
 }
 
 void PackElements(ElementType type, absl::Span<const float> values,

@@ -134,8 +134,8 @@ class Version {
   // port's values, `robot` is a hash of the session's owner and id, and
   // `started` says whether it began an episode. It allocates nothing and,
   // unless the version is gathering, takes no lock for most rows.
-  void Observe(absl::Span<const float* const> ports, int64_t row,
-               uint64_t robot, bool started) {
+  void Observe(absl::Span<const InputValues> ports, int64_t row, uint64_t robot,
+               bool started) {
     sample_.Offer(ports, row, robot, started);
     if (gatherer_.on()) gatherer_.Add(ports, row, robot);
   }

@@ -42,8 +42,7 @@ uint64_t NoiseKeyFor(const Parameters& parameters,
   // A numbered step may be sent again, and must then draw the same.
   Fingerprint all;
   for (const InputTensor& input : inputs)
-    all += Fingerprint::Of(input.values.data(),
-                           input.values.size() * sizeof(float));
+    all += Fingerprint::OfValues(input.values);
   return all.low;
 }
 

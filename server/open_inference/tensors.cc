@@ -14,9 +14,9 @@ using Contents = inference::InferTensorContents;
 using Input = inference::ModelInferRequest::InferInputTensor;
 
 template <typename T>
-absl::Status ReadField(ElementType type,
-                       const google::protobuf::RepeatedField<T>& field,
-                       std::vector<float>& values) {
+absl::StatusOr<InputValues> ReadField(
+    ElementType type, const google::protobuf::RepeatedField<T>& field,
+    std::vector<float>& values) {
   return UnpackElements(
       type,
       {reinterpret_cast<const char*>(field.data()), field.size() * sizeof(T)},
@@ -54,8 +54,9 @@ absl::Status NoSuchDatatype(absl::string_view datatype) {
       Quote(datatype));
 }
 
-absl::Status ReadRaw(absl::string_view datatype, absl::string_view bytes,
-                     std::vector<float>& values) {
+absl::StatusOr<InputValues> ReadRaw(absl::string_view datatype,
+                                    absl::string_view bytes,
+                                    std::vector<float>& values) {
   for (const WireType& wire : kWireTypes) {
     if (datatype == wire.datatype.name)
       return UnpackElements(wire.type, bytes, values);
@@ -63,8 +64,9 @@ absl::Status ReadRaw(absl::string_view datatype, absl::string_view bytes,
   return NoSuchDatatype(datatype);
 }
 
-absl::Status ReadTyped(absl::string_view datatype, const Contents& contents,
-                       std::vector<float>& values) {
+absl::StatusOr<InputValues> ReadTyped(absl::string_view datatype,
+                                      const Contents& contents,
+                                      std::vector<float>& values) {
   using enum ElementType;
   if (datatype == "FP32")
     return ReadField(kFloat32, contents.fp32_contents(), values);
@@ -100,17 +102,19 @@ absl::Status CheckExtensions(const InputOrOutput& tensor) {
   return absl::OkStatus();
 }
 
-absl::Status ReadInput(const Input& input, const std::string* raw,
-                       std::vector<float>& values) {
+absl::StatusOr<InputValues> ReadInput(const Input& input,
+                                      const std::string* raw,
+                                      std::vector<float>& unpacked) {
   RETURN_IF_ERROR(CheckExtensions(input));
   if (raw != nullptr && input.contents().ByteSizeLong() != 0) {
     return Invalid(
         "it has contents, and the request has raw_input_contents; send only "
         "one");
   }
-  RETURN_IF_ERROR(raw != nullptr
-                      ? ReadRaw(input.datatype(), *raw, values)
-                      : ReadTyped(input.datatype(), input.contents(), values));
+  ASSIGN_OR_RETURN(
+      const InputValues values,
+      raw != nullptr ? ReadRaw(input.datatype(), *raw, unpacked)
+                     : ReadTyped(input.datatype(), input.contents(), unpacked));
   if (values.empty()) {
     return Invalid("it has no %s values", input.datatype());
   }
@@ -118,7 +122,7 @@ absl::Status ReadInput(const Input& input, const std::string* raw,
   if (input.shape().empty() && values.size() != 1) {
     return Invalid("it has %d values but no shape", values.size());
   }
-  return absl::OkStatus();
+  return values;
 }
 
 }  // namespace
@@ -143,11 +147,12 @@ absl::Status InputReader::Read(const inference::ModelInferRequest& request,
   if (std::ssize(decoded_) < count) decoded_.resize(count);
   for (int i = 0; i < count; ++i) {
     const Input& input = request.inputs(i);
-    const absl::Status status = ReadInput(
+    const absl::StatusOr<InputValues> values = ReadInput(
         input, raw_count == 0 ? nullptr : &request.raw_input_contents(i),
         decoded_[i]);
-    if (!status.ok()) return Within("input " + Quote(input.name()), status);
-    views.push_back({input.name(), input.shape(), decoded_[i],
+    if (!values.ok())
+      return Within("input " + Quote(input.name()), values.status());
+    views.push_back({input.name(), input.shape(), *values,
                      input.datatype().find("INT") != std::string::npos});
   }
   return absl::OkStatus();

@@ -1,6 +1,6 @@
 #pragma once
 
-// Between the protocol's tensors and the floats that models compute with.
+// Between the protocol's tensors and the values of models.
 
 #include <vector>
 

@@ -68,9 +68,9 @@ absl::StatusOr<Shape> ReadShape(const msgpack::object& list) {
   return shape;
 }
 
-absl::StatusOr<bool> ReadPacked(const msgpack::object& array,
-                                const Shape& wanted,
-                                std::vector<float>& values) {
+absl::StatusOr<InputTensor> ReadPacked(const msgpack::object& array,
+                                       const Shape& wanted,
+                                       std::vector<float>& unpacked) {
   const msgpack::object* data = MemberOf(array, "data");
   const msgpack::object* code = MemberOf(array, "dtype");
   const msgpack::object* sizes = MemberOf(array, "shape");
@@ -88,14 +88,15 @@ absl::StatusOr<bool> ReadPacked(const msgpack::object& array,
                    bytes.size(), needed);
   }
   std::string swapped;
-  if (TextOf(*code)[0] == '>') {
+  if (TextOf(*code)[0] == '>' && dtype.bytes() > 1) {
     swapped = std::string(bytes);
     for (size_t at = 0; at < needed; at += dtype.bytes())
       std::reverse(&swapped[at], &swapped[at] + dtype.bytes());
     bytes = swapped;
   }
-  RETURN_IF_ERROR(UnpackElements(dtype.type, bytes, values));
-  return dtype.is_integer();
+  ASSIGN_OR_RETURN(const InputValues values,
+                   UnpackElements(dtype.type, bytes, unpacked));
+  return InputTensor{{}, wanted, values, dtype.is_integer()};
 }
 
 // Reads numbers that msgpack has packed one by one.
@@ -186,15 +187,16 @@ bool IsNumpy(const msgpack::object& value) {
          MemberOf(value, "__npgeneric__") != nullptr;
 }
 
-absl::StatusOr<bool> ReadArray(const msgpack::object& value, const Shape& shape,
-                               std::vector<float>& values) {
+absl::StatusOr<InputTensor> ReadArray(const msgpack::object& value,
+                                      const Shape& shape,
+                                      std::vector<float>& unpacked) {
   if (MemberOf(value, "__ndarray__") != nullptr)
-    return ReadPacked(value, shape, values);
+    return ReadPacked(value, shape, unpacked);
   const Shape given = ShapeOfLists(value);
-  PlainReader reader(values);
+  PlainReader reader(unpacked);
   RETURN_IF_ERROR(reader.Read(value, given));
   RETURN_IF_ERROR(CheckShape(given, shape));
-  return reader.integers();
+  return InputTensor{{}, shape, unpacked, reader.integers()};
 }
 
 }  // namespace reflexd::openpi

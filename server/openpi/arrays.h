@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/graph/tensor.h"
+#include "server/models/inputs.h"
 
 namespace reflexd::openpi {
 
@@ -18,9 +18,11 @@ const msgpack::object* MemberOf(const msgpack::object& map,
 // Whether it is one of the maps that stand for NumPy's values.
 bool IsNumpy(const msgpack::object& value);
 
-// Reads an array, a number or nested lists of numbers into `values`. Apart from
-// leading axes of 1, it must have `shape`. Returns whether they were integers.
-absl::StatusOr<bool> ReadArray(const msgpack::object& value, const Shape& shape,
-                               std::vector<float>& values);
+// Reads an array, a number or nested lists of numbers. Apart from leading axes
+// of 1, it must have `shape`. The result has no name, and borrows from all
+// three arguments.
+absl::StatusOr<InputTensor> ReadArray(const msgpack::object& value,
+                                      const Shape& shape,
+                                      std::vector<float>& unpacked);
 
 }  // namespace reflexd::openpi

@@ -88,6 +88,23 @@ Match MatchOf(absl::string_view key, absl::string_view port) {
   return before.empty() ? Match::kNone : Match::kEndOfKey;
 }
 
+// Whether `value` is a single observation for an input that is a history.
+bool IsOneTick(const msgpack::object& value, const Version& version,
+               const Shape& shape) {
+  std::vector<float> unpacked;
+  return version.interface().observation_history > 0 &&
+         ReadArray(value, Shape(shape.begin() + 1, shape.end()), unpacked).ok();
+}
+
+absl::Status LacksHistory(const Shape& shape) {
+  return Invalid(
+      "it is one observation, but the model reads a history of %d consecutive "
+      "control ticks, and this protocol's requests need not be consecutive; "
+      "send those ticks as %s, oldest first, or use Reflexd's chunk_session, "
+      "which keeps them",
+      shape[0], ShapeText(shape));
+}
+
 }  // namespace
 
 absl::Status Observation::Parse(absl::string_view message) {
@@ -184,10 +201,15 @@ absl::Status Observation::ReadInputs(const Version& version,
     }
     taken.push_back(*entry);
     const Shape& shape = graph.shape(ports[i].value);
-    const absl::StatusOr<bool> integers =
+    const absl::StatusOr<InputTensor> array =
         ReadArray(*(*entry)->value, shape, values_[i]);
-    if (!integers.ok()) return Within("key " + Quote(key), integers.status());
-    views.push_back({ports[i].name, shape, values_[i], *integers});
+    if (!array.ok()) {
+      return Within("key " + Quote(key),
+                    IsOneTick(*(*entry)->value, version, shape)
+                        ? LacksHistory(shape)
+                        : array.status());
+    }
+    views.emplace_back(*array).name = ports[i].name;
   }
   return absl::OkStatus();
 }

@@ -22,8 +22,8 @@ class Observation {
   // The text under a key of the outermost map. Empty if there is none.
   absl::string_view Text(absl::string_view key) const;
 
-  // Finds the key for each input of `version`. The views borrow from `version`
-  // and from this object.
+  // Finds the key for each input of `version`. The views borrow from `version`,
+  // from the message and from this object.
   absl::Status ReadInputs(const Version& version,
                           std::vector<InputTensor>& views);
 

@@ -57,8 +57,8 @@ absl::Status VersionReplay::FitInputs() {
           Quote(port.name));
     }
     input_arrays_.push_back(array);
-    inputs_.ports.push_back(
-        input_values_.emplace_back(graph.size(port.value)).data());
+    inputs_.ports.emplace_back(
+        input_values_.emplace_back(graph.size(port.value)));
   }
   inputs_.integers.set();
   return absl::OkStatus();
@@ -134,8 +134,7 @@ absl::StatusOr<GuardVerdict> VersionReplay::Run(const UploadedStep& step) {
     if (!verdict.refusal.ok()) return verdict;
     if (verdict.broken != 0) {
       guards_->ClampInputs(
-          *revision_, clamped_inputs_.Edit(version_->plan(), inputs_.ports, 1),
-          0);
+          *revision_, clamped_inputs_.Edit(version_->plan(), inputs_.ports), 0);
     }
   }
   LanePool::Lease& lane = lanes_[step.explored ? 1 : 0];

@@ -108,16 +108,14 @@ void ShadowRunner::Run(const ShadowSteps& steps, const Guards* guards,
       continue;
     }
     follower->batch = batch_;
-    rows_.push_back({&step,
-                     &steps.values[i * (plan_.input_size() + action_size_)],
-                     follower});
+    rows_.push_back({&step, &steps.actions[i * action_size_], follower});
   }
   if (!rows_.empty()) RunBatch(steps, guards);
   tally_.set_skipped_steps(tally_.skipped_steps() + skipped);
 }
 
 void ShadowRunner::RunBatch(const ShadowSteps& steps, const Guards* guards) {
-  const bool ran = Compute().ok();
+  const bool ran = Compute(steps).ok();
   for (size_t i = 0; i < rows_.size(); ++i) {
     if (!ran || finite_[i] == 0) {
       rows_[i].follower->lost = true;
@@ -136,21 +134,24 @@ void ShadowRunner::RunBatch(const ShadowSteps& steps, const Guards* guards) {
   GiveWay();
 }
 
-absl::Status ShadowRunner::Compute() {
+absl::Status ShadowRunner::Compute(const ShadowSteps& steps) {
   Version& version = *target_.version;
   const int64_t rows = std::ssize(rows_);
-  buffer_.resize(rows * (plan_.input_size() + plan_.output_size()));
+  gathered_.Reset(plan_, rows);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    if (!rows_[i].step->fits) return Invalid("an input is no uint8");
+    const size_t step = rows_[i].step - steps.steps.data();
+    for (size_t port = 0; port < plan_.inputs.size(); ++port) {
+      const size_t size = plan_.inputs[port].size;
+      gathered_.Write(port, i * size,
+                      steps.inputs.ports()[port].row(step, size));
+    }
+  }
+  inputs_.ports.assign(gathered_.ports().begin(), gathered_.ports().end());
+  buffer_.resize(rows * plan_.output_size());
   finite_.resize(rows);
-  inputs_.ports.clear();
   outputs_.clear();
   float* next = buffer_.data();
-  int64_t offset = 0;
-  for (const PlannedPort& port : plan_.inputs) {
-    inputs_.ports.push_back(next);
-    for (const Row& row : rows_)
-      next = std::copy_n(row.values + offset, port.size, next);
-    offset += port.size;
-  }
   for (const PlannedPort& port : plan_.outputs) {
     outputs_.push_back(next);
     next += rows * port.size;
@@ -192,14 +193,14 @@ void ShadowRunner::Guard(size_t index, const Guards& guards, float* action) {
   }
   if (guards.ClampAction(last_action, action).broken != 0)
     tally_.set_guard_violations(tally_.guard_violations() + 1);
-  const float* live = row.values + plan_.input_size();
+  const float* live = row.action;
   if (guards.bounds_change())
     row.follower->after.action.assign(live, live + action_size_);
 }
 
 void ShadowRunner::Compare(const ShadowSteps& steps, const Row& row,
                            const float* action) {
-  const float* live = row.values + plan_.input_size();
+  const float* live = row.action;
   double* absolute = tally_.mutable_absolute()->mutable_data();
   double* squared = tally_.mutable_squared()->mutable_data();
   double* largest = tally_.mutable_largest()->mutable_data();

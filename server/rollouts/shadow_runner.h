@@ -46,7 +46,7 @@ class ShadowRunner {
 
   struct Row {
     const ShadowSteps::Step* step;
-    const float* values;
+    const float* action;  // That the robot got.
     Follower* follower;
   };
 
@@ -55,7 +55,7 @@ class ShadowRunner {
   // Makes `before` the point that the step goes on from, if the shadow has it.
   static bool Rewind(const ShadowSteps::Step& step, Follower& follower);
   void RunBatch(const ShadowSteps& steps, const Guards* guards);
-  absl::Status Compute();
+  absl::Status Compute(const ShadowSteps& steps);
   void Guard(size_t index, const Guards& guards, float* action);
   void Compare(const ShadowSteps& steps, const Row& row, const float* action);
 
@@ -69,9 +69,10 @@ class ShadowRunner {
 
   uint64_t batch_ = 1;
   std::vector<Row> rows_;
-  BoundInputs inputs_;
+  InputRows gathered_;
+  BoundInputs inputs_;  // It points into `gathered_`.
   std::vector<float*> outputs_;
-  std::vector<float> buffer_;  // What `inputs_` and `outputs_` point into.
+  std::vector<float> buffer_;  // What `outputs_` point into.
   std::vector<uint8_t> finite_;
   std::vector<float> pose_;
 };

@@ -14,8 +14,9 @@ namespace {
 constexpr int64_t kLargestExactInteger = int64_t{1} << 24;
 
 template <typename T>
-absl::Status DecodeAs(const std::string& raw, std::vector<float>& values,
-                      int64_t largest = kLargestExactInteger) {
+absl::StatusOr<InputValues> DecodeAs(const std::string& raw,
+                                     std::vector<float>& values,
+                                     int64_t largest = kLargestExactInteger) {
   if (raw.size() % sizeof(T) != 0) {
     return Invalid("'raw' has %d bytes, but each element of its dtype has %d",
                    raw.size(), sizeof(T));
@@ -32,10 +33,11 @@ absl::Status DecodeAs(const std::string& raw, std::vector<float>& values,
     }
     values[i] = static_cast<float>(element);
   }
-  return absl::OkStatus();
+  return InputValues(values);
 }
 
-absl::Status DecodeRaw(const api::Tensor& tensor, std::vector<float>& values) {
+absl::StatusOr<InputValues> ViewRaw(const api::Tensor& tensor,
+                                    std::vector<float>& values) {
   if (!tensor.values().empty()) {
     return Invalid("it has both 'values' and 'raw'; send only one");
   }
@@ -46,7 +48,7 @@ absl::Status DecodeRaw(const api::Tensor& tensor, std::vector<float>& values) {
     case api::DATA_TYPE_FLOAT64:
       return DecodeAs<double>(tensor.raw(), values);
     case api::DATA_TYPE_UINT8:
-      return DecodeAs<uint8_t>(tensor.raw(), values);
+      return InputValues::OfBytes(tensor.raw().data(), tensor.raw().size());
     case api::DATA_TYPE_INT32:
       return DecodeAs<int32_t>(tensor.raw(), values);
     case api::DATA_TYPE_INT64:
@@ -62,17 +64,18 @@ absl::Status DecodeRaw(const api::Tensor& tensor, std::vector<float>& values) {
 
 absl::StatusOr<InputTensor> ViewTensor(const api::Tensor& tensor,
                                        std::vector<float>& decoded) {
-  if (tensor.raw().empty())
-    return InputTensor{tensor.name(), tensor.shape(), tensor.values()};
-  const absl::Status status = DecodeRaw(tensor, decoded);
-  if (status.ok()) {
-    const bool integers = tensor.dtype() == api::DATA_TYPE_INT32 ||
-                          tensor.dtype() == api::DATA_TYPE_INT64;
-    return InputTensor{tensor.name(), tensor.shape(), decoded, integers};
+  InputTensor view{tensor.name(), tensor.shape(), tensor.values()};
+  if (tensor.raw().empty()) return view;
+  const absl::StatusOr<InputValues> values = ViewRaw(tensor, decoded);
+  if (values.ok()) {
+    view.values = *values;
+    view.integers = tensor.dtype() == api::DATA_TYPE_INT32 ||
+                    tensor.dtype() == api::DATA_TYPE_INT64;
+    return view;
   }
   return Within(
       tensor.name().empty() ? "the tensor" : "tensor " + Quote(tensor.name()),
-      status);
+      values.status());
 }
 
 absl::Status TensorReader::Read(const Repeated<api::Tensor>& tensors,

@@ -17,7 +17,8 @@ namespace api = ::reflex::v1;
 template <typename T>
 using Repeated = google::protobuf::RepeatedPtrField<T>;
 
-// Presents a tensor as floats. The view borrows from both arguments.
+// Presents a tensor as floats, or as bytes if it is uint8. The view borrows
+// from both arguments.
 absl::StatusOr<InputTensor> ViewTensor(const api::Tensor& tensor,
                                        std::vector<float>& decoded);
 

@@ -71,6 +71,8 @@ absl::Status FrameReader::Prepare(const Repeated<api::Frames>& messages,
   }
   inputs_.resize(messages.size());
   size_t samples = 0;
+  size_t values_bytes = 0;
+  size_t decoder_bytes = 0;
   for (int i = 0; i < messages.size(); ++i) {
     ASSIGN_OR_RETURN(const Port* port, InputNamed(graph, messages[i].name()));
     Input& input = inputs_[i];
@@ -81,33 +83,48 @@ absl::Status FrameReader::Prepare(const Repeated<api::Frames>& messages,
                                     ShapeText(graph.shape(port->value))),
                     status);
     }
-    samples += input.frames.files.size() * input.frames.format.size();
+    const FrameFormat& format = input.frames.format;
+    const size_t count = input.frames.files.size() * format.size();
+    samples += count;
+    values_bytes += count * (format.keeps_samples() ? 1 : sizeof(float));
+    decoder_bytes = std::max(decoder_bytes, FrameDecoder::BytesFor(format));
   }
-  return call.ReservePixels(samples);
+  return call.ReservePixels(samples, values_bytes + decoder_bytes);
+}
+
+absl::Status FrameReader::DecodeFile(size_t index, Input& input) {
+  const FrameFormat& format = input.frames.format;
+  const absl::string_view file = input.frames.files[index];
+  const size_t start = index * format.size();
+  return format.keeps_samples()
+             ? decoder_.Decode(file, format, &input.samples[start])
+             : decoder_.Decode(file, format, &input.levels[start]);
 }
 
 absl::Status FrameReader::Decode(TimePoint deadline, const RpcCall& call,
                                  std::vector<InputTensor>& inputs) {
   for (Input& input : inputs_) {
     const EncodedFrames& frames = input.frames;
-    const size_t size = frames.format.size();
-    input.values.resize(frames.files.size() * size);
+    const size_t size = frames.files.size() * frames.format.size();
+    const bool as_bytes = frames.format.keeps_samples();
+    as_bytes ? input.samples.resize(size) : input.levels.resize(size);
     for (size_t i = 0; i < frames.files.size(); ++i) {
       if (call.cancelled()) return absl::CancelledError();
       if (Clock().Now() > deadline) {
         return absl::DeadlineExceededError(
             "the request's time ran out before its frames were decoded");
       }
-      const absl::Status status = decoder_.Decode(
-          frames.files[i], frames.format, &input.values[i * size]);
+      const absl::Status status = DecodeFile(i, input);
       if (status.ok()) continue;
       return Within(absl::StrFormat("frame %d of %s", i, InputText(input.name)),
                     status);
     }
-    inputs.push_back({.name = input.name,
-                      .shape = input.shape,
-                      .values = input.values,
-                      .frames = &frames});
+    inputs.push_back(
+        {.name = input.name,
+         .shape = input.shape,
+         .values = as_bytes ? InputValues::OfBytes(input.samples.data(), size)
+                            : InputValues(input.levels),
+         .frames = &frames});
   }
   return absl::OkStatus();
 }

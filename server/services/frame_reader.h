@@ -28,11 +28,16 @@ class FrameReader {
     absl::string_view name;
     Shape shape;
     EncodedFrames frames;
-    std::vector<float> values;
+    // Only one is in use: the first, unless the frames have another range.
+    std::vector<uint8_t> samples;
+    std::vector<float> levels;
   };
 
   static absl::Status Match(const api::Frames& message, const Version& version,
                             const Port& port, Input& input);
+
+  // Decodes one of an input's files into its place.
+  absl::Status DecodeFile(size_t index, Input& input);
 
   std::vector<Input> inputs_;
   FrameDecoder decoder_;

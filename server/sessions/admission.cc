@@ -325,7 +325,7 @@ class RowAdmission {
     }
     JointOrder& order = job_.claims.order;
     RETURN_IF_ERROR(order.Prepare(version, request_.joints));
-    order.InputsToModel(version.plan(), rows, absl::MakeSpan(inputs.ports),
+    order.InputsToModel(absl::MakeSpan(inputs.ports),
                         job_.claims.ordered_inputs);
     const int64_t token_floats = TokenBytes(snapshot_, version, request_) / 4;
     return CheckReplySize(rows,

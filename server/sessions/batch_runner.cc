@@ -133,32 +133,45 @@ BatchRunner::Group& BatchRunner::GroupFor(Version* version, bool explores) {
   return group;
 }
 
+const InputValues* BatchRunner::GatherInputs(Group& group) {
+  const Plan& plan = group.version->plan();
+  const auto rows_of = [&plan](const RowRange& range, size_t port) {
+    const JobClaims& claims = range.job->claims;
+    const int64_t size = plan.inputs[port].size;
+    return claims.clamped_inputs.Or(claims.inputs.ports)[port].subspan(
+        range.first * size, range.count * size);
+  };
+  if (group.ranges.size() == 1) {
+    group.borrowed.resize(plan.inputs.size());
+    for (size_t port = 0; port < plan.inputs.size(); ++port)
+      group.borrowed[port] = rows_of(group.ranges[0], port);
+    return group.borrowed.data();
+  }
+  group.gathered.Reset(plan, std::ssize(group.from), [&](size_t port) {
+    return std::ranges::all_of(group.ranges, [&](const RowRange& range) {
+      return rows_of(range, port).are_bytes();
+    });
+  });
+  for (size_t port = 0; port < plan.inputs.size(); ++port) {
+    size_t filled = 0;
+    for (const RowRange& range : group.ranges) {
+      const InputValues values = rows_of(range, port);
+      group.gathered.Write(port, filled, values);
+      filled += values.size();
+    }
+  }
+  return group.gathered.ports().data();
+}
+
 absl::Status BatchRunner::Start(Group& group) {
   const Plan& plan = group.version->plan();
   const int64_t rows = std::ssize(group.from);
-  const int64_t row_size = plan.input_size() + plan.output_size();
-  if (std::ssize(group.values) < rows * row_size) {
-    group.values.resize(rows * row_size);
-  }
+  if (std::ssize(group.values) < rows * plan.output_size())
+    group.values.resize(rows * plan.output_size());
   group.finite.resize(rows);
 
-  group.inputs.clear();
   group.outputs.clear();
   float* next = group.values.data();
-  for (size_t port = 0; port < plan.inputs.size(); ++port) {
-    const int64_t size = plan.inputs[port].size;
-    group.inputs.push_back(next);
-    for (const auto& [job, first, count] : group.ranges) {
-      const JobClaims& claims = job->claims;
-      const float* values =
-          claims.clamped_inputs.Or(claims.inputs.ports)[port] + first * size;
-      if (group.ranges.size() == 1) {
-        group.inputs.back() = values;
-      } else {
-        next = std::copy_n(values, count * size, next);
-      }
-    }
-  }
   for (const PlannedPort& output : plan.outputs) {
     group.outputs.push_back(next);
     next += rows * output.size;
@@ -185,7 +198,7 @@ absl::Status BatchRunner::Start(Group& group) {
   ASSIGN_OR_RETURN(group.lane, lanes.Acquire());
   return group.lane->Start(
       {.rows = rows,
-       .inputs = group.inputs.data(),
+       .inputs = GatherInputs(group),
        .outputs = group.outputs.data(),
        .from = group.from.data(),
        .to = group.to.data(),
@@ -221,6 +234,8 @@ void BatchRunner::Finish(Group& group) {
   }
   group.revision = nullptr;
   if (group.values.size() > kMaxKeptFloats) group.values = std::vector<float>();
+  if (group.gathered.held_bytes() > kMaxKeptFloats * sizeof(float))
+    group.gathered = InputRows();
 }
 
 }  // namespace reflexd

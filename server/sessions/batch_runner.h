@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/plan/input_rows.h"
 #include "server/observe/metrics.h"
 #include "server/sessions/step_job.h"
 
@@ -41,10 +42,9 @@ class BatchRunner {
     std::vector<Slot> given_slots;
     bool wants_states = false;  // Whether any row gets a token.
     std::vector<float*> state_copies;
-    // Each input port's rows, unless they lie together already, and each
-    // output's.
-    std::vector<float> values;
-    std::vector<const float*> inputs;
+    InputRows gathered;                 // Unless the rows lie together already.
+    std::vector<InputValues> borrowed;  // If they do.
+    std::vector<float> values;          // Each output port's rows.
     std::vector<float*> outputs;
     LanePool::Lease lane;
     absl::Status status;
@@ -53,6 +53,8 @@ class BatchRunner {
   // Adds the job's rows from `next_row_` on. Returns whether all had room.
   bool Enlist(StepJob& job);
   Group& GroupFor(Version* version, bool explores);
+  // Returns each input port's rows.
+  static const InputValues* GatherInputs(Group& group);
   static absl::Status Start(Group& group);
   static void Finish(Group& group);
 

@@ -43,7 +43,8 @@ struct RunStep {
   GuardSet clamped = 0;
   uint64_t step_key = 0;  // For ops::DrawNoise.
   // Only among GatheredSteps: where its entries in `files` start. They stand
-  // for the inputs that have `frames`, which `values` then leaves out.
+  // for the inputs that have `frames` or are kept `as_bytes`, which `values`
+  // then leaves out.
   size_t first_file = 0;
 };
 

@@ -69,7 +69,7 @@ absl::StatusOr<size_t> FindExecutedPort(const Version& version,
     return Invalid("'executed' has %d values for %d actions of %d values",
                    executed.values.size(), rows, size);
   }
-  if (FindNonFinite(executed.values))
+  if (executed.values.FindNonFinite())
     return Invalid("'executed' is not finite; send finite numbers");
   return port;
 }
@@ -186,7 +186,7 @@ absl::Status Outcomes::ReadDetails(const ModelSnapshot& snapshot,
   RETURN_IF_ERROR(order_.Prepare(version, rows.joints));
 
   if (report.executed) {
-    const absl::Span<const float> values = report.executed->values;
+    const InputValues values = report.executed->values;
     ASSIGN_OR_RETURN(
         details.executed_port,
         FindExecutedPort(version, *report.executed, rows.sessions.size()));
@@ -208,7 +208,7 @@ absl::Status Outcomes::ReadDetails(const ModelSnapshot& snapshot,
   for (int64_t row = 0; row < ended; ++row) {
     for (size_t port = 0; port < plan.inputs.size(); ++port) {
       const size_t size = plan.inputs[port].size;
-      order_.InputToModel(port, {bound_.ports[port] + row * size, size}, next);
+      order_.InputToModel(port, bound_.ports[port].row(row, size), next);
       next += size;
     }
   }

@@ -17,6 +17,8 @@ struct RecordedPorts {
     Shape shape;
     // Set for an input that the log keeps as compressed frames.
     std::optional<FrameFormat> frames;
+    bool as_bytes =
+        false;  // Set for one that it keeps as a byte for each value.
   };
 
   static int64_t SizeOf(const std::vector<Port>& ports) {

@@ -11,53 +11,78 @@ namespace reflexd {
 namespace {
 
 using GatheredRun = GatheredSteps::Run;
-// For each input port, the frames that are kept in place of its values, or
-// null. It is empty if there are none.
-using FramesOfPorts = absl::InlinedVector<const EncodedFrames*, 8>;
 
-// A reader decodes a whole run at once, however small its files are.
-constexpr size_t kMaxValuesOfRunWithFrames = 4 << 20;
+// What is kept in place of an input's floats, if anything.
+struct Packing {
+  bool packs() const { return frames != nullptr || as_bytes; }
 
-FramesOfPorts FramesOf(const StepJob& job) {
-  const std::vector<const float*>& ports = job.claims.inputs.ports;
-  FramesOfPorts frames;
+  const EncodedFrames* frames = nullptr;
+  bool as_bytes = false;
+};
+// For each input port. It is empty if all are kept as floats.
+using Packings = absl::InlinedVector<Packing, 8>;
+
+// A reader unpacks a whole run at once, however small its files are.
+constexpr size_t kMaxValuesOfPackedRun = 4 << 20;
+// Fewer bytes do not repay an entry of their own.
+constexpr int64_t kLeastBytesKept = 256;
+
+Packings PackingsOf(const StepJob& job) {
+  const std::vector<InputValues>& ports = job.claims.inputs.ports;
+  const Plan& plan = job.result.versions.front()->plan();
+  Packings packings;
+  const auto pack = [&](size_t port, Packing packing) {
+    packings.resize(ports.size());
+    packings[port] = packing;
+  };
+  for (size_t port = 0; port < ports.size(); ++port) {
+    if (ports[port].are_bytes() && plan.inputs[port].size >= kLeastBytesKept)
+      pack(port, {.as_bytes = true});
+  }
   for (const InputTensor& input : job.request.inputs) {
     if (input.frames == nullptr) continue;
     // Values that were put in the order of joints no longer match their files.
-    const auto port = std::ranges::find(ports, input.values.data());
-    if (port == ports.end()) continue;
-    frames.resize(ports.size());
-    frames[port - ports.begin()] = input.frames;
+    const auto port =
+        std::ranges::find(ports, input.values.data(), &InputValues::data);
+    if (port != ports.end()) pack(port - ports.begin(), {input.frames});
   }
-  return frames;
+  return packings;
 }
 
-std::optional<FrameFormat> FormatOf(const FramesOfPorts& frames, size_t port) {
-  if (frames.empty() || frames[port] == nullptr) return std::nullopt;
-  return frames[port]->format;
+Packing PackingOf(const Packings& packings, size_t port) {
+  return packings.empty() ? Packing() : packings[port];
 }
 
-bool HasFormatsOf(const FramesOfPorts& frames, const RecordedPorts& ports) {
+std::optional<FrameFormat> FormatOf(const Packing& packing) {
+  if (packing.frames == nullptr) return std::nullopt;
+  return packing.frames->format;
+}
+
+bool HasPackings(const Packings& packings, const RecordedPorts& ports) {
   for (size_t port = 0; port < ports.inputs.size(); ++port) {
-    if (ports.inputs[port].frames != FormatOf(frames, port)) return false;
+    const Packing packing = PackingOf(packings, port);
+    if (ports.inputs[port].frames != FormatOf(packing) ||
+        ports.inputs[port].as_bytes != packing.as_bytes)
+      return false;
   }
   return true;
 }
 
-uint32_t IndexOfPorts(const Version& version, const FramesOfPorts& frames,
+uint32_t IndexOfPorts(const Version& version, const Packings& packings,
                       GatheredSteps& gathered) {
   std::vector<RecordedPorts>& all = gathered.ports;
   const int64_t state_size = version.plan().state_size();
   for (uint32_t i = 0; i < all.size(); ++i) {
     if (all[i].id == version.ports_id() && all[i].state_size == state_size &&
-        HasFormatsOf(frames, all[i]))
+        HasPackings(packings, all[i]))
       return i;
   }
   const Graph& graph = version.graph();
   RecordedPorts ports{.id = version.ports_id(), .state_size = state_size};
   for (const Port& port : graph.inputs()) {
+    const Packing packing = PackingOf(packings, ports.inputs.size());
     ports.inputs.push_back({port.name, graph.shape(port.value),
-                            FormatOf(frames, ports.inputs.size())});
+                            FormatOf(packing), packing.as_bytes});
   }
   for (const Port& port : graph.outputs())
     ports.outputs.push_back({port.name, graph.shape(port.value)});
@@ -88,18 +113,18 @@ void AddEvent(const SessionKey& key, const RunEvent& event,
 // Adds one job's rows to their sessions' runs.
 class RowGatherer {
  public:
-  RowGatherer(const StepJob& job, absl::Span<const float* const> inputs,
-              FramesOfPorts frames, GatheredSteps& gathered)
+  RowGatherer(const StepJob& job, absl::Span<const InputValues> inputs,
+              Packings packings, GatheredSteps& gathered)
       : job_(job),
         inputs_(inputs),
-        frames_(std::move(frames)),
+        packings_(std::move(packings)),
         gathered_(gathered),
         plan_(job.result.versions.front()->plan()),
         row_size_(plan_.input_size() + plan_.output_size()) {
-    if (frames_.empty()) return;
-    max_steps_ = std::min(max_steps_, kMaxValuesOfRunWithFrames / row_size_);
-    for (size_t port = 0; port < frames_.size(); ++port) {
-      if (frames_[port] != nullptr) row_size_ -= plan_.inputs[port].size;
+    if (packings_.empty()) return;
+    max_steps_ = std::min(max_steps_, kMaxValuesOfPackedRun / row_size_);
+    for (size_t port = 0; port < packings_.size(); ++port) {
+      if (packings_[port].packs()) row_size_ -= plan_.inputs[port].size;
     }
   }
 
@@ -114,17 +139,23 @@ class RowGatherer {
 
     float* const values = gathered_.values.Allocate(row_size_);
     float* next = values;
-    const auto append = [&](const float* all, int64_t size) {
-      next = std::copy_n(all + index * size, size, next);
-    };
     const size_t first_file = gathered_.files.size();
     for (size_t port = 0; port < plan_.inputs.size(); ++port) {
-      frames_.empty() || frames_[port] == nullptr
-          ? append(inputs_[port], plan_.inputs[port].size)
-          : AddFiles(*frames_[port], index);
+      const Packing packing = PackingOf(packings_, port);
+      const InputValues input =
+          inputs_[port].row(index, plan_.inputs[port].size);
+      if (packing.frames != nullptr) {
+        AddFiles(*packing.frames, index);
+      } else if (packing.as_bytes) {
+        AddFile({static_cast<const char*>(input.data()), input.size()});
+      } else {
+        next = input.CopyTo(next);
+      }
     }
-    for (size_t port = 0; port < plan_.outputs.size(); ++port)
-      append(job_.result.outputs[port].data(), plan_.outputs[port].size);
+    for (size_t port = 0; port < plan_.outputs.size(); ++port) {
+      const size_t size = plan_.outputs[port].size;
+      next = std::copy_n(&job_.result.outputs[port][index * size], size, next);
+    }
     GatheredSteps::Append({time, values, row.mark, row.started, row.clamped,
                            row.step_key, first_file},
                           run->steps, gathered_.steps);
@@ -145,7 +176,11 @@ class RowGatherer {
   void AddFiles(const EncodedFrames& frames, size_t index) {
     const size_t count = frames.files.size() / job_.size();
     for (size_t i = index * count; i < (index + 1) * count; ++i)
-      gathered_.files.push_back(gathered_.values.CopyBytes(frames.files[i]));
+      AddFile(frames.files[i]);
+  }
+
+  void AddFile(absl::string_view bytes) {
+    gathered_.files.push_back(gathered_.values.CopyBytes(bytes));
   }
 
   // Whether running `run` again leads to the state that the row ran from.
@@ -163,14 +198,14 @@ class RowGatherer {
            job_.scan.rows[index].token == nullptr &&
            mark == (run.head.marked ? last.mark : 0) &&
            (last.clamped & SetOf(kMaxInputDeviation)) == 0 &&
-           HasFormatsOf(frames_, gathered_.ports[run.ports]);
+           HasPackings(packings_, gathered_.ports[run.ports]);
   }
 
   void Begin(GatheredRun& run, size_t index) {
     const RowResult& row = job_.result.rows[index];
     const Session& session = *job_.claims.rows[index].session;
     const StateToken* token = job_.scan.rows[index].token;
-    run.ports = IndexOfPorts(*row.version, frames_, gathered_);
+    run.ports = IndexOfPorts(*row.version, packings_, gathered_);
     RunHead& head = run.head;
     head.first_step = row.step;
     head.version = row.version->number();
@@ -202,11 +237,11 @@ class RowGatherer {
   }
 
   const StepJob& job_;
-  const absl::Span<const float* const> inputs_;
-  const FramesOfPorts frames_;
+  const absl::Span<const InputValues> inputs_;
+  const Packings packings_;
   GatheredSteps& gathered_;
   const Plan& plan_;
-  size_t row_size_;  // Without the frames.
+  size_t row_size_;  // Without what is packed.
   size_t max_steps_ = RunHead::kMaxSteps;
   SlabReads states_;
   std::vector<size_t> awaiting_state_;  // Runs.
@@ -255,10 +290,10 @@ void Recorder::Observe(const StepJob& job) {
     dropped += std::ranges::count_if(job.result.rows, &RowResult::runs);
     return;
   }
-  const absl::Span<const float* const> sent = job.claims.inputs.ports;
+  const absl::Span<const InputValues> sent = job.claims.inputs.ports;
   const bool as_sent = only_version_ == 0;
   RowGatherer rows(job, as_sent ? sent : job.claims.clamped_inputs.Or(sent),
-                   as_sent ? FramesOf(job) : FramesOfPorts(), *gathered);
+                   as_sent ? PackingsOf(job) : Packings(), *gathered);
   int64_t time = TakeTimes(job.size());
   for (size_t i = 0; i < job.size(); ++i) {
     const RowResult& row = job.result.rows[i];

@@ -98,17 +98,17 @@ class ReplayGroup {
     std::vector<float> values(plan_.input_size());
     BoundInputs bound;
     bound.integers.set();
-    for (const int64_t offset : offsets_)
-      bound.ports.push_back(values.data() + offset);
+    for (size_t port = 0; port < ports.size(); ++port)
+      bound.ports.emplace_back(&values[offsets_[port]],
+                               plan_.inputs[port].size);
     uint32_t mark = log.first_mark;
     for (int64_t step = 0; step < log.steps; ++step) {
       Fingerprint request = FingerprintOfMark(mark);
       request += job_.scan.joints;
       for (size_t port = 0; port < ports.size(); ++port) {
         Read(token, step, port, values.data() + offsets_[port]);
-        request +=
-            Fingerprint::Of(as_sent_.data(), as_sent_.size() * sizeof(float),
-                            SeedOfInput(ports[port].name, ports.size()));
+        request += Fingerprint::OfValues(
+            as_sent_, SeedOfInput(ports[port].name, ports.size()));
       }
       if (FindNonFinite(values)) return DamagedLog();
       RETURN_IF_ERROR(bound.CheckValues(version_, 0, 1));
@@ -163,6 +163,9 @@ class ReplayGroup {
       for (const PlannedPort& port : *side)
         ports.push_back(std::exchange(next, next + count * port.size));
     }
+    std::vector<InputValues> inputs;
+    for (const PlannedPort& port : plan_.inputs)
+      inputs.emplace_back(ports[inputs.size()], count * port.size);
     std::vector<uint8_t> finite(count);
     size_t running = count;
     for (int64_t step = 0; running > 0; ++step) {
@@ -173,7 +176,7 @@ class ReplayGroup {
         }
       }
       RETURN_IF_ERROR(lane->Run({.rows = static_cast<int64_t>(running),
-                                 .inputs = ports.data(),
+                                 .inputs = inputs.data(),
                                  .outputs = ports.data() + plan_.inputs.size(),
                                  .from = half(step),
                                  .to = half(step + 1),

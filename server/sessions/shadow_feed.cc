@@ -9,23 +9,28 @@ namespace reflexd {
 namespace {
 
 constexpr size_t kMaxShadowSteps = size_t{1} << 16;
-constexpr size_t kMaxShadowValues = size_t{1} << 22;
+constexpr size_t kMaxShadowBytes = size_t{16} << 20;
 // So that asking for the report, or stopping the server, does not wait long.
 constexpr double kMaxShadowSeconds = 1;
 
 // All the memory is taken at once, so that no step waits for a vector to grow.
 void MakeReady(ShadowSteps& steps) {
   steps.steps.clear();
-  steps.values.clear();
+  steps.actions.clear();
   steps.ids.clear();
   steps.seconds = 0;
   steps.skipped = 0;
   if (steps.target.version == nullptr) return;
   const Plan& plan = steps.target.version->plan();
-  steps.steps.reserve(kMaxShadowSteps);
-  steps.values.reserve(kMaxShadowValues + plan.input_size() +
-                       plan.output_size());
-  steps.ids.reserve(kMaxShadowSteps * 32);
+  const size_t action_size = plan.outputs[steps.target.action_port].size;
+  size_t step_bytes = action_size * sizeof(float);
+  for (const PlannedPort& port : plan.inputs)
+    step_bytes += port.size * (port.uint8 ? 1 : sizeof(float));
+  steps.capacity = std::min(kMaxShadowSteps, kMaxShadowBytes / step_bytes + 1);
+  steps.steps.reserve(steps.capacity);
+  steps.inputs.Reset(plan, static_cast<int64_t>(steps.capacity));
+  steps.actions.reserve(steps.capacity * action_size);
+  steps.ids.reserve(steps.capacity * 32);
 }
 
 ShadowTarget ShadowTargetOf(const ModelSnapshot& snapshot) {
@@ -50,8 +55,7 @@ void ShadowFeed::Configure(const ModelSnapshot& snapshot) {
 }
 
 bool ShadowFeed::HasRoom() const {
-  return waiting_.steps.size() < kMaxShadowSteps &&
-         waiting_.values.size() < kMaxShadowValues &&
+  return waiting_.steps.size() < waiting_.capacity &&
          waiting_.seconds < kMaxShadowSeconds;
 }
 
@@ -64,7 +68,7 @@ void ShadowFeed::Observe(const StepJob& job) {
     return;
   const Plan& plan = shadow->plan();
   const size_t action_port = waiting_.target.action_port;
-  const absl::Span<const float* const> inputs =
+  const absl::Span<const InputValues> inputs =
       job.claims.clamped_inputs.Or(job.claims.inputs.ports);
   double seconds = shadow->EstimateSeconds(1);
   for (size_t i = 0; i < job.size(); ++i) {
@@ -76,6 +80,12 @@ void ShadowFeed::Observe(const StepJob& job) {
     }
     const RowClaim& claim = job.claims.rows[i];
     const absl::string_view id = job.request.sessions[i];
+    bool fits = true;
+    for (size_t port = 0; port < inputs.size(); ++port) {
+      const size_t size = plan.inputs[port].size;
+      fits &= waiting_.inputs.Write(port, waiting_.steps.size() * size,
+                                    inputs[port].row(i, size));
+    }
     waiting_.steps.push_back(
         {.session = claim.session->key_hash,
          .number = row.step,
@@ -86,15 +96,13 @@ void ShadowFeed::Observe(const StepJob& job) {
          .id_start = static_cast<uint32_t>(waiting_.ids.size()),
          .id_size = static_cast<uint16_t>(id.size()),
          .started = row.started,
-         .follows_action = claim.follows_action});
+         .follows_action = claim.follows_action,
+         .fits = fits});
     waiting_.ids.append(id.data(), id.size());
-    const auto append = [i](const float* all, int64_t size, ShadowSteps& to) {
-      to.values.insert(to.values.end(), all + i * size, all + (i + 1) * size);
-    };
-    for (size_t port = 0; port < inputs.size(); ++port)
-      append(inputs[port], plan.inputs[port].size, waiting_);
-    append(job.result.outputs[action_port].data(),
-           plan.outputs[action_port].size, waiting_);
+    const int64_t action_size = plan.outputs[action_port].size;
+    const float* action = &job.result.outputs[action_port][i * action_size];
+    waiting_.actions.insert(waiting_.actions.end(), action,
+                            action + action_size);
     waiting_.seconds +=
         std::exchange(seconds, shadow->placement().seconds_per_row);
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/mutex.h"
+#include "core/plan/input_rows.h"
 #include "server/sessions/step_observer.h"
 
 namespace reflexd {
@@ -31,12 +32,15 @@ struct ShadowSteps {
     uint16_t id_size = 0;
     bool started = false;
     bool follows_action = false;
+    // Unset if a uint8 port of the shadow cannot hold its values.
+    bool fits = true;
   };
 
   ShadowTarget target;
   std::vector<Step> steps;
-  // For each step, every input port in turn and then the action that it got.
-  std::vector<float> values;
+  size_t capacity = 0;         // In steps.
+  InputRows inputs;            // A row for each step.
+  std::vector<float> actions;  // That each step got.
   std::string ids;
   double seconds = 0;    // That running them should take.
   uint64_t skipped = 0;  // Steps that found no room.

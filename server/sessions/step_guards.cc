@@ -84,7 +84,7 @@ void GuardInputs(StepJob& job, size_t row, const Revision& revision) {
   guards.ClampInputs(
       revision,
       claims.clamped_inputs.Edit(job.result.rows[row].version->plan(),
-                                 claims.inputs.ports, std::ssize(claims.rows)),
+                                 claims.inputs.ports),
       at);
 }
 

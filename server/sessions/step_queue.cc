@@ -38,7 +38,7 @@ size_t SizeClassOf(const Version& version, const StepJob& job) {
 int64_t Footprint(const StepJob& job) {
   size_t bytes = 16 * 1024 + job.size() * 256;
   for (const InputTensor& input : job.request.inputs) {
-    bytes += input.values.size() * sizeof(float);
+    bytes += input.values.size_in_bytes();
   }
   for (const absl::string_view state : job.request.states) {
     bytes += state.size();

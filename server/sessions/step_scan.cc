@@ -53,12 +53,11 @@ void ScanInput(const Version& active, const InputTensor& input, StepJob& job) {
   // A wrong size is reported later, against the version's ports.
   if (size == 0 || input.values.size() % job.size() != 0) return;
   const uint64_t seed = SeedOfInput(input.name, job.request.inputs.size());
-  const bool clean = !FindNonFinite(input.values);
+  const bool clean = !input.values.FindNonFinite();
   for (size_t row = 0; row < job.size() && !job.refused(); ++row) {
-    const auto values = input.values.subspan(row * size, size);
-    job.scan.rows[row].fingerprint +=
-        Fingerprint::Of(values.data(), size * sizeof(float), seed);
-    if (const auto index = clean ? std::nullopt : FindNonFinite(values)) {
+    const InputValues values = input.values.row(row, size);
+    job.scan.rows[row].fingerprint += Fingerprint::OfValues(values, seed);
+    if (const auto index = clean ? std::nullopt : values.FindNonFinite()) {
       job.RefuseRow(row, NonFiniteInput(active, {input.name, {}, values},
                                         *index, job.request.joints));
     }

@@ -78,8 +78,9 @@ absl::Status ArrayCollector::Add(const InputTensor& piece) {
     return Invalid("array %s has more values than its shape %s holds",
                    Quote(name), ShapeText(array.shape));
   }
-  array.values.insert(array.values.end(), piece.values.begin(),
-                      piece.values.end());
+  const size_t filled = array.values.size();
+  array.values.resize(filled + piece.values.size());
+  piece.values.CopyTo(array.values.data() + filled);
   return absl::OkStatus();
 }
 

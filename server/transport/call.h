@@ -40,9 +40,10 @@ class RpcCall : public Receiver {
   // Ends the call. `detail` joins an error's details.
   virtual void Finish(absl::Status status, const Message* detail = nullptr) = 0;
 
-  // Counts the latest request as if it also held this many bytes of pixels, and
-  // sets memory aside for their values. RunOffLoop then always leaves the loop.
-  virtual absl::Status ReservePixels(size_t bytes) = 0;
+  // Counts the latest request as if it also held this many samples, and sets
+  // aside the bytes that decoding them takes. RunOffLoop then always leaves the
+  // loop.
+  virtual absl::Status ReservePixels(size_t samples, size_t held_bytes) = 0;
 
   // It has the role that the method needs.
   virtual const Caller& caller() const = 0;

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "core/base/machine.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
 
 namespace reflexd {
@@ -92,16 +93,18 @@ absl::Status CallMemory::ReserveRequest(size_t bytes,
       FormatBytes(budgets_.requests_.limit())));
 }
 
-absl::Status CallMemory::ReservePixels(size_t bytes, size_t pixels,
-                                       size_t max_request_bytes) {
-  if (bytes + pixels > max_request_bytes) {
+absl::StatusOr<size_t> CallMemory::ReservePixels(size_t bytes, size_t samples,
+                                                 size_t held_bytes,
+                                                 size_t max_request_bytes) {
+  if (bytes + samples > max_request_bytes) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the request has %d bytes with its frames decoded, and the limit is "
         "%d; split it, or raise --max-request-bytes",
-        bytes + pixels, max_request_bytes));
+        bytes + samples, max_request_bytes));
   }
-  // A message counts twice, so this pays for a float and the decoder's bytes.
-  return ReserveRequest(bytes + 3 * pixels, SIZE_MAX);
+  const size_t as_message = (held_bytes + 1) / 2;  // A message counts twice.
+  RETURN_IF_ERROR(ReserveRequest(bytes + as_message, SIZE_MAX));
+  return as_message;
 }
 
 absl::Status CallMemory::ReserveReply(size_t bytes) {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "server/observe/metrics.h"
 #include "server/transport/fair_budget.h"
 
@@ -49,9 +49,12 @@ class CallMemory {
   absl::Status ReserveCall();
   absl::Status ReserveShared(size_t bytes);
   absl::Status ReserveRequest(size_t bytes, size_t max_request_bytes);
-  // For a request of `bytes`, whose frames have `pixels` bytes once decoded.
-  absl::Status ReservePixels(size_t bytes, size_t pixels,
-                             size_t max_request_bytes);
+  // For a request of `bytes`, whose frames have `samples`, and take
+  // `held_bytes` once decoded. Returns the size of a message that would take as
+  // much as the frames.
+  absl::StatusOr<size_t> ReservePixels(size_t bytes, size_t samples,
+                                       size_t held_bytes,
+                                       size_t max_request_bytes);
   absl::Status ReserveReply(size_t bytes);
 
   // Returns whether a stream may keep the buffers of an exchange of this size.

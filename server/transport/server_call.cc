@@ -90,9 +90,10 @@ class ServerCall final : public RpcCall {
     return memory_.ReserveReply(bytes + bytes / 64 + kSlack);
   }
 
-  absl::Status ReservePixels(size_t bytes) override {
-    RETURN_IF_ERROR(memory_.ReservePixels(request_bytes_, bytes,
-                                          shared_.max_request_bytes));
+  absl::Status ReservePixels(size_t samples, size_t held_bytes) override {
+    ASSIGN_OR_RETURN(const size_t bytes,
+                     memory_.ReservePixels(request_bytes_, samples, held_bytes,
+                                           shared_.max_request_bytes));
     request_bytes_ += bytes;
     return absl::OkStatus();
   }

@@ -188,11 +188,11 @@ absl::Status SharedCall::ReserveReply(size_t bytes) {
   return absl::ResourceExhaustedError("");
 }
 
-absl::Status SharedCall::ReservePixels(size_t bytes) {
-  absl::Status status =
-      memory_.ReservePixels(label_.bytes, bytes, context_.max_request_bytes);
-  if (status.ok()) pixel_bytes_ = bytes;
-  return status;
+absl::Status SharedCall::ReservePixels(size_t samples, size_t held_bytes) {
+  ASSIGN_OR_RETURN(pixel_bytes_,
+                   memory_.ReservePixels(label_.bytes, samples, held_bytes,
+                                         context_.max_request_bytes));
+  return absl::OkStatus();
 }
 
 void SharedCall::Reply(const Message& response, absl::StatusCode outcome) {

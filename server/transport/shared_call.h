@@ -71,7 +71,7 @@ class SharedCall final : public RpcCall {
   void Reply(const Message& response, absl::StatusCode outcome) override;
   void Finish(absl::Status status, const Message* detail) override;
   absl::Status ReserveReply(size_t bytes) override;
-  absl::Status ReservePixels(size_t bytes) override;
+  absl::Status ReservePixels(size_t samples, size_t held_bytes) override;
   void RunOffLoop(std::function<void()> task) override;
   void AfterReading(std::function<void()> task) override;
   bool serves_one_client() const override;

@@ -21,8 +21,7 @@ class BenchStepper {
         rows_(rows),
         slots_(3 * rows, kInitialSlot),
         finite_(rows) {
-    for (const Tensor& input : inputs)
-      input_data_.push_back(input.values.data());
+    for (const Tensor& input : inputs) input_data_.emplace_back(input.values);
     for (const PlannedPort& port : executable_->plan().outputs) {
       output_data_.push_back(outputs_.emplace_back(rows * port.size).data());
     }
@@ -45,7 +44,7 @@ class BenchStepper {
   std::unique_ptr<Executable> executable_;
   std::unique_ptr<Lane> lane_;
   int64_t rows_;
-  std::vector<const float*> input_data_;
+  std::vector<InputValues> input_data_;
   std::vector<std::vector<float>> outputs_;
   std::vector<float*> output_data_;
   std::vector<Slot> slots_;

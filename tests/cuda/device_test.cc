@@ -109,7 +109,7 @@ TEST_P(PathTest, PaddingRowsTouchNoState) {
   const Tensor input = RandomTensor({8, 22}, random);
   std::vector<float> output(8 * 4);
   std::vector<uint8_t> finite(8);
-  const float* inputs = input.values.data();
+  const InputValues inputs = input.values;
   float* outputs = output.data();
   Batch batch{8,
               &inputs,
@@ -233,7 +233,7 @@ TEST_P(ServingTest, MediumAndLargePoliciesMatchTheCpuAtEveryKindOfBatch) {
       ASSERT_OK(RunSequences(*executable, *lane,
                              {2,
                               rows,
-                              {input.values.data()},
+                              {InputValues(input.values)},
                               {actual.data()},
                               &executable->plan().normalizers}));
       EXPECT_TRUE(AllNear(actual, OnCpu(graph, input), 2e-5, 2e-5))

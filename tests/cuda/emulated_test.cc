@@ -8,6 +8,7 @@
 
 #include "core/cpu/cpu_backend.h"
 #include "core/devices/self_check.h"
+#include "core/formats/json.h"
 #include "core/plan/sequence.h"
 #include "tests/cuda/support.h"
 
@@ -58,6 +59,37 @@ TEST_P(EmulatedPath, AStepIsOneLaunchAndMovesOnlyItsOwnRows) {
   EXPECT_EQ(after.bytes_to_device - before.bytes_to_device,
             33 * ((22 + 2) * 4 + 1) + (fused() ? 0 : 16 * 4));
   EXPECT_EQ(after.bytes_to_host - before.bytes_to_host, 33 * (4 * 4 + 1));
+}
+
+TEST_P(EmulatedPath, AUint8PortCrossesTheBusAsBytes) {
+  const EmulatedGpu gpu(GetParam());
+  const auto compile = [&](const char* dtype) {
+    return MustCompile(*gpu.backend,
+                       Must(ReadJson(absl::StrFormat(
+                                R"({"inputs": [{"shape": [998], "dtype": "%s"}],
+                                "layers": [{"type": "slice", "count": 2}]})",
+                                dtype)))
+                           .graph);
+  };
+  std::vector<float> pixels(3 * 998, 255);
+  const auto bytes_of_a_step = [&](const char* dtype) {
+    const auto executable = compile(dtype);
+    Fleet fleet(*executable, 3);
+    const int64_t before = gpu.device->counters().bytes_to_device;
+    Must(fleet.Step(pixels.data()));
+    EXPECT_THAT(fleet.output, testing::Each(255));
+    return gpu.device->counters().bytes_to_device - before;
+  };
+  // Each row is padded to whole words.
+  EXPECT_EQ(bytes_of_a_step("float32") - bytes_of_a_step("uint8"),
+            3 * (4 * 998 - 1000));
+
+  const auto executable = compile("uint8");
+  Fleet fleet(*executable, 3);
+  pixels.back() = 0.5;
+  EXPECT_TRUE(IsInvalid(fleet.Step(pixels.data()), {"whole numbers"}));
+  pixels.back() = 0;
+  EXPECT_OK(fleet.Step(pixels.data()));
 }
 
 TEST_P(EmulatedPath, NormalizersCrossTheBusOnlyWhenTheirIdChanges) {

@@ -85,10 +85,10 @@ std::shared_ptr<const Plan> PlanOf(const CaseData& data) {
 
 void ExpectServedMatches(Executable& executable, CaseData& data) {
   const auto expected = data.Expected();
-  std::vector<const float*> inputs;
+  std::vector<InputValues> inputs;
   std::vector<float*> outputs;
   const ops::Program& program = executable.plan().program;
-  for (const int i : program.inputs) inputs.push_back(data.values[i].data());
+  for (const int i : program.inputs) inputs.emplace_back(data.values[i]);
   for (const int i : program.outputs) outputs.push_back(data.values[i].data());
   std::vector<uint8_t> finite(data.rows, 7);
   ASSERT_OK(

@@ -52,6 +52,7 @@ class Fleet {
         from(rows, kInitialSlot),
         output(rows * executable.plan().outputs[0].size),
         finite(rows),
+        input_size_(executable.plan().input_size()),
         slots_(3 * rows),
         lane_(Must(executable.NewLane())) {
     Must(executable.slab().Allocate(absl::MakeSpan(slots_)));
@@ -63,7 +64,7 @@ class Fleet {
 
   absl::Status Start(const float* input) {
     const int64_t rows = std::ssize(from);
-    input_ = input;
+    input_ = {input, from.size() * input_size_};
     output_ = output.data();
     to_ = &slots_[steps_ % 2 * rows];
     return lane_->Start({rows, &input_, &output_, from.data(), to_,
@@ -90,8 +91,9 @@ class Fleet {
   std::vector<float*> state_copies;
 
  private:
+  size_t input_size_;
   std::vector<Slot> slots_;
-  const float* input_ = nullptr;
+  InputValues input_;
   float* output_ = nullptr;
   const Slot* to_ = nullptr;
   int64_t steps_ = 0;

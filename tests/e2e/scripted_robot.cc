@@ -2,6 +2,9 @@
 // input is a command:
 //
 //   step TIMEOUT_MS OBSERVATION...    prints the action, or the error's code
+//   files TIMEOUT_MS (KIND PORT PATH)...
+//                                     the same, from files. KIND is raw, frame,
+//                                     or bgr for a frame from 0 to 1.
 //   report REWARD FLAGS EXECUTED...   prints its code. FLAGS is the sum of 1
 //   for
 //                                     terminated and 2 for truncated.
@@ -13,6 +16,8 @@
 
 #include <chrono>
 #include <cstdio>
+#include <deque>
+#include <fstream>
 #include <iostream>
 #include <iterator>
 #include <sstream>
@@ -33,15 +38,45 @@ std::vector<float> Rest(std::istream& words) {
   return {std::istream_iterator<float>(words), {}};
 }
 
-void Step(Session& session, std::istream& words) {
+auto ReadDeadline(std::istream& words) {
   int timeout_ms = 0;
   words >> timeout_ms;
-  const auto action =
-      session.Step(Rest(words), std::chrono::steady_clock::now() +
-                                    std::chrono::milliseconds(timeout_ms));
+  return std::chrono::steady_clock::now() +
+         std::chrono::milliseconds(timeout_ms);
+}
+
+void PrintAction(const absl::StatusOr<absl::Span<const float>>& action) {
   if (!action.ok()) return PrintCode(action.status());
   for (const float value : *action) std::printf("%.9g ", value);
   std::printf("\n");
+}
+
+void Step(Session& session, std::istream& words) {
+  const auto deadline = ReadDeadline(words);
+  PrintAction(session.Step(Rest(words), deadline));
+}
+
+void StepOnFiles(Session& session, std::istream& words) {
+  const auto deadline = ReadDeadline(words);
+  std::deque<std::vector<uint8_t>> files;
+  std::vector<reflexd::client::Input> inputs;
+  for (std::string kind, port, path; words >> kind >> port >> path;) {
+    std::ifstream file(path, std::ios::binary);
+    files.emplace_back(std::istreambuf_iterator<char>(file),
+                       std::istreambuf_iterator<char>());
+    reflexd::client::Input& input = inputs.emplace_back();
+    input.name = port;
+    if (kind == "raw") {
+      input.bytes = files.back();
+    } else {
+      input.frames.files = {files.back()};
+    }
+    if (kind == "bgr") {
+      input.frames.bgr = true;
+      input.frames.range = {0, 1};
+    }
+  }
+  PrintAction(session.StepInputs(inputs, deadline));
 }
 
 void Report(Session& session, std::istream& words) {
@@ -68,6 +103,7 @@ int main(int argc, char** argv) {
     std::string command;
     words >> command;
     if (command == "step") Step(session, words);
+    if (command == "files") StepOnFiles(session, words);
     if (command == "report") Report(session, words);
     if (command == "close") PrintCode(session.Close());
     if (command == "reset") session.Reset();

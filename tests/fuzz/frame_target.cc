@@ -23,6 +23,10 @@ bool Frame(absl::string_view bytes) {
   Require(FrameDecoder().Decode(bytes, kFormat, again.data()).ok() &&
               again == values,
           "a recording gives the pixels that ran");
+  std::vector<uint8_t> samples(values.size());
+  Require(used.Decode(bytes, kFormat, samples.data()).ok() &&
+              std::ranges::equal(samples, values),
+          "bytes and floats are the same pixels");
   return true;
 }
 

@@ -72,7 +72,8 @@ class OneExchange final : public RpcCall {
   absl::Status ReserveReply(size_t /*bytes*/) override {
     return absl::OkStatus();
   }
-  absl::Status ReservePixels(size_t /*bytes*/) override {
+  absl::Status ReservePixels(size_t /*samples*/,
+                             size_t /*held_bytes*/) override {
     return absl::OkStatus();
   }
   void RunOffLoop(std::function<void()> task) override { task(); }

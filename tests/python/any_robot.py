@@ -72,6 +72,11 @@ class CppRobot:
         self.send(observation, timeout)
         return self.receive()
 
+    def step_on_files(self, *words):
+        """Takes a kind, a port and a path for each input."""
+        self._say("files", round(PATIENCE * 1000), *words)
+        return self.receive()
+
     @property
     def uses_shared_memory(self):
         self._say("shared")

@@ -15,7 +15,7 @@ import numpy as np
 
 import reflexd
 from database import running_database
-from frame_support import arm, encode, picture
+from frame_support import arm, encode, mirror, picture
 from harness import Server, program
 from reflexd import v1
 
@@ -145,7 +145,26 @@ def logged_frames(folder):
                 archive.add(server.data_dir / name, name)
 
 
+def logged_bytes(folder):
+    """A data directory whose log has raw pixels, and the array that they were."""
+    with tempfile.TemporaryDirectory() as scratch:
+        server = Server(Path(scratch), ["--drain=0s"]).start()
+        top = np.random.default_rng(0).integers(0, 256, (3, 9, 11, 3), np.uint8)
+        with reflexd.Client(server.address) as client:
+            client.models.upload("m", mirror(top[0].shape))
+            client.models.update("m", record=True, record_max_seconds=2**32)
+            with client.session("m", "robot") as session:
+                for frame in top:
+                    session.step(frame)
+        server.stop()
+        np.save(server.data_dir / "top.npy", top)
+        with tarfile.open(folder / "bytes.tar.xz", "w:xz") as archive:
+            for name in "reflexd.db", "experience", "top.npy":
+                archive.add(server.data_dir / name, name)
+
+
 def main(folder):
+    logged_bytes(folder)
     logged_frames(folder)
     experience_logs(folder)
     logged_state(folder)

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import re
+import signal
 import time
 
 import numpy as np
@@ -17,7 +18,8 @@ import reflexd
 from any_robot import KINDS
 from chunk_support import chunk_robot_on, paced, planner
 from client_support import Relay
-from harness import PATIENCE, ROOT, reflexctl
+from harness import PATIENCE, ROOT, reflexctl, wait_for
+from proxy import running_proxy
 from small_policies import JOINTS, policy
 
 every_client = pytest.mark.parametrize("kind", KINDS)
@@ -111,6 +113,43 @@ def test_a_simulator_plays_the_marked_length_through_a_crash(serve, kind):
         assert [robot.step([x]) for x in (99, 40, 99)] == [[31], [70], [71]]
         robot.reset()
         assert robot.step([5]) == [5]
+
+
+@every_client
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["crash", "stop"])
+def test_the_state_outlives_the_loss_of_a_replica(serve, database, tmp_path, kind, how):
+    (model := tmp_path / "m.json").write_bytes(planner(20, slope=0, recurrent=True))
+    flags = [f"--model=m={model}", "--health-listen=127.0.0.1:0", "--drain=0s"]
+    flags.append(f"--store={database.create()}")
+    replicas = [serve(*flags) for _ in range(2)]
+    with (
+        running_proxy(replicas, tmp_path) as proxy,
+        chunk_robot_on(kind, proxy.address, "m", RATE, blend=False) as robot,
+    ):
+        # Each chunk's actions are the count of the requests that have run.
+        counts = robot.step([1])
+
+        def play_until(count):
+            for _ in paced(RATE):
+                action = robot.step([1])
+                if isinstance(action, str):
+                    assert re.match("DEADLINE_EXCEEDED|UNAVAILABLE", action)
+                elif action != counts[-1:]:
+                    counts.extend(action)
+                if counts[-1] >= count:
+                    return
+            pytest.fail(f"the actions ended at {counts}")
+
+        play_until(2)
+        opened = 'reflexd_sessions_open{model="m"}'
+        lost, other = sorted(replicas, key=lambda each: not each.metric(opened))
+        lost.process.send_signal(how)
+        play_until(counts[-1] + 3)
+        lost.wait()
+        play_until(counts[-1] + 2)
+        # A chunk that comes too late is not played, but none goes back.
+        assert counts == sorted(set(counts))
+        wait_for("the session's move", lambda: other.metric(opened) == 1)
 
 
 @every_client

@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import reflexd
+from any_robot import robot_on
 from frame_support import HEIGHT, WIDTH, arm, encode, mirror, picture, pixels
 from harness import PATIENCE, program
 from reflexd import InvalidArgumentError, Jpeg, Png, v1
@@ -272,6 +273,31 @@ def observe(number):
     return framed | {"joints": joints}, plain
 
 
+@pytest.mark.parametrize("local", [False, True])
+def test_a_cpp_session_takes_frames_and_bytes(
+    server, client, upload, unix_socket, tmp_path, local
+):
+    upload(mirror(sums=True))
+    files = {"jpeg": JPEG, "png": PNG, "raw": pixels(PNG).tobytes(), "cut": JPEG[:-9]}
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents)
+    x, y = np.float32(pixels(JPEG)), np.float32(pixels(PNG))
+    with robot_on("cpp", f"unix:{unix_socket}" if local else server.address) as robot:
+
+        def step(kind, name):
+            return robot.step_on_files(kind, "top", tmp_path / name)
+
+        assert_array_equal(step("frame", "jpeg"), x.ravel())
+        assert step("frame", "cut") == "INVALID_ARGUMENT"
+        assert_array_equal(step("raw", "raw"), (x + y).ravel())
+        client.close_sessions("m", ["r"])  # The client's token brings it back.
+        assert_array_equal(step("frame", "png"), (x + 2 * y).ravel())
+        assert robot.uses_shared_memory == local
+        upload(mirror(CHW, "float32"), allow_port_change=True)
+        robot.reset()
+        assert_array_equal(step("bgr", "png"), y.transpose(2, 0, 1)[::-1].ravel() / 255)
+
+
 def test_a_refused_row_leaves_the_others_frames_to_run(client, upload):
     upload(arm())
     framed, plain = observe(0)
@@ -311,6 +337,31 @@ def test_a_recording_has_the_pixels_that_ran(client, upload):
     for port in plain:
         assert_array_equal(recording.arrays[port][:, 0], [p[port] for _, p in steps])
     assert client.models.replay("m", recording).identical
+
+
+def test_a_policy_trains_on_a_recording_of_frames(client, upload):
+    """It must learn just what it would from the same pixels in arrays."""
+    upload(arm())
+    client.models.update("m", record=True)
+    steps = [observe(number) for number in range(6)]
+    with client.session("m", "r", timeout=PATIENCE) as session:
+        actions = np.float32([[session.step(framed)] for framed, _ in steps])
+    training = client.training
+    recorded = training.download_recording("m").arrays
+    given = {port: np.float32([[p[port]] for _, p in steps]) for port in steps[0][1]}
+    (output,) = (port.name for port in client.models.get("m").outputs)
+    assert training.compute_gradients("m", recorded).loss < 1e-6 * np.mean(actions**2)
+
+    trained = []
+    for arrays in recorded, given:
+        dataset = training.upload_dataset({**arrays, output: actions / 2})
+        job = training.start(
+            "m", dataset, version=1, epochs=3, learning_rate=1e-6, seed=1, publish=True
+        )
+        training.wait(job)
+        trained.append(client.evaluate("m", given))
+    assert_array_equal(*trained)
+    assert np.square(trained[0] - actions / 2).sum() < np.square(actions / 2).sum()
 
 
 def test_a_recording_takes_the_room_of_its_files(serve):

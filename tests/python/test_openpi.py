@@ -275,7 +275,13 @@ def test_the_client_must_send_a_history_whole(server, client):
     marks = {"reflexd.observation_history": "2"}
     inputs = [{"name": "input", "shape": [2, 3]}]
     client.models.upload("history", policy(inputs=inputs, metadata=marks))
-    assert "its shape is [3]; send [2, 3]" in refusal(server, "history", ONES)
+    for tick in np.ones(3), np.ones((1, 3), np.uint8), [1, 2, 3]:
+        said = refusal(server, "history", {"input": tick})
+        assert "one observation, but the model reads a history of 2 consecutive" in said
+        assert "send those ticks as [2, 3], oldest first, or use" in said
+        assert "chunk_session" in said
+    wrong = {"input": np.ones(4)}
+    assert "its shape is [4]; send [2, 3]" in refusal(server, "history", wrong)
     ticks = [[1, 2, 3], [4, 5, 6]]
     reply = Policy(url(server, "history")).infer({"input": ticks})
     assert reply["actions"].tolist() == ticks

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import reflexd
 from client_support import observations
+from frame_support import HEIGHT, WIDTH, encode, mirror, picture, pixels
 from harness import PATIENCE
 from small_policies import JOINTS, policy
 
@@ -226,6 +227,23 @@ def test_minari_with_several_inputs_and_no_final_observation(client):
     (episode,) = minari.load_dataset("arm-v0")
     assert_array_equal(episode.observations["arm%2Fleft"], [values[0]] * 2)
     assert (episode.rewards.tolist(), episode.terminations.tolist()) == ([-5], [True])
+
+
+def test_every_export_has_the_pixels_of_jpeg_frames(server, client, tmp_path):
+    deploy(client, mirror())
+    files = [encode(picture(seed)) for seed in range(3)]
+    x = np.array([pixels(file) for file in files])
+    with client.session("m", "r", timeout=PATIENCE) as robot:
+        for file in files:
+            robot.step(reflexd.Jpeg(file))
+
+    server.ctl("recording", "m", "-o", tmp_path / "frames.npz")
+    assert_array_equal(np.load(tmp_path / "frames.npz")["top"][:, 0], x)
+    seen = [step.inputs.top for _, _, step in export_mcap(server, client, tmp_path)]
+    assert_array_equal(np.reshape(seen, (3, HEIGHT, WIDTH, 3)), x)
+    client.training.download_recording("m").to_minari("frames-v0")
+    (episode,) = minari.load_dataset("frames-v0")
+    assert_array_equal(episode.observations, x)
 
 
 def test_an_export_that_cannot_be_made_says_why(client, tmp_path, monkeypatch):

@@ -143,3 +143,11 @@ def test_a_log_with_frames(serve, path, tmp_path):
     assert np.array_equal(arrays["joints"], EPISODE[:2])
     assert (arrays["top"] == top).all()
     assert (arrays["wrist"] == np.float32(wrist).transpose(2, 0, 1)[::-1] / 255).all()
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/bytes.tar.xz")))
+def test_a_log_with_raw_pixels(serve, path, tmp_path):
+    run("tar", "-xf", path, "--no-same-owner", "-C", tmp_path)
+    with reflexd.Client(serve("--data-dir", tmp_path).address) as client:
+        arrays = client.training.download_recording("m").arrays
+    assert np.array_equal(arrays["top"][:, 0], np.load(tmp_path / "top.npy"))

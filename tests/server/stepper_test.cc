@@ -630,6 +630,30 @@ TEST_F(StepperTest, AWarmStepAllocatesNothing) {
   EXPECT_EQ(step.result().rows[0].step, 103);
 }
 
+TEST_F(StepperTest, BytesAreTheSameStepAsTheirFloatsAndAllocateNothing) {
+  const std::vector<float> floats = {0, 7, 255};
+  const std::vector<uint8_t> bytes = {0, 7, 255};
+  const auto with_bytes = [&](std::optional<uint64_t> number) {
+    auto step = std::make_unique<PendingStep>(
+        std::vector<Row>{{"a", floats, number}}, StepOptions());
+    step->job.request.inputs[0].values = InputValues::OfBytes(bytes.data(), 3);
+    step->Submit(*stepper_);
+    step->Wait();
+    return step;
+  };
+  Step({{"a", floats, 0}});
+  EXPECT_TRUE(with_bytes(0)->result().rows[0].repeated);
+  const auto step = with_bytes(std::nullopt);
+  EXPECT_EQ(step->action(), ActionAfter(policy_, {floats, floats}));
+
+  step->job.done = [] {};
+  for (int i = 0; i < 3; ++i) step->Submit(*stepper_);
+  const int64_t before = AllocationsOnThisThread();
+  for (int i = 0; i < 10; ++i) step->Submit(*stepper_);
+  EXPECT_EQ(AllocationsOnThisThread(), before);
+  EXPECT_EQ(step->result().rows[0].step, 14);
+}
+
 // The step table again, as plainly as it can be written. A state is the list of
 // inputs since the episode began.
 class PlainModel {

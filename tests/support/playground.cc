@@ -54,7 +54,7 @@ void Playground::Step(absl::FunctionRef<void(const learn::Transition&)> take) {
     results[port].resize(rows * plan.outputs[port].size);
     outputs.push_back(results[port].data());
   }
-  const float* const inputs[] = {observations.data()};
+  const InputValues inputs[] = {observations};
   std::vector<uint8_t> finite(rows);
   Must(lane_->Run({.rows = rows,
                    .inputs = inputs,

@@ -29,7 +29,7 @@ class Robots {
 
   absl::Status Step() {
     const int64_t rows = std::ssize(finite_);
-    const float* inputs = input.data();
+    const InputValues inputs = input;
     float* outputs = output.data();
     const Slot* to = &slots_[from_ == slots_.data() ? rows : 0];
     return lane_->Run({rows, &inputs, &outputs, std::exchange(from_, to), to,

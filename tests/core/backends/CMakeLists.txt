@@ -1,6 +1,6 @@
 # An object library, because nothing refers to the tests that it registers.
 add_library(reflexd_backend_suite OBJECT
-  backend_suite.cc gradient_suite.cc layer_cases.cc ppo_suite.cc noise_suite.cc
+  backend_suite.cc bytes_suite.cc gradient_suite.cc layer_cases.cc ppo_suite.cc noise_suite.cc
   sac_suite.cc tied_suite.cc trial.cc)
 add_library(reflexd::backend_suite ALIAS reflexd_backend_suite)
 reflexd_expose_headers(reflexd_backend_suite)

@@ -71,7 +71,8 @@ class Stepping {
                                 unread.data());
     outputs[0] = output.data();
     finite.assign(rows, 7);
-    Must(lane_->Run({rows, &input, outputs.data(), from.data(), to.data(),
+    const InputValues values(input, rows * executable_->plan().input_size());
+    Must(lane_->Run({rows, &values, outputs.data(), from.data(), to.data(),
                      &normalizers, finite.data(),
                      state_copies.empty() ? nullptr : state_copies.data()}));
     return output;

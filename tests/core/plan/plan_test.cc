@@ -221,7 +221,7 @@ TEST_F(RunSequencesTest, StopsWhenAsked) {
   const auto executable = Compile(Chain({1}, {GruLayer(1)}));
   const std::vector<float> input(4, 1);
   std::vector<float> output(4, 9);
-  const float* inputs[] = {input.data()};
+  const InputValues inputs[] = {input};
   float* outputs[] = {output.data()};
   int calls = 0;
   const Sequences sequences{.steps = 4,
