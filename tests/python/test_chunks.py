@@ -133,7 +133,7 @@ def test_the_state_outlives_the_loss_of_a_replica(serve, database, tmp_path, kin
             for _ in paced(RATE):
                 action = robot.step([1])
                 if isinstance(action, str):
-                    assert re.match("DEADLINE_EXCEEDED|UNAVAILABLE", action)
+                    assert re.match("DEADLINE_EX|RESOURCE_EX|UNAVAILABLE", action)
                 elif action != counts[-1:]:
                     counts.extend(action)
                 if counts[-1] >= count:

@@ -354,7 +354,7 @@ def test_a_recording_has_the_pixels_that_ran(client, upload):
 
 def test_a_policy_trains_on_a_recording_of_frames(client, upload):
     """It must learn just what it would from the same pixels in arrays."""
-    upload(arm())
+    first = upload(arm()).version
     client.models.update("m", record=True)
     steps = [observe(number) for number in range(6)]
     with client.session("m", "r", timeout=PATIENCE) as session:
@@ -369,7 +369,7 @@ def test_a_policy_trains_on_a_recording_of_frames(client, upload):
     for arrays in recorded, given:
         dataset = training.upload_dataset({**arrays, output: actions / 2})
         job = training.start(
-            "m", dataset, version=1, epochs=3, learning_rate=1e-6, seed=1, publish=True
+            "m", dataset, version=first, epochs=3, learning_rate=1e-6, seed=1, publish=True
         )
         training.wait(job)
         trained.append(client.evaluate("m", given))

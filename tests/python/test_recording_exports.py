@@ -238,7 +238,7 @@ def test_every_export_has_the_pixels_of_jpeg_frames(server, client, tmp_path):
             robot.step(reflexd.Jpeg(file))
 
     server.ctl("recording", "m", "-o", tmp_path / "frames.npz")
-    assert_array_equal(np.load(tmp_path / "frames.npz")["top"][:, 0], x)
+    assert_array_equal(np.load(tmp_path / "frames.npz")["top"], x)
     seen = [step.inputs.top for _, _, step in export_mcap(server, client, tmp_path)]
     assert_array_equal(np.reshape(seen, (3, HEIGHT, WIDTH, 3)), x)
     client.training.download_recording("m").to_minari("frames-v0")

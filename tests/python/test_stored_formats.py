@@ -150,4 +150,4 @@ def test_a_log_with_raw_pixels(serve, path, tmp_path):
     run("tar", "-xf", path, "--no-same-owner", "-C", tmp_path)
     with reflexd.Client(serve("--data-dir", tmp_path).address) as client:
         arrays = client.training.download_recording("m").arrays
-    assert np.array_equal(arrays["top"][:, 0], np.load(tmp_path / "top.npy"))
+    assert np.array_equal(arrays["top"], np.load(tmp_path / "top.npy"))
