@@ -63,6 +63,14 @@ def test_every_door_gives_the_same_sums(server, client, upload, dtype):
             assert_array_equal(reply.as_numpy(output.name)[0], SUMS[i])
 
 
+def test_more_bytes_than_a_lane_widens_at_once(client, upload):
+    x = np.random.default_rng(1).integers(0, 256, (5, 1_500_000), np.uint8)
+    model = json.loads(mirror(x[0].shape))
+    model["layers"] = [{"type": "slice", "count": 9}]
+    upload(json.dumps(model).encode())
+    assert_array_equal(client.evaluate("m", x), x[:, :9])
+
+
 def test_an_evaluation_starts_again_where_the_model_says(client, upload):
     upload(mirror(sums=True))
     client.models.update("m", reset_every=4)
