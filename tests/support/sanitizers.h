@@ -2,7 +2,7 @@
 
 #include "gtest/gtest.h"
 
-// For a test that learns a whole task, which would take minutes there.
+// For a test that would take minutes there, as one that learns a task does.
 #define SKIP_UNDER_A_SANITIZER() \
   if (::reflexd::kSanitized)     \
   GTEST_SKIP() << "too much arithmetic for a sanitizer"
