@@ -20,7 +20,7 @@ from google.protobuf.json_format import MessageToDict
 
 import reflexd
 from database import running_database
-from frame_support import arm, encode, picture
+from frame_support import arm, encode, mirror, picture
 from harness import PATIENCE, Server, program, wait_for
 from learning_support import Aiming, linear
 from onnx_text import model_of
@@ -158,6 +158,22 @@ def logged_frames(folder):
         (server.data_dir / "top.jpg").write_bytes(top)
         (server.data_dir / "wrist.png").write_bytes(wrist)
         pack(server, folder / "frames.tar.xz", "top.jpg", "wrist.png")
+
+
+def logged_bytes(folder):
+    """A data directory whose log has raw pixels, and the array that they were."""
+    with tempfile.TemporaryDirectory() as scratch:
+        server = Server(Path(scratch), ["--drain=0s"]).start()
+        top = np.random.default_rng(0).integers(0, 256, (3, 9, 11, 3), np.uint8)
+        with reflexd.Client(server.address) as client:
+            client.models.upload("m", mirror(top[0].shape))
+            client.models.update("m", record=True, record_max_seconds=2**32)
+            with client.session("m", "robot") as session:
+                for frame in top:
+                    session.step(frame)
+        server.stop()
+        np.save(server.data_dir / "top.npy", top)
+        pack(server, folder / "bytes.tar.xz", "top.npy")
 
 
 def recording_file(folder):

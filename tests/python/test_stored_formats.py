@@ -168,6 +168,13 @@ def test_a_log_with_frames(serve, unpack, path, tmp_path):
     assert (arrays["wrist"] == np.float32(wrist).transpose(2, 0, 1)[::-1] / 255).all()
 
 
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/bytes.tar.xz")))
+def test_a_log_with_raw_pixels(serve, unpack, path, tmp_path):
+    with reflexd.Client(serve(*unpack(path)).address) as client:
+        arrays = client.training.download_recording("m").arrays
+    assert np.array_equal(arrays["top"], np.load(tmp_path / "top.npy"))
+
+
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/recording.npz")))
 def test_a_recordings_file_but_not_a_newer_one(serve, path, tmp_path):
     server = serve(f"--model=m={path.with_name('model.json')}")
