@@ -162,7 +162,6 @@ class DemonstratedRows {
       joined.insert(joined.end(), port.Row(row).begin(), port.Row(row).end());
   }
 
-  // In a recording, a port keeps its name.
   absl::StatusOr<RowArray> Find(const std::string& name, int64_t size,
                                 std::optional<int64_t> rows) const {
     const auto found = arrays_.find(name);
