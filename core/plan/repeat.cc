@@ -74,8 +74,8 @@ class Repetition {
       op.turns = turns;
       changing_.insert(op.outputs.begin(), op.outputs.end());
     }
-    std::ranges::stable_partition(
-        own, [](const ops::Op& op) { return op.turns == 1; });
+    std::stable_partition(own.begin(), own.end(),
+                          [](const ops::Op& op) { return op.turns == 1; });
     for (const auto& [current, next] : updates_) {
       emitter_.EmitInto(Copying(next), {next}, {current});
       program_.ops.back().turns = turns;
