@@ -348,7 +348,7 @@ def stores(folder):
 
 
 MAKERS = [stores, logged_state, guarded_token, experience_logs, logged_frames]
-MAKERS += [recording_file, rollout, learning_jobs, described_robot]
+MAKERS += [logged_bytes, recording_file, rollout, learning_jobs, described_robot]
 
 if __name__ == "__main__":
     for make in MAKERS:

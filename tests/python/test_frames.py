@@ -369,7 +369,13 @@ def test_a_policy_trains_on_a_recording_of_frames(client, upload):
     for arrays in recorded, given:
         dataset = training.upload_dataset({**arrays, output: actions / 2})
         job = training.start(
-            "m", dataset, version=first, epochs=3, learning_rate=1e-6, seed=1, publish=True
+            "m",
+            dataset,
+            version=first,
+            epochs=3,
+            learning_rate=1e-6,
+            seed=1,
+            publish=True,
         )
         training.wait(job)
         trained.append(client.evaluate("m", given))

@@ -97,7 +97,7 @@ TEST_P(BackendTest, ABadIndexInAnyTurnFailsItsRow) {
   const std::vector<float> ids = {0, 1, 0, 7, 1, 0, 0, 7, 0, 1, 1, 1};
   std::vector<float> entries(ids.size());
   std::vector<uint8_t> finite(4, 7);
-  const float* const inputs[] = {ids.data()};
+  const InputValues inputs[] = {ids};
   float* const outputs[] = {entries.data()};
   Must(Must(executable->NewLane())
            ->Run({.rows = 4,
