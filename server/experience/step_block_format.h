@@ -8,7 +8,7 @@
 
 namespace reflexd {
 
-// Only blocks with files have the second, so older servers read the others.
+// A block has the second only if an input is held as files or as bytes.
 inline constexpr uint32_t kPlainFormat = 1;
 inline constexpr uint32_t kFormatWithFrames = 2;
 
