@@ -318,8 +318,9 @@ Sampling DecideOnSampling(Program& program,
     return {terms, true,
             absl::StrFormat(
                 "Every step draws random numbers, whether it explores or not, "
-                "since the noise of %s does more than perturb an action. For "
-                "another plain action, export the deterministic policy.",
+                "since the noise of %s does more than perturb an action. "
+                "That suits a sampler, such as a diffusion policy. Otherwise, "
+                "export the deterministic policy.",
                 draw->origin)};
   }
   SampleFinder finder(program, roles);
