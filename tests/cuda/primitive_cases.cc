@@ -78,6 +78,9 @@ void AddLookups(Cases& cases) {
                      {table},
                      kNever});
   }
+  // Served alone, its other entries would never have been written.
+  cases.push_back(
+      {"collect", ops::Collect{13}, {{13}, Whole(1, 0, 4)}, {{65}}, kNever});
 }
 
 void AddGates(Cases& cases) {
