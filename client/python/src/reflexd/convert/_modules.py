@@ -116,7 +116,9 @@ def policy_of(
         if call.tensors[name].numel() != outputs[output].numel():
             raise ConversionError(
                 f"--state {name}={output} pairs {call.tensors[name].numel()} values "
-                f"with {outputs[output].numel()}; name its next value"
+                f"with {outputs[output].numel()}; name its next value. If it is a "
+                "cache that grows, export it with torch.onnx.export, with its length "
+                "as a dynamic axis, and upload that file"
             )
     ports = {name: x for name, x in call.tensors.items() if name not in fed_by}
     if not ports:
