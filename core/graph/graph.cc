@@ -49,8 +49,10 @@ absl::StatusOr<Graph> Graph::WithValues(std::vector<Node> nodes,
     const std::string context = "layer " + Quote(nodes[n].name);
     std::vector<absl::Span<const float>> values;
     for (const Parameter& parameter : nodes[n].parameters) {
+      // A constant, such as a mask or a bound, may be infinite as it was.
+      const auto& old = nodes_[n].parameters[values.size()].tensor;
       const bool changed =
-          parameter.tensor != nodes_[n].parameters[values.size()].tensor;
+          parameter.tensor != old && parameter.tensor->values != old->values;
       values.emplace_back(parameter.tensor->values);
       if (changed && checked.insert(parameter.tensor.get()).second &&
           FindNonFinite(values.back())) {

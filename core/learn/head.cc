@@ -167,6 +167,12 @@ absl::StatusOr<const Node*> SampleBefore(const Graph& graph, const Port& port) {
           "output that does as the action",
           Quote(port.name), Quote(node->name));
     }
+    if (graph.values()[node->outputs[0]].loop != kNoLoop) {
+      return Invalid(
+          "layer %s samples in each turn of a loop, and a learner takes one "
+          "sample a step; move it after the loop",
+          Quote(node->name));
+    }
     sample = &*node;
   }
   return sample;

@@ -8,6 +8,7 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/graph/builder.h"
+#include "core/graph/metadata.h"
 
 namespace reflexd {
 namespace {
@@ -83,6 +84,13 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
       const int64_t good =
           std::find(finite.data(), finite.data() + batch.rows, 0) -
           finite.data();
+      if (good < batch.rows && CacheCanFill(*plan.graph) &&
+          plan.graph->metadata().at(kCacheStepsKey) == absl::StrCat(step)) {
+        return absl::OutOfRangeError(absl::StrFormat(
+            "the model's cache is full after %d steps; send shorter sequences, "
+            "or upload the model again with a greater cache-length",
+            step));
+      }
       if (good < batch.rows) {
         return absl::OutOfRangeError(absl::StrFormat(
             "the model's result for row %d at step %d is not finite, or it "

@@ -6,9 +6,11 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/graph/metadata.h"
 #include "core/graph/recorded_arrays.h"
 
 namespace reflexd {
@@ -87,6 +89,7 @@ class Dataset::Reader {
     RETURN_IF_ERROR(ReadResetsAndWeights());
     RETURN_IF_ERROR(LeaveOutExploring(notices));
     RETURN_IF_ERROR(ReadGivenStates(notices));
+    RETURN_IF_ERROR(CheckEpisodesFitTheCache());
     for (const auto& [name, array] : arrays_) {
       if (uses_.contains(name) || IsRecordedArray(name, arrays_) ||
           std::ranges::count(graph.outputs(), name, &Port::name) > 0) {
@@ -319,6 +322,33 @@ class Dataset::Reader {
         "%d recorded states are of another model, so their sequences start "
         "from this model's initial state.",
         misfits));
+    return absl::OkStatus();
+  }
+
+  // Serving refuses a step past a growing cache's end, but training would not.
+  absl::Status CheckEpisodesFitTheCache() const {
+    float most = 0;
+    if (!CacheCanFill(*plan_.graph) ||
+        !absl::SimpleAtof(plan_.graph->metadata().at(kCacheStepsKey), &most))
+      return absl::OkStatus();
+    auto given = data_.given_states_.begin();
+    for (int64_t row = 0; row < data_.sequences_; ++row) {
+      float held = 0;
+      for (int64_t step = 0; step < data_.steps_; ++step, ++held) {
+        const int64_t at = step * data_.sequences_ + row;
+        if (data_.resets_[at] != 0) held = 0;
+        if (given != data_.given_states_.end() && given->row == row &&
+            given->step == step)
+          held = (given++)->values.back();
+        if (held < most || data_.weights_[at] == 0) continue;
+        return Invalid(
+            "step %d of sequence %d is past the %.9g steps that fill the "
+            "model's "
+            "cache; mark each episode's start in an array 'resets', or upload "
+            "the model again with a greater cache-length",
+            step, row, most);
+      }
+    }
     return absl::OkStatus();
   }
 

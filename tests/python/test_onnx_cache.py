@@ -338,6 +338,31 @@ def test_tokens_recordings_and_exports_carry_the_cache(client):
                 robot.step(X[0])
 
 
+def test_whole_sequences_must_fit_the_cache(client):
+    model = upload(client, GPT, cache_length=4)
+    x = X[:6, None]
+    with pytest.raises(reflexd.OutOfRangeError, match="full after 4 steps"):
+        client.evaluate(model, x)
+    own = np.concatenate([client.evaluate(model, part) for part in (x[:4], x[4:])])
+    batch, steps = {"obs": x, "action": own}, np.arange(6)[:, None]
+    with pytest.raises(reflexd.InvalidArgumentError, match="step 4 .* cache-length"):
+        client.training.compute_gradients(model, batch)
+    for cut in {"resets": steps == 4}, {"mask": steps < 4}:
+        assert client.training.compute_gradients(model, batch | cut).loss < 1e-9
+
+
+def test_ppo_learns_a_policy_with_an_infinite_mask(client):
+    model = upload(client, GPT, cache_length=4)
+    job = client.learn(model, "ppo", 64, rollout_steps=32, action_min=-1, action_max=1)
+    with client.vector_session(
+        model, 4, explore=True, simulated=True, timeout=PATIENCE
+    ) as robots:
+        for step in range(24):
+            actions = robots.step(X[:4]).reshape(4, -1)
+            robots.report(-(actions**2).sum(1), terminated=np.full(4, step % 4 == 3))
+    assert client.training.wait(job, timeout=PATIENCE).progress.updates > 0
+
+
 @pytest.mark.parametrize("name", ["traced_gpt", "dynamo_sdpa", "dynamo_embeddings"])
 def test_gradients_do_not_depend_on_the_unused_places(client, name):
     batch = {"obs": X[:4, None], "action": X[4:8, None, :, :2]}

@@ -33,6 +33,8 @@ struct Scope {
   int64_t opset = 0;
   int depth = 0;
   Attributes given;  // To the function that this is in.
+  Ref taken =
+      nullptr;  // In a branch that runs for all rows: whether it counts.
   std::map<std::string, Traced> names;
 };
 
@@ -170,7 +172,7 @@ class Tracer {
     const Attributes attributes = AttributesOf(node, scope);
     if (const auto function = model_.functions.find(node.op);
         function != model_.functions.end()) {
-      return RunFunction(function->second, inputs, attributes, scope.depth);
+      return RunFunction(function->second, inputs, attributes, scope);
     }
     if (node.op == "If" && inputs.size() == 1) {
       return RunIf(node, inputs[0], attributes, scope);
@@ -181,7 +183,8 @@ class Tracer {
     } else if (inherited.problems.none()) {
       try {
         p_.set_origin(Describe(node));
-        const auto lower = [&](const Refs& operands) {
+        const auto lower = [&](Refs operands) {
+          KeepUntakenIndexInRange(node, scope, operands);
           NodeReader call(node, scope.opset, operands, attributes,
                           [&](const Body& body, const Refs& arguments) {
                             return RunLoopBody(node, body, arguments, scope,
@@ -227,7 +230,7 @@ class Tracer {
   Refs RunLoopBody(const OnnxNode& node, const Body& body, const Refs& inputs,
                    const Scope& scope, Traced& inherited) {
     inherited.problems.reset();  // Those of an attempt not to unroll it.
-    Scope inner{&scope, scope.opset, scope.depth + 1, scope.given};
+    Scope inner{&scope, scope.opset, scope.depth + 1, scope.given, scope.taken};
     for (size_t i = 0; i < inputs.size(); ++i) {
       inner.names[body.inputs[i].name] = Traced::Of(inputs[i]);
     }
@@ -244,8 +247,10 @@ class Tracer {
 
   std::vector<Traced> RunFunction(const Function& function,
                                   const std::vector<Traced>& inputs,
-                                  const Attributes& attributes, int depth) {
-    Scope scope{nullptr, function.opset, depth + 1, attributes};
+                                  const Attributes& attributes,
+                                  const Scope& caller) {
+    Scope scope{nullptr, function.opset, caller.depth + 1, attributes,
+                caller.taken};
     for (const auto& [name, attribute] : function.defaults) {
       scope.given.emplace(name, &attribute);
     }
@@ -258,30 +263,56 @@ class Tracer {
 
   std::vector<Traced> RunIf(const OnnxNode& node, const Traced& condition,
                             const Attributes& attributes, const Scope& scope) {
-    const auto branch = [&](const char* name) {
+    const auto branch = [&](const char* name, Ref taken) {
       const auto found = attributes.find(name);
       if (found == attributes.end() || !found->second->graph ||
           found->second->graph->outputs.size() != node.outputs.size()) {
         Refuse("%s has no %s that fits it", Describe(node), name);
       }
-      Scope inner{&scope, scope.opset, scope.depth + 1, scope.given};
+      Scope inner{&scope, scope.opset, scope.depth + 1, scope.given, taken};
       return RunBody(*found->second->graph, inner);
     };
     const Ref test = condition.term;
     if (test != nullptr && test->constant() && test->size() == 1) {
-      return branch(test->at(0) != 0 ? "then_branch" : "else_branch");
+      return branch(test->at(0) != 0 ? "then_branch" : "else_branch",
+                    scope.taken);
     }
     // A branch may be wrong in the turns that do not take it.
     if (test != nullptr && test->turn != nullptr && !test->fed &&
         TurnsOf(test->turn) <= kMaxUnrolledSteps)
       Refuse("%s chooses by the turn", Describe(node));
     // Both run, and each row takes its own.
-    std::vector<Traced> results = branch("then_branch");
-    const std::vector<Traced> others = branch("else_branch");
+    std::vector<Traced> results =
+        branch("then_branch", Taken(test, true, scope));
+    const std::vector<Traced> others =
+        branch("else_branch", Taken(test, false, scope));
     for (size_t i = 0; i < results.size(); ++i) {
       results[i] = Choose(node, condition, results[i], others[i]);
     }
     return results;
+  }
+
+  // Whether a row is in the branch for `when`. Choose refuses any other `test`.
+  Ref Taken(Ref test, bool when, const Scope& scope) {
+    if (test == nullptr || test->op == Op::kSequence || test->size() != 1)
+      return scope.taken;
+    const Ref is_true = p_.Cast(p_.Reshape(test, {}), Type::kBool);
+    const Ref own = when ? is_true : p_.Not(is_true);
+    return scope.taken == nullptr
+               ? own
+               : p_.Select(scope.taken, own, p_.Scalar(0, Type::kBool));
+  }
+
+  // An index out of range fails its row, and an If may be there to avoid one.
+  void KeepUntakenIndexInRange(const OnnxNode& node, const Scope& scope,
+                               Refs& operands) {
+    if (scope.taken == nullptr || !node.op.starts_with("Gather") ||
+        operands.size() != 2)
+      return;
+    const Ref index = operands[1];
+    if (index == nullptr || index->constant() || index->op == Op::kSequence)
+      return;
+    operands[1] = p_.Select(scope.taken, index, p_.Scalar(0, index->type));
   }
 
   Traced Choose(const OnnxNode& node, const Traced& condition, const Traced& a,
