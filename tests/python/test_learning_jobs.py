@@ -1,6 +1,7 @@
 """Jobs that learn from rewards, on one server."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -197,6 +198,19 @@ def test_a_refusal_changes_nothing(client, algorithm, settings, error):
         client.learn("aim", algorithm, 1000, description=network(), **settings)
     assert not client.training.list()
     assert not client.models.list()
+
+
+def test_a_sample_in_a_loop_refuses_the_job(client):
+    layers = [
+        {"name": "turn", "type": "loop", "turns": 3},
+        {"type": "dense", "out": 1, "inputs": ["turn:1"]},
+        {"name": "drawn", "type": "sample", "distribution": "gaussian"},
+        {"type": "loop_end", "inputs": ["turn", "drawn"]},
+    ]
+    file = json.dumps({"seed": 1, "inputs": [{"shape": [1]}], "layers": layers})
+    client.models.upload("aim", file.encode())
+    with pytest.raises(reflexd.InvalidArgumentError, match="'drawn'.* after the loop"):
+        client.learn("aim", "ppo", 1000)
 
 
 def test_guards_that_do_not_fit_the_learned_action_refuse_the_job(client):

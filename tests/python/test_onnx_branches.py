@@ -15,7 +15,8 @@ SKIP = "z() => (float[] v) {v = Sin(h)}"
 def test_a_branch_can_keep_a_loops_index_in_range(serve, connect, turns):
     file = model_of(f"""(float[1, 4] x) => (float[] y)
         <int64 N = {{{turns}}}, int64 one = {{1}}> {{
-        y = Loop(N, , x) <body = b(int64 i, bool go, float[] h) => (bool on, float[] n) {{
+        y = Loop(N, , x) <body = b(int64 i, bool go, float[] h)
+            => (bool on, float[] n) {{
             on = Identity(go) j = Add(i, one) e = Less(j, N)
             n = If(e) <then_branch = {LOOK_UP % turns}, else_branch = {SKIP}>
         }}> }}""")

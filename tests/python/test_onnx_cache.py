@@ -353,7 +353,9 @@ def test_whole_sequences_must_fit_the_cache(client):
 
 def test_ppo_learns_a_policy_with_an_infinite_mask(client):
     model = upload(client, GPT, cache_length=4)
-    job = client.learn(model, "ppo", 64, rollout_steps=32, action_min=-1, action_max=1)
+    job = client.learn(
+        model, "ppo", 64, steps_per_round=32, action_min=-1, action_max=1
+    )
     with client.vector_session(
         model, 4, explore=True, simulated=True, timeout=PATIENCE
     ) as robots:
