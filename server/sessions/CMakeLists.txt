@@ -11,3 +11,6 @@ reflexd_folder(sessions
   PUBLIC reflexd::access reflexd::models absl::flat_hash_map
          absl::inlined_vector
   PRIVATE PkgConfig::xxhash)
+# At the sanitizers' -Og, GCC fails on what xxHash tells it always to inline.
+target_compile_definitions(reflexd_sessions
+  PRIVATE $<$<CONFIG:Sanitize>:XXH_NO_INLINE_HINTS=1>)

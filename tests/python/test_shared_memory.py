@@ -202,6 +202,9 @@ def test_sessions_leave_connections_and_files_for_grpc(local, server_flag, files
 
 def test_a_step_that_is_interrupted_at_the_last_moment_does_not_count(local):
     class InterruptedOnRelease:
+        def __init__(self, lock):
+            pass
+
         def __enter__(self):
             pass
 
@@ -221,7 +224,7 @@ def test_a_step_that_is_interrupted_at_the_last_moment_does_not_count(local):
                 pytest.MonkeyPatch.context() as patch,
                 pytest.raises(KeyboardInterrupt),
             ):
-                patch.setattr(session, "_turn", InterruptedOnRelease)
+                patch.setattr("reflexd._blocking.unless_stepping", InterruptedOnRelease)
                 session.step(-x)
             actions.append(session.step(x))
     assert_array_equal(actions, episode_on(server, X[:8]))
