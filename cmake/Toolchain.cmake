@@ -28,6 +28,10 @@ set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 raises these inside std::vector and std::string, on correct code.
   list(APPEND cxx_flags -Wno-free-nonheap-object -Wno-restrict)
+  if(REFLEXD_SANITIZE STREQUAL thread)
+    # It does not follow fences. Ours order memory that another process shares.
+    list(APPEND cxx_flags -Wno-tsan)
+  endif()
 endif()
 if(REFLEXD_WERROR)
   list(APPEND cxx_flags -Werror)

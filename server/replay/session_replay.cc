@@ -99,8 +99,7 @@ GuardVerdict SessionReplay::GuardAction(const UploadedStep& step,
     if (!recorded.empty() && reproduces(pose)) {
       goes_on = false;
     } else if (!recorded.empty()) {
-      goes_on |=
-          is_known ? reproduces(before) : reset_every_ != 0 && step.step != 0;
+      goes_on |= is_known ? reproduces(before) : step.step != 0;
     }
     if (!goes_on) before = pose;
     is_known |= !goes_on;

@@ -199,6 +199,17 @@ def test_an_action_that_was_bounded_from_one_before_the_recording(client):
     assert "max-action-change" in replay.notices[0]
 
 
+def test_a_recording_that_starts_where_a_guarded_robot_was_moved(client):
+    models = [policy(recurrent=True)] * 2
+    _, second = deploy(client, *models, max_action_change=1)
+    with client.session("m", "r", timeout=PATIENCE) as robot:
+        robot.step([9, 0, 0])
+        client.models.activate("m", second, now=True)
+        assert [robot.step([0, 0, 0])[0] for _ in range(3)] == [8, 7, 6]
+    replay = client.models.replay("m", from_row(client, 1))
+    assert_array_equal(replay.differences.ravel(), [np.nan, 0, 0])
+
+
 def test_guards_that_were_set_later(server, client):
     deploy(client, policy())
     play(client, [[1, 0, 0], [5, 0, 0], [2, 0, 0]])
