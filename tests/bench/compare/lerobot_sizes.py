@@ -34,6 +34,7 @@ def weight_bytes(file):
 
 def timed(function):
     def measure():
+        time.sleep(0.2)  # ONNX Runtime's threads spin for a while after a run.
         began = time.perf_counter()
         function()
         return {"seconds": time.perf_counter() - began}
