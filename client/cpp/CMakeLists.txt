@@ -4,8 +4,8 @@ reflexd_folder(client
           models.cc onnx_bundle.cc reports.cc session.cc shared_pipe.cc
           step_stream.cc tensors.cc transport.cc wire.cc
   PUBLIC reflexd::proto absl::span absl::status absl::statusor
-  PRIVATE absl::cleanup absl::strings absl::str_format Threads::Threads
-          $<BUILD_INTERFACE:reflexd::shared_memory>)
+  PRIVATE absl::base absl::cleanup absl::strings absl::str_format
+          Threads::Threads $<BUILD_INTERFACE:reflexd::shared_memory>)
 target_include_directories(reflexd_client
   PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_compile_features(reflexd_client INTERFACE cxx_std_17)

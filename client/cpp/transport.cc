@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "client/cpp/before_connecting.h"
 #include "client/cpp/wire.h"
 
 namespace reflexd::client {
@@ -47,6 +48,7 @@ std::string PercentEncoded(absl::string_view text) {
 
 Link::Link(const ClientOptions& options, Credentials credentials)
     : credentials_(std::move(credentials)) {
+  BeforeConnecting();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   // Otherwise channels to one address share a connection.

@@ -7,7 +7,8 @@ add_dependencies(reflexd_e2e_harness reflexd)
 
 reflexd_folder(e2e_client
   SOURCES client.cc model_client.cc
-  PUBLIC reflexd::base reflexd::proto reflexd::standard_proto)
+  PUBLIC reflexd::base reflexd::proto reflexd::standard_proto
+  PRIVATE reflexd::client)
 
 reflexd_test(e2e_test
   SOURCES cpp_client_test.cc demo_test.cc inference_test.cc operation_test.cc

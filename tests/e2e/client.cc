@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "absl/strings/cord.h"
+#include "client/cpp/before_connecting.h"
 #include "grpc/health/v1/health.pb.h"
 
 namespace reflexd {
@@ -85,6 +86,7 @@ struct TestClient::Channel {
 };
 
 TestClient::TestClient(const std::string& address) {
+  client::BeforeConnecting();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

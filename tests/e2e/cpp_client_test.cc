@@ -2,11 +2,13 @@
 // that Evaluate gives for the observations that the robot got actions for.
 
 #include <atomic>
+#include <cerrno>
 #include <cmath>
 #include <csignal>
 #include <random>
 #include <thread>
 
+#include "absl/synchronization/barrier.h"
 #include "core/base/file.h"
 #include "reflexd/models.h"
 #include "reflexd/session.h"
@@ -34,6 +36,22 @@ Deadline In(int64_t microseconds) {
 Client ClientOf(const std::string& address) {
   return Must(Client::Connect(
       {.server = address, .connect_timeout = {}, .use_environment = false}));
+}
+
+// gRPC would report that errno as the result of a connection that it is making.
+// Only a process's first queue for a lock sets it, so the test needs its own.
+TEST(CppClient, QueuingForALockOpensNoFileOnceAClientExists) {
+  const Client client = ClientOf("unix:/absent");
+  constexpr int kThreads = 4;
+  absl::Barrier barrier(kThreads);
+  std::vector<std::jthread> threads(kThreads);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      errno = 0;
+      barrier.Block();
+      EXPECT_NE(errno, ENOENT);
+    });
+  }
 }
 
 class CppClientTest : public testing::Test {
