@@ -445,6 +445,14 @@ Refs TermsOf(const std::vector<NamedTerm>& ports) {
   return terms;
 }
 
+void SetTerms(std::vector<NamedTerm>& ports, const Refs& terms) {
+  for (size_t i = 0; i < ports.size(); ++i) ports[i].term = terms[i];
+}
+
+bool States::HasInput(size_t input) const {
+  return std::ranges::count(pairs, input, &StatePair::input) > 0;
+}
+
 States PairStates(const std::vector<NamedTerm>& inputs,
                   const std::vector<NamedTerm>& outputs,
                   const OnnxOptions& options) {

@@ -17,6 +17,7 @@ struct NamedTerm {
 };
 
 Refs TermsOf(const std::vector<NamedTerm>& ports);
+void SetTerms(std::vector<NamedTerm>& ports, const Refs& terms);
 
 struct StatePair {
   size_t input = 0;
@@ -26,6 +27,8 @@ struct StatePair {
 };
 
 struct States {
+  bool HasInput(size_t input) const;
+
   std::vector<StatePair> pairs;
   bool recurrent = false;  // Whether a recurrent cell has one of them.
   // About ports that may be state, and were left for the user to decide.
