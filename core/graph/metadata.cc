@@ -1,7 +1,7 @@
 #include "core/graph/metadata.h"
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_format.h"
+#include "absl/strings/numbers.h"
 #include "core/base/text.h"
 
 namespace reflexd {
@@ -16,20 +16,13 @@ bool IsAttachmentKey(absl::string_view key) {
   return absl::StartsWith(key, "reflexd.attachment.");
 }
 
-bool CacheCanFill(const Graph& graph) {
-  return !graph.states().empty() && graph.metadata().contains(kCacheStepsKey);
-}
-
-absl::Status CheckCacheHasRoom(const Graph& graph,
-                               absl::Span<const float> state) {
-  if (!CacheCanFill(graph)) return absl::OkStatus();
-  const std::string& steps = graph.metadata().at(kCacheStepsKey);
-  if (steps != absl::StrFormat("%.9g", state.back())) return absl::OkStatus();
-  return absl::OutOfRangeError(absl::StrFormat(
-      "the model's cache is full after %s steps, so the session did not move; "
-      "reset it, or upload the model again with a greater cache-length if its "
-      "file has positions for more",
-      steps));
+std::optional<int64_t> StepsThatFillCache(const Graph& graph) {
+  const auto entry = graph.metadata().find(kCacheStepsKey);
+  int64_t steps = 0;
+  if (graph.states().empty() || entry == graph.metadata().end() ||
+      !absl::SimpleAtoi(entry->second, &steps))
+    return std::nullopt;
+  return steps;
 }
 
 std::map<std::string, std::string> ShownMetadata(const Graph& graph) {

@@ -6,11 +6,10 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 
-#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "core/graph/graph.h"
 
 namespace reflexd {
@@ -28,10 +27,8 @@ inline constexpr char kCacheLengthKey[] = "reflexd.cache_length";
 // own layers fail the next step, and this entry only tells the cause.
 inline constexpr char kCacheStepsKey[] = "reflexd.cache_steps";
 
-bool CacheCanFill(const Graph& graph);
-// OUT_OF_RANGE if the cache is full in `state`, which is a session's whole row.
-absl::Status CheckCacheHasRoom(const Graph& graph,
-                               absl::Span<const float> state);
+// That entry, unless the graph has no cache that can fill.
+std::optional<int64_t> StepsThatFillCache(const Graph& graph);
 
 // The metadata for a person to read, with each attachment's size in its place.
 std::map<std::string, std::string> ShownMetadata(const Graph& graph);

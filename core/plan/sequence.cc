@@ -84,8 +84,7 @@ absl::Status RunSequences(Executable& executable, Lane& lane,
       const int64_t good =
           std::find(finite.data(), finite.data() + batch.rows, 0) -
           finite.data();
-      if (good < batch.rows && CacheCanFill(*plan.graph) &&
-          plan.graph->metadata().at(kCacheStepsKey) == absl::StrCat(step)) {
+      if (good < batch.rows && StepsThatFillCache(*plan.graph) == step) {
         return absl::OutOfRangeError(absl::StrFormat(
             "the model's cache is full after %d steps; send shorter sequences, "
             "or upload the model again with a greater cache-length",

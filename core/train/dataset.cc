@@ -327,10 +327,8 @@ class Dataset::Reader {
 
   // Serving refuses a step past a growing cache's end, but training would not.
   absl::Status CheckEpisodesFitTheCache() const {
-    float most = 0;
-    if (!CacheCanFill(*plan_.graph) ||
-        !absl::SimpleAtof(plan_.graph->metadata().at(kCacheStepsKey), &most))
-      return absl::OkStatus();
+    const std::optional<int64_t> most = StepsThatFillCache(*plan_.graph);
+    if (!most) return absl::OkStatus();
     auto given = data_.given_states_.begin();
     for (int64_t row = 0; row < data_.sequences_; ++row) {
       float held = 0;
@@ -340,13 +338,13 @@ class Dataset::Reader {
         if (given != data_.given_states_.end() && given->row == row &&
             given->step == step)
           held = (given++)->values.back();
-        if (held < most || data_.weights_[at] == 0) continue;
+        if (held < static_cast<float>(*most) || data_.weights_[at] == 0)
+          continue;
         return Invalid(
-            "step %d of sequence %d is past the %.9g steps that fill the "
-            "model's "
+            "step %d of sequence %d is past the %d steps that fill the model's "
             "cache; mark each episode's start in an array 'resets', or upload "
             "the model again with a greater cache-length",
-            step, row, most);
+            step, row, *most);
       }
     }
     return absl::OkStatus();

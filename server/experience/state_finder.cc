@@ -1,12 +1,11 @@
 #include "server/experience/state_finder.h"
 
-#include <array>
 #include <cstring>
 
-#include "absl/cleanup/cleanup.h"
 #include "core/base/give_way.h"
 #include "core/base/status.h"
 #include "server/lifecycle/revisions.h"
+#include "server/models/episode_runner.h"
 
 namespace reflexd {
 namespace {
@@ -16,49 +15,30 @@ absl::StatusOr<std::vector<float>> RunUpTo(const LoggedStep& last,
                                            Version& version,
                                            const Normalizers& normalizers) {
   const Plan& plan = version.plan();
-  ASSIGN_OR_RETURN(const LanePool::Lease lane,
-                   version.AcquireEvaluationLane(last.run->head.explored));
-  Slab& slab = version.executable().slab();
-  std::array<Slot, 2> slots{};
-  RETURN_IF_ERROR(slab.Allocate(absl::MakeSpan(slots)));
-  const absl::Cleanup release = [&] { slab.Free(slots); };
-
-  std::vector<float> outputs(plan.output_size());
-  std::vector<float*> output_ports;
-  float* next = outputs.data();
-  for (const PlannedPort& port : plan.outputs)
-    output_ports.push_back(std::exchange(next, next + port.size));
-  std::vector<InputValues> input_ports(plan.inputs.size());
-
+  EpisodeRunner runner(version);
+  std::vector<InputValues> inputs(plan.inputs.size());
   LoggedStep step = StateFinder::LastWithKnownState(last);
   if (!step.entry().started)
-    RETURN_IF_ERROR(slab.Write(slots[0], step.run->head.state));
-  for (; step.index <= last.index; ++step.index) {
+    RETURN_IF_ERROR(runner.LoadState(step.run->head.state));
+  for (;; ++step.index) {
     const float* values = step.entry().values;
     for (size_t port = 0; port < plan.inputs.size(); ++port) {
       const size_t size = plan.inputs[port].size;
-      input_ports[port] = {std::exchange(values, values + size), size};
+      inputs[port] = {std::exchange(values, values + size), size};
     }
-    const Slot from = step.entry().started ? kInitialSlot : slots[0];
-    uint8_t finite = 0;
-    RETURN_IF_ERROR(lane->Run({.rows = 1,
-                               .inputs = input_ports.data(),
-                               .outputs = output_ports.data(),
-                               .from = &from,
-                               .to = &slots[1],
-                               .normalizers = &normalizers,
-                               .finite = &finite,
-                               .step_keys = &step.entry().step_key}));
+    RETURN_IF_ERROR(runner
+                        .Run(inputs, normalizers, step.entry().step_key,
+                             step.run->head.explored)
+                        .status());
+    const absl::Span<const float> outputs = runner.all_outputs();
     if (step.entry().clamped == 0 &&
         std::memcmp(values, outputs.data(), outputs.size() * sizeof(float)) !=
             0)
       return absl::AbortedError("the step gives other bits here");
-    std::swap(slots[0], slots[1]);
+    if (step.index == last.index) return runner.ReadState();
+    runner.KeepState();
     GiveWay();
   }
-  std::vector<float> state(plan.state_size());
-  RETURN_IF_ERROR(slab.Read(slots[1], absl::MakeSpan(state)));
-  return state;
 }
 
 }  // namespace

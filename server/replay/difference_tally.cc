@@ -112,7 +112,7 @@ absl::Status DifferenceTally::Compare(const UploadedStep& step,
                                       const VersionReplay& replay, size_t port,
                                       Spread& row) {
   const std::string& name = replay.version().graph().outputs()[port].name;
-  const std::vector<float>& replayed = replay.outputs()[port].values;
+  const absl::Span<const float> replayed = replay.outputs()[port].values;
   const int64_t size = std::ssize(replayed);
   recorded_.resize(size);
   replay.outputs()[port].recorded->Read(step.row * size,

@@ -73,7 +73,7 @@ GuardVerdict SessionReplay::GuardAction(const UploadedStep& step,
                                         bool is_period_over,
                                         ReplayedStep& result) {
   const Guards& guards = *replay.guards();
-  std::vector<float>& action = replay.action();
+  const absl::Span<float> action = replay.action();
   if (!guards.bounds_change()) {
     return guards.ClampAction(
         step.started ? replay.Pose() : std::vector<float>(), action.data());
@@ -84,7 +84,7 @@ GuardVerdict SessionReplay::GuardAction(const UploadedStep& step,
                                           ? replay.RecordedAction(step)
                                           : std::vector<float>();
   const auto reproduces = [&](const std::vector<float>& before) {
-    std::vector<float> trial = action;
+    std::vector<float> trial(action.begin(), action.end());
     guards.ClampAction(before, trial.data());
     return trial == recorded;
   };
@@ -113,7 +113,7 @@ GuardVerdict SessionReplay::GuardAction(const UploadedStep& step,
   if (!recorded.empty() && (result.is_skipped || result.is_approximate())) {
     last_action_ = recorded;
   } else if (verdict.refusal.ok()) {
-    last_action_ = action;
+    last_action_.assign(action.begin(), action.end());
   }
   return verdict;
 }

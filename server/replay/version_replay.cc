@@ -23,9 +23,8 @@ VersionReplay::VersionReplay(std::string model, VersionPtr version,
       store_(store),
       recording_(recording),
       in_force_(version_->revision()),
-      revision_(in_force_) {}
-
-VersionReplay::~VersionReplay() { version_->executable().slab().Free(slots_); }
+      revision_(in_force_),
+      runner_(*version_) {}
 
 absl::StatusOr<std::unique_ptr<VersionReplay>> VersionReplay::Fit(
     const ModelSnapshot& model, VersionPtr version, Store& store,
@@ -40,8 +39,6 @@ absl::StatusOr<std::unique_ptr<VersionReplay>> VersionReplay::Fit(
   const std::string what = absl::StrFormat("version %d", loaded.number());
   RETURN_IF_ERROR(Within(what, replay->FitInputs()));
   RETURN_IF_ERROR(Within(what, replay->FitOutputs(request.output())));
-  RETURN_IF_ERROR(
-      loaded.executable().slab().Allocate(absl::MakeSpan(replay->slots_)));
   return replay;
 }
 
@@ -72,8 +69,7 @@ absl::Status VersionReplay::FitOutputs(const std::string& compared) {
     if (guards_ != nullptr && guards_->action_port() == outputs_.size())
       recorded_action_ = array.value_or(nullptr);
     Output& output = outputs_.emplace_back();
-    output.values.resize(graph.size(port.value));
-    output_ports_.push_back(output.values.data());
+    output.values = runner_.output(outputs_.size() - 1);
     if (!compared.empty() && port.name != compared) continue;
     ASSIGN_OR_RETURN(output.recorded, array);
     compares |= output.recorded != nullptr;
@@ -106,8 +102,7 @@ absl::StatusOr<bool> VersionReplay::UseRevision(
 absl::Status VersionReplay::LoadState(const UploadedStep& step) {
   std::vector<float> state(version_->plan().state_size());
   RETURN_IF_ERROR(recording_.ReadState(step, absl::MakeSpan(state)));
-  from_ = slots_[0];
-  return version_->executable().slab().Write(from_, state);
+  return runner_.LoadState(state);
 }
 
 absl::Status VersionReplay::ReadInputs(const UploadedStep& step) {
@@ -137,23 +132,12 @@ absl::StatusOr<GuardVerdict> VersionReplay::Run(const UploadedStep& step) {
           *revision_, clamped_inputs_.Edit(version_->plan(), inputs_.ports), 0);
     }
   }
-  LanePool::Lease& lane = lanes_[step.explored ? 1 : 0];
-  if (lane == nullptr) {
-    ASSIGN_OR_RETURN(lane, version_->AcquireEvaluationLane(step.explored));
-  }
   const uint64_t key = step.step_key.value_or(
       SequenceStepKey(0, step.session, static_cast<int64_t>(step.step)));
-  const Slot next = to();
-  uint8_t finite = 0;
-  RETURN_IF_ERROR(lane->Run({.rows = 1,
-                             .inputs = clamped_inputs_.Or(inputs_.ports).data(),
-                             .outputs = output_ports_.data(),
-                             .from = &from_,
-                             .to = &next,
-                             .normalizers = &revision_->normalizers,
-                             .finite = &finite,
-                             .step_keys = &key}));
-  if (finite == 0)
+  ASSIGN_OR_RETURN(const bool finite,
+                   runner_.Run(clamped_inputs_.Or(inputs_.ports),
+                               revision_->normalizers, key, step.explored));
+  if (!finite)
     verdict.refusal = absl::OutOfRangeError("the result is not finite");
   return verdict;
 }

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "server/models/episode_runner.h"
 #include "server/replay/uploaded_recording.h"
 
 namespace reflexd {
@@ -17,7 +17,7 @@ class VersionReplay {
   // An output port. `recorded` is null if it is not compared.
   struct Output {
     const UploadedArray* recorded = nullptr;
-    std::vector<float> values;  // Of the last Run.
+    absl::Span<float> values;  // Of the last Run.
   };
 
   // Refuses a version whose ports the recording does not have. The recording
@@ -26,7 +26,6 @@ class VersionReplay {
       const ModelSnapshot& model, VersionPtr version, Store& store,
       const UploadedRecording& recording,
       const api::ReplayRecordingRequest& request);
-  ~VersionReplay();
 
   const Version& version() const { return *version_; }
   // Null without guards.
@@ -39,19 +38,17 @@ class VersionReplay {
   absl::StatusOr<bool> UseRevision(std::optional<uint64_t> number);
   void UseRevisionInForce() { revision_ = in_force_; }
 
-  void ResetState() { from_ = kInitialSlot; }
+  void ResetState() { runner_.ResetState(); }
   absl::Status LoadState(const UploadedStep& step);
 
   // Runs the step's inputs through their guards and the model. The verdict
   // refuses a result that is not finite.
   absl::StatusOr<GuardVerdict> Run(const UploadedStep& step);
   // Goes on from the state that the last Run reached.
-  void KeepState() { from_ = to(); }
+  void KeepState() { runner_.KeepState(); }
 
   // These three are for guards that bound the action of the last Run.
-  std::vector<float>& action() {
-    return outputs_[guards_->action_port()].values;
-  }
+  absl::Span<float> action() { return outputs_[guards_->action_port()].values; }
   std::vector<float> Pose() const;
   // Empty if the recording lacks it.
   std::vector<float> RecordedAction(const UploadedStep& step) const;
@@ -63,7 +60,6 @@ class VersionReplay {
   absl::Status FitInputs();
   absl::Status FitOutputs(const std::string& compared);
   absl::Status ReadInputs(const UploadedStep& step);
-  Slot to() const { return slots_[from_ == slots_[0] ? 1 : 0]; }
 
   const std::string model_;
   const VersionPtr version_;
@@ -81,12 +77,8 @@ class VersionReplay {
   BoundInputs inputs_;  // It points to `input_values_`.
   ClampedInputs clamped_inputs_;
   std::vector<Output> outputs_;
-  std::vector<float*> output_ports_;
   const UploadedArray* recorded_action_ = nullptr;
-
-  std::array<LanePool::Lease, 2> lanes_;  // Plain and exploring, once needed.
-  std::array<Slot, 2> slots_{kInitialSlot, kInitialSlot};
-  Slot from_ = kInitialSlot;
+  EpisodeRunner runner_;
 };
 
 }  // namespace reflexd

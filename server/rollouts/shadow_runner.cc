@@ -123,7 +123,7 @@ void ShadowRunner::RunBatch(const ShadowSteps& steps, const Guards* guards) {
       tally_.set_failed_steps(tally_.failed_steps() + 1);
       continue;
     }
-    float* action = outputs_[target_.action_port] + i * action_size_;
+    float* action = outputs_.ports()[target_.action_port] + i * action_size_;
     if (guards != nullptr && guards->bounds_action() &&
         guards->action_port() == target_.action_port)
       Guard(i, *guards, action);
@@ -148,14 +148,8 @@ absl::Status ShadowRunner::Compute(const ShadowSteps& steps) {
     }
   }
   inputs_.ports.assign(gathered_.ports().begin(), gathered_.ports().end());
-  buffer_.resize(rows * plan_.output_size());
+  outputs_.Reset(plan_.outputs, rows);
   finite_.resize(rows);
-  outputs_.clear();
-  float* next = buffer_.data();
-  for (const PlannedPort& port : plan_.outputs) {
-    outputs_.push_back(next);
-    next += rows * port.size;
-  }
   // The shadow may take fewer ids than the version that accepted these.
   inputs_.integers.set();
   RETURN_IF_ERROR(inputs_.CheckValues(version, 0, rows));
@@ -174,7 +168,7 @@ absl::Status ShadowRunner::Compute(const ShadowSteps& steps) {
                    version.evaluation_lanes().Acquire());
   return lane->Run({.rows = rows,
                     .inputs = inputs_.ports.data(),
-                    .outputs = outputs_.data(),
+                    .outputs = outputs_.ports(),
                     .from = from.data(),
                     .to = to.data(),
                     .normalizers = &revision->normalizers,

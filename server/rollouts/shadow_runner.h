@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
+#include "core/plan/port_buffers.h"
 #include "reflex/stored/records.pb.h"
 #include "server/sessions/shadow_feed.h"
 
@@ -71,8 +72,7 @@ class ShadowRunner {
   std::vector<Row> rows_;
   InputRows gathered_;
   BoundInputs inputs_;  // It points into `gathered_`.
-  std::vector<float*> outputs_;
-  std::vector<float> buffer_;  // What `outputs_` point into.
+  PortBuffers outputs_;
   std::vector<uint8_t> finite_;
   std::vector<float> pose_;
 };

@@ -48,11 +48,17 @@ void SizeOutputs(StepResult& result) {
 // For a row that failed from the state in `slot`: an error if a full cache is
 // the cause.
 absl::Status CheckCache(Version& version, Slot slot) {
-  if (!CacheCanFill(version.graph())) return absl::OkStatus();
+  const std::optional<int64_t> steps = StepsThatFillCache(version.graph());
+  if (!steps) return absl::OkStatus();
   std::vector<float> state(version.plan().state_size());
   RETURN_IF_ERROR(
       version.executable().slab().Read(slot, absl::MakeSpan(state)));
-  return CheckCacheHasRoom(version.graph(), state);
+  if (state.back() != static_cast<float>(*steps)) return absl::OkStatus();
+  return absl::OutOfRangeError(absl::StrFormat(
+      "the model's cache is full after %d steps, so the session did not move; "
+      "reset it, or upload the model again with a greater cache-length if its "
+      "file has positions for more",
+      *steps));
 }
 
 }  // namespace

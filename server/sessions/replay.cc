@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/base/status.h"
+#include "core/plan/port_buffers.h"
 #include "server/sessions/mark.h"
 #include "server/sessions/step_scan.h"
 
@@ -155,29 +156,23 @@ class ReplayGroup {
     for (size_t i = 0; i < count; ++i)
       RETURN_IF_ERROR(slab.Write(half(0)[i], token(rows[i]).state));
 
-    std::vector<float> values(count *
-                              (plan_.input_size() + plan_.output_size()));
-    std::vector<float*> ports;
-    float* next = values.data();
-    for (const auto* side : {&plan_.inputs, &plan_.outputs}) {
-      for (const PlannedPort& port : *side)
-        ports.push_back(std::exchange(next, next + count * port.size));
-    }
+    const PortBuffers logged(plan_.inputs, std::ssize(rows));
+    const PortBuffers outputs(plan_.outputs, std::ssize(rows));
     std::vector<InputValues> inputs;
     for (const PlannedPort& port : plan_.inputs)
-      inputs.emplace_back(ports[inputs.size()], count * port.size);
+      inputs.emplace_back(logged.ports()[inputs.size()], count * port.size);
     std::vector<uint8_t> finite(count);
     size_t running = count;
     for (int64_t step = 0; running > 0; ++step) {
       for (size_t port = 0; port < plan_.inputs.size(); ++port) {
         for (size_t i = 0; i < running; ++i) {
           Read(token(rows[i]), step, port,
-               ports[port] + i * plan_.inputs[port].size);
+               logged.ports()[port] + i * plan_.inputs[port].size);
         }
       }
       RETURN_IF_ERROR(lane->Run({.rows = static_cast<int64_t>(running),
                                  .inputs = inputs.data(),
-                                 .outputs = ports.data() + plan_.inputs.size(),
+                                 .outputs = outputs.ports(),
                                  .from = half(step),
                                  .to = half(step + 1),
                                  .normalizers = &normalizers,
@@ -187,7 +182,7 @@ class ReplayGroup {
       }
       while (running > 0 && token(rows[running - 1]).log.steps == step + 1) {
         --running;
-        KeepAction(rows[running], ports.data() + plan_.inputs.size(), running);
+        KeepAction(rows[running], outputs.ports(), running);
         RETURN_IF_ERROR(slab.Read(half(step + 1)[running],
                                   absl::MakeSpan(token(rows[running]).state)));
       }
