@@ -27,11 +27,9 @@ class MessageBuffer {
   }
   // That much of the room has been filled.
   void Commit(size_t bytes) { size_ += bytes; }
-  void Clear() { size_ = 0; }
 
   const char* data() const { return bytes_.get(); }
   size_t size() const { return size_; }
-  size_t capacity() const { return capacity_; }
 
  private:
   struct Free {

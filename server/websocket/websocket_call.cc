@@ -153,8 +153,8 @@ class WebSocketCall final : public std::enable_shared_from_this<WebSocketCall>,
 
   void Start(Arrival arrival) {
     started_ = Clock().Now();
-    std::swap(request_, next_);
-    next_.Clear();
+    // No buffer is reused, since one that a read waits on could not be freed.
+    request_ = std::exchange(next_, {});
     if (connection_ != nullptr)
       connection_->arrivals().NoteRequest(request_.size());
     if (absl::Status refusal = Check(arrival); !refusal.ok())
@@ -225,9 +225,12 @@ class WebSocketCall final : public std::enable_shared_from_this<WebSocketCall>,
 
   void OnSent() {
     const size_t bytes =
-        request_.capacity() + std::exchange(reply_, {}).bytes.size();
+        request_.size() + std::exchange(reply_, {}).bytes.size();
     memory_.ReleaseReply();
-    if (memory_.KeepBuffers(bytes)) return Resume();
+    if (memory_.KeepBuffers(bytes)) {
+      request_ = {};
+      return Resume();
+    }
     RunOffLoop([this, self = shared_from_this()] {
       request_ = {};
       conversation_->FreeBuffers();
