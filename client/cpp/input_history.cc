@@ -1,10 +1,23 @@
 #include "client/cpp/input_history.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 
 namespace reflexd::client {
+namespace {
+
+bool AreAlike(const KeptInput& a, const KeptInput& b) {
+  const auto form = [](const KeptInput& input) {
+    const PixelRange range = input.range.value_or(PixelRange());
+    return std::tuple(input.values.size(), input.bytes.size(),
+                      input.files.size(), input.bgr, range.black, range.white);
+  };
+  return form(a) == form(b) && a.shape == b.shape;
+}
+
+}  // namespace
 
 std::vector<Input> Borrow(const KeptInputs& kept) {
   std::vector<Input> inputs;
@@ -44,14 +57,17 @@ absl::StatusOr<KeptInputs> InputHistory::Join() const {
   for (const KeptInput& newest : *ticks_.back()) {
     KeptInput& joined = all.emplace_back(KeptInput{
         .name = newest.name, .bgr = newest.bgr, .range = newest.range});
+    if (!newest.shape.empty()) {
+      joined.shape = newest.shape;
+      joined.shape.insert(joined.shape.begin(), std::ssize(ticks_));
+    }
     for (const auto& tick : ticks_) {
       const auto part = std::ranges::find(*tick, newest.name, &KeptInput::name);
-      if (part == tick->end() || part->values.size() != newest.values.size() ||
-          part->bytes.size() != newest.bytes.size() ||
-          part->files.size() != newest.files.size()) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "input '", newest.name,
-            "' differs in size from tick to tick; give the same inputs"));
+      if (part == tick->end() || !AreAlike(*part, newest)) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("input '", newest.name,
+                         "' differs in size, shape, channel order or range "
+                         "from tick to tick; give the same inputs"));
       }
       joined.values.insert(joined.values.end(), part->values.begin(),
                            part->values.end());

@@ -140,7 +140,8 @@ absl::Status BoundInputs::Bind(const ModelSnapshot& snapshot,
       ticks > 0) {
     status = Invalid(
         "%s; each input is a history of %d consecutive control ticks, which "
-        "chunk_session keeps and sends",
+        "chunk_session keeps and sends; reset one whose episode began with "
+        "another length",
         status.message(), ticks);
   }
   for (const InputTensor& input : inputs) {

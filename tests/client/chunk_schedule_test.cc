@@ -133,5 +133,23 @@ TEST(InputHistory, JoinsTheTicksOfEachInputByName) {
   EXPECT_TRUE(IsInvalid(history.Join(), {"'wrist'", "tick to tick"}));
 }
 
+TEST(InputHistory, KeepsAShapeForTheServerToCheckAndRefusesUnlikeTicks) {
+  const std::vector<uint8_t> pixels(6);
+  const Input first = {.bytes = pixels, .shape = {3, 1, 2}};
+  InputHistory history(2);
+  history.Add({first}, 2);
+  EXPECT_THAT(Must(history.Join())[0].shape, testing::ElementsAre(2, 3, 1, 2));
+
+  std::vector<Input> others(3, first);
+  others[0].shape = {1, 2, 3};
+  others[1].frames.bgr = true;
+  others[2].frames.range = PixelRange{0, 1};
+  for (const Input& other : others) {
+    history.Add({first}, 1);
+    history.Add({other}, 1);
+    EXPECT_TRUE(IsInvalid(history.Join(), {"tick to tick"}));
+  }
+}
+
 }  // namespace
 }  // namespace reflexd::client

@@ -16,7 +16,7 @@ namespace reflexd::client {
 struct ChunkOptions {
   // A new chunk fades in over what is left of the one before it.
   bool blend = true;
-  // For a step that waits. It includes any reconnecting.
+  // For each request for a chunk. It includes any reconnecting.
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
   // These three are as in SessionOptions.
   uint64_t version = 0;

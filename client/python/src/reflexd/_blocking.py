@@ -323,7 +323,7 @@ class Client(BaseClient):
             rate: The ticks in a second. None is for a simulator, whose time stands
                 still: each step is then one tick, and waits if no action is left.
             blend: A new chunk fades in over what is left of the one before it.
-            timeout: The seconds that a step which waits may take.
+            timeout: The most seconds that a request for a chunk may take.
         """
         options = StepOptions.for_chunks(timeout, version, output, joints, seed)
         group = Group.of_one(model, id, b"", options)

@@ -174,11 +174,13 @@ class ChunkSession(_BaseChunkSession["Session"]):
         DeadlineExceededError or the server's refusal; keep stepping, and actions
         resume with the next chunk.
         """
-        deadline = monotonic() + self._session._timeout
         with self._turn():
+            pending = self._pending
+            if self._starts_episode and isinstance(pending, concurrent.futures.Future):
+                # The last episode's request takes none of this step's time.
+                pending.result()
+            deadline = monotonic() + self._session._timeout
             if self._starts_episode:
-                if isinstance(self._pending, concurrent.futures.Future):
-                    self._pending.result()
                 self._session._client._run(self._start_episode(deadline))
             if (inputs := self._begin_tick(observation)) is not None:
                 timeout = self._timeout_until(deadline)
