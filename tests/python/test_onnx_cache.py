@@ -155,6 +155,10 @@ OPERATORS = {
     "features": f"z = Concat<axis = 2>(present, present) {WEIGH}",
     "split": """s1 = Shape<start = 1, end = 2>(x) sizes = Concat<axis = 0>(s1, n)
         a, z = Split<axis = 1>(present, sizes) t = ReduceSum(z, one) y = Mul(a, t)""",
+    "split that ends empty": """t = Concat<axis = 1>(x, x, x, x, x, x)
+        all = Shape<start = 1, end = 2>(t) rest = Sub(all, n)
+        sizes = Concat<axis = 0>(n, rest) a, z = Split<axis = 1>(t, sizes)
+        s = ReduceSum(z, one) y = Add(s, x)""",
     "flattened": f"z = Reshape(present, flat) {WEIGH}",
     "tiled": f"r = Concat<axis = 0>(one, one, two) z = Tile(present, r) {WEIGH}",
     "padded": f"p = Concat<axis = 0>(one, two) z = Pad(present, p, , two) {WEIGH}",

@@ -158,7 +158,12 @@ Ref Padding::Cut(Ref x, int64_t axis, const Ints& starts, const Ints& strides,
                     strides[longest]);
   const Ref places = p_.Binary("minimum", Positions(counts[longest]),
                                Number(LastPlaces(counts)));
-  return p_.Gather(x, p_.Add(Number(starts), p_.Mul(places, Number(strides))),
+  // An empty part may start past the end, where a look-up would fail the row.
+  Ints firsts = starts;
+  for (size_t step = 0; step < counts.size(); ++step) {
+    if (counts[step] < 1) firsts[step] = 0;
+  }
+  return p_.Gather(x, p_.Add(Number(firsts), p_.Mul(places, Number(strides))),
                    axis);
 }
 

@@ -159,9 +159,9 @@ class Emitter {
         {"shape", AsOption({term->size()})},
         {"always", always_draws_}};
     std::vector<ValueId> turn;
-    if (term->turn != nullptr) turn = {loop_layers_.at(term->turn)};
+    if (term->turn != nullptr) turn.push_back(loop_layers_.at(term->turn));
     // The first has a fixed name, so that an exporter can know its numbers.
-    w_.Place(term, w_.Add("noise", options, turn, {}, "noise"),
+    w_.Place(term, w_.Add("noise", options, std::move(turn), {}, "noise"),
              RowMajor(term->size()));
   }
 
