@@ -61,6 +61,12 @@ class CpuExecutable final : public Executable {
   std::atomic<int64_t> lane_bytes_ = 0;
 };
 
+// Any port may be sent bytes, but only a uint8 port is likely to be.
+int64_t RowsToWiden(const Plan& plan, int64_t block_rows) {
+  if (std::ranges::none_of(plan.inputs, &PlannedPort::uint8)) return 1;
+  return std::min(block_rows, kMaxBlockFloats / (plan.input_size() + 1));
+}
+
 class CpuLane final : public Lane {
  public:
   CpuLane(CpuExecutable& owner, int64_t block_rows, AlignedBuffer memory)
@@ -68,9 +74,7 @@ class CpuLane final : public Lane {
         block_rows_(block_rows),
         memory_(std::move(memory)),
         arguments_(owner.steps_.most_arguments),
-        inputs_(*owner.plan_,
-                std::min(block_rows,
-                         kMaxBlockFloats / (owner.plan_->input_size() + 1))) {
+        inputs_(*owner.plan_, RowsToWiden(*owner.plan_, block_rows)) {
     owner_.lane_bytes_ += memory_.bytes() + inputs_.bytes();
   }
   ~CpuLane() override {

@@ -10,6 +10,8 @@ namespace reflexd::cpu {
 
 // The floats in the widest vector of any instruction set, and in a cache line.
 inline constexpr int64_t kWidestVector = 16;
+// The same for Kernels::panel_width.
+inline constexpr int64_t kMaxPanelWidth = 4 * kWidestVector;
 
 enum class Storage { kFp32, kBf16, kFp16 };
 

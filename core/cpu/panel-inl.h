@@ -18,6 +18,7 @@ namespace reflexd::cpu::HWY_NAMESPACE {
 
 constexpr int kPanelLines = 6;
 constexpr int kPanelStrips = kAccumulators / kPanelLines;
+static_assert(kPanelStrips * kLanes <= kMaxPanelWidth);
 
 constexpr int kPanelUnroll = 4;
 

@@ -11,6 +11,8 @@ constexpr int64_t kLineGroup = UnpackedProduct::kLineGroup;
 constexpr int64_t kMaxLines = UnpackedProduct::kMaxLines;
 constexpr int64_t kSlice = UnpackedProduct::kSlice;
 constexpr int64_t kUnitGroup = UnpackedProduct::kUnitGroup;
+// A row's windows are copied out whole, which a long kernel makes large.
+constexpr int64_t kMaxScratch = int64_t{1} << 22;
 
 // Over fewer places, memory bounds the speed anyway.
 bool GainsFromWinograd(const ops::Window& w) {
@@ -24,7 +26,8 @@ bool UnpackedConvolution::Suits(const ops::Convolution& op) {
   return op.groups == 1 && op.height.in == 1 && op.height.reach() == 1 &&
          op.height.before == 0 && op.width.out <= 64 &&
          op.channels % kWidestVector == 0 && op.depth() >= 512 &&
-         op.depth() * op.filters >= int64_t{1} << 16;
+         op.depth() * op.filters >= int64_t{1} << 16 &&
+         op.width.out * op.depth() <= kMaxScratch;
 }
 
 UnpackedConvolution::UnpackedConvolution(const ops::Convolution& op)

@@ -12,7 +12,6 @@ namespace {
 constexpr int64_t kSide = kThreeTaps.kPoints;
 constexpr int64_t kSquarePoints = kSide * kSide;
 constexpr int64_t kMaxBlockSquares = 30;
-constexpr int64_t kWidestPanel = 4 * kWidestVector;
 // Of the points that the scratch holds at once.
 constexpr int64_t kBandFloats = int64_t{1} << 21;
 
@@ -137,8 +136,8 @@ void WinogradConvolution::RunPanel(const Kernels& kernels,
   const int64_t width =
       std::min<int64_t>(kernels.panel_width, op_.filters - filter);
   const int64_t stride = OddLines(count * width);
-  alignas(
-      64) float sums[kSquarePoints * OddLines(kMaxBlockSquares * kWidestPanel)];
+  alignas(64) float
+      sums[kSquarePoints * OddLines(kMaxBlockSquares * kMaxPanelWidth)];
   const float* lines[kMaxBlockSquares];
   for (int64_t i = 0; i < count; ++i) lines[i] = points + i * square_stride_;
   for (int64_t point = 0; point < kSquarePoints; ++point) {

@@ -68,21 +68,26 @@ int64_t WeightBytes(const Graph& graph) {
 // Its plan and its revision each have a copy of the metadata.
 // It also holds a row's working memory for each batch of steps that can run at
 // once, and for one Evaluate, which a small file can make large.
-absl::Status CheckRoom(const Catalog& catalog, Devices& devices,
-                       const Plan& plan) {
+int64_t EstimateBytes(const Plan& plan, Devices& devices) {
+  const int64_t lanes = devices.cpu_concurrency() + 1;
+  return 2 * (WeightBytes(*plan.graph) + MetadataBytes(*plan.graph)) +
+         lanes * plan.arena_size * int64_t{sizeof(float)};
+}
+
+// Without its sessions, which have a limit of their own.
+int64_t HeldBytes(Version& version) {
+  return WeightBytes(version.graph()) + 2 * MetadataBytes(version.graph()) +
+         version.bytes() - version.executable().slab().bytes();
+}
+
+absl::Status CheckRoom(const Catalog& catalog, int64_t needed) {
   int64_t used = 0;
   for (const auto& state : catalog.List()) {
     for (const auto& [number, kept] : state->versions) {
-      used += kBytesPerVersion + WeightBytes(kept->loaded->graph()) +
-              2 * MetadataBytes(kept->loaded->graph()) +
-              kept->loaded->sample().bytes() + kept->loaded->bytes() -
-              kept->loaded->executable().slab().bytes();
+      used += kBytesPerVersion + HeldBytes(*kept->loaded) +
+              kept->loaded->sample().bytes();
     }
   }
-  const int64_t lanes = devices.cpu_concurrency() + 1;
-  const int64_t needed =
-      2 * (WeightBytes(*plan.graph) + MetadataBytes(*plan.graph)) +
-      lanes * plan.arena_size * int64_t{sizeof(float)};
   const int64_t limit = catalog.options().max_model_bytes;
   if (used + needed <= limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -183,7 +188,7 @@ absl::StatusOr<NewVersion> PrepareVersion(
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    ParseCheckpointIsolated(file, import));
   ASSIGN_OR_RETURN(const auto plan, MakePlan(checkpoint.graph));
-  RETURN_IF_ERROR(CheckRoom(catalog, devices, *plan));
+  RETURN_IF_ERROR(CheckRoom(catalog, EstimateBytes(*plan, devices)));
   const bool was_native = checkpoint.format == Format::kNative;
   std::string converted =
       was_native ? "" : WriteNative(checkpoint.graph, checkpoint.example);
@@ -191,6 +196,8 @@ absl::StatusOr<NewVersion> PrepareVersion(
 
   KeptVersion version;
   ASSIGN_OR_RETURN(version.loaded, Version::Load(plan, devices, placement));
+  // Some layers pack their weights into more room than the estimate has.
+  RETURN_IF_ERROR(CheckRoom(catalog, HeldBytes(*version.loaded)));
   if (checkpoint.example) {
     RETURN_IF_ERROR(CheckExampleAsServed(*version.loaded, *checkpoint.example));
   }

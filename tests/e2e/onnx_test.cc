@@ -271,6 +271,17 @@ TEST_F(OnnxTest, WorkingMemoryCountsTowardTheLimit) {
   EXPECT_OK(spread("1000"));
 }
 
+TEST_F(OnnxTest, WeightsThatGrowWhenPackedCountAgainstTheLimit) {
+  Start({"--max-model-bytes", "32MiB", "--device", "cpu"});
+  // Twice these 9 MiB would fit, but Winograd's method packs them into 36.
+  const auto uploaded = model().Upload(
+      R"({"inputs": [{"name": "x", "shape": [16, 16, 512]}], "seed": 1,
+          "layers": [{"type": "convolution", "filters": 512, "kernel": 3,
+                      "padding": 1}]})");
+  EXPECT_TRUE(IsError(uploaded.status(), absl::StatusCode::kResourceExhausted,
+                      {"--max-model-bytes"}));
+}
+
 TEST_F(OnnxTest, ARefusedUploadChangesNothing) {
   StartWithVersions(1);
   const std::string before = Snapshot();

@@ -115,6 +115,11 @@ TEST(LargeCpuOps, UnpackedWeightsMatchTheReference) {
   }
 }
 
+TEST(LargeCpuOps, AVeryLongKernelIsNotCopiedOutForEachPlace) {
+  EXPECT_FALSE(EveryConvolutionSuits<cpu::UnpackedConvolution>(Convolving(
+      {64, 16}, R"("filters": 1, "kernel": 8193, "padding": 4096)", 0)));
+}
+
 TEST(LargeCpuOps, ManyNarrowLinesMatchTheReference) {
   Random random(3);
   for (const auto& [lines, width] : {std::pair(256, 3), {301, 2}, {700, 15}}) {
