@@ -105,13 +105,13 @@ absl::StatusOr<ActionLayout> ActionLayout::Of(const ModelSnapshot& snapshot,
   if (!port.ok() && named.empty()) port = FindActionPort(graph, "actions");
   RETURN_IF_ERROR(port.status());
   Shape shape = graph.shape(graph.outputs()[*port].value);
-  if (const int64_t played = version.interface().chunk;
-      played > 0 && *port == 0) {
-    shape[0] = played;
+  const bool marked = version.interface().chunk > 0 && *port == 0;
+  if (marked) {
+    shape[0] = version.interface().chunk;
   } else if (shape.size() < 2) {
     shape.insert(shape.begin(), 1);
   }
-  if (shape[0] > 1 &&
+  if ((marked || shape[0] > 1) &&
       !snapshot.guard_settings.bounds[kMaxActionChange].empty()) {
     return absl::FailedPreconditionError(
         "max-action-change cannot hold from one chunk to the next, since this "

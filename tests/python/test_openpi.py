@@ -235,6 +235,9 @@ def test_guards_hold_or_the_model_is_refused(server, client):
     client.models.upload("chunked", camera_policy())
     server.ctl("set", "chunked", "action-output=actions", "max-action-change=1")
     assert "chunk_session" in refusal(server, "chunked", {})
+    client.models.upload("single", planner(5, chunk=1))
+    server.ctl("set", "single", "max-action-change=1")
+    assert "chunk_session" in refusal(server, "single", {})
 
 
 def test_a_marked_chunk_is_cut_to_the_length_that_is_played(server, client):
