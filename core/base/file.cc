@@ -7,9 +7,9 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
-#include <random>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/base/entropy.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
@@ -56,10 +56,9 @@ absl::StatusOr<std::string> ReadFile(const std::string& path,
 absl::Status WriteFile(const std::string& path, absl::string_view contents) {
   // The name is unguessable and new, so that nobody can have put a link there,
   // and short, since the target's own name may take all the room for one.
-  std::random_device random;
   const std::string partial =
-      absl::StrFormat("%s.reflexd-%08x%08x.partial",
-                      path.substr(0, path.rfind('/') + 1), random(), random());
+      absl::StrFormat("%s.reflexd-%016x.partial",
+                      path.substr(0, path.rfind('/') + 1), FreshBits());
   // A private file must not become readable by being replaced.
   struct stat old {};
   const bool replaces = stat(path.c_str(), &old) == 0;

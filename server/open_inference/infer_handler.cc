@@ -5,6 +5,7 @@
 #include <random>
 
 #include "absl/strings/match.h"
+#include "core/base/entropy.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/models/evaluation.h"
@@ -33,10 +34,7 @@ uint64_t NoiseKeyFor(const Parameters& parameters,
                      absl::Span<const InputTensor> inputs) {
   if (parameters.noise_key) return *parameters.noise_key;
   if (!parameters.step) {
-    thread_local std::mt19937_64 random = [] {
-      std::random_device device;
-      return std::mt19937_64(uint64_t{device()} << 32 | device());
-    }();
+    thread_local std::mt19937_64 random(FreshBits());
     return random();
   }
   // A numbered step may be sent again, and must then draw the same.

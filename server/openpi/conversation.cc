@@ -1,10 +1,10 @@
 #include "server/openpi/conversation.h"
 
-#include <random>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/strip.h"
+#include "core/base/entropy.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "server/openpi/observation.h"
@@ -12,11 +12,6 @@
 
 namespace reflexd::openpi {
 namespace {
-
-uint64_t RandomBits() {
-  std::random_device source;
-  return std::uniform_int_distribution<uint64_t>()(source);
-}
 
 absl::StatusOr<std::string> ModelAt(const Dispatcher& dispatcher,
                                     absl::string_view path) {
@@ -51,8 +46,8 @@ Conversation::Conversation(Dispatcher& dispatcher, Caller caller,
       caller_(std::move(caller)),
       model_(ModelAt(dispatcher, path)),
       channel_(channel),
-      session_(absl::StrFormat("openpi-%016x", RandomBits())),
-      noise_key_(RandomBits()) {}
+      session_(absl::StrFormat("openpi-%016x", FreshBits())),
+      noise_key_(FreshBits()) {}
 
 Conversation::~Conversation() = default;
 

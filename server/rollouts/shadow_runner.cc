@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <random>
 #include <utility>
 
+#include "core/base/entropy.h"
 #include "core/base/give_way.h"
 #include "core/base/status.h"
 
@@ -27,8 +27,7 @@ ShadowRunner::ShadowRunner(ShadowTarget target)
           kMaxShadowStateBytes /
           (kBytesOfAFollower +
            2 * sizeof(float) * (plan_.state_size() + action_size_))) {
-  std::random_device random;
-  tally_.set_runner(uint64_t{random()} << 32 | random());
+  tally_.set_runner(FreshBits());
   tally_.set_serial(target_.serial);
   tally_.set_action_port(target_.action_port);
   for (auto* sums : {tally_.mutable_absolute(), tally_.mutable_squared(),

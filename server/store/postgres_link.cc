@@ -1,9 +1,9 @@
 #include "server/store/postgres_link.h"
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
+#include "core/base/entropy.h"
 #include "core/base/status.h"
 #include "server/observe/log.h"
 
@@ -22,10 +22,7 @@ constexpr int64_t kLeaseSeconds = 6;
 // The holder gives up first, so that two never run one job.
 constexpr seconds kLeaseTrusted(kLeaseSeconds - 1);
 
-std::string NewReplicaName() {
-  std::random_device random;
-  return absl::StrFormat("%08x%08x", random(), random());
-}
+std::string NewReplicaName() { return absl::StrFormat("%016x", FreshBits()); }
 
 // PostgreSQL's own timeouts do not run while it waits for the rest of a
 // statement, or to send a result. A replica that froze or vanished there would

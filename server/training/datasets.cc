@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <ctime>
-#include <random>
 #include <utility>
 
+#include "core/base/entropy.h"
 #include "core/base/sha256.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
@@ -133,9 +133,7 @@ std::string DigestOf(const Arrays& arrays) {
 }
 
 std::string RandomId(const char* prefix) {
-  std::random_device random;
-  return absl::StrFormat("%s-%06x%06x", prefix, random() & 0xffffff,
-                         random() & 0xffffff);
+  return absl::StrFormat("%s-%012x", prefix, FreshBits() >> 16);
 }
 
 absl::StatusOr<api::Dataset> Datasets::Add(const Arrays& arrays,
