@@ -20,3 +20,6 @@ set(CMAKE_EXE_LINKER_FLAGS_INIT "-Wl,-rpath-link,\"${environment}/lib\"")
 
 # glibc's iconv loads UTF-16 from files that a small system may lack.
 set(Iconv_IS_BUILT_IN OFF)
+
+# Its Protobuf deprecates RepeatedField::Resize for a name that Debian's lacks.
+set(CMAKE_CXX_FLAGS_INIT -Wno-deprecated-declarations)

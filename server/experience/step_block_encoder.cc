@@ -116,7 +116,7 @@ class BlockEncoder {
     std::string& bytes = block_.bytes;
     bytes.resize(start + kPlanes * used_);
     std::memcpy(bytes.data(), &size, sizeof(size));
-    message_.SerializeWithCachedSizesToArray(
+    std::ignore = message_.SerializeWithCachedSizesToArray(
         reinterpret_cast<uint8_t*>(bytes.data() + sizeof(size)));
     SplitIntoPlanes({words_.data(), used_}, bytes.data() + start);
     block_.breaks.clear();

@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import signal
+import threading
 import time
 
 import numpy as np
@@ -99,6 +100,28 @@ def test_a_late_reply_holds_up_no_step_and_repeats_no_action(server, upload, kin
         relay.release()
         resumed = next(a for _ in paced(RATE) if not is_late(a := robot.step([500])))
         assert 0 <= resumed[0] % 500 < 20
+
+
+def test_the_last_episode_s_request_takes_none_of_a_first_step_s_time(
+    server, upload, monkeypatch
+):
+    skipped = []
+    clock = "reflexd._chunk_sessions.monotonic"
+    monkeypatch.setattr(clock, lambda: time.monotonic() + sum(skipped))
+    with (
+        contextlib.closing(Relay(server.address)) as relay,
+        chunk_robot_on("blocking", relay.address, upload(planner(2)), 0.1) as robot,
+    ):
+        relay.faults.extend(["pass", "late reply"])
+        robot.step([0])
+        skipped.append(10)  # A tick, so that the session asks ahead.
+        robot.step([0])
+        assert relay.holding.wait(PATIENCE)
+        robot.reset()
+        threading.Timer(
+            0.2, lambda: (skipped.append(PATIENCE), relay.release())
+        ).start()
+        assert robot.step([5]) == [5]
 
 
 @every_client
