@@ -9,7 +9,6 @@ import itertools
 import json
 import re
 import signal
-import threading
 import time
 
 import numpy as np
@@ -102,7 +101,7 @@ def test_a_late_reply_holds_up_no_step_and_repeats_no_action(server, upload, kin
         assert 0 <= resumed[0] % 500 < 20
 
 
-def test_the_last_episode_s_request_takes_none_of_a_first_step_s_time(
+def test_a_first_step_does_not_wait_for_the_last_episode_s_request(
     server, upload, monkeypatch
 ):
     skipped = []
@@ -110,18 +109,15 @@ def test_the_last_episode_s_request_takes_none_of_a_first_step_s_time(
     monkeypatch.setattr(clock, lambda: time.monotonic() + sum(skipped))
     with (
         contextlib.closing(Relay(server.address)) as relay,
-        chunk_robot_on("blocking", relay.address, upload(planner(2)), 0.1) as robot,
+        chunk_robot_on("blocking", relay.address, upload(planner(2)), 0.01) as robot,
     ):
         relay.faults.extend(["pass", "late reply"])
         robot.step([0])
-        skipped.append(10)  # A tick, so that the session asks ahead.
+        skipped.append(100)  # A tick, so that the session asks ahead.
         robot.step([0])
         assert relay.holding.wait(PATIENCE)
         robot.reset()
-        threading.Timer(
-            0.2, lambda: (skipped.append(PATIENCE), relay.release())
-        ).start()
-        assert robot.step([5]) == [5]
+        assert robot.step([5]) == [5]  # The reply is never released.
 
 
 @every_client

@@ -23,7 +23,7 @@ from reflexd._base import (
 from reflexd._calls import Attempt, Plan, Retries, Rpc, describe_as
 from reflexd._chunk_sessions import ChunkSession
 from reflexd._endpoint import Metadata
-from reflexd._errors import Error, UnavailableError, from_rpc
+from reflexd._errors import Error, UnavailableError, error_for, from_rpc
 from reflexd._frames import Observed
 from reflexd._paths import CONNECTIONS, Event
 from reflexd._shared import SharedStream
@@ -34,6 +34,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_ABANDON_CHECK_SECONDS = 0.01
 
 
 class _GrpcStream:
@@ -90,6 +91,15 @@ class _SharedStream(SharedStream):
 
 
 _Stream: TypeAlias = _GrpcStream | _SharedStream
+
+
+def _wait_unless(
+    abandoned: threading.Event, stream: _Stream | None, seconds: float
+) -> Event:
+    """Waits for the stream, or pauses. It raises soon after `abandoned` is set."""
+    if abandoned.wait(0 if stream else seconds):
+        raise error_for(grpc.StatusCode.CANCELLED, "the step was abandoned")
+    return stream.receive(min(seconds, _ABANDON_CHECK_SECONDS)) if stream else None
 
 
 class _Runner:
@@ -169,6 +179,8 @@ class _Session(BaseSession[_Stream]):
 
         super().__init__(group, client._openers(group, open_grpc, _SharedStream))
         self._client = client
+        # For a step in the background, which another thread may abandon.
+        self._abandoned: threading.Event | None = None
 
     def step(self, observation: Observed, *, timeout: float | None = None) -> Floats:
         """Returns the action for an array, or for a mapping from inputs to arrays.
@@ -188,9 +200,13 @@ class _Session(BaseSession[_Stream]):
                 try:
                     stream, seconds = next(waits)
                     while True:
-                        if stream is None:
+                        if self._abandoned is not None:
+                            event = _wait_unless(self._abandoned, stream, seconds)
+                        elif stream is None:
                             time.sleep(seconds)
-                        event = stream.receive(seconds) if stream else None
+                            event = None
+                        else:
+                            event = stream.receive(seconds)
                         stream, seconds = waits.send(event)
                 except StopIteration as end:
                     action: Floats = end.value

@@ -24,7 +24,7 @@ from reflexd._tensors import Floats
 
 if TYPE_CHECKING:
     from reflexd._asyncio import AsyncSession  # noqa: F401
-    from reflexd._blocking import Session  # noqa: F401
+    from reflexd._blocking import Session
 
 SessionT = TypeVar("SessionT", bound=OneRobot[Any])
 
@@ -112,7 +112,7 @@ class _BaseChunkSession(Generic[SessionT]):
         return self._wants_reset or not self._schedule.started
 
     def _start_episode(self, deadline: float) -> Plan[None]:
-        """The caller has waited for any request in the background."""
+        """The caller has stopped any request in the background."""
         if self._history_ticks is None:
             group, left = self._session._group, deadline - monotonic()
             request = v1.DescribePortsRequest(
@@ -165,7 +165,10 @@ class _BaseChunkSession(Generic[SessionT]):
 class ChunkSession(_BaseChunkSession["Session"]):
     """One robot's run of a model that plans many ticks at once."""
 
-    _worker: concurrent.futures.ThreadPoolExecutor | None = None
+    def __init__(self, session: Session, rate: float | None, blend: bool) -> None:
+        super().__init__(session, rate, blend)
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, "reflexd-chunks")
+        self._abandoned = session._abandoned = threading.Event()
 
     def step(self, observation: Observed) -> Floats:
         """Takes this tick's observation, and returns this tick's action.
@@ -174,23 +177,16 @@ class ChunkSession(_BaseChunkSession["Session"]):
         DeadlineExceededError or the server's refusal; keep stepping, and actions
         resume with the next chunk.
         """
+        deadline = monotonic() + self._session._timeout
         with self._turn():
-            pending = self._pending
-            if self._starts_episode and isinstance(pending, concurrent.futures.Future):
-                # The last episode's request takes none of this step's time.
-                pending.result()
-            deadline = monotonic() + self._session._timeout
             if self._starts_episode:
+                self._stop_asking()
                 self._session._client._run(self._start_episode(deadline))
             if (inputs := self._begin_tick(observation)) is not None:
                 timeout = self._timeout_until(deadline)
                 if self._schedule.waits:
                     self._take(self._fetch(inputs, timeout))
                 else:
-                    self._worker = (
-                        self._worker
-                        or concurrent.futures.ThreadPoolExecutor(1, "reflexd-chunks")
-                    )
                     self._pending = self._worker.submit(self._fetch, inputs, timeout)
             return self._schedule.action()
 
@@ -201,15 +197,21 @@ class ChunkSession(_BaseChunkSession["Session"]):
         except Exception as error:
             return error
 
+    def _stop_asking(self) -> None:
+        if isinstance(self._pending, concurrent.futures.Future):
+            self._abandoned.set()
+            self._pending.result()
+            self._abandoned.clear()
+
     def wait_ready(self, timeout: float = 30.0) -> None:
         """See `Session.wait_ready`."""
         self._session.wait_ready(timeout)
 
     def close(self) -> None:
         """Stops asking, and frees the server's state if the server can be reached."""
+        self._stop_asking()
         self._session.close()
-        if self._worker is not None:
-            self._worker.shutdown(wait=False)
+        self._worker.shutdown(wait=False)
 
     def __enter__(self) -> ChunkSession:
         return self
