@@ -33,7 +33,6 @@ void KeepStep(SessionTable& table, StepJob& job, size_t index) {
   last.explored =
       job.request.explore || (last.explored && !job.request.reset(index));
   last.clamped = row.clamped;
-  last.needs_mark = false;
   const Plan& plan = row.version->plan();
   last.outputs.resize(plan.output_size());
   float* kept = last.outputs.data();
@@ -42,6 +41,18 @@ void KeepStep(SessionTable& table, StepJob& job, size_t index) {
     kept =
         std::copy_n(job.result.outputs[port].data() + index * size, size, kept);
   }
+}
+
+// Its robot may then hear the first reply, and must not go on from the second.
+bool MayStartTwice(const SessionTable& table, const StepJob& job,
+                   size_t index) {
+  const RowResult& row = job.result.rows[index];
+  return row.started && job.request.step(index) &&
+         job.request.mark(index) == 0 &&
+         table.MayHaveRunOtherwise(*job.claims.rows[index].session,
+                                   job.request.channel,
+                                   {row.step, job.scan.rows[index].fingerprint,
+                                    row.version->number()});
 }
 
 void NoteArrival(const StepJob& job, size_t index, Arrival& arrival) {
@@ -72,12 +83,17 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
       const bool replaces = session.version == nullptr ||
                             job.request.reset(i) ||
                             job.scan.rows[i].token != nullptr;
+      bool needs_mark = false;
       if (session.arrival.channel != job.request.channel) {
+        needs_mark = MayStartTwice(table, job, i);
         // This counts against the former channel once the lineage changes.
         table.NoteLoss(session);
-        table.ForgetLoss(session, job.request.channel);
+        table.ForgetLoss(session, job.request.channel, row.step);
       }
-      if (row.runs()) KeepStep(table, job, i);
+      if (row.runs()) {
+        KeepStep(table, job, i);
+        session.last.needs_mark = needs_mark;
+      }
       if (claim.token_state) {
         // After a retry, the robot may have either reply's token.
         session.last.log_may_follow =

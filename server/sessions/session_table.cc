@@ -1,5 +1,6 @@
 #include "server/sessions/session_table.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace reflexd {
@@ -66,29 +67,61 @@ void SessionTable::NoteLoss(const Session& session) {
   } else if (arrival.proof != Arrival::Proof::kOrder) {
     return;
   }
+  const Loss* before = FindLoss(session, arrival.channel);
+  const Loss loss{
+      .last_step = last_step,
+      .lineage = arrival.lineage,
+      .last_request = session.last.request.mark(),
+      .version = session.version->number(),
+      .furthest_step =
+          std::max(last_step.value_or(0), before ? before->furthest_step : 0)};
   if (losses_.size() == kLossesKept)
     earlier_losses_ = std::exchange(losses_, {});
-  losses_[absl::HashOf(session.key_hash, arrival.channel)] = {last_step,
-                                                              arrival.lineage};
+  losses_[absl::HashOf(session.key_hash, arrival.channel)] = loss;
 }
 
-void SessionTable::ForgetLoss(const Session& session, uint64_t channel) {
-  for (Losses* losses : {&losses_, &earlier_losses_})
-    losses->erase(absl::HashOf(session.key_hash, channel));
+void SessionTable::ForgetLoss(const Session& session, uint64_t channel,
+                              uint64_t step) {
+  for (Losses* losses : {&losses_, &earlier_losses_}) {
+    const auto found = losses->find(absl::HashOf(session.key_hash, channel));
+    if (found == losses->end()) continue;
+    found->second.forgotten = true;
+    if (found->second.furthest_step <= step) losses->erase(found);
+  }
+}
+
+const SessionTable::Loss* SessionTable::FindLoss(const Session& session,
+                                                 uint64_t channel) const {
+  for (const Losses* losses : {&losses_, &earlier_losses_}) {
+    const auto found = losses->find(absl::HashOf(session.key_hash, channel));
+    if (found != losses->end()) return &found->second;
+  }
+  return nullptr;
 }
 
 bool SessionTable::HasLost(const Session& session, uint64_t channel,
                            uint64_t earliest) const {
-  for (const Losses* losses : {&losses_, &earlier_losses_}) {
-    const auto found = losses->find(absl::HashOf(session.key_hash, channel));
-    if (found == losses->end()) continue;
-    const auto& [last_step, lineage] = found->second;
-    // The next step may be a retry of the one that ran on the lost state.
-    const uint64_t latest = session.last.number + 1;
-    return (lineage == 0 || lineage != session.arrival.lineage) &&
-           (!last_step || (*last_step >= earliest && *last_step <= latest));
-  }
-  return false;
+  const Loss* loss = FindLoss(session, channel);
+  if (loss == nullptr || loss->forgotten) return false;
+  // The next step may be a retry of the one that ran on the lost state.
+  const auto leads_here = [&](uint64_t step) {
+    return step >= earliest && step <= session.last.number + 1;
+  };
+  return (loss->lineage == 0 || loss->lineage != session.arrival.lineage) &&
+         (!loss->last_step || leads_here(*loss->last_step) ||
+          leads_here(loss->furthest_step));
+}
+
+bool SessionTable::MayHaveRunOtherwise(const Session& session, uint64_t channel,
+                                       const Start& start) const {
+  const Loss* loss = FindLoss(session, channel);
+  if (loss == nullptr || loss->forgotten || loss->version == start.version ||
+      loss->last_step < start.number)
+    return false;
+  // A client that has closed its session may well use the same numbers again.
+  return session.version != nullptr ||
+         (loss->last_step == start.number &&
+          loss->last_request == start.request.mark());
 }
 
 void SessionTable::Unassign(Session& session) {

@@ -36,7 +36,7 @@ struct LastStep {
   uint32_t mark = 0;        // Names the state that it left; 0 if unknown.
   bool started = false;
   bool explored = false;    // This step did, or one since the last reset.
-  bool needs_mark = false;  // The robot may have had later steps elsewhere.
+  bool needs_mark = false;  // The robot may have seen another state.
   // Whether the robot's latest token has all that a replay from it needs.
   bool log_may_follow = false;
   GuardSet clamped = 0;
@@ -143,12 +143,21 @@ class SessionTable {
   // channel and the step of such losses, for the latest 100,000 or more.
   void NoteLoss(const Session& session);
   uint32_t NewLineage() { return ++lineages_; }
-  // `channel` has a part in the session as it is now.
-  void ForgetLoss(const Session& session, uint64_t channel);
+  // With `step`, `channel` has a part in the session as it is now.
+  void ForgetLoss(const Session& session, uint64_t channel, uint64_t step);
   // Whether `channel` last saw another state under this id, after a step from
   // `earliest` on or after one without a number.
   bool HasLost(const Session& session, uint64_t channel,
                uint64_t earliest) const;
+  // Whether `start`, which begins an episode, may be a copy of a step that has
+  // run for `channel` on another version before it lost the session.
+  struct Start {
+    uint64_t number = 0;
+    Fingerprint request;
+    uint64_t version = 0;
+  };
+  bool MayHaveRunOtherwise(const Session& session, uint64_t channel,
+                           const Start& start) const;
 
   // For walking the table. Some entries are unused.
   size_t positions() const { return entries_.size(); }
@@ -176,10 +185,16 @@ class SessionTable {
   struct Loss {
     std::optional<uint64_t> last_step;
     uint32_t lineage = 0;
+    uint32_t last_request = 0;  // Its fingerprint, shortened.
+    uint64_t version = 0;
+    // Above `last_step` if that may have been a late copy of an earlier step.
+    uint64_t furthest_step = 0;
+    bool forgotten = false;  // All but `furthest_step` is.
   };
   // By the hash of the session's key and the channel.
   using Losses = absl::flat_hash_map<size_t, Loss>;
 
+  const Loss* FindLoss(const Session& session, uint64_t channel) const;
   void Unassign(Session& session);
 
   SessionQuota& quota_;

@@ -26,8 +26,8 @@ absl::Status RefusalFor(Doubt doubt) {
           "step");
     case Doubt::kCopied:
       return StateIsGone(
-          "its state comes from a copy of the store, and without a mark it "
-          "may be out of date");
+          "its state comes from a copy of the store or of its first step, and "
+          "without a mark it may not be the robot's");
     case Doubt::kMoved:
       return StateIsGone(
           "it has been through a restart or a move, and without a number its "

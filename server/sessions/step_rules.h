@@ -15,7 +15,7 @@ enum class Doubt {
   kOtherMark,
   // The rest is for rows without a mark.
   kTakenOver,    // Another client has opened the session since.
-  kCopied,       // It comes from a backup or a copy of the store.
+  kCopied,       // It comes from a copy of the store, or of a first step.
   kMoved,        // It comes from another server, and the row has no number.
   kOtherStream,  // It may have stepped elsewhere, and the row has no number.
   kUnconfirmed,  // It may have stepped on a replica that cannot be asked.

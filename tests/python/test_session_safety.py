@@ -241,6 +241,46 @@ def test_a_client_without_marks_notices_another_on_its_id(serve, raw, streaming)
     assert raw(server).step(4, THEIRS) == episode(server, 5, THEIRS)[4]
 
 
+@pytest.mark.parametrize("taken", [False, True], ids=["closed", "taken"])
+@pytest.mark.parametrize("changed", [False, True], ids=["same", "new version"])
+def test_a_reset_that_runs_twice_cannot_change_the_version(serve, raw, taken, changed):
+    server = serve(MODEL)
+    mine, theirs = raw(server), raw(server)
+    mine.step(5, resets=[True])
+    first = mine.last
+    theirs.close_session()
+    if taken:
+        theirs.step(0, THEIRS)
+    if changed:
+        server.ctl("upload", "cart", CARTPOLE)
+    mine.step(5, resets=[True])
+    assert mine.last.versions == [first.versions[0] + changed]
+    # The robot may have heard either reply.
+    assert mine.step(6) == (Code.NOT_FOUND if changed else episode(server, 2)[1])
+
+
+def test_a_late_copy_of_an_old_step_hides_no_other_client(serve, raw):
+    server = serve(MODEL)
+    mine, theirs = raw(server), raw(server)
+    mine.run(4)
+    theirs.close_session()
+    mine.step(0)
+    theirs.close_session()
+    theirs.run(4, THEIRS)
+    assert mine.step(4) == Code.NOT_FOUND
+    assert "another client" in mine.last.error.message
+
+
+def test_a_closed_id_starts_again_on_a_new_version(serve, raw):
+    server = serve(MODEL)
+    robot = raw(server)
+    expected = robot.run(3)
+    robot.close_session()
+    server.ctl("upload", "cart", CARTPOLE)
+    assert robot.run(3) == expected
+    assert robot.last.versions == [2]
+
+
 def test_one_client_may_use_several_routes_and_its_id_again(serve, raw):
     server = serve(MODEL)
     expected = episode(server, 5)
