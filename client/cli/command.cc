@@ -1,7 +1,6 @@
 #include "client/cli/command.h"
 
 #include <algorithm>
-#include <random>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -9,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
+#include "client/cpp/random_ids.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/formats/checkpoint.h"
@@ -66,9 +66,7 @@ void Arguments::Version(Count count, uint64_t& target) {
 }
 
 std::string RandomRequestId() {
-  std::random_device random;
-  return absl::StrFormat("reflexctl-%08x%08x%08x%08x", random(), random(),
-                         random(), random());
+  return "reflexctl-" + client::RandomRequestId();
 }
 
 void Arguments::RequestId(std::string& target) {

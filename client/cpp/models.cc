@@ -2,11 +2,11 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <random>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "client/cpp/onnx_bundle.h"
+#include "client/cpp/random_ids.h"
 
 namespace reflexd::client {
 namespace {
@@ -18,11 +18,7 @@ constexpr size_t kUploadPieceBytes = 1 << 20;
 template <typename Request>
 Request ChangeOf(const std::string& model, Request request) {
   request.set_model(model);
-  if (request.request_id().empty()) {
-    std::random_device random;
-    request.set_request_id(absl::StrFormat("%08x%08x%08x%08x", random(),
-                                           random(), random(), random()));
-  }
+  if (request.request_id().empty()) request.set_request_id(RandomRequestId());
   return request;
 }
 

@@ -1,10 +1,10 @@
 #include "reflexd/session.h"
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
 #include "client/cpp/episodes.h"
+#include "client/cpp/random_ids.h"
 #include "client/cpp/reports.h"
 #include "client/cpp/step_stream.h"
 #include "client/cpp/tensors.h"
@@ -16,11 +16,6 @@ namespace {
 constexpr int kMaxRounds = 16;
 
 using Actions = absl::StatusOr<absl::Span<const float>>;
-
-uint64_t RandomKey() {
-  std::random_device random;
-  return uint64_t{random()} << 32 | random();
-}
 
 SessionOptions ForOneRobot(SessionOptions options) {
   options.partial = false;

@@ -76,6 +76,9 @@ class Conversion {
   }
 
   OnnxImport Run() && {
+    // Up to half may be state. The searches among outputs are quadratic.
+    if (std::ssize(model_.graph.outputs) > 2 * kMaxPorts)
+      Refuse("the model has more than the limit of %d outputs", kMaxPorts);
     cache_ = GrowingCache::Find(model_, options_, ports_.shapes, p_);
     TraceOneRow();
     if (cache_)

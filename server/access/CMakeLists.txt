@@ -1,4 +1,4 @@
 reflexd_folder(access
-  SOURCES certificates.cc roles.cc tokens.cc
+  SOURCES certificates.cc pem.cc roles.cc tokens.cc
   PUBLIC reflexd::observe
   PRIVATE OpenSSL::SSL)

@@ -1,50 +1,29 @@
 #include "server/websocket/tls_context.h"
 
 #include <openssl/err.h>
-#include <openssl/pem.h>
 #include <openssl/ssl.h>
 
 #include <utility>
-#include <vector>
 
 #include "core/base/status.h"
+#include "server/access/pem.h"
 
 namespace reflexd {
 namespace {
 
-template <typename T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
-
-// In their order. Certificates::Check has made sure that none has a password.
-template <typename T>
-std::vector<Owned<T>> ReadPem(const std::string& text,
-                              T* (*read)(BIO*, T**, pem_password_cb*, void*),
-                              void (*free)(T*)) {
-  const Owned<BIO> reader(
-      BIO_new_mem_buf(text.data(), static_cast<int>(text.size())),
-      BIO_free_all);
-  std::vector<Owned<T>> all;
-  char no_password[] = "";
-  while (T* next = read(reader.get(), nullptr, nullptr, no_password))
-    all.emplace_back(next, free);
-  ERR_clear_error();
-  return all;
-}
-
 bool UseCertificates(const Certificates& certificates, SSL_CTX* context) {
-  const auto chain = ReadPem(certificates.chain, PEM_read_bio_X509, X509_free);
-  const auto keys =
-      ReadPem(certificates.key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
-  bool ok = !chain.empty() && !keys.empty() &&
+  const auto chain = ReadPemCertificates(certificates.chain);
+  const OpenSslPtr<EVP_PKEY> key = ReadPemKey(certificates.key);
+  bool ok = !chain.empty() && key != nullptr &&
             SSL_CTX_use_certificate(context, chain[0].get()) == 1 &&
-            SSL_CTX_use_PrivateKey(context, keys[0].get()) == 1;
+            SSL_CTX_use_PrivateKey(context, key.get()) == 1;
   for (size_t i = 1; i < chain.size(); ++i)
     ok &= SSL_CTX_add1_chain_cert(context, chain[i].get()) == 1;
   if (certificates.client_authorities.empty()) return ok;
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT,
                      nullptr);
-  for (const Owned<X509>& authority :
-       ReadPem(certificates.client_authorities, PEM_read_bio_X509, X509_free)) {
+  for (const OpenSslPtr<X509>& authority :
+       ReadPemCertificates(certificates.client_authorities)) {
     ok &= X509_STORE_add_cert(SSL_CTX_get_cert_store(context),
                               authority.get()) == 1;
   }

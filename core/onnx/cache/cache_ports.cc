@@ -158,8 +158,6 @@ Refs CachePorts::MakeInputs(Program& program, const Model& model,
 
 CachePorts FindCachePorts(const Model& model, const OnnxOptions& options,
                           std::vector<InputShape>& shapes, Budget budget) {
-  // The search is quadratic, and such a file is refused later anyway.
-  if (std::ssize(model.graph.outputs) > 2 * kMaxPorts) return {};
   CachePorts ports = CacheFinder(model, options, shapes).Candidates();
   if (ports.pairs.empty()) return {};
   const int64_t length = ports.mask ? ports.new_tokens : 1;

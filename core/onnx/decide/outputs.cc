@@ -63,9 +63,6 @@ std::string ChosenOutputs::Explain() const {
 ChosenOutputs ChooseOutputs(const Model& model,
                             const std::vector<TracedOutput>& outputs) {
   const std::vector<DeclaredPort>& ports = model.graph.outputs;
-  if (std::ssize(ports) > 2 * kMaxPorts) {
-    Refuse("the model has more than the limit of %d outputs", kMaxPorts);
-  }
   std::vector<std::string> twins(ports.size());
   bool has_twin = false;
   for (size_t i = 0; i < ports.size(); ++i) {
