@@ -24,8 +24,9 @@ constexpr int64_t kDotPoints = kFiveTaps.kPoints;
 
 using LineSums = float[kDotUnits][kLanes];
 
-// The rows of the next slice of weights, which are fetched from memory while
-// the products of this one run. The last row repeats.
+// The rows of the next slice of weights, which are fetched from memory during
+// the work on this one. Fetching is spread over all of that work, since too
+// much at once stalls the loads. The last row repeats.
 struct RowsAhead {
   HWY_INLINE const float* Next() {
     const float* row = next;
@@ -38,12 +39,25 @@ struct RowsAhead {
   int64_t left;
 };
 
+// One loop's share of them.
+template <int kCount>
+struct FetchedRows {
+  HWY_INLINE explicit FetchedRows(RowsAhead& ahead) {
+#pragma GCC unroll 4
+    for (const float*& row : rows) row = ahead.Next();
+  }
+  HWY_INLINE void Fetch(int64_t k) const {
+#pragma GCC unroll 4
+    for (const float* row : rows) __builtin_prefetch(row + k);
+  }
+
+  const float* rows[kCount];
+};
+
 template <int kFetchedRows>
 HWY_INLINE void AddSlice(const float* x, const float* const (&w)[kDotUnits],
-                         int64_t count, RowsAhead& rows, LineSums* totals) {
-  const float* ahead[kFetchedRows];
-#pragma GCC unroll 4
-  for (const float*& row : ahead) row = rows.Next();
+                         int64_t count, RowsAhead& ahead, LineSums* totals) {
+  const FetchedRows<kFetchedRows> fetched(ahead);
   Sums<kDotLines, kDotUnits> sums;
 #pragma GCC unroll 4
   for (int r = 0; r < kDotLines; ++r) {
@@ -52,8 +66,7 @@ HWY_INLINE void AddSlice(const float* x, const float* const (&w)[kDotUnits],
       sums.at[r][u] = hn::Load(kTag, totals[r][u]);
   }
   for (int64_t k = 0; k < count; k += kLanes) {
-#pragma GCC unroll 4
-    for (const float* row : ahead) __builtin_prefetch(row + k, 0, 2);
+    fetched.Fetch(k);
     Vec weights[kDotUnits];
 #pragma GCC unroll 4
     for (int u = 0; u < kDotUnits; ++u) weights[u] = hn::LoadU(kTag, w[u] + k);
@@ -76,12 +89,15 @@ HWY_INLINE void AddSlice(const float* x, const float* const (&w)[kDotUnits],
 // A slice of one unit's taps at the points of kFiveTaps, but for 0 and
 // infinity, where they are the first and the fifth tap. Missing taps are zero.
 HWY_INLINE void TapsToPoints(const float* w, int64_t taps, int64_t depth,
-                             int64_t count, float (*points)[kSlice]) {
+                             int64_t count, RowsAhead& ahead,
+                             float (*points)[kSlice]) {
   static_assert(kFiveTaps.p == std::array{1.0, 2.0, 0.5});
   HWY_ALIGN static constexpr float kZeros[kSlice] = {};
   const float* fourth = taps > 3 ? w + 3 * depth : kZeros;
   const float* fifth = taps > 4 ? w + 4 * depth : kZeros;
+  const FetchedRows<3> fetched(ahead);
   for (int64_t k = 0; k < count; k += kLanes) {
+    fetched.Fetch(k);
     const Vec w0 = hn::LoadU(kTag, w + k);
     const Vec w1 = hn::LoadU(kTag, w + depth + k);
     const Vec w2 = hn::LoadU(kTag, w + 2 * depth + k);
@@ -113,16 +129,17 @@ HWY_NOINLINE void SumUnitGroup(const UnpackedProduct& product, int64_t unit,
       kWinograd && p.taps < kFiveTaps.kTaps ? kPoints - 1 : kPoints;
   for (int64_t k = 0; k < p.depth; k += kSlice) {
     const int64_t count = std::min(kSlice, p.depth - k);
+    const int64_t next =
+        k + kSlice < p.depth ? k + kSlice : kDotUnits * unit_size;
+    RowsAhead ahead{p.weights + unit * unit_size + next, p.depth,
+                    kDotUnits * p.taps};
     const float* taps[kDotUnits];
     alignas(64) float between[kDotUnits][kDotPoints - 2][kSlice];
     for (int u = 0; u < kDotUnits; ++u) {
       taps[u] = p.weights + std::min(unit + u, p.width - 1) * unit_size + k;
       if constexpr (kWinograd)
-        TapsToPoints(taps[u], p.taps, p.depth, count, between[u]);
+        TapsToPoints(taps[u], p.taps, p.depth, count, ahead, between[u]);
     }
-    const int64_t next =
-        k + kSlice < p.depth ? kSlice : kDotUnits * unit_size - k;
-    RowsAhead ahead{taps[0] + next, p.depth, kDotUnits * p.taps};
     for (int64_t point = 0; point < points; ++point) {
       const float* w[kDotUnits];
 #pragma GCC unroll 4
@@ -134,11 +151,10 @@ HWY_NOINLINE void SumUnitGroup(const UnpackedProduct& product, int64_t unit,
       for (int64_t line = point * lines; line < (point + 1) * lines;
            line += kDotLines) {
         const float* x = p.x + k * kPoints * lines + line * kSlice;
-        // Fetching is spread evenly, since too much at once stalls the loads.
-        if (lines >= kDotLines * (kWinograd ? 2 : 3)) {
+        if (kWinograd || lines >= kDotLines * kDotUnits) {
           AddSlice<1>(x, w, count, ahead, totals + line);
         } else {
-          AddSlice<kWinograd ? 2 : 3>(x, w, count, ahead, totals + line);
+          AddSlice<kDotUnits>(x, w, count, ahead, totals + line);
         }
       }
     }
