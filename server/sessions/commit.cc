@@ -49,10 +49,10 @@ bool MayStartTwice(const SessionTable& table, const StepJob& job,
   const RowResult& row = job.result.rows[index];
   return row.started && job.request.step(index) &&
          job.request.mark(index) == 0 &&
-         table.MayHaveRunOtherwise(*job.claims.rows[index].session,
-                                   job.request.channel,
-                                   {row.step, job.scan.rows[index].fingerprint,
-                                    row.version->number()});
+         table.HasRunOtherwise(*job.claims.rows[index].session,
+                               job.request.channel,
+                               {row.step, job.scan.rows[index].fingerprint,
+                                row.version->number()});
 }
 
 void NoteArrival(const StepJob& job, size_t index, Arrival& arrival) {
@@ -88,7 +88,10 @@ void Commit(SessionTable& table, TimePoint now, StepJob& job) {
         needs_mark = MayStartTwice(table, job, i);
         // This counts against the former channel once the lineage changes.
         table.NoteLoss(session);
-        table.ForgetLoss(session, job.request.channel, row.step);
+        // Step 0 is how a client uses its id again.
+        table.ForgetLoss(
+            session, job.request.channel,
+            replaces && row.step > 0 ? std::optional(row.step) : std::nullopt);
       }
       if (row.runs()) {
         KeepStep(table, job, i);

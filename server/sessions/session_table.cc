@@ -81,12 +81,13 @@ void SessionTable::NoteLoss(const Session& session) {
 }
 
 void SessionTable::ForgetLoss(const Session& session, uint64_t channel,
-                              uint64_t step) {
+                              std::optional<uint64_t> jumped_to) {
   for (Losses* losses : {&losses_, &earlier_losses_}) {
     const auto found = losses->find(absl::HashOf(session.key_hash, channel));
     if (found == losses->end()) continue;
     found->second.forgotten = true;
-    if (found->second.furthest_step <= step) losses->erase(found);
+    if (!jumped_to || found->second.furthest_step <= *jumped_to)
+      losses->erase(found);
   }
 }
 
@@ -112,16 +113,13 @@ bool SessionTable::HasLost(const Session& session, uint64_t channel,
           leads_here(loss->furthest_step));
 }
 
-bool SessionTable::MayHaveRunOtherwise(const Session& session, uint64_t channel,
-                                       const Start& start) const {
+bool SessionTable::HasRunOtherwise(const Session& session, uint64_t channel,
+                                   const Start& start) const {
   const Loss* loss = FindLoss(session, channel);
-  if (loss == nullptr || loss->forgotten || loss->version == start.version ||
-      loss->last_step < start.number)
-    return false;
-  // A client that has closed its session may well use the same numbers again.
-  return session.version != nullptr ||
-         (loss->last_step == start.number &&
-          loss->last_request == start.request.mark());
+  return loss != nullptr && !loss->forgotten &&
+         loss->last_step == start.number &&
+         loss->last_request == start.request.mark() &&
+         loss->version != start.version;
 }
 
 void SessionTable::Unassign(Session& session) {

@@ -143,21 +143,23 @@ class SessionTable {
   // channel and the step of such losses, for the latest 100,000 or more.
   void NoteLoss(const Session& session);
   uint32_t NewLineage() { return ++lineages_; }
-  // With `step`, `channel` has a part in the session as it is now.
-  void ForgetLoss(const Session& session, uint64_t channel, uint64_t step);
+  // `channel` has a part in the session as it is now. If it has jumped to a
+  // step, by a reset or a token, that may be a late copy of an earlier one.
+  void ForgetLoss(const Session& session, uint64_t channel,
+                  std::optional<uint64_t> jumped_to);
   // Whether `channel` last saw another state under this id, after a step from
   // `earliest` on or after one without a number.
   bool HasLost(const Session& session, uint64_t channel,
                uint64_t earliest) const;
-  // Whether `start`, which begins an episode, may be a copy of a step that has
-  // run for `channel` on another version before it lost the session.
+  // Whether `start`, which begins an episode, repeats the last step that ran
+  // for `channel` before it lost the session, and on another version.
   struct Start {
     uint64_t number = 0;
     Fingerprint request;
     uint64_t version = 0;
   };
-  bool MayHaveRunOtherwise(const Session& session, uint64_t channel,
-                           const Start& start) const;
+  bool HasRunOtherwise(const Session& session, uint64_t channel,
+                       const Start& start) const;
 
   // For walking the table. Some entries are unused.
   size_t positions() const { return entries_.size(); }

@@ -26,8 +26,8 @@ absl::Status RefusalFor(Doubt doubt) {
           "step");
     case Doubt::kCopied:
       return StateIsGone(
-          "its state comes from a copy of the store or of its first step, and "
-          "without a mark it may not be the robot's");
+          "its state comes from a copy of the store, or its first step has run "
+          "on two versions, so without a mark it may not be the robot's");
     case Doubt::kMoved:
       return StateIsGone(
           "it has been through a restart or a move, and without a number its "

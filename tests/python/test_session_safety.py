@@ -264,21 +264,22 @@ def test_a_late_copy_of_an_old_step_hides_no_other_client(serve, raw):
     mine, theirs = raw(server), raw(server)
     mine.run(4)
     theirs.close_session()
-    mine.step(0)
+    mine.step(1, resets=[True])
     theirs.close_session()
     theirs.run(4, THEIRS)
     assert mine.step(4) == Code.NOT_FOUND
     assert "another client" in mine.last.error.message
 
 
-def test_a_closed_id_starts_again_on_a_new_version(serve, raw):
+@pytest.mark.parametrize("reset_at", [2, 5])
+def test_a_closed_id_runs_again_on_two_routes_and_a_new_version(serve, raw, reset_at):
     server = serve(MODEL)
-    robot = raw(server)
-    expected = robot.run(3)
-    robot.close_session()
+    routes, expected = (raw(server), raw(server)), episode(server, 7)
+    assert [routes[n % 2].step(n) for n in range(7)] == expected
+    routes[0].close_session()
     server.ctl("upload", "cart", CARTPOLE)
-    assert robot.run(3) == expected
-    assert robot.last.versions == [2]
+    again = [routes[n % 2].step(n, resets=[n == reset_at]) for n in range(8)]
+    assert again == expected[:reset_at] + expected[: 8 - reset_at]
 
 
 def test_one_client_may_use_several_routes_and_its_id_again(serve, raw):
