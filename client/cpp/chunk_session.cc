@@ -65,7 +65,10 @@ class ChunkSession::Impl {
     history_.Add(inputs, *ticks);
     if (schedule.WantsChunk()) {
       absl::StatusOr<KeptInputs> joined = history_.Join();
-      if (!joined.ok()) return joined.status();
+      if (!joined.ok()) {
+        NoteBadInput();
+        return joined.status();
+      }
       Ask(*std::move(joined), now, deadline);
     }
     return schedule.Action();
@@ -165,9 +168,18 @@ class ChunkSession::Impl {
   void Take(ChunkReply reply) {
     if (reply.chunk.ok())
       return schedule.Accept(*std::move(reply.chunk), SecondsAt(reply.arrived));
+    const absl::Status& error = reply.chunk.status();
     // The model's ports may have changed.
-    if (absl::IsInvalidArgument(reply.chunk.status())) history_ticks_.reset();
-    schedule.Fail(reply.chunk.status());
+    if (absl::IsInvalidArgument(error)) history_ticks_.reset();
+    if (absl::IsInvalidArgument(error) || absl::IsOutOfRange(error))
+      NoteBadInput();
+    schedule.Fail(error);
+  }
+
+  // A simulator's tick stands still, so a bad one would never leave the
+  // history.
+  void NoteBadInput() {
+    if (!rate_) history_.Forget();
   }
 
   const Client client_;

@@ -46,9 +46,10 @@ void InputHistory::Add(const std::vector<Input>& inputs, int64_t ticks) {
     for (const absl::Span<const uint8_t> file : input.frames.files)
       kept->back().files.emplace_back(file.begin(), file.end());
   }
-  ticks_.insert(ticks_.end(), ticks, kept);
+  const int64_t length = std::max<int64_t>(length_, 1);
+  ticks_.insert(ticks_.end(), ticks_.empty() ? length : ticks, kept);
   ticks_.back() = kept;
-  while (std::ssize(ticks_) > std::max<int64_t>(length_, 1)) ticks_.pop_front();
+  while (std::ssize(ticks_) > length) ticks_.pop_front();
 }
 
 absl::StatusOr<KeptInputs> InputHistory::Join() const {

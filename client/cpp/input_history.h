@@ -34,6 +34,8 @@ class InputHistory {
 
   // The inputs stand for that many ticks. With 0, they replace the newest.
   void Add(const std::vector<Input>& inputs, int64_t ticks);
+  // The next inputs stand for all ticks.
+  void Forget() { ticks_.clear(); }
   // Each input with all its ticks, oldest first.
   absl::StatusOr<KeptInputs> Join() const;
 

@@ -47,8 +47,10 @@ int main(int argc, char** argv) {
     std::string command;
     words >> command;
     if (command == "step") {
-      Print(session.Step(
-          std::vector<float>(std::istream_iterator<float>(words), {})));
+      std::vector<float> observation;
+      for (std::string word; words >> word;)
+        observation.push_back(std::stof(word));
+      Print(session.Step(observation));
     }
     if (std::string path; command == "frame" && words >> path) {
       std::ifstream file(path, std::ios::binary);

@@ -132,5 +132,5 @@ def test_a_history_copies_arrays_and_fills_a_gap_with_what_came_after_it():
         assert stacked.dtype == np.uint8
         assert stacked.tolist() == [[int(digit)] for digit in expected]
     history.add(keep({"top": [1, 2]}), 1)
-    with pytest.raises(ValueError, match="at different ticks"):
+    with pytest.raises(reflexd.InvalidArgumentError, match="tick to tick"):
         history.inputs()

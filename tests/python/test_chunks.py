@@ -181,6 +181,16 @@ def test_a_history_is_consecutive_ticks(server, upload, kind):
         assert robot.step([20]) == [20, 20, 20]
 
 
+@every_client
+@pytest.mark.parametrize("bad", [[np.inf], [3, 3]], ids=["refused", "misshapen"])
+def test_a_simulator_goes_on_after_a_bad_tick(server, upload, kind, bad):
+    name = upload(echo_of_history(3, horizon=4))
+    with chunk_robot_on(kind, server.address, name, None) as robot:
+        assert [robot.step(x) for x in ([1], [2], [3], bad)] == [[1, 1, 1]] * 4
+        assert robot.step([5]).startswith("INVALID_ARGUMENT")
+        assert robot.step([5]) == [5, 5, 5]
+
+
 def test_a_plain_session_must_send_the_history_itself(client, upload):
     session = client.session(upload(echo_of_history(3, 1)), timeout=PATIENCE)
     with pytest.raises(reflexd.InvalidArgumentError, match="3 consec.*chunk_session"):

@@ -16,7 +16,7 @@ from reflexd import v1
 from reflexd._base import OneRobot, unless_stepping
 from reflexd._calls import Plan, Rpc, call
 from reflexd._chunks import Chunk, Schedule
-from reflexd._errors import InvalidArgumentError, error_for
+from reflexd._errors import InvalidArgumentError, OutOfRangeError, error_for
 from reflexd._frames import Observed
 from reflexd._history import History, keep
 from reflexd._steps import StepResult
@@ -136,9 +136,18 @@ class _BaseChunkSession(Generic[SessionT]):
         self._history.add(kept, self._schedule.advance(now))
         if not self._schedule.wants_chunk:
             return None
-        inputs = self._history.inputs()
+        try:
+            inputs = self._history.inputs()
+        except InvalidArgumentError:
+            self._note_bad_input()
+            raise
         self._schedule.ask(now)
         return inputs
+
+    def _note_bad_input(self) -> None:
+        # A simulator's tick stands still, so a bad one would never leave the history.
+        if self._rate is None:
+            self._history.forget()
 
     def _timeout_until(self, deadline: float) -> float:
         return min(deadline - monotonic(), self._schedule.patience)
@@ -159,6 +168,8 @@ class _BaseChunkSession(Generic[SessionT]):
             return
         if isinstance(reply, InvalidArgumentError):
             self._history_ticks = None  # The model's ports may have changed.
+        if isinstance(reply, InvalidArgumentError | OutOfRangeError):
+            self._note_bad_input()
         self._schedule.fail(reply)
 
 
